@@ -1,0 +1,1 @@
+"""OpenPTO: an independent compiler and runtime for the PyPTO tile language."""

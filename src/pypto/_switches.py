@@ -1,0 +1,33 @@
+"""Every environment variable that the library reads."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def _choice(name: str, *allowed: str) -> str:
+    """The variable's value, or the first of `allowed` when it is unset or empty."""
+    value = os.environ.get(name, "").strip().lower() or allowed[0]
+    if value not in allowed:
+        raise ValueError(f"{name}={value!r} is not one of: {', '.join(allowed)}")
+    return value
+
+
+def backend() -> str:
+    return _choice("PYPTO_BACKEND", "cpu", "interpreter")
+
+
+def cpu() -> str:
+    """The widest instruction set that generated code may use."""
+    return _choice("PYPTO_CPU", "native", "avx2", "baseline")
+
+
+def cache_dir() -> Path:
+    chosen = os.environ.get("PYPTO_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("openpto")
+
+
+def verify_ir() -> bool:
+    """Whether the IR is verified after every pass, as the tests do."""
+    return _choice("PYPTO_VERIFY_IR", "0", "1") == "1"

@@ -1,0 +1,1 @@
+"""Back ends turn a function of the tile IR into something callable."""

@@ -1,0 +1,100 @@
+"""The interpreter's state and statements. A tile's value is the array of its valid box."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pypto.backends.interpreter import values
+from pypto.ir import primitives, scalar
+from pypto.ir import tile as ir
+from pypto.ir.expr import Expr, Sym, wrap
+from pypto.ir.types import Array, Type
+
+
+def run(function: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
+    """Runs `function` on the flat bytes of each parameter."""
+    with np.errstate(all="ignore"):
+        Machine(function, memory, dims).block(function.body)
+
+
+class Machine:
+    def __init__(self, function: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
+        self.callbacks = function.callbacks
+        self.syms: dict[Sym, int] = dict(zip(function.dims, dims, strict=True))
+        self.vars: dict[ir.Var, int] = {}
+        self.tiles: dict[ir.Tile, Array] = {}
+        self.buffers = {
+            ref.buffer: data.view(ref.buffer.dtype.numpy)
+            for ref, data in zip(function.params, memory, strict=True)
+        }
+
+    def ints(self, exprs: Sequence[Expr]) -> tuple[int, ...]:
+        return tuple(scalar.evaluate(e, self.syms) for e in exprs)
+
+    def array(self, ref: ir.Ref) -> Array:
+        """The buffer itself, in this layout."""
+        buffer, shape = ref.buffer, self.ints(ref.shape)
+        if buffer not in self.buffers:
+            self.buffers[buffer] = np.zeros(buffer.size or 0, buffer.dtype.numpy)
+        return self.buffers[buffer][: math.prod(shape)].reshape(shape)
+
+    def block(self, nodes: Sequence[ir.Node]) -> None:
+        for node in nodes:
+            self.execute(node)
+
+    def execute(self, node: ir.Node) -> None:
+        inputs = [self.tiles[x] for x in ir.inputs(node)]
+        match node:
+            case ir.Load():
+                offsets, valid = self.ints(node.offsets), self.ints(node.valid)
+                self.tiles[node] = values.window(self.array(node.ref), offsets, valid).copy()
+            case ir.Tile():
+                self.tiles[node] = values.compute(node, inputs, self.ints)
+            case ir.Declare():
+                size = math.prod(self.ints(node.ref.shape))
+                self.buffers[node.ref.buffer] = np.zeros(size, node.ref.buffer.dtype.numpy)
+            case ir.Assign():
+                whole = values.window(inputs[0], [0] * inputs[0].ndim, node.value.shape)
+                self.buffers[node.ref.buffer] = whole.flatten()
+            case ir.Store():
+                target = self.array(node.ref)
+                there, here = values.overlap(target.shape, self.ints(node.offsets), inputs[0].shape)
+                target[there] = _combined(node, target[there], inputs[0][here])
+            case ir.Scatter():
+                self.scatter(node, inputs)
+            case ir.Extract():
+                self.syms[node.sym] = wrap(int(inputs[0].flat[0])) if inputs[0].size else 0
+            case ir.GetVar():
+                self.syms[node.sym] = self.vars.get(node.var, 0)
+            case ir.SetVar():
+                self.vars[node.var] = scalar.evaluate(node.value, self.syms)
+            case ir.HostCall():
+                self.callbacks[node.callback](inputs, self.ints(node.scalars))
+            case ir.For():
+                for self.syms[node.index] in range(scalar.evaluate(node.count, self.syms)):
+                    self.block(node.body)
+            case ir.If():
+                taken = scalar.evaluate(node.condition, self.syms)
+                self.block(node.then if taken else node.otherwise)
+
+    def scatter(self, node: ir.Scatter, inputs: Sequence[Array]) -> None:
+        target, valid = self.array(node.ref), self.ints(node.valid)
+        value, *indices = values.stretched(ir.inputs(node), inputs, node.shape, valid)
+        inside, places = values.addresses(target.shape, indices)
+        flat, value = target.reshape(-1), value[inside]
+        # Each round applies the earliest update that is left for each place.
+        order = np.argsort(places, kind="stable")
+        turn = np.empty_like(order)
+        turn[order] = np.arange(len(order)) - np.searchsorted(places[order], places[order])
+        for number in range(turn.max(initial=-1) + 1):
+            now = turn == number
+            flat[places[now]] = _combined(node, flat[places[now]], value[now])
+
+
+def _combined(node: ir.Store | ir.Scatter, old: Array, new: Array) -> Array:
+    if node.combine is None:
+        return new
+    wide = Type.F32 if node.value.dtype.is_half else node.value.dtype
+    result = primitives.evaluate(node.combine, wide, old.astype(wide.numpy), new.astype(wide.numpy))
+    return result.astype(old.dtype)

@@ -1,0 +1,1 @@
+"""The intermediate representations. Private: see docs/architecture.md."""

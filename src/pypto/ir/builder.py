@@ -1,0 +1,294 @@
+"""Builds the tile IR. Callers have checked the user's arguments; mistakes here are ours."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TypeVar
+
+from pypto.ir import primitives, scalar
+from pypto.ir import tile as ir
+from pypto.ir.expr import INT_MAX, INT_MIN, ONE, ZERO, Expr, Int, Sym, expr, exprs
+from pypto.ir.tile import Buffer, Combine, Node, Position, Ref, Tile, Var
+from pypto.ir.types import Type
+
+PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+N = TypeVar("N", bound=Node)
+
+
+def user_position() -> Position | None:
+    """The innermost line on the stack that is neither ours nor a context manager's plumbing."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(PACKAGE_DIR) and frame.f_globals.get("__name__") != "contextlib":
+            return Position(file, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+@dataclass(eq=False)
+class Block:
+    """A list of nodes being built. It joins its parent only when it is complete.
+
+    So appending to an enclosing block puts a node just before the construct that is still open.
+    """
+
+    parent: Block | None
+    repeats: bool = False  # the body of a loop
+    nodes: list[Node] = field(default_factory=list)
+
+    def encloses(self, other: Block | None) -> bool:
+        while other is not None and other is not self:
+            other = other.parent
+        return other is self
+
+
+class Builder:
+    """Appends nodes to the current block, inferring their shapes and valid extents.
+
+    Tiles and expressions passed in must be visible there: `home` tells where a symbol is defined.
+    """
+
+    def __init__(self) -> None:
+        self.root = self.block = Block(None)
+        self.home: dict[Sym, Block] = {}
+        self.params: list[Ref] = []
+        self.dims: list[Sym] = []
+        self.callbacks: list[ir.Callback] = []
+
+    def emit(self, node: N) -> N:
+        node.position = node.position or user_position()
+        self.block.nodes.append(node)
+        if isinstance(node, ir.Extract | ir.GetVar):
+            self.home[node.sym] = self.block
+        return node
+
+    def finish(self, name: str) -> ir.Function:
+        params, dims = tuple(self.params), tuple(self.dims)
+        return ir.Function(name, params, dims, self.root.nodes, self.callbacks)
+
+    # Control
+
+    @contextmanager
+    def at(self, block: Block) -> Iterator[Block]:
+        """Appends to `block` for a while. It may be new, enclosing, or complete already."""
+        outer, self.block = self.block, block
+        try:
+            yield block
+        finally:
+            self.block = outer
+
+    @contextmanager
+    def loop(self, count: Int, name: str = "i", parallel: bool = False) -> Iterator[Expr]:
+        """Builds a loop over `range(count)` and gives its index."""
+        index = scalar.counter(name, expr(count))
+        position = user_position()
+        with self.at(Block(self.block, repeats=True)) as body:
+            self.home[index] = body
+            yield index.expr
+        self.emit(ir.For(index, expr(count), body.nodes, parallel, position=position))
+
+    def branch(self, condition: Int, then: Block, otherwise: Block) -> None:
+        self.emit(ir.If(scalar.truth(condition), then.nodes, otherwise.nodes))
+
+    # Memory
+
+    def parameter(self, name: str, dtype: Type, shape: Sequence[Int]) -> Ref:
+        """Each dynamic axis is a bare `scalar.extent`."""
+        dims = exprs(shape)
+        for sym in (dim.atom for dim in dims):
+            if isinstance(sym, Sym) and sym not in self.home:
+                self.home[sym] = self.root
+                self.dims.append(sym)
+        self.params.append(Ref(Buffer(name, dtype, scalar.product(dims).value), dims))
+        return self.params[-1]
+
+    def local(self, name: str, dtype: Type, shape: Sequence[Int]) -> Ref:
+        """A new local. With a symbolic extent it must be declared before it is used."""
+        dims = tuple(scalar.maximum(scalar.tame(dim), 0) for dim in shape)
+        return Ref(Buffer(name, dtype, scalar.product(dims).value), dims)
+
+    def declare(self, ref: Ref) -> None:
+        self.emit(ir.Declare(ref))
+
+    def assign(self, ref: Ref, value: Tile) -> None:
+        self.emit(ir.Assign(ref, value))
+
+    def load(
+        self,
+        ref: Ref,
+        offsets: Sequence[Int],
+        shape: Sequence[int],
+        valid: Sequence[Int],
+        *,
+        assigned: bool = False,
+    ) -> Tile:
+        box = _box(shape, valid)
+        return self.emit(ir.Load(ref.buffer.dtype, *box, (), ref, _tamed(offsets), assigned))
+
+    def store(
+        self, ref: Ref, offsets: Sequence[Int], value: Tile, combine: Combine | None = None
+    ) -> None:
+        self.emit(ir.Store(ref, _tamed(offsets), value, combine))
+
+    def scatter(
+        self,
+        ref: Ref,
+        indices: Sequence[Tile],
+        value: Tile,
+        valid: Sequence[Int],
+        combine: Combine | None = None,
+    ) -> None:
+        shape, _ = _stretched([value, *indices])
+        self.emit(ir.Scatter(ref, tuple(indices), value, *_box(shape, valid), combine))
+
+    def extract(self, value: Tile, name: str = "element", origin: Hashable = None) -> Expr:
+        lo, hi = (INT_MIN, INT_MAX) if value.dtype.size == 8 else map(int, value.dtype.limits)
+        sym = Sym(name, lo, hi, wild=True, origin=origin)
+        return self.emit(ir.Extract(sym, value)).sym.expr
+
+    def get(self, var: Var, origin: Hashable = None) -> Expr:
+        sym = Sym(var.name, min(var.lo, 0), max(var.hi, 0), wild=True, origin=origin)
+        return self.emit(ir.GetVar(sym, var)).sym.expr
+
+    def set(self, var: Var, value: Int) -> None:
+        self.emit(ir.SetVar(var, expr(value)))
+
+    def host_call(
+        self, callback: ir.Callback, tiles: Sequence[Tile], values: Sequence[Int]
+    ) -> None:
+        self.emit(ir.HostCall(len(self.callbacks), tuple(tiles), exprs(values)))
+        self.callbacks.append(callback)
+
+    # Values. Where `valid` may be left out, it is the whole shape.
+
+    def splat(
+        self,
+        value: float | Expr,
+        dtype: Type,
+        shape: Sequence[int],
+        valid: Sequence[Int] | None = None,
+    ) -> Tile:
+        if isinstance(value, Expr):
+            return self.convert(
+                self.emit(ir.Splat(Type.I64, *_box(shape, valid), (), value)), dtype
+            )
+        return self.emit(ir.Splat(dtype, *_box(shape, valid), (), dtype.fit(value)))
+
+    def iota(self, rank: int, axis: int, length: int, dtype: Type = Type.I32) -> Tile:
+        """Counts along `axis`; its other axes have length 1."""
+        shape = [length if k == axis else 1 for k in range(rank)]
+        return self.emit(ir.Iota(dtype, *_box(shape), (), axis))
+
+    def map(self, op: str, *operands: Tile | float, valid: Sequence[Int] | None = None) -> Tile:
+        """Numbers take the type of the last tile.
+
+        By default an axis is as valid as in the first operand that is not stretched along it.
+        """
+        tiles = [x for x in operands if isinstance(x, Tile)]
+        shape, inherited = _stretched(tiles)
+        dtype, unit = tiles[-1].dtype, [1] * len(shape)
+        args = tuple(x if isinstance(x, Tile) else self.splat(x, dtype, unit) for x in operands)
+        if op != "select" and primitives.PRIMITIVES[op].compares:
+            dtype = Type.BOOL
+        box = (shape, inherited) if valid is None else _box(shape, valid)
+        return self.emit(ir.Map(dtype, *box, args, op))
+
+    def convert(self, x: Tile, dtype: Type) -> Tile:
+        """See `primitives.convert`. A 16-bit float goes by way of F32."""
+        if x.dtype is dtype:
+            return x
+        if not primitives.converts(x.dtype, dtype):
+            x = self.convert(x, Type.F32)
+        return self.emit(ir.Map(dtype, x.shape, x.valid, (x,), "convert"))
+
+    def bitcast(self, x: Tile, dtype: Type) -> Tile:
+        """The same bytes. If the sizes differ, the last axis is scaled. Neither type is BOOL."""
+        if x.dtype is dtype:
+            return x
+        if x.dtype.size == dtype.size:
+            return self.emit(ir.Map(dtype, x.shape, x.valid, (x,), "bitcast"))
+        shape = (*x.shape[:-1], x.shape[-1] * x.dtype.size // dtype.size)
+        valid = (*x.valid[:-1], scalar.divide(x.valid[-1] * x.dtype.size, dtype.size))
+        return self.emit(ir.Reinterpret(dtype, shape, valid, (x,)))
+
+    def broadcast(self, x: Tile, shape: Sequence[int], valid: Sequence[Int] | None = None) -> Tile:
+        return self.emit(ir.Map(x.dtype, *_box(shape, valid), (x,), "convert"))
+
+    def window(
+        self,
+        x: Tile,
+        offsets: Sequence[Int],
+        shape: Sequence[int],
+        valid: Sequence[Int] | None = None,
+    ) -> Tile:
+        return self.emit(ir.Window(x.dtype, *_box(shape, valid), (x,), _tamed(offsets)))
+
+    def transpose(self, x: Tile, axes: Sequence[int]) -> Tile:
+        shape, valid = tuple(x.shape[k] for k in axes), tuple(x.valid[k] for k in axes)
+        return self.emit(ir.Transpose(x.dtype, shape, valid, (x,), tuple(axes)))
+
+    def concat(self, parts: Sequence[Tile], axis: int) -> Tile:
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return self.emit(ir.Concat(parts[0].dtype, *_box(shape), tuple(parts), axis))
+
+    def reshape(
+        self,
+        x: Tile,
+        shape: Sequence[int],
+        valid: Sequence[Int] | None = None,
+        *,
+        packs: bool = False,
+    ) -> Tile:
+        assert math.prod(shape) == math.prod(x.shape)
+        return self.emit(ir.Reshape(x.dtype, *_box(shape, valid), (x,), packs))
+
+    def reduce(self, op: Combine, x: Tile, axis: int) -> Tile:
+        shape, valid = list(x.shape), list(x.valid)
+        shape[axis], valid[axis] = 1, ONE
+        return self.emit(ir.Reduce(x.dtype, tuple(shape), tuple(valid), (x,), op, axis))
+
+    def scan(self, op: Combine, x: Tile, axis: int) -> Tile:
+        return self.emit(ir.Scan(x.dtype, x.shape, x.valid, (x,), op, axis))
+
+    def sort(self, keys: Tile, count: int) -> Tile:
+        """The positions of the `count` largest keys; fewer are valid if there are fewer keys."""
+        valid = (*keys.valid[:-1], scalar.minimum(keys.valid[-1], count))
+        return self.emit(ir.Sort(Type.I32, (*keys.shape[:-1], count), valid, (keys,)))
+
+    def matmul(self, a: Tile, b: Tile) -> Tile:
+        shape = (*map(max, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        valid = (*map(scalar.maximum, a.valid[:-2], b.valid[:-2]), a.valid[-2], b.valid[-1])
+        dtype = Type.I32 if a.dtype is Type.I8 else Type.F32
+        return self.emit(ir.Matmul(dtype, shape, valid, (a, b)))
+
+    def gather(self, source: Tile, indices: Sequence[Tile], valid: Sequence[Int]) -> Tile:
+        shape, _ = _stretched(indices)
+        return self.emit(ir.Gather(source.dtype, *_box(shape, valid), (source, *indices)))
+
+
+def _tamed(offsets: Sequence[Int]) -> tuple[Expr, ...]:
+    return tuple(map(scalar.tame, offsets))
+
+
+def _box(
+    shape: Sequence[int], valid: Sequence[Int] | None = None
+) -> tuple[tuple[int, ...], tuple[Expr, ...]]:
+    if valid is None:
+        return tuple(shape), exprs(shape)
+    return tuple(shape), tuple(scalar.clamp(v, ZERO, n) for v, n in zip(valid, shape, strict=True))
+
+
+def _stretched(tiles: Sequence[Tile]) -> tuple[tuple[int, ...], tuple[Expr, ...]]:
+    """The broadcast shape, and the valid extents of the first tiles that are not stretched."""
+    rank = range(len(tiles[0].shape))
+    leaders = [next((x for x in tiles if x.shape[k] != 1), tiles[0]) for k in rank]
+    return tuple(leaders[k].shape[k] for k in rank), tuple(leaders[k].valid[k] for k in rank)

@@ -1,0 +1,243 @@
+"""64-bit integer expressions: interned polynomials over opaque atoms.
+
+Equal polynomials are the same object, so `is` compares them. `scalar` builds the atoms, and
+`prover` answers questions about order.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+INT_MIN, INT_MAX = -(2**63), 2**63 - 1
+# No axis is longer, and no loop has more trips.
+MAX_EXTENT = 2**40
+
+_serial = itertools.count()
+
+
+def wrap(value: int) -> int:
+    return (value - INT_MIN) % 2**64 + INT_MIN
+
+
+class Atom:
+    """A factor of a polynomial, with a value in `[lo, hi]`.
+
+    A `wild` atom comes from the user's data, so sums and products of it may really overflow.
+    `key` orders atoms after everything that they depend on, the same way in every process.
+    """
+
+    __slots__ = ("__weakref__", "hi", "key", "lo", "syms", "wild")
+    lo: int
+    hi: int
+    wild: bool
+    key: tuple[Any, ...]
+    syms: frozenset[Sym]
+
+    @property
+    def expr(self) -> Expr:
+        return _intern((((self,), 1),), 0)
+
+
+class Sym(Atom):
+    """A run-time integer that a parameter or a statement defines.
+
+    It is at most each of `upper`. Symbols with one `origin` were spelt alike in the source
+    (two reads of one element, say), although their values may differ.
+    """
+
+    __slots__ = ("name", "origin", "upper")
+
+    def __init__(
+        self,
+        name: str,
+        lo: int = INT_MIN,
+        hi: int = INT_MAX,
+        *,
+        wild: bool = False,
+        upper: Iterable[Expr] = (),
+        origin: Hashable = None,
+    ) -> None:
+        self.name, self.lo, self.wild, self.origin = name, lo, wild, origin
+        self.upper = tuple(bound for bound in upper if not bound.wraps)
+        self.hi = max(lo, min([hi, *(bound.hi for bound in self.upper)]))
+        self.key = (next(_serial), 0)
+        self.syms = frozenset([self])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Call(Atom):
+    """One of the functions in `scalar`, applied to expressions."""
+
+    __slots__ = ("args", "op")
+    op: str
+    args: tuple[Expr, ...]
+
+    def __repr__(self) -> str:
+        return f"{self.op}({', '.join(map(repr, self.args))})"
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
+
+
+class Expr:
+    """`const + sum(coefficient * product(atoms))`, evaluated modulo 2**64.
+
+    `[lo, hi]` bounds the exact value. Where that may not be the 64-bit value, `wraps` is set.
+    """
+
+    __slots__ = ("__weakref__", "const", "hi", "lo", "proved", "syms", "terms", "wild", "wraps")
+    terms: Terms
+    const: int
+    lo: int
+    hi: int
+    wild: bool
+    wraps: bool
+    syms: frozenset[Sym]
+    proved: bool | None  # the prover's memo
+
+    @property
+    def value(self) -> int | None:
+        """The value of a constant."""
+        return None if self.terms else wrap(self.const)
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom, if the expression is nothing more."""
+        if len(self.terms) == 1 and not self.const:
+            monomial, coefficient = self.terms[0]
+            if coefficient == 1 and len(monomial) == 1:
+                return monomial[0]
+        return None
+
+    @property
+    def interval(self) -> tuple[int, int]:
+        """Bounds of the 64-bit value."""
+        return (INT_MIN, INT_MAX) if self.wraps else (self.lo, self.hi)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return (self.const, *((c, *(atom.key for atom in m)) for m, c in self.terms))
+
+    def split(self, atom: Atom) -> tuple[Expr, Expr]:
+        """`(a, b)` such that this is `a * atom + b`."""
+        factor: dict[Monomial, int] = {}
+        rest = []
+        for monomial, coefficient in self.terms:
+            if atom in monomial:
+                at = monomial.index(atom)
+                factor[monomial[:at] + monomial[at + 1 :]] = coefficient
+            else:
+                rest.append((monomial, coefficient))
+        return polynomial(factor), _intern(tuple(rest), self.const)
+
+    def __add__(self, other: Int) -> Expr:
+        if isinstance(other, int):
+            return _intern(self.terms, self.const + other)
+        if not (self.terms and other.terms):
+            return _intern(self.terms or other.terms, self.const + other.const)
+        terms = dict(self.terms)
+        for monomial, coefficient in other.terms:
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+        terms[()] = self.const + other.const
+        return polynomial(terms)
+
+    def __mul__(self, other: Int) -> Expr:
+        if isinstance(other, int):
+            terms = tuple((m, c * other) for m, c in self.terms) if other else ()
+            return _intern(terms, self.const * other)
+        if not other.terms:
+            return self * other.const
+        if not self.terms:
+            return other * self.const
+        product: dict[Monomial, int] = {}
+        for left, a in (*self.terms, ((), self.const)):
+            for right, b in (*other.terms, ((), other.const)):
+                monomial = tuple(sorted(left + right, key=lambda atom: atom.key))
+                product[monomial] = product.get(monomial, 0) + a * b
+        return polynomial(product)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    def __sub__(self, other: Int) -> Expr:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Expr:
+        return -self + other
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value while compiling")
+
+    def __repr__(self) -> str:
+        parts = ["*".join([*map(repr, m), *([str(c)] if c != 1 else [])]) for m, c in self.terms]
+        return " + ".join(parts + [str(self.const)] * (self.const != 0 or not parts))
+
+
+Int: TypeAlias = Expr | int
+
+_exprs: WeakValueDictionary[tuple[Terms, int], Expr] = WeakValueDictionary()
+_calls: WeakValueDictionary[tuple[str, tuple[Expr, ...]], Call] = WeakValueDictionary()
+
+
+def _intern(terms: Terms, const: int) -> Expr:
+    if (found := _exprs.get((terms, const))) is not None:
+        return found
+    new = Expr()
+    lo = hi = const
+    wild = not -(2**62) <= const <= 2**62
+    syms: frozenset[Sym] = frozenset()
+    for monomial, coefficient in terms:
+        low = high = coefficient
+        wild = wild or abs(coefficient) > 2**31
+        for atom in monomial:
+            corners = (low * atom.lo, low * atom.hi, high * atom.lo, high * atom.hi)
+            low, high = min(corners), max(corners)
+            wild = wild or atom.wild
+            syms = syms | atom.syms if syms else atom.syms
+        lo, hi = lo + low, hi + high
+    new.terms, new.const, new.lo, new.hi, new.syms, new.wild = terms, const, lo, hi, syms, wild
+    new.wraps = wild and (lo < INT_MIN or hi > INT_MAX)
+    new.proved = None
+    return _exprs.setdefault((terms, const), new)
+
+
+def polynomial(terms: dict[Monomial, int]) -> Expr:
+    """The expression with these coefficients; the empty monomial is the constant."""
+    kept = [term for term in terms.items() if term[0] and term[1]]
+    if len(kept) > 1:
+        kept.sort(key=lambda term: [atom.key for atom in term[0]])
+    return _intern(tuple(kept), terms.get((), 0))
+
+
+def call(op: str, args: tuple[Expr, ...], lo: int, hi: int) -> Expr:
+    """The atom `op(*args)`, unsimplified."""
+    if (found := _calls.get((op, args))) is None:
+        new = Call()
+        new.op, new.args, new.lo, new.hi = op, args, lo, hi
+        new.wild = any(arg.wild for arg in args)
+        new.syms = frozenset().union(*(arg.syms for arg in args))
+        keys = (atom.key[:2] for arg in args for monomial, _ in arg.terms for atom in monomial)
+        newest, height = max(keys, default=(-1, 0))
+        new.key = (newest, height + 1, op, *(arg.key for arg in args))
+        found = _calls.setdefault((op, args), new)
+    return found.expr
+
+
+def expr(value: Int) -> Expr:
+    return value if isinstance(value, Expr) else _intern((), wrap(int(value)))
+
+
+def exprs(values: Iterable[Int]) -> tuple[Expr, ...]:
+    return tuple(map(expr, values))
+
+
+ZERO, ONE = expr(0), expr(1)

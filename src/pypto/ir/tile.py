@@ -1,0 +1,371 @@
+"""The tile IR: what a program means.
+
+A tile is an immutable box of elements. Its static `shape` is only a capacity: the elements that
+exist are those below `valid`, with `0 <= valid <= shape`. One rule covers all padding: **reading a
+tile outside its valid box, or a buffer outside its layout, gives zero, and writing there does
+nothing.** A tile, or a symbol that a statement defines, is visible to the end of its block.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from pypto.ir import scalar
+from pypto.ir.expr import MAX_EXTENT, Expr, Int, Sym, exprs
+from pypto.ir.types import Array, Type
+
+# The capacity of an axis whose length is known only at run time.
+UNBOUNDED = MAX_EXTENT
+
+Combine = Literal["add", "mul", "min", "max"]
+
+
+class Position(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Mutable memory: a parameter or a local.
+
+    A local with a static `size` (in elements) exists for the whole launch and starts as zeros.
+    One without exists from a `Declare` to the end of that block.
+    """
+
+    name: str
+    dtype: Type
+    size: int | None
+
+
+@dataclass(eq=False, slots=True)
+class Var:
+    """A mutable integer that starts as 0. Whatever is assigned to it lies in `[lo, hi]`."""
+
+    name: str
+    lo: int = -(2**63)
+    hi: int = 2**63 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A buffer seen in a row-major layout, which never reaches past the buffer's end."""
+
+    buffer: Buffer
+    shape: tuple[Expr, ...]
+
+    @property
+    def strides(self) -> tuple[Expr, ...]:
+        return tuple(scalar.product(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+    def reshaped(self, size: Int, inner: Sequence[Int]) -> Ref:
+        """As many rows of shape `inner` as fit into the buffer's `size` elements."""
+        dims = tuple(scalar.maximum(scalar.tame(dim), 0) for dim in inner)
+        # Dividing in turn cannot overflow, and constants first keep the quotients exact.
+        order = sorted(dims, key=lambda dim: dim.value is None)
+        return Ref(self.buffer, (functools.reduce(scalar.divide, order, *exprs([size])), *dims))
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    position: Position | None = field(default=None, kw_only=True)
+
+
+@dataclass(eq=False, slots=True)
+class Tile(Node):
+    dtype: Type
+    shape: tuple[int, ...]
+    valid: tuple[Expr, ...]
+    operands: tuple[Tile, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Load(Tile):
+    """A snapshot of `ref` from `offsets` on.
+
+    `assigned` promises that it reads only the valid box of the latest `Assign` or `Declare`, or
+    what a `Store` has added to it, so that the rest of a variable need not be zeroed.
+    """
+
+    ref: Ref
+    offsets: tuple[Expr, ...]
+    assigned: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Splat(Tile):
+    """One value everywhere. An expression needs the type I64."""
+
+    value: float | Expr
+
+
+@dataclass(eq=False, slots=True)
+class Iota(Tile):
+    """Each element is its own index along `axis`, as I32 or I64."""
+
+    axis: int
+
+
+@dataclass(eq=False, slots=True)
+class Map(Tile):
+    """A primitive on operands of this rank, each stretched along its axes of capacity 1."""
+
+    op: str
+
+
+@dataclass(eq=False, slots=True)
+class Window(Tile):
+    """Element `i` is the operand's element `offsets + i`."""
+
+    offsets: tuple[Expr, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Transpose(Tile):
+    """Axis `k` is the operand's axis `axes[k]`."""
+
+    axes: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Concat(Tile):
+    """The operands side by side along `axis`, each taking up its capacity."""
+
+    axis: int
+
+
+@dataclass(eq=False, slots=True)
+class Reshape(Tile):
+    """The row-major reshape of the whole capacity.
+
+    If it `packs`, and the two valid boxes hold equally many elements, it is instead the row-major
+    reshape of one valid box into the other.
+    """
+
+    packs: bool
+
+
+@dataclass(eq=False, slots=True)
+class Reinterpret(Tile):
+    """The bytes along the last axis, as elements of another size."""
+
+
+@dataclass(eq=False, slots=True)
+class Reduce(Tile):
+    """Combines the valid elements along `axis`, in any order. The axis stays, with length 1."""
+
+    op: Combine
+    axis: int
+
+
+@dataclass(eq=False, slots=True)
+class Scan(Tile):
+    """The inclusive running combination along `axis`."""
+
+    op: Combine
+    axis: int
+
+
+@dataclass(eq=False, slots=True)
+class Sort(Tile):
+    """The I32 positions of the largest I32 keys along the last axis, largest first, stably."""
+
+
+@dataclass(eq=False, slots=True)
+class Matmul(Tile):
+    """`a @ b` over the shorter of the two valid K, with batch axes of capacity 1 stretched.
+
+    Operands are F32, F16 or BF16, giving F32, or I8, giving I32.
+    """
+
+
+@dataclass(eq=False, slots=True)
+class Gather(Tile):
+    """`source[i0, i1, ...]`. After the source come its integer indices, one for each of its axes.
+
+    They have this rank and are stretched like the operands of a `Map`.
+    """
+
+
+@dataclass(eq=False, slots=True)
+class Declare(Node):
+    """Makes a local unwritten, and so all zeros. `ref` covers the whole of it."""
+
+    ref: Ref
+
+
+@dataclass(eq=False, slots=True)
+class Assign(Node):
+    """Replaces a local's contents with `value`, padding included. `ref` has the value's shape."""
+
+    ref: Ref
+    value: Tile
+
+
+@dataclass(eq=False, slots=True)
+class Store(Node):
+    """Writes the valid box of `value` at `offsets`, or combines it with what is there.
+
+    16-bit floats are combined in F32 and rounded.
+    """
+
+    ref: Ref
+    offsets: tuple[Expr, ...]
+    value: Tile
+    combine: Combine | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Scatter(Node):
+    """`ref[i0, i1, ...] = value` for each position in the box `valid`, in row-major order.
+
+    `value` and the `indices`, one for each axis of `ref`, have the rank of the box. They are
+    stretched to its capacity `shape` like the operands of a `Map`.
+    """
+
+    ref: Ref
+    indices: tuple[Tile, ...]
+    value: Tile
+    shape: tuple[int, ...]
+    valid: tuple[Expr, ...]
+    combine: Combine | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Extract(Node):
+    """Defines `sym` as the first element of an integer tile."""
+
+    sym: Sym
+    value: Tile
+
+
+@dataclass(eq=False, slots=True)
+class GetVar(Node):
+    sym: Sym
+    var: Var
+
+
+@dataclass(eq=False, slots=True)
+class SetVar(Node):
+    var: Var
+    value: Expr
+
+
+@dataclass(eq=False, slots=True)
+class HostCall(Node):
+    """Calls the function's callback number `callback`, in program order."""
+
+    callback: int
+    tiles: tuple[Tile, ...]
+    scalars: tuple[Expr, ...]
+
+
+@dataclass(eq=False, slots=True)
+class For(Node):
+    """Runs `body` with `index` over `range(count)`.
+
+    `parallel` is the user's promise that iterations are independent.
+    """
+
+    index: Sym
+    count: Expr
+    body: list[Node]
+    parallel: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class If(Node):
+    condition: Expr
+    then: list[Node]
+    otherwise: list[Node]
+
+
+# Takes the valid boxes of the tiles, and the scalars.
+Callback = Callable[[Sequence[Array], Sequence[int]], None]
+
+
+@dataclass(eq=False, slots=True)
+class Function:
+    """A kernel. Each axis of a parameter is a constant or one of `dims`, which a launch gives."""
+
+    name: str
+    params: tuple[Ref, ...]
+    dims: tuple[Sym, ...]
+    body: list[Node]
+    callbacks: list[Callback] = field(default_factory=list)
+
+
+def blocks(node: Node) -> tuple[list[Node], ...]:
+    if isinstance(node, For):
+        return (node.body,)
+    return (node.then, node.otherwise) if isinstance(node, If) else ()
+
+
+def walk(block: Sequence[Node]) -> Iterator[Node]:
+    """Every node, each before those nested in it."""
+    for node in block:
+        yield node
+        for inner in blocks(node):
+            yield from walk(inner)
+
+
+def inputs(node: Node) -> tuple[Tile, ...]:
+    """The tiles that `node` itself reads."""
+    if isinstance(node, Tile):
+        return node.operands
+    if isinstance(node, Scatter):
+        return (node.value, *node.indices)
+    if isinstance(node, Assign | Store | Extract):
+        return (node.value,)
+    return node.tiles if isinstance(node, HostCall) else ()
+
+
+def scalars(node: Node) -> tuple[Expr, ...]:
+    """The expressions that `node` itself evaluates."""
+    found: list[Expr] = []
+    for name in field_names(type(node)):
+        value = getattr(node, name)
+        if isinstance(value, Ref):
+            value = value.shape
+        if isinstance(value, Expr):
+            found.append(value)
+        elif isinstance(value, tuple) and value and isinstance(value[0], Expr):
+            found.extend(value)
+    return tuple(found)
+
+
+def defined(node: Node) -> Sym | None:
+    if isinstance(node, Extract | GetVar):
+        return node.sym
+    return node.index if isinstance(node, For) else None
+
+
+@functools.cache
+def field_names(kind: type) -> tuple[str, ...]:
+    return tuple(f.name for f in dataclasses.fields(kind) if f.name != "position")
+
+
+N = TypeVar("N", bound=Node)
+
+
+def remapped(node: N, replace: Callable[[Any], Any]) -> N:
+    """A copy with `replace` applied to each expression, tile, buffer and variable in its fields.
+
+    Nested blocks and the symbol that it defines are left to the caller.
+    """
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Expr | Tile | Buffer | Var):
+            return replace(value)
+        if isinstance(value, Ref):
+            return Ref(replace(value.buffer), visit(value.shape))
+        return tuple(map(visit, value)) if isinstance(value, tuple) else value
+
+    values = (visit(getattr(node, name)) for name in field_names(type(node)))
+    return type(node)(*values, position=node.position)
