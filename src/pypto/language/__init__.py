@@ -1,0 +1,1 @@
+"""What a kernel calls: tensors, scalars, loops, operations and options."""
