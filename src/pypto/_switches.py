@@ -31,3 +31,11 @@ def cache_dir() -> Path:
 def verify_ir() -> bool:
     """Whether the IR is verified after every pass, as the tests do."""
     return _choice("PYPTO_VERIFY_IR", "0", "1") == "1"
+
+
+def output_dir() -> Path:
+    """Where each run gets a folder for its logs and traces."""
+    if chosen := os.environ.get("TILE_FWK_OUTPUT_DIR"):
+        return Path(chosen)
+    work = os.environ.get("ASCEND_WORK_PATH")
+    return Path(work, "pypto") if work else Path("output")

@@ -1,0 +1,66 @@
+"""Log messages, and the folder that a run's files go to."""
+
+import functools
+import os
+import socket
+import sys
+from collections.abc import Callable
+from datetime import datetime
+
+from pypto import _switches
+from pypto.error import FeError
+from pypto.language.enums import LogLevel
+
+__all__ = [
+    "get_log_level",
+    "log_debug",
+    "log_error",
+    "log_event",
+    "log_fatal",
+    "log_info",
+    "log_warn",
+    "set_log_level",
+]
+
+_level = LogLevel.WARN
+
+
+def set_log_level(level: LogLevel) -> None:
+    """Shows only the messages of at least this severity."""
+    global _level
+    if not isinstance(level, LogLevel):
+        raise FeError(TypeError(f"expected a LogLevel, got {level!r}"))
+    _level = level
+
+
+def get_log_level() -> LogLevel:
+    """The least severity that is shown."""
+    return _level
+
+
+def _logger(level: LogLevel) -> Callable[..., None]:
+    def log(*values: object) -> None:
+        if level.value >= _level.value:
+            print(f"[{level.name}]", *values, file=sys.stderr)
+
+    log.__name__ = log.__qualname__ = f"log_{level.name.lower()}"
+    log.__doc__ = f"Prints the values to the standard error, if the log level admits `{level}`."
+    return log
+
+
+log_debug = _logger(LogLevel.DEBUG)
+log_info = _logger(LogLevel.INFO)
+log_warn = _logger(LogLevel.WARN)
+log_error = _logger(LogLevel.ERROR)
+log_fatal = _logger(LogLevel.FATAL)
+log_event = _logger(LogLevel.EVENT)
+
+
+def output_folder() -> str:
+    """The folder for this process's logs and traces. Whoever writes there creates it."""
+    return os.path.abspath(_switches.output_dir() / _run_name(os.getpid()))
+
+
+@functools.cache
+def _run_name(pid: int) -> str:
+    return f"output_{datetime.now():%Y%m%d_%H%M%S_%f}_{pid}_{socket.gethostname()}"

@@ -1,0 +1,249 @@
+"""Integers whose value may be known only at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from pypto.ir.expr import INT_MIN, Atom, Expr, Sym, expr
+from pypto.language import symbolic_simplify, symbolic_solver
+from pypto.language.enums import SatStatus
+from pypto.language.symbolic_terms import MEANING, Leaf, Term, spellings
+
+__all__ = ["SymInt", "SymbolicScalar", "symbolic_scalar"]
+
+S = TypeVar("S", bound="SymbolicScalar")
+
+_INTEGERS = (int, np.integer, np.bool_)
+
+# Asked for the value of an expression that is no constant; a trace knows the path that it is on.
+assume: ContextVar[Callable[[Expr], int | None]] = ContextVar("assume", default=lambda _: None)
+
+_free: dict[str, Sym] = {}
+
+
+def free_symbol(name: str) -> Sym:
+    """The one symbol of this name that no parameter or statement defines."""
+    return _free.get(name) or _free.setdefault(name, Sym(name, wild=True))
+
+
+def is_free(atom: Atom) -> bool:
+    return isinstance(atom, Sym) and _free.get(atom.name) is atom
+
+
+def to_expr(value: object) -> Expr:
+    """The IR expression of a scalar, or of a Python or NumPy integer."""
+    if isinstance(value, SymbolicScalar):
+        return value._expr
+    if not isinstance(value, _INTEGERS):
+        kind = type(value).__name__
+        raise TypeError(f"expected an int or a SymbolicScalar, got the {kind} {value!r}")
+    if not INT_MIN <= int(value) < 2**64:
+        raise ValueError(f"{value} does not fit into 64 bits")
+    return expr(int(value))
+
+
+def _scalar(value: object) -> SymbolicScalar:
+    return value if isinstance(value, SymbolicScalar) else SymbolicScalar._of(to_expr(value))
+
+
+def _apply(op: str, *operands: object) -> SymbolicScalar:
+    scalars = [_scalar(operand) for operand in operands]
+    terms = [scalar._term for scalar in scalars]
+    values = [term.value for term in terms]
+    if op in ("/", "%") and values[1] == 0:
+        raise ValueError(f"division by zero in {Term(op, *terms)}")
+    if op == "select" and values[0] is not None:
+        return scalars[1 if values[0] else 2]
+    result = MEANING[op](*(scalar._expr for scalar in scalars))
+    if result.value is not None:
+        result = expr(result.value)
+        if None not in values or (op in ("&&", "||") and values != [None, None]):
+            return SymbolicScalar._of(result)
+    return SymbolicScalar._spelt(result, Term(op, *terms))
+
+
+def _operator(op: str, *, reflected: bool = False) -> Callable[[S, SymInt], SymbolicScalar]:
+    def method(self: S, other: SymInt) -> Any:
+        # A float goes on to be refused: `==` would otherwise just be false.
+        if not isinstance(other, (SymbolicScalar, *_INTEGERS, float, np.floating)):
+            return NotImplemented
+        return _apply(op, other, self) if reflected else _apply(op, self, other)
+
+    return method
+
+
+class SymbolicScalar:
+    """A 64-bit integer expression: a constant, a free symbol, a named constant or a copy.
+
+    Loop indices, dynamic axes, valid extents and element reads are scalars too. `/` and `//` both
+    round toward zero, `%` has the sign of the dividend, and `&`, `|` and `~` are logical.
+    """
+
+    __slots__ = ("_expr", "_term")
+    __array_ufunc__ = None  # makes a NumPy integer on the left defer to our operators
+
+    _expr: Expr  # the value
+    _term: Term  # the spelling
+
+    def __init__(self, arg0: SymInt | str = 0, arg1: SymInt | None = None) -> None:
+        if isinstance(arg0, str):
+            self._expr = free_symbol(arg0).expr if arg1 is None else to_expr(arg1)
+            self._term = Leaf(self._expr, arg0)
+        elif arg1 is None:
+            source = _scalar(arg0)
+            self._expr, self._term = source._expr, source._term
+        else:
+            raise TypeError(f"a scalar with the value {arg1!r} needs a name, got {arg0!r}")
+
+    @classmethod
+    def _of(cls, e: Expr, text: str | None = None) -> SymbolicScalar:
+        """Wraps an IR expression. Unless it is a constant, it prints as `text` if that is given."""
+        if e.value is not None:
+            e, text = expr(e.value), None
+        elif text and isinstance(e.atom, Sym):
+            spellings.setdefault(e.atom, text)
+        return cls._spelt(e, Leaf(e, text))
+
+    @classmethod
+    def _spelt(cls, e: Expr, term: Term) -> SymbolicScalar:
+        scalar = object.__new__(cls)
+        scalar._expr, scalar._term = e, term
+        return scalar
+
+    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
+    __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
+    __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)
+    __and__, __rand__ = _operator("&&"), _operator("&&", reflected=True)
+    __or__, __ror__ = _operator("||"), _operator("||", reflected=True)
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
+    __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+
+    def __pos__(self) -> SymbolicScalar:
+        return self
+
+    def __neg__(self) -> SymbolicScalar:
+        return _apply("neg", self)
+
+    def __invert__(self) -> SymbolicScalar:
+        return _apply("!", self)
+
+    def min(self, other: SymInt) -> SymbolicScalar:
+        """The smaller of the two scalars."""
+        return _apply("min", self, other)
+
+    def max(self, other: SymInt) -> SymbolicScalar:
+        """The larger of the two scalars."""
+        return _apply("max", self, other)
+
+    @staticmethod
+    def tenary(cond: SymInt, true_value: SymInt, false_value: SymInt) -> SymbolicScalar:
+        """`true_value` where `cond` is not zero, and `false_value` otherwise."""
+        return _apply("select", cond, true_value, false_value)
+
+    def is_concrete(self) -> bool:
+        """Whether the value is known while compiling."""
+        return not self._expr.terms
+
+    def is_immediate(self) -> bool:
+        """Whether this is a literal."""
+        return self._term.value is not None and not self.is_symbol()
+
+    def is_symbol(self) -> bool:
+        """Whether this is a bare name."""
+        term = self._term
+        return isinstance(term, Leaf) and (bool(term.name) or isinstance(term.expr.atom, Sym))
+
+    def is_expression(self) -> bool:
+        """Whether this is neither a literal nor a bare name."""
+        return not (self.is_immediate() or self.is_symbol())
+
+    def concrete(self) -> int:
+        """The value, which must be known while compiling."""
+        value = assume.get()(self._expr) if self._expr.terms else self._expr.value
+        if value is None:
+            raise ValueError(f"{self} is not concrete: its value is known only at run time")
+        return value
+
+    __int__ = __index__ = concrete
+
+    def __bool__(self) -> bool:
+        try:
+            return self.concrete() != 0
+        except ValueError as error:
+            advice = "branch with `if pypto.cond(...)`, and combine conditions with &, | and ~"
+            raise ValueError(f"{error}\nhelp: {advice}") from None
+
+    def as_variable(self) -> None:
+        """A hint for Ascend's code generator, which has no effect."""
+
+    def simplify(self) -> SymbolicScalar:
+        """A scalar with the same value and a simpler spelling."""
+        if self.is_concrete():
+            return self if self.is_symbol() else self._of(self._expr)
+        term = symbolic_simplify.simplify(self._term, is_free)
+        return self._spelt(self._expr if term.value is None else expr(term.value), term)
+
+    @staticmethod
+    def check(conds: Iterable[SymInt]) -> SatStatus:
+        """Whether the conditions can all hold, as far as linear equalities and bounds show."""
+        return symbolic_solver.check([_scalar(cond)._term for cond in conds])
+
+    def __hash__(self) -> int:
+        return hash(self._expr if self._expr.terms else self._expr.value)
+
+    def __deepcopy__(self, memo: object) -> SymbolicScalar:
+        return self  # immutable, and a copy of a symbol would be another symbol
+
+    def __repr__(self) -> str:
+        return str(self._term)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._expr.value if spec and self.is_concrete() else str(self), spec)
+
+
+symbolic_scalar = SymbolicScalar
+SymInt: TypeAlias = int | SymbolicScalar
+
+
+def _closed(operator: Callable[..., Any]) -> Any:
+    def method(*operands: object) -> object:
+        result = operator(*operands)
+        return result if result is NotImplemented else ConcreteInt(result)
+
+    return method
+
+
+class ConcreteInt(int):
+    """A Python int that keeps the methods of the concrete scalar that it came from."""
+
+    __slots__ = ()
+
+    __add__, __radd__ = _closed(int.__add__), _closed(int.__radd__)
+    __sub__, __rsub__ = _closed(int.__sub__), _closed(int.__rsub__)
+    __mul__, __rmul__ = _closed(int.__mul__), _closed(int.__rmul__)
+    __floordiv__, __rfloordiv__ = _closed(int.__floordiv__), _closed(int.__rfloordiv__)
+    __mod__, __rmod__ = _closed(int.__mod__), _closed(int.__rmod__)
+    __neg__ = _closed(int.__neg__)
+
+    def min(self, other: SymInt) -> SymbolicScalar:
+        return _apply("min", self, other)
+
+    def max(self, other: SymInt) -> SymbolicScalar:
+        return _apply("max", self, other)
+
+    def is_concrete(self) -> bool:
+        return True
+
+    def concrete(self) -> int:
+        return int(self)
+
+    def as_variable(self) -> None:
+        pass
