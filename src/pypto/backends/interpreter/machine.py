@@ -72,7 +72,8 @@ class Machine:
             case ir.HostCall():
                 self.callbacks[node.callback](inputs, self.ints(node.scalars))
             case ir.For():
-                for self.syms[node.index] in range(scalar.evaluate(node.count, self.syms)):
+                for index in range(scalar.evaluate(node.count, self.syms)):
+                    self.syms[node.index] = index
                     self.block(node.body)
             case ir.If():
                 taken = scalar.evaluate(node.condition, self.syms)

@@ -1,0 +1,75 @@
+"""Conversions between element types. In registers, a 16-bit float is its bits."""
+
+import numpy as np
+
+from pypto.backends.cpu.loop import Value, select
+from pypto.ir.types import Type
+
+
+def carrier(dtype: Type) -> Type:
+    """The type that holds `dtype` in a register."""
+    return Type.U16 if dtype.is_half else dtype
+
+
+def convert(x: Value, source: Type, target: Type) -> Value:
+    """See `primitives.convert`."""
+    if source is target:
+        return x
+    if source is Type.BF16:
+        return (x.to(Type.U32) << 16).bitcast(Type.F32)
+    if source is Type.F16:
+        return _from_f16(x)
+    if target is Type.BF16:
+        return _to_bf16(x)
+    if target is Type.F16:
+        return _to_f16(x)
+    if target is Type.BOOL:
+        return x.ne(0)
+    if source.is_float and target.is_integer:
+        return _to_integer(x, target)
+    return x.to(target)
+
+
+def _to_bf16(x: Value) -> Value:
+    """By hand, because the processors' own instructions flush subnormals."""
+    bits = x.bitcast(Type.U32)
+    rounded = bits + 0x7FFF + (bits >> 16 & 1)
+    return (select(x.ne(x), 0x7FC00000, rounded) >> 16).to(Type.U16)
+
+
+def _converts_f16(x: Value) -> bool:
+    return x.routine.target.has("f16c") or not x.routine.target.is_x86
+
+
+def _from_f16(x: Value) -> Value:
+    if _converts_f16(x):
+        return x.bitcast(Type.F16).to(Type.F32)
+    bits = x.to(Type.U32)
+    shifted = (bits & 0x7FFF) << 13
+    scaled = (shifted.bitcast(Type.F32) * 2.0**112).bitcast(Type.U32)
+    magnitude = select(shifted >= 0x7C00 << 13, shifted | 0x7F800000, scaled)
+    return (magnitude | (bits & 0x8000) << 16).bitcast(Type.F32)
+
+
+def _to_f16(x: Value) -> Value:
+    if _converts_f16(x):
+        return x.to(Type.F16).bitcast(Type.U16)
+    size = x.intrinsic("fabs")
+    bits = size.bitcast(Type.U32)
+    normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
+    # Beside 0.5, the last place of an F32 is that of an F16 subnormal, so the addition rounds.
+    subnormal = (size + 0.5).bitcast(Type.U32) - 0x3F000000
+    magnitude = select(size < 2.0**-14, subnormal, normal.min(0x7C00))
+    sign = x.bitcast(Type.U32) >> 16 & 0x8000
+    return (select(x.ne(x), 0x7E00, magnitude) | sign).to(Type.U16)
+
+
+def _to_integer(x: Value, target: Type) -> Value:
+    low, high = target.limits
+    ceiling = x.dtype.fit(high)
+    exact = ceiling == high
+    if not exact:
+        ceiling = float(np.nextafter(x.dtype.numpy.type(ceiling), x.dtype.numpy.type(0)))
+    inside = select(x.ne(x), 0, x.max(low).min(ceiling))
+    result = inside.to(Type.I32 if target.size < 4 else target).to(target)
+    return result if exact else select(x > ceiling, high, result)

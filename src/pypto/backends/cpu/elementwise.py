@@ -1,0 +1,110 @@
+"""The primitives of the tile IR, as vector instructions."""
+
+import operator
+from collections.abc import Callable
+
+from pypto.backends.cpu import maths
+from pypto.backends.cpu.conversions import carrier, convert
+from pypto.backends.cpu.loop import Value, select
+from pypto.ir.types import Type
+
+
+def apply(op: str, source: Type, result: Type, *operands: Value) -> Value:
+    """`op` on operands whose last has the type `source`. No content of a lane can trap."""
+    if op == "select":
+        return select(*operands)
+    if op == "convert":
+        return convert(operands[0], source, result)
+    if op == "bitcast":
+        return operands[0].bitcast(carrier(result))
+    lanes = max(x.lanes for x in operands)
+    return (_EXACT.get(op) or maths.FUNCTIONS[op])(*(x.splat(lanes) for x in operands))
+
+
+def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    def extreme(a: Value, b: Value) -> Value:
+        if not a.dtype.is_float:
+            return pick(a, b)
+        if a.op == "const":
+            a, b = b, a
+        # The instruction keeps a NaN in `a`, and all bits set make one for a NaN in `b`.
+        bits = Type.I32 if a.dtype is Type.F32 else Type.I64
+        return (pick(b, a).bitcast(bits) | -b.ne(b).to(bits)).bitcast(a.dtype)
+
+    return extreme
+
+
+def _abs(x: Value) -> Value:
+    if x.dtype.is_float:
+        return x.intrinsic("fabs")
+    return x.max(-x) if x.dtype.kind == "i" else x
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    if a.dtype.size < 8:
+        # There is no vector integer division, but such quotients floor exactly as floats.
+        wide, whole = (Type.F64, Type.I64) if a.dtype.size == 4 else (Type.F32, Type.I32)
+        quotient = (a.to(wide) / select(b.eq(0), 1, b).to(wide)).intrinsic("floor")
+        return select(b.eq(0), 0, quotient.to(whole).to(a.dtype))
+    if a.dtype.kind == "u":
+        return select(b.eq(0), 0, a / b.max(1))
+    quotient = truncating_divide(a, b)
+    inexact = (quotient * b).ne(a) & b.ne(0)
+    return quotient - (inexact & ((a ^ b) < 0)).to(a.dtype)
+
+
+def truncating_divide(a: Value, b: Value) -> Value:
+    """Signed division that gives 0 for a divisor of 0 and wraps for -1, where hardware traps."""
+    if (b.constant or 0) > 0:
+        return a / b
+    special = b.eq(0) | b.eq(-1)
+    return select(special, a * b, a / select(special, 1, b))
+
+
+def _floor_modulo(a: Value, b: Value) -> Value:
+    return select(b.eq(0), 0, a - _floor_divide(a, b) * b)
+
+
+def _fits(count: Value) -> Value:
+    return (count >= 0) & (count < 8 * count.dtype.size)
+
+
+def _shift_left(a: Value, count: Value) -> Value:
+    return select(_fits(count), a << (count & 8 * a.dtype.size - 1), 0)
+
+
+def _shift_right(a: Value, count: Value) -> Value:
+    shifted = a >> select(_fits(count), count, 8 * a.dtype.size - 1)
+    return shifted if a.dtype.kind == "i" else select(_fits(count), shifted, 0)
+
+
+def _intrinsic(name: str) -> Callable[[Value], Value]:
+    return lambda x: x.intrinsic(name)
+
+
+_EXACT: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "abs": _abs,
+    "min": _extreme(Value.min),
+    "max": _extreme(Value.max),
+    "floor": _intrinsic("floor"),
+    "ceil": _intrinsic("ceil"),
+    "trunc": _intrinsic("trunc"),
+    "rint": _intrinsic("rint"),
+    "sqrt": _intrinsic("sqrt"),
+    "floor_div": _floor_divide,
+    "floor_mod": _floor_modulo,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": _shift_left,
+    "shr": _shift_right,
+    "eq": Value.eq,
+    "ne": Value.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+}

@@ -1,0 +1,66 @@
+"""LLVM's two jobs for us: assembly to an object file, and an object file to callable code."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from pypto.backends.cpu.target import Target
+
+_serial = itertools.count()
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    _initialise()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, ",".join(target.features), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _linker() -> Any:
+    _initialise()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _parse(text: str, target: Target) -> Any:
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
+    module.verify()
+    return module
+
+
+def object_code(text: str, target: Target) -> bytes:
+    """Runs the code generator alone. IR passes would triple the time and gain nothing."""
+    return bytes(_machine(target).emit_object(_parse(text, target)))
+
+
+def assembly(text: str, target: Target) -> str:
+    return str(_machine(target).emit_assembly(_parse(text, target)))
+
+
+class Library:
+    """Code in memory, for as long as this object lives.
+
+    Symbols that are not among `imports` come from the process: the C library and Python.
+    """
+
+    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        self._tracker = builder.link(_linker(), f"library{next(_serial)}")
+
+    def __getitem__(self, name: str) -> int:
+        return int(self._tracker[name])

@@ -1,0 +1,258 @@
+"""Builds a routine of the loop IR.
+
+LLVM runs no passes for us, so the builder does their work as it goes: it shares equal pure
+instructions, places each outside every loop that it does not depend on, and turns cells into phis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pypto.backends.cpu.loop.values import Block, Branch, Operand, Repeat, Value
+from pypto.backends.cpu.target import Target
+from pypto.ir.types import Type
+
+
+@dataclass(eq=False)
+class Cell:
+    """A mutable register."""
+
+    value: Value
+
+
+class Routine:
+    """A function of I64 parameters that returns an I64."""
+
+    def __init__(self, name: str, target: Target) -> None:
+        self.name, self.target = name, target
+        self.params: list[Value] = []
+        self.body = Block("routine", 0)
+        self._open = [self.body]
+        self._known: dict[tuple[Any, ...], Value] = {}
+        self._cells: list[Cell] = []
+        self._last_branch: tuple[Branch, list[Value], list[Value]] | None = None
+        self.result = self.const(0)
+
+    def param(self) -> Value:
+        self.params.append(Value(self, "param", Type.I64, 1, (), len(self.params), self.body))
+        return self.params[-1]
+
+    def parameters(self, count: int) -> list[Value]:
+        return [self.param() for _ in range(count)]
+
+    # Instructions
+
+    def const(self, number: float, dtype: Type = Type.I64, lanes: int = 1) -> Value:
+        number = dtype.fit(number)
+        key = (repr(number), dtype, lanes)
+        if key not in self._known:
+            self._known[key] = Value(self, "const", dtype, lanes, (), number, self.body)
+        return self._known[key]
+
+    def lift(self, x: Operand) -> Value:
+        return x if isinstance(x, Value) else self.const(x)
+
+    def iota(self, lanes: int, dtype: Type = Type.I64) -> Value:
+        if lanes == 1:
+            return self.const(0, dtype)
+        return Value(self, "iota", dtype, lanes, (), None, self.body)
+
+    def pure(
+        self, op: str, dtype: Type, lanes: int, args: tuple[Value, ...], attr: Any = None
+    ) -> Value:
+        key = (op, dtype, lanes, args, attr)
+        found = self._known.get(key)
+        if found is not None and self._is_open(found.block):
+            return found
+        floor = max((arg.block.depth for arg in args), default=0)
+        home = self._open[-1]
+        for block in self._open[:floor:-1]:
+            # A branch may be all that keeps a load in range, or a division from trapping.
+            if block.kind == "branch" and op in ("load", "div", "rem"):
+                break
+            if block.kind == "loop":
+                home = self._open[block.depth - 1]
+        self._known[key] = value = Value(self, op, dtype, lanes, args, attr, home)
+        home.items.append(value)
+        return value
+
+    def effect(
+        self, op: str, dtype: Type, lanes: int, args: Sequence[Operand], attr: Any = None
+    ) -> Value:
+        value = Value(self, op, dtype, lanes, tuple(map(self.lift, args)), attr, self._open[-1])
+        value.block.items.append(value)
+        return value
+
+    def _is_open(self, block: Block) -> bool:
+        return block.depth < len(self._open) and self._open[block.depth] is block
+
+    # Memory. An address is a base and an offset in bytes: LLVM makes better loops of the two apart.
+
+    def pointer(self, base: Value, offset: Operand = 0) -> Value:
+        pointer = self.pure("pointer", Type.I64, base.lanes, (base,))
+        offset = self.lift(offset)
+        if offset.constant == 0:
+            return pointer
+        return self.pure("advance", Type.I64, max(base.lanes, offset.lanes), (pointer, offset))
+
+    def load(
+        self,
+        dtype: Type,
+        lanes: int,
+        base: Value,
+        offset: Operand = 0,
+        *,
+        mask: Value | None = None,
+        invariant: bool = False,
+    ) -> Value:
+        """Consecutive elements, or one for each lane of a vector offset. Masked lanes give 0.
+
+        An `invariant` load reads memory that this routine never writes, so it can be hoisted.
+        """
+        args = (self.pointer(base, offset), *([] if mask is None else [mask.splat(lanes)]))
+        return (self.pure if invariant else self.effect)("load", dtype, lanes, args)
+
+    def store(
+        self, value: Operand, base: Value, offset: Operand = 0, *, mask: Value | None = None
+    ) -> None:
+        value = self.lift(value)
+        masks = [] if mask is None else [mask.splat(value.lanes)]
+        self.effect("store", value.dtype, 0, (self.pointer(base, offset), value, *masks))
+
+    def stream(self, value: Value, base: Value, offset: Operand = 0) -> None:
+        """Stores past the caches, at an address aligned to the vector. `fence` must follow."""
+        self.effect("stream", value.dtype, 0, (self.pointer(base, offset), value))
+
+    def fence(self) -> None:
+        self.effect("fence", Type.I64, 0, ())
+
+    def prefetch(self, base: Value, offset: Operand = 0) -> None:
+        """Any address will do: a prefetch never faults."""
+        self.effect("prefetch", Type.I64, 0, (self.pointer(base, offset),))
+
+    def atomic(
+        self, op: Literal["load", "xchg", "add", "cmpxchg"], address: Value, *operands: Operand
+    ) -> Value:
+        """A sequentially consistent operation on an I64. Gives the old value."""
+        return self.effect("atomic", Type.I64, 1, (self.pointer(address), *operands), op)
+
+    def stack(self, size: int) -> Value:
+        """The address of uninitialised bytes in this routine's frame."""
+        value = Value(self, "stack", Type.I64, 1, (), size, self.body)
+        self.body.items.append(value)
+        return value
+
+    def zeros(self) -> Value:
+        """The address of constant zeros, enough for the widest vector."""
+        return self.pure("zeros", Type.I64, 1, ())
+
+    def address_of(self, name: str) -> Value:
+        return self.pure("symbol", Type.I64, 1, (), name)
+
+    def call(self, callee: str | Value, *args: Operand) -> Value:
+        """Calls a routine or a C function, by name or by address."""
+        if isinstance(callee, str):
+            return self.effect("call", Type.I64, 1, args, callee)
+        return self.effect("call", Type.I64, 1, (self.pointer(callee), *args))
+
+    def instruction(self, name: str, dtype: Type, lanes: int, *args: Value) -> Value:
+        """A pure intrinsic of the target, by its full name."""
+        return self.pure("instruction", dtype, lanes, args, name)
+
+    def pause(self) -> None:
+        """Tells the processor that this is a spin loop."""
+        if self.target.has("sse2"):
+            self.effect("instruction", Type.I64, 0, (), "llvm.x86.sse2.pause")
+
+    # Control
+
+    def cell(self, first: Operand) -> Cell:
+        """Lives until the end of the current block."""
+        self._cells.append(Cell(self.lift(first)))
+        return self._cells[-1]
+
+    @contextmanager
+    def _inside(self, block: Block) -> Iterator[None]:
+        cells = len(self._cells)
+        self._open.append(block)
+        yield
+        self._open.pop()
+        del self._cells[cells:]
+
+    def _phi(self, model: Value, block: Block) -> Value:
+        return Value(self, "phi", model.dtype, model.lanes, (), None, block)
+
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[Value], None]]:
+        """A do-while loop. The body ends by calling what this gives with the condition."""
+        outer, body = self._open[-1], Block("loop", len(self._open))
+        firsts = [cell.value for cell in self._cells]
+        phis = [self._phi(first, body) for first in firsts]
+        for cell, phi in zip(self._cells, phis):
+            cell.value = phi
+        again: list[Value] = []
+        with self._inside(body):
+            yield again.append
+        carried = []
+        for cell, phi, first in zip(self._cells, phis, firsts):
+            if cell.value is phi:
+                phi.op, phi.args, cell.value = "same", (first,), first
+            else:
+                carried.append((phi, first, cell.value))
+                cell.value = Value(self, "same", phi.dtype, phi.lanes, (cell.value,), None, outer)
+        outer.items.append(Repeat(body, carried, *again))
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """Like `range`, for a positive step."""
+        start, stop, step = map(self.lift, (start, stop, step))
+        if start.op == stop.op == step.op == "const" and 0 < stop.attr - start.attr <= step.attr:
+            yield start
+            return
+        with self._branch(start < stop, "guard"):
+            counter = self.cell(start)
+            with self.repeat() as again:
+                index = counter.value
+                yield index
+                counter.value = index + step
+                again(counter.value < stop)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self._branch(condition, "branch"):
+            yield
+
+    @contextmanager
+    def _branch(self, condition: Value, kind: Literal["guard", "branch"]) -> Iterator[None]:
+        depth = len(self._open)
+        branch = Branch(condition, Block(kind, depth), Block("branch", depth), [])
+        before = [cell.value for cell in self._cells]
+        with self._inside(branch.then):
+            yield
+        taken = [cell.value for cell in self._cells]
+        self._merge(branch, taken, before)
+        self._last_branch = branch, before, taken
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """The other side of the `when` that has just ended."""
+        assert self._last_branch is not None
+        branch, before, taken = self._last_branch
+        last = self._open[-1].items.pop()
+        assert last is branch
+        for cell, value in zip(self._cells, before, strict=True):
+            cell.value = value
+        with self._inside(branch.otherwise):
+            yield
+        self._merge(branch, taken, [cell.value for cell in self._cells])
+
+    def _merge(self, branch: Branch, taken: list[Value], skipped: list[Value]) -> None:
+        branch.merged = []
+        for cell, a, b in zip(self._cells, taken, skipped, strict=True):
+            cell.value = a if a is b else self._phi(a, self._open[-1])
+            if a is not b:
+                branch.merged.append((cell.value, a, b))
+        self._open[-1].items.append(branch)
