@@ -211,6 +211,8 @@ class _Printer:
                 return f"{_cast(args[0].dtype, value.dtype)} {self.list(args)} to {kind}"
             case "bitcast":
                 return f"bitcast {self.list(args)} to {kind}"
+            case "mask_bits" if args[0].lanes == 64:
+                return f"bitcast {self.list(args)} to i64"
             case "mask_bits":
                 bits = self.step(f"bitcast {self.list(args)} to i{args[0].lanes}")
                 return f"zext i{args[0].lanes} {bits} to i64"
