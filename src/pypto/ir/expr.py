@@ -7,6 +7,7 @@ Equal polynomials are the same object, so `is` compares them. `scalar` builds th
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -26,12 +27,14 @@ class Atom:
     """A factor of a polynomial, with a value in `[lo, hi]`.
 
     A `wild` atom comes from the user's data, so sums and products of it may really overflow.
+    So may those of a `scale` above 2**31: that bounds the magnitude with every dynamic size at 1.
     `key` orders atoms after everything that they depend on, the same way in every process.
     """
 
-    __slots__ = ("__weakref__", "hi", "key", "lo", "syms", "wild")
+    __slots__ = ("__weakref__", "hi", "key", "lo", "scale", "syms", "wild")
     lo: int
     hi: int
+    scale: int
     wild: bool
     key: tuple[Any, ...]
     syms: frozenset[Sym]
@@ -63,6 +66,7 @@ class Sym(Atom):
         self.name, self.lo, self.wild, self.origin = name, lo, wild, origin
         self.upper = tuple(bound for bound in upper if not bound.wraps)
         self.hi = max(lo, min([hi, *(bound.hi for bound in self.upper)]))
+        self.scale = max(1, min((bound.scale for bound in self.upper), default=1))
         self.key = (next(_serial), 0)
         self.syms = frozenset([self])
 
@@ -119,6 +123,11 @@ class Expr:
     def interval(self) -> tuple[int, int]:
         """Bounds of the 64-bit value."""
         return (INT_MIN, INT_MAX) if self.wraps else (self.lo, self.hi)
+
+    @property
+    def scale(self) -> int:
+        terms = (abs(c) * math.prod(atom.scale for atom in m) for m, c in self.terms)
+        return sum(terms, abs(self.const))
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -197,13 +206,14 @@ def _intern(terms: Terms, const: int) -> Expr:
     syms: frozenset[Sym] = frozenset()
     for monomial, coefficient in terms:
         low = high = coefficient
-        wild = wild or abs(coefficient) > 2**31
+        scale = abs(coefficient)
         for atom in monomial:
             corners = (low * atom.lo, low * atom.hi, high * atom.lo, high * atom.hi)
             low, high = min(corners), max(corners)
+            scale *= atom.scale
             wild = wild or atom.wild
             syms = syms | atom.syms if syms else atom.syms
-        lo, hi = lo + low, hi + high
+        lo, hi, wild = lo + low, hi + high, wild or scale > 2**31
     new.terms, new.const, new.lo, new.hi, new.syms, new.wild = terms, const, lo, hi, syms, wild
     new.wraps = wild and (lo < INT_MIN or hi > INT_MAX)
     new.proved = None
@@ -224,6 +234,7 @@ def call(op: str, args: tuple[Expr, ...], lo: int, hi: int) -> Expr:
         new = Call()
         new.op, new.args, new.lo, new.hi = op, args, lo, hi
         new.wild = any(arg.wild for arg in args)
+        new.scale = max(1, min(_scale(op, args), max(-lo, hi)))
         new.syms = frozenset().union(*(arg.syms for arg in args))
         keys = (atom.key[:2] for arg in args for monomial, _ in arg.terms for atom in monomial)
         newest, height = max(keys, default=(-1, 0))
@@ -232,8 +243,20 @@ def call(op: str, args: tuple[Expr, ...], lo: int, hi: int) -> Expr:
     return found.expr
 
 
+def _scale(op: str, args: tuple[Expr, ...]) -> int:
+    a, b = args[-2:]
+    if op == "div":
+        return a.scale // abs(b.value or 1)
+    if op == "mod" or (op == "min" and b.lo >= 0) or (op == "max" and b.hi <= 0):
+        return a.scale
+    return max(a.scale, b.scale)
+
+
 def expr(value: Int) -> Expr:
-    return value if isinstance(value, Expr) else _intern((), wrap(int(value)))
+    """`value` as an expression. A constant is reduced to 64 bits."""
+    if not isinstance(value, Expr):
+        return _intern((), wrap(int(value)))
+    return expr(value.const) if value.wraps and not value.terms else value
 
 
 def exprs(values: Iterable[Int]) -> tuple[Expr, ...]:

@@ -65,7 +65,7 @@ def if_positive(e: Expr) -> Expr:
 def tame(offset: Int) -> Expr:
     """The same position in any buffer, or one as far outside it, that is safe to compute with."""
     e = expr(offset)
-    if e.wild and max(-e.lo, e.hi) > 2**56:
+    if (e.wild or abs(e.const) > 2**56) and max(-e.lo, e.hi) > 2**56:
         return clamp(e, -(2**48), 2**48)
     return e
 
@@ -147,7 +147,9 @@ def less_equal(a: Int, b: Int) -> Expr:
 
 
 def _below(a: Expr, b: Expr) -> bool:
-    return a.interval[1] < b.interval[0] or at_most(a + 1, b)
+    if a.interval[1] < b.interval[0]:
+        return True
+    return not (a.wraps or (a + 1).wraps) and at_most(a + 1, b)
 
 
 def less(a: Int, b: Int) -> Expr:
