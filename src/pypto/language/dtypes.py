@@ -7,10 +7,10 @@ from pypto.ir.types import Type
 from pypto.language.enums import Enum
 
 __all__ = [
-    "DT_BF16", "DT_BOOL", "DT_BOTTOM", "DT_DOUBLE", "DT_FP16", "DT_FP32", "DT_FP4_E1M2",
-    "DT_FP4_E1M2X2", "DT_FP4_E2M1", "DT_FP4_E2M1X2", "DT_FP8", "DT_FP8E4M3", "DT_FP8E5M2",
-    "DT_FP8E8M0", "DT_HF4", "DT_HF8", "DT_INT16", "DT_INT32", "DT_INT4", "DT_INT64", "DT_INT8",
-    "DT_UINT16", "DT_UINT32", "DT_UINT64", "DT_UINT8", "DataType", "bytes_of",
+    "DT_BF16", "DT_BOOL", "DT_BOTTOM", "DT_DOUBLE", "DT_FP4_E1M2", "DT_FP4_E1M2X2", "DT_FP4_E2M1",
+    "DT_FP4_E2M1X2", "DT_FP8", "DT_FP8E4M3", "DT_FP8E5M2", "DT_FP8E8M0", "DT_FP16", "DT_FP32",
+    "DT_HF4", "DT_HF8", "DT_INT4", "DT_INT8", "DT_INT16", "DT_INT32", "DT_INT64", "DT_UINT8",
+    "DT_UINT16", "DT_UINT32", "DT_UINT64", "DataType", "bytes_of",
 ]  # fmt: skip
 
 

@@ -58,11 +58,10 @@ def _apply(op: str, *operands: object) -> SymbolicScalar:
         raise ValueError(f"division by zero in {Term(op, *terms)}")
     if op == "select" and values[0] is not None:
         return scalars[1 if values[0] else 2]
-    result = MEANING[op](*(scalar._expr for scalar in scalars))
-    if result.value is not None:
-        result = expr(result.value)
-        if None not in values or (op in ("&&", "||") and values != [None, None]):
-            return SymbolicScalar._of(result)
+    result = expr(MEANING[op](*(scalar._expr for scalar in scalars)))
+    folds = None not in values or (op in ("&&", "||") and values != [None, None])
+    if folds and result.value is not None:
+        return SymbolicScalar._of(result)
     return SymbolicScalar._spelt(result, Term(op, *terms))
 
 
@@ -103,7 +102,7 @@ class SymbolicScalar:
     def _of(cls, e: Expr, text: str | None = None) -> SymbolicScalar:
         """Wraps an IR expression. Unless it is a constant, it prints as `text` if that is given."""
         if e.value is not None:
-            e, text = expr(e.value), None
+            e, text = expr(e), None
         elif text and isinstance(e.atom, Sym):
             spellings.setdefault(e.atom, text)
         return cls._spelt(e, Leaf(e, text))

@@ -27,11 +27,17 @@ from pypto.language.symbolic_terms import (
 _DUAL = {"min": "max", "max": "min", "&&": "||", "||": "&&"}
 _OPPOSITE = {"<": "<=", "<=": "<", "==": "!=", "!=": "=="}
 _COMMUTATIVE = {"==", "!=", *_DUAL}
+_PASSES = 4  # terms that a pass drops can still have decided how it spells the others
 
 
 def simplify(term: Term, is_free: Callable[[Atom], bool]) -> Term:
-    rules = _Rules(is_free)
-    return rules.term(rules.factored(fold(term, operands, rules.apply)))
+    text = None
+    for _ in range(_PASSES):
+        rules = _Rules(is_free)
+        term = rules.term(rules.factored(fold(term, operands, rules.apply)))
+        if text == (text := str(term)):
+            break
+    return term
 
 
 class _Rules:

@@ -130,7 +130,7 @@ def chain(op: str, terms: Iterable[Term]) -> Term:
     return functools.reduce(functools.partial(Term, op), terms)
 
 
-def _spell(root: Expr) -> Term:
+def _spell(root: Expr | Atom) -> Term:
     def children(node: Expr | Atom) -> Sequence[Expr | Atom]:
         if isinstance(node, Expr):
             return [atom for monomial, _ in node.terms for atom in monomial]
@@ -204,9 +204,12 @@ def linear(op: str, args: Sequence[Linear]) -> Linear | None:
 
 
 def spell_sum(form: Linear) -> Term:
-    """The added terms, then the subtracted ones, then the constant."""
+    """The added terms, then the subtracted ones, then the constant; but `5-x`, not `-x+5`."""
+    parts = sorted(form.items(), key=lambda item: (item[0] is UNIT, item[1] < 0))
+    if parts and parts[0][1] < 0 < parts[-1][1]:
+        parts.insert(0, parts.pop())
     total: Term | None = None
-    for term, c in sorted(form.items(), key=lambda item: (item[0] is UNIT, item[1] < 0)):
+    for term, c in parts:
         size = c if total is None else abs(c)
         if term is UNIT:
             part: Term = literal(size)

@@ -1,0 +1,6 @@
+"""An import path that programs use. The attribute `pypto.symbolic_scalar` is the class."""
+
+from pypto.language.enums import SatStatus
+from pypto.language.symbolic import SymbolicScalar, SymInt
+
+__all__ = ["SatStatus", "SymInt", "SymbolicScalar"]
