@@ -4,8 +4,9 @@ import mmap
 
 import numpy as np
 import pytest
+from cpu.lanewise import machine
 
-from pypto.backends.cpu import llvm, target
+from pypto.backends.cpu import llvm
 from pypto.backends.cpu.routines import sort
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
@@ -41,10 +42,8 @@ class Guarded:
 @pytest.fixture(scope="module", params=[("baseline", 4), ("native", 8), ("native", 16)], ids=str)
 def check(request):
     cpu, lanes = request.param
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYPTO_CPU", cpu)
-        machine = dataclasses.replace(target.current(), lanes=lanes)
-    library = llvm.Library(llvm.object_code(sort.build(machine).text(), machine), ["sort_keys"], {})
+    target = dataclasses.replace(machine(cpu), lanes=lanes)
+    library = llvm.Library(llvm.object_code(sort.build(target).text(), target), ["sort_keys"], {})
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 5)
     regions = [Guarded(sort.work_bytes(131072)) for _ in range(3)]
 

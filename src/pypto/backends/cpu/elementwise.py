@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pypto.backends.cpu import maths
 from pypto.backends.cpu.conversions import carrier, convert
 from pypto.backends.cpu.loop import Value, select
+from pypto.backends.cpu.maths.floats import bits, fabs, rounder
+from pypto.backends.cpu.maths.rounding import floor
 from pypto.ir.types import Type
 
 
@@ -28,24 +30,24 @@ def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], 
         if a.op == "const":
             a, b = b, a
         # The instruction keeps a NaN in `a`, and all bits set make one for a NaN in `b`.
-        bits = Type.I32 if a.dtype is Type.F32 else Type.I64
-        return (pick(b, a).bitcast(bits) | -b.ne(b).to(bits)).bitcast(a.dtype)
+        picked = bits(pick(b, a))
+        return (picked | -b.ne(b).to(picked.dtype)).bitcast(a.dtype)
 
     return extreme
 
 
 def _abs(x: Value) -> Value:
     if x.dtype.is_float:
-        return x.intrinsic("fabs")
+        return fabs(x)
     return x.max(-x) if x.dtype.kind == "i" else x
 
 
 def _floor_divide(a: Value, b: Value) -> Value:
     if a.dtype.size < 8:
         # There is no vector integer division, but such quotients floor exactly as floats.
-        wide, whole = (Type.F64, Type.I64) if a.dtype.size == 4 else (Type.F32, Type.I32)
-        quotient = (a.to(wide) / select(b.eq(0), 1, b).to(wide)).intrinsic("floor")
-        return select(b.eq(0), 0, quotient.to(whole).to(a.dtype))
+        wide = Type.F64 if a.dtype.size == 4 else Type.F32
+        quotient = floor(a.to(wide) / b.to(wide))
+        return select(b.eq(0), 0, bits(quotient + rounder(wide)).to(a.dtype))
     if a.dtype.kind == "u":
         return select(b.eq(0), 0, a / b.max(1))
     quotient = truncating_divide(a, b)
@@ -65,6 +67,16 @@ def _floor_modulo(a: Value, b: Value) -> Value:
     return select(b.eq(0), 0, a - _floor_divide(a, b) * b)
 
 
+def _gcd(a: Value, b: Value) -> Value:
+    """Euclid's, until every lane is done. Only an unsigned type holds the size of every integer."""
+    unsigned = Type[f"U{8 * a.dtype.size}"]
+    x, y = (a.routine.cell(_abs(operand).to(unsigned)) for operand in (a, b))
+    with a.routine.repeat() as again:
+        x.value, y.value = select(y.value.eq(0), x.value, y.value), _floor_modulo(x.value, y.value)
+        again(y.value.ne(0).mask_bits().ne(0))
+    return x.value.to(a.dtype)
+
+
 def _fits(count: Value) -> Value:
     return (count >= 0) & (count < 8 * count.dtype.size)
 
@@ -78,10 +90,6 @@ def _shift_right(a: Value, count: Value) -> Value:
     return shifted if a.dtype.kind == "i" else select(_fits(count), shifted, 0)
 
 
-def _intrinsic(name: str) -> Callable[[Value], Value]:
-    return lambda x: x.intrinsic(name)
-
-
 _EXACT: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -91,13 +99,10 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "abs": _abs,
     "min": _extreme(Value.min),
     "max": _extreme(Value.max),
-    "floor": _intrinsic("floor"),
-    "ceil": _intrinsic("ceil"),
-    "trunc": _intrinsic("trunc"),
-    "rint": _intrinsic("rint"),
-    "sqrt": _intrinsic("sqrt"),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
     "floor_div": _floor_divide,
     "floor_mod": _floor_modulo,
+    "gcd": _gcd,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,

@@ -1,0 +1,119 @@
+"""Measures the largest error of each CPU library function, and prints a Markdown table.
+
+docs/accuracy.md describes the method.
+"""
+
+import argparse
+import ctypes
+import os
+
+import numpy as np
+import torch
+
+from pypto.backends.cpu import llvm, maths, target
+from pypto.backends.cpu.loop import Routine
+from pypto.backends.cpu.loop.printer import Module
+from pypto.ir.primitives import PRIMITIVES
+from pypto.ir.types import Type
+
+CHUNK = 2**16
+NAMES = [name for name in maths.FUNCTIONS if PRIMITIVES[name].types == {Type.F32}]
+LARGEST_OPERAND = dict.fromkeys(["sin", "cos", "tan"], 2.0**28)
+
+
+def compiled(name, cpu):
+    """The function on arrays of CHUNK elements, as generated under PYPTO_CPU=cpu."""
+    os.environ["PYPTO_CPU"] = cpu
+    r = Routine("run", target.current())
+    out, *sources = r.parameters(1 + PRIMITIVES[name].arity)
+    with r.loop(0, 4 * CHUNK, 4 * r.target.lanes) as offset:
+        operands = (r.load(Type.F32, r.target.lanes, source, offset) for source in sources)
+        r.store(maths.FUNCTIONS[name](*operands), out, offset)
+    module = Module()
+    module.add(r, export=True)
+    library = llvm.Library(llvm.object_code(module.text(), r.target), ["run"], {})
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(r.params))
+
+    def run(*arrays):
+        result = np.empty(CHUNK, np.float32)
+        signature(library["run"])(result.ctypes.data, *(x.ctypes.data for x in arrays))
+        return result
+
+    return run
+
+
+def reference(name, *operands):
+    wide = [x.astype(np.float64) for x in operands]
+    if name in ("erf", "erfc"):
+        return getattr(torch, name)(torch.from_numpy(wide[0])).numpy()
+    return getattr(np, name)(*wide)
+
+
+def ulp_errors(got, exact):
+    """Infinite where only one is NaN. An infinity counts as the number after the largest."""
+    got, exact = (np.clip(x.astype(np.float64), -(2.0**128), 2.0**128) for x in (got, exact))
+    binade = (exact.view(np.int64) & 0x7FF << 52).view(np.float64)
+    errors = np.abs(got - exact) / (np.clip(binade, 2.0**-126, 2.0**127) * 2.0**-23)
+    errors[np.isnan(errors)] = np.inf
+    errors[np.isnan(got) & np.isnan(exact)] = 0
+    return errors
+
+
+def patterns(name, stride):
+    steps = np.arange(CHUNK, dtype=np.uint32) * np.uint32(stride)
+    for first in range(0, 2**32, CHUNK * stride):
+        x = (steps + np.uint32(first)).view(np.float32)
+        x[np.abs(x) > LARGEST_OPERAND.get(name, np.inf)] = 0
+        yield (x,)
+
+
+def pairs(count):
+    """In turn: unrelated bit patterns, numbers of like size, and pairs with a finite power."""
+    rng = np.random.default_rng(0)
+    for chunk in range(-(-count // CHUNK)):
+        x, y = rng.integers(2**32, size=(2, CHUNK), dtype=np.uint32).view(np.float32)
+        if chunk % 3 == 1:
+            y = x * rng.standard_normal(CHUNK) * 4
+        elif chunk % 3 == 2:
+            x = np.exp2(rng.standard_normal(CHUNK) * np.exp2(rng.uniform(-20, 6, CHUNK)))
+            y = rng.uniform(-150, 128, CHUNK) / np.log2(x)
+        yield x.astype(np.float32), y.astype(np.float32)
+
+
+def measure(name, cpus, samples):
+    """The largest error and its operands, for each target."""
+    functions = [compiled(name, cpu) for cpu in cpus]
+    worst = [(0.0, "")] * len(cpus)
+    for operands in samples:
+        exact = reference(name, *operands)
+        for k, function in enumerate(functions):
+            errors = ulp_errors(function(*operands), exact)
+            at = errors.argmax()
+            if errors[at] > worst[k][0]:
+                worst[k] = errors[at], ", ".join(str(x[at]) for x in operands)
+    return worst
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("functions", nargs="*", default=NAMES, help="default: all")
+    parser.add_argument("--stride", type=int, default=101, help="between the bit patterns tried")
+    parser.add_argument("--every", dest="stride", action="store_const", const=1, help="stride 1")
+    parser.add_argument("--pairs", type=int, default=2**25, help="samples for two operands")
+    parser.add_argument("--cpu", nargs="+", default=["native", "baseline"], help="as PYPTO_CPU")
+    args = parser.parse_args()
+    if unknown := set(args.functions) - set(NAMES):
+        parser.error(f"{', '.join(sorted(unknown))}: not among {', '.join(NAMES)}")
+    torch.set_num_threads(1)
+    np.seterr(all="ignore")
+    print("| Function |" + "".join(f" {cpu} (ulp) | at |" for cpu in args.cpu))
+    print("|---|" + "--:|---|" * len(args.cpu))
+    for name in args.functions:
+        unary = PRIMITIVES[name].arity == 1
+        samples = patterns(name, args.stride) if unary else pairs(args.pairs)
+        cells = (f" {error:.2f} | {at} |" for error, at in measure(name, args.cpu, samples))
+        print(f"| `{name}` |" + "".join(cells), flush=True)
+
+
+if __name__ == "__main__":
+    main()

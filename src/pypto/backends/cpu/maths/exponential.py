@@ -1,0 +1,86 @@
+"""Exponentials: `e**x = 2**n * e**r`, for the whole n that leaves `|r| <= log(2) / 2`."""
+
+import math
+
+from pypto.backends.cpu.loop import Value, fma, select
+from pypto.backends.cpu.maths.floats import (
+    FRACTION_BITS,
+    bits,
+    clamp,
+    copysign,
+    polynomial,
+    rounder,
+)
+from pypto.ir.types import Type
+
+_LN2 = math.log(2)
+_LN2_HEAD = 355 / 512  # short enough that its product with n is exact without FMA
+
+# Each also adds the exponent's bias to n: once for `_power_of_two`, twice for `_scaled`.
+_BIASED = rounder(Type.F32) + 127
+_TWICE_BIASED = rounder(Type.F32) + 254
+
+_EXP = 0.0013819825, 0.008368687, 0.041668277, 0.16666521, 0.49999994, 1, 1
+_EXP2 = 0.00015326461, 0.0013390806, 0.009618506, 0.0555036, 0.24022648, 0.6931472, 1
+_EXPM1_TAIL = 0.0013870696, 0.008366272, 0.041667435, 0.16666546, 0.49999997
+
+
+def _power_of_two(rounded: Value) -> Value:
+    return (bits(rounded) << FRACTION_BITS[rounded.dtype]).bitcast(rounded.dtype)
+
+
+def _scaled(x: Value, rounded: Value) -> Value:
+    """`x * 2**n`, in two steps so that subnormal and infinite results come out right."""
+    half = bits(rounded) >> 1
+    return x * (half << 23).bitcast(Type.F32) * (bits(rounded) - half << 23).bitcast(Type.F32)
+
+
+def _reduce(x: Value, offset: float) -> tuple[Value, Value]:
+    """`n + offset` and r."""
+    rounded = fma(x, 1 / _LN2, offset)
+    n = rounded - offset
+    return rounded, fma(n, _LN2_HEAD - _LN2, fma(n, -_LN2_HEAD, x))
+
+
+def _expm1_near_zero(r: Value) -> Value:
+    return fma(r * r, polynomial(r, *_EXPM1_TAIL), r)
+
+
+def exp(x: Value) -> Value:
+    rounded, r = _reduce(clamp(x, -150, 89), _TWICE_BIASED)
+    return _scaled(polynomial(r, *_EXP), rounded)
+
+
+def exp2(x: Value) -> Value:
+    x = clamp(x, -216, 129)
+    rounded = x + _TWICE_BIASED
+    return _scaled(polynomial(x - (rounded - _TWICE_BIASED), *_EXP2), rounded)
+
+
+def expm1(x: Value) -> Value:
+    # 2**128 is no F32, so a large result is worked out at half its size.
+    rounded, r = _reduce(clamp(x, -20, 89), _BIASED)
+    large = x > 80
+    scale = _power_of_two(select(large, rounded - 1, rounded))
+    result = fma(scale, _expm1_near_zero(r), scale - 1)
+    return copysign(select(large, result + result, result), x)
+
+
+def bounded_exp2(x: Value) -> Value:
+    """For `|x| <= 126`."""
+    rounded = x + _BIASED
+    return polynomial(x - (rounded - _BIASED), *_EXP2) * _power_of_two(rounded)
+
+
+def bounded_expm1(x: Value) -> Value:
+    """For `|x| <= 87`."""
+    rounded, r = _reduce(x, _BIASED)
+    scale = _power_of_two(rounded)
+    return fma(scale, _expm1_near_zero(r), scale - 1)
+
+
+def wide_exp(x: Value) -> Value:
+    """Of an F64, to 31 bits and better near 0. It levels off far outside the range of F32."""
+    rounded, r = _reduce(clamp(x, -200, 200), rounder(Type.F64) + 1023)
+    taylor = (1 / math.factorial(k) for k in range(8, -1, -1))
+    return polynomial(r, *taylor) * _power_of_two(rounded)

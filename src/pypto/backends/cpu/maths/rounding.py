@@ -1,0 +1,50 @@
+"""Rounding to whole numbers, and the remainder that it leaves. All of it is exact."""
+
+import math
+
+from pypto.backends.cpu.loop import Value, select
+from pypto.backends.cpu.maths.floats import FRACTION_BITS, bits, copysign, fabs, in_f64
+from pypto.ir.types import Type
+
+_FRACTION = 2 ** FRACTION_BITS[Type.F64] - 1
+
+
+def _has_instruction(x: Value) -> bool:
+    """Without one, LLVM would call the C library for each lane."""
+    return x.routine.target.has("sse4.1") or not x.routine.target.is_x86
+
+
+def rint(x: Value) -> Value:
+    if _has_instruction(x):
+        return x.intrinsic("rint")
+    size, whole = fabs(x), 2.0 ** FRACTION_BITS[x.dtype]
+    return select(size < whole, copysign(size + whole - whole, x), x)
+
+
+def floor(x: Value) -> Value:
+    if _has_instruction(x):
+        return x.intrinsic("floor")
+    nearest = rint(x)
+    return select(nearest > x, nearest - 1, nearest)
+
+
+def ceil(x: Value) -> Value:
+    return x.intrinsic("ceil") if _has_instruction(x) else -floor(-x)
+
+
+def trunc(x: Value) -> Value:
+    return x.intrinsic("trunc") if _has_instruction(x) else copysign(floor(fabs(x)), x)
+
+
+@in_f64
+def fmod(x: Value, y: Value) -> Value:
+    """Long division, by quotients of under 28 bits: their products with an F32 fit an F64."""
+    defined = (fabs(x) < math.inf) & (fabs(y) > 0)
+    divisor = select(defined, fabs(y).min(2.0**128), 1)
+    rest = x.routine.cell(select(defined, fabs(x), 0))
+    with x.routine.repeat() as again:
+        shifted = bits(rest.value * 2.0**-27) & ~_FRACTION | bits(divisor) & _FRACTION
+        step = shifted.bitcast(Type.F64).max(divisor)
+        rest.value = rest.value - (rest.value / step).to(Type.I32).to(Type.F64) * step
+        again((rest.value >= divisor).mask_bits().ne(0))
+    return select(defined, copysign(rest.value, x), math.nan)
