@@ -1,0 +1,241 @@
+"""Element-wise arithmetic on several operands, which broadcast."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from pypto.ir.expr import Expr
+from pypto.ir.types import Type
+from pypto.language.dtypes import DataType, storage
+from pypto.language.enums import PrecisionType
+from pypto.language.ops import operands as check
+from pypto.language.ops.elementwise import apply, arithmetic, floating, unrounded
+from pypto.language.ops.operands import FLOATS, INTEGERS, NUMBERS, Operand
+from pypto.language.ops.registry import operation
+from pypto.language.ops.rounding import with_sign
+from pypto.language.ops.value import Value
+
+if TYPE_CHECKING:
+    from pypto.language.tensor import Tensor
+
+
+@operation
+def add(input_tensor: Tensor, other: Operand) -> Tensor:
+    """The element-wise sum."""
+    return arithmetic("add", "add", input_tensor, other)
+
+
+@operation
+def sub(input_tensor: Tensor, other: Operand) -> Tensor:
+    """The element-wise difference."""
+    return arithmetic("sub", "sub", input_tensor, other)
+
+
+@operation
+def mul(input_tensor: Tensor, other: Operand) -> Tensor:
+    """The element-wise product."""
+    return arithmetic("mul", "mul", input_tensor, other)
+
+
+@operation
+def div(
+    input: Tensor, other: Operand, precision_type: PrecisionType = PrecisionType.HIGH_PRECISION
+) -> Tensor:
+    """The element-wise quotient, correctly rounded. Integers give FP32."""
+    rule = arithmetic if check.tensor("div", input).dtype == DataType.DT_DOUBLE else floating
+    return rule("div", "div", input, other)
+
+
+@operation
+def floor_div(input: Tensor, other: Operand) -> Tensor:
+    """The quotient rounded down, in the operands' dtype. An integer divided by 0 gives 0."""
+
+    def formula(a: Value, b: Value) -> Value:
+        return (a / b).map("floor") if a.type.is_float else a // b
+
+    return arithmetic("floor_div", formula, input, other)
+
+
+@operation
+def ceil_div(self: Tensor, other: Operand) -> Tensor:
+    """The quotient rounded up, in the operands' dtype. An integer divided by 0 gives 0."""
+
+    def formula(a: Value, b: Value) -> Value:
+        return (a / b).map("ceil") if a.type.is_float else a // b + (a % b).ne(0).to(a.type)
+
+    return arithmetic("ceil_div", formula, self, other)
+
+
+@operation
+def fmod(
+    input: Tensor, other: Operand, precision_type: PrecisionType = PrecisionType.HIGH_PRECISION
+) -> Tensor:
+    """The remainder that has the sign of `input`."""
+    divisor = None if check.is_tensor(other) else check.number("fmod", other)
+    if isinstance(divisor, float) and not math.isfinite(divisor):
+        raise check.value_error(f"fmod needs a finite divisor, but got {divisor}")
+    return arithmetic("fmod", "fmod", input, other, dtypes=FLOATS)
+
+
+@operation
+def remainder(
+    input: Operand, other: Operand, precision_type: PrecisionType = PrecisionType.HIGH_PRECISION
+) -> Tensor:
+    """The remainder that has the sign of `other`. Either operand may be a scalar."""
+
+    def formula(a: Value, b: Value) -> Value:
+        if a.type.is_integer:
+            return a % b
+        rest = a.map("fmod", b)
+        return (rest.ne(0) & (rest < 0).ne(b < 0)).select(rest + b, rest)
+
+    return arithmetic("remainder", formula, input, other, dtypes=FLOATS | INTEGERS, either=True)
+
+
+@operation
+def pow(
+    base: Tensor, other: Operand, precision_type: PrecisionType = PrecisionType.HIGH_PRECISION
+) -> Tensor:
+    """Each element of `base` to the power `other`.
+
+    INT32 yields to a float, and two different floats give FP32.
+    """
+    dtype = check.tensor("pow", base, FLOATS | INTEGERS).dtype
+    x, exponent = Value(base._wide()), unrounded("pow", other)
+    if check.is_tensor(other):
+        dtype = _power_dtype(dtype, check.supported("pow", other.dtype, FLOATS | INTEGERS))
+    elif isinstance(exponent, float) and dtype not in FLOATS:
+        dtype = _power_dtype(dtype, DataType.DT_FP32)
+    if dtype not in FLOATS:
+        if isinstance(exponent, int) and exponent >= 0:
+            return check.result(_repeated_product(x, exponent), dtype)
+        return check.result(apply("pow", _integer_power, [x, exponent]), dtype)
+    if isinstance(exponent, Value):
+        exponent = exponent.to(Type.F32)
+    elif not isinstance(exponent, Expr) and exponent in _SIMPLE_POWERS:
+        return check.result(_SIMPLE_POWERS[exponent](x.to(Type.F32)), dtype)
+    return check.result(apply("pow", "pow", [x.to(Type.F32), exponent]), dtype)
+
+
+# The exponents for which torch, too, does without the library function.
+_SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+    0.5: lambda x: x.map("sqrt"),
+    -0.5: lambda x: 1 / x.map("sqrt"),
+}
+
+
+def _power_dtype(base: DataType, exponent: DataType) -> DataType:
+    rest = {base, exponent} - {DataType.DT_INT32}
+    if base == exponent:
+        return base
+    if not rest <= FLOATS:
+        raise RuntimeError(f"pow cannot raise {base.name} to a power in {exponent.name}")
+    return rest.pop() if len(rest) == 1 else DataType.DT_FP32
+
+
+def _repeated_product(x: Value, count: int) -> Value:
+    if count < 2:
+        return x if count else x * 0 + 1
+    even = _repeated_product(x * x, count // 2)
+    return even * x if count % 2 else even
+
+
+def _integer_power(x: Value, exponent: Value) -> Value:
+    power, square = (exponent & 1).ne(0).select(x, 1), x
+    reciprocal = abs(x).eq(1).select(power, 0)
+    for bit in range(1, 8 * x.type.size - (x.type.kind == "i")):
+        square = square * square
+        power = (exponent & 1 << bit).ne(0).select(power * square, power)
+    return (exponent < 0).select(reciprocal, power)
+
+
+@operation
+def maximum(input: Operand, other: Operand) -> Tensor:
+    """The larger of each pair; NaN propagates. Either operand may be a scalar."""
+    return arithmetic("maximum", "max", input, other, either=True, truncate=True)
+
+
+@operation
+def minimum(input: Operand, other: Operand) -> Tensor:
+    """The smaller of each pair; NaN propagates. Either operand may be a scalar."""
+    return arithmetic("minimum", "min", input, other, either=True, truncate=True)
+
+
+@operation
+def clip(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """Limits each element to `[min, max]`. A bound may be None; where they cross, `max` wins."""
+    shape, clipped = check.read("clip", input, NUMBERS).shape, input
+    for formula, bound in (("max", min), ("min", max)):
+        if check.is_tensor(bound) and not check.stretches(bound._tile().shape, shape):
+            raise RuntimeError(f"clip: a bound of shape {bound.shape} does not fit {list(shape)}")
+        if bound is not None:
+            clipped = arithmetic("clip", formula, clipped, bound, truncate=True)
+    return clipped
+
+
+@operation
+def hypot(self: Tensor, other: Tensor) -> Tensor:
+    """`sqrt(self ** 2 + other ** 2)`, without overflow on the way."""
+    return floating("hypot", "hypot", self, other)
+
+
+@operation
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle of each point `(x, y)`."""
+    return floating("atan2", "atan2", y, x)
+
+
+@operation
+def copysign(input: Tensor, other: Tensor) -> Tensor:
+    """The magnitudes of `input` with the signs of `other`. Integers give FP32."""
+    return floating("copysign", lambda a, b: with_sign(abs(a), b), input, other)
+
+
+@operation
+def expand_exp_dif(input: Tensor, other: Tensor) -> Tensor:
+    """`exp(input - other)`."""
+    return floating("expand_exp_dif", lambda a, b: (a - b).map("exp"), input, other)
+
+
+@operation
+def gcd(input: Tensor, other: Operand) -> Tensor:
+    """The greatest common divisor of each pair."""
+    dtype = check.tensor("gcd", input, INTEGERS).dtype
+    low, high = storage(dtype).limits
+    value = None if check.is_tensor(other) else check.number("gcd", other)
+    if isinstance(value, int) and not low <= value <= high:
+        raise RuntimeError(f"gcd: {value} is outside the range of {dtype.name}")
+    return arithmetic("gcd", "gcd", input, other)
+
+
+@operation
+def prelu(self: Tensor, weight: Tensor) -> Tensor:
+    """Each element, times its channel's `weight` where it is negative. Channels are axis 1."""
+    dtype = check.same_dtype("prelu", *(check.tensor("prelu", x, FLOATS) for x in (self, weight)))
+    x, slope = Value(self._wide()), Value(weight._wide())
+    channels = x.shape[1] if x.rank > 1 else 1
+    if slope.shape != (channels,):
+        raise RuntimeError(f"prelu needs a weight of shape [{channels}], but got {weight.shape}")
+    slope = slope.unsqueeze(after=x.rank - 2) if x.rank > 2 else slope
+    return check.result(apply("prelu", lambda a, w: (a >= 0).select(a, a * w), [x, slope]), dtype)
+
+
+@operation
+def axpy_(y: Tensor, x: Tensor, alpha: float = 1.0) -> Tensor:
+    """Moves `y + alpha * x`, computed in FP32, into `y` and returns `y`."""
+    total, term = (Value(check.tensor("axpy_", t, FLOATS)._wide()) for t in (y, x))
+    if y.dtype != DataType.DT_FP32:
+        check.same_dtype("axpy_", y, x)
+    if not check.stretches(term.shape, total.shape):
+        raise RuntimeError(f"axpy_: x of shape {x.shape} does not broadcast to y of {y.shape}")
+    arguments = [total, term, check.number("axpy_", alpha)]
+    return check.moved(
+        check.result(apply("axpy_", lambda a, b, c: a + b * c, arguments), y.dtype), y
+    )

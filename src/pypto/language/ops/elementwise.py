@@ -1,0 +1,111 @@
+"""The type rules and the broadcasting that element-wise operations share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from pypto.ir.expr import ONE, Expr
+from pypto.ir.types import Type
+from pypto.language.dtypes import DataType, storage
+from pypto.language.ops import operands as check
+from pypto.language.ops.operands import FLOATS, INTEGERS, NUMBERS, DataTypes, Operand
+from pypto.language.ops.value import Value, primitive, splat
+
+if TYPE_CHECKING:
+    from pypto.language.tensor import Tensor
+
+# The name of a primitive, or a composition of several.
+Formula: TypeAlias = str | Callable[..., Value]
+Argument: TypeAlias = Value | float | Expr
+
+
+def arithmetic(
+    op: str,
+    formula: Formula,
+    *operands: Operand,
+    dtypes: DataTypes = NUMBERS,
+    either: bool = False,
+    truncate: bool = False,
+) -> Tensor:
+    """An operation that keeps the dtype.
+
+    The first operand is a tensor unless `either` may be. A float meets integers only to `truncate`.
+    """
+    dtype = common_dtype(op, operands, dtypes, either=either, truncate=truncate)
+    return check.result(apply(op, formula, [unrounded(op, x) for x in operands]), dtype)
+
+
+def floating(op: str, formula: Formula, *operands: Operand) -> Tensor:
+    """An operation computed in FP32, which is also what integers give."""
+    dtype = common_dtype(op, operands, FLOATS | INTEGERS)
+    arguments = [unrounded(op, x) for x in operands]
+    arguments = [x.to(Type.F32) if isinstance(x, Value) else x for x in arguments]
+    return check.result(apply(op, formula, arguments), float_of(dtype))
+
+
+def predicate(op: str, formula: Formula, *operands: Tensor, dtypes: DataTypes) -> Tensor:
+    """A test of rounded values."""
+    values = [check.read(op, x, dtypes).widened() for x in operands]
+    return check.result(apply(op, formula, values), DataType.DT_BOOL)
+
+
+def float_of(dtype: DataType) -> DataType:
+    return dtype if storage(dtype).is_float else DataType.DT_FP32
+
+
+def common_dtype(
+    op: str,
+    operands: Sequence[Operand],
+    dtypes: DataTypes,
+    *,
+    either: bool = False,
+    truncate: bool = False,
+) -> DataType:
+    tensors = [x for x in operands if check.is_tensor(x)]
+    first = check.tensor(op, tensors[0] if either and tensors else operands[0])
+    dtype = check.same_dtype(op, first, *tensors)
+    if not (truncate or storage(dtype).is_float):
+        for x in operands:
+            if not check.is_tensor(x) and isinstance(value := check.number(op, x), float):
+                raise check.type_error(f"{op} cannot combine {dtype.name} with the float {value}")
+    return check.supported(op, dtype, dtypes)
+
+
+def unrounded(op: str, x: Operand) -> Argument:
+    """An operand of arithmetic, where 16-bit floats carry their FP32 value along."""
+    return Value(x._wide()) if check.is_tensor(x) else check.number(op, x)
+
+
+def apply(op: str, formula: Formula, arguments: Sequence[Argument]) -> Value:
+    """Broadcasts the arguments and applies the formula. Scalars take the last value's type."""
+    values = [x for x in arguments if isinstance(x, Value)]
+    shape, valid = _broadcast(op, values)
+    rank, type = len(shape), values[-1].type
+    aligned = [x.ranked(rank) if isinstance(x, Value) else splat(x, type, rank) for x in arguments]
+    if isinstance(formula, str):
+        plain = len(values) == 1 and values[0] is arguments[0]
+        return primitive(formula, *aligned, valid=None if plain else valid)
+    # With all operands equally valid, the order in which the formula uses them cannot matter.
+    for k, x in enumerate(aligned):
+        if isinstance(arguments[k], Value):
+            extents = [v if n == m else 1 for n, m, v in zip(x.shape, shape, valid)]
+            aligned[k] = x.window(x.shape, extents)
+    return formula(*aligned).window(shape, valid)
+
+
+def _broadcast(op: str, values: Sequence[Value]) -> tuple[list[int], list[Expr]]:
+    """The common shape. An axis is as valid as in the first operand that is not stretched."""
+    shape, valid = [], []
+    for k in range(-max(x.rank for x in values), 0):
+        size, extent = 1, ONE
+        for x in reversed(values):
+            if -k > x.rank or (x.shape[k] == 1 and size != 1):
+                continue
+            if size not in (1, x.shape[k]):
+                shapes = " and ".join(str(list(y.shape)) for y in values)
+                raise RuntimeError(f"{op}: the shapes {shapes} do not broadcast")
+            size, extent = x.shape[k], x.valid[k]
+        shape.append(size)
+        valid.append(extent)
+    return shape, valid

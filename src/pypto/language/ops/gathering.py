@@ -1,0 +1,50 @@
+"""Reads at positions that tensors hold. A position out of range reads 0."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pypto.ir.expr import ONE
+from pypto.ir.tile import UNBOUNDED, Ref
+from pypto.language.ops import operands as check
+from pypto.language.ops.operands import INTEGERS
+from pypto.language.ops.registry import operation
+from pypto.language.ops.value import Value, iota, replaced
+from pypto.language.trace import builder
+
+if TYPE_CHECKING:
+    from pypto.language.tensor import Tensor
+
+
+@operation
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The elements that `index` picks along `dim`, in the shape of `index`, as `torch.gather`."""
+    x, positions = check.read("gather", input), check.read("gather", index, INTEGERS)
+    axis = check.axis("gather", dim, x.rank)
+    check.index_fits("gather", positions.shape, x.shape, axis)
+    return check.result(x.take(axis, positions), input.dtype)
+
+
+@operation
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices along `dim` that `index` lists. Its one or two axes take the place of `dim`."""
+    x = check.read("index_select", input, dynamic=True)
+    listed = check.read("index_select", index, INTEGERS, dynamic=True)
+    axis = check.axis("index_select", dim, x.rank)
+    if listed.rank > 2:
+        raise RuntimeError(f"index_select needs a 1-D or 2-D index, but got {index.shape}")
+    shape, valid = replaced(x.shape, axis, *listed.shape), replaced(x.valid, axis, *listed.valid)
+    after = x.rank - axis - 1
+    if UNBOUNDED in listed.shape:
+        # A dynamic tile cannot be reshaped, but the memory that holds it can.
+        ref = index._storage()
+        layout = Ref(ref.buffer, (*[ONE] * axis, *ref.shape, *[ONE] * after))
+        left, right = [1] * axis, [1] * after
+        box = [*left, *listed.shape, *right], [*left, *listed.valid, *right]
+        listed = Value(builder().load(layout, [0] * len(shape), *box))
+    else:
+        listed = listed.unsqueeze(axis, after)
+    kept = [*range(axis), *range(len(shape) - after, len(shape))]
+    indices = [iota(len(shape), k, shape[k], valid[k]) for k in kept]
+    indices.insert(axis, listed)
+    return check.result(x.gather(indices, valid), input.dtype)

@@ -1,0 +1,196 @@
+"""Comparisons, tests, selection and bitwise operations."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING
+
+from pypto.ir.expr import Expr
+from pypto.ir.types import Type
+from pypto.language.dtypes import DataType, storage
+from pypto.language.element import Element
+from pypto.language.ops import operands as check
+from pypto.language.ops.conversion import constant
+from pypto.language.ops.elementwise import (
+    Argument,
+    Formula,
+    apply,
+    arithmetic,
+    common_dtype,
+    predicate,
+    unrounded,
+)
+from pypto.language.ops.operands import BITS, INTEGERS, NUMBERS, PLAIN, Operand
+from pypto.language.ops.registry import operation
+from pypto.language.ops.rounding import sign_bit
+from pypto.language.ops.value import Value
+
+if TYPE_CHECKING:
+    from pypto.language.tensor import Tensor
+
+
+def _compare(op: str, formula: Formula, input: Tensor, other: Operand) -> Tensor:
+    dtypes = PLAIN if op in ("eq", "ne") else NUMBERS
+    type = storage(common_dtype(op, [input, other], dtypes, truncate=True))
+    if check.is_tensor(other):
+        return predicate(op, formula, input, other, dtypes=dtypes)
+    x, value = check.read(op, input).widened(), check.number(op, other)
+    if isinstance(value, Expr):
+        right: Argument = constant(value, input.dtype, x.rank).widened()
+    elif type.is_float or isinstance(value, int) or type.fit(value) == value:
+        right = type.fit(value)
+    else:
+        # Truncating it would make `2 >= 2.5` true.
+        x, right = x.to(Type.F64), value
+    return check.result(apply(op, formula, [x, right]), DataType.DT_BOOL)
+
+
+@operation
+def eq(input: Tensor, other: Operand) -> Tensor:
+    """Where `input == other`, as BOOL."""
+    return _compare("eq", "eq", input, other)
+
+
+@operation
+def ne(input: Tensor, other: Operand) -> Tensor:
+    """Where `input != other`, as BOOL."""
+    return _compare("ne", "ne", input, other)
+
+
+@operation
+def lt(input: Tensor, other: Operand) -> Tensor:
+    """Where `input < other`, as BOOL."""
+    return _compare("lt", "lt", input, other)
+
+
+@operation
+def le(input: Tensor, other: Operand) -> Tensor:
+    """Where `input <= other`, as BOOL."""
+    return _compare("le", "le", input, other)
+
+
+@operation
+def gt(input: Tensor, other: Operand) -> Tensor:
+    """Where `input > other`, as BOOL."""
+    return _compare("gt", operator.gt, input, other)
+
+
+@operation
+def ge(input: Tensor, other: Operand) -> Tensor:
+    """Where `input >= other`, as BOOL."""
+    return _compare("ge", operator.ge, input, other)
+
+
+@operation
+def greater(input: Tensor, other: Operand) -> Tensor:
+    """The same as `gt`."""
+    return gt(input, other)
+
+
+@operation
+def isnan(self: Tensor) -> Tensor:
+    """Where an element is NaN, as BOOL."""
+    return predicate("isnan", lambda x: x.ne(x), self, dtypes=PLAIN)
+
+
+@operation
+def isfinite(self: Tensor) -> Tensor:
+    """Where an element is neither infinite nor NaN, as BOOL."""
+
+    def formula(x: Value) -> Value:
+        return abs(x) < math.inf if x.type.is_float else x.eq(x)
+
+    return predicate("isfinite", formula, self, dtypes=PLAIN)
+
+
+@operation
+def signbit(a: Tensor) -> Tensor:
+    """Where an element is negative or -0.0, as BOOL. NaN gives false."""
+
+    def formula(x: Value) -> Value:
+        return sign_bit(x).ne(0) & x.eq(x) if x.type.is_float else x < 0
+
+    return predicate("signbit", formula, a, dtypes=NUMBERS)
+
+
+@operation
+def logical_not(input: Tensor) -> Tensor:
+    """Where an element is zero, as BOOL."""
+    return predicate("logical_not", lambda x: x.eq(0), input, dtypes=PLAIN)
+
+
+@operation
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    """Where neither element is zero, as BOOL. The dtypes may differ."""
+    return predicate("logical_and", lambda a, b: a.ne(0) & b.ne(0), input, other, dtypes=PLAIN)
+
+
+@operation
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
+    """`input` where the BOOL `condition` holds, and `other` elsewhere.
+
+    The result has the dtype of a tensor branch, or else of `input`; a bare number counts as FP32.
+    """
+    check.tensor("where", condition)
+    dtype = _branch_dtype(input, other)
+    if condition.dtype == DataType.DT_UINT8:
+        raise check.type_error("where needs a BOOL condition, but got DT_UINT8")
+    mask = check.read("where", condition, [DataType.DT_BOOL])
+    branches = [unrounded("where", x) for x in (input, other)]
+    carrier = DataType.DT_FP32 if storage(dtype).is_half else dtype
+    sides = [x if isinstance(x, Value) else constant(x, carrier, mask.rank) for x in branches]
+    return check.result(apply("where", "select", [mask, *sides]), dtype)
+
+
+def _branch_dtype(*branches: Operand) -> DataType:
+    def declared(x: Operand) -> DataType | None:
+        if check.is_tensor(x) or isinstance(x, Element):
+            return x.dtype
+        return DataType.DT_FP32 if isinstance(check.number("where", x), float) else None
+
+    first, second = map(declared, branches)
+    if first and second and first != second:
+        raise check.type_error(f"where: data type inconsistent, {first.name} and {second.name}")
+    tensor = next((x for x in branches if check.is_tensor(x)), None)
+    dtype = (first or DataType.DT_FP32) if tensor is None else tensor.dtype
+    for x in branches:
+        if not check.is_tensor(x):
+            check.unsigned_fits("where", x, dtype)
+    return check.supported("where", dtype)
+
+
+@operation
+def bitwise_not(self: Tensor) -> Tensor:
+    """Flips each bit. On BOOL it is `logical_not`."""
+    return arithmetic("bitwise_not", operator.invert, self, dtypes=BITS)
+
+
+@operation
+def bitwise_and(self: Tensor, other: Operand) -> Tensor:
+    """The bits that are set in both operands."""
+    return arithmetic("bitwise_and", "and", self, other, dtypes=BITS)
+
+
+@operation
+def bitwise_or(input1: Tensor, input2: Operand) -> Tensor:
+    """The bits that are set in either operand."""
+    return arithmetic("bitwise_or", "or", input1, input2, dtypes=BITS)
+
+
+@operation
+def bitwise_xor(first: Tensor, second: Operand) -> Tensor:
+    """The bits that are set in just one operand."""
+    return arithmetic("bitwise_xor", "xor", first, second, dtypes=BITS)
+
+
+@operation
+def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
+    """`input << other`. Either operand may be a scalar."""
+    return arithmetic("bitwise_left_shift", "shl", input, other, dtypes=INTEGERS, either=True)
+
+
+@operation
+def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
+    """`input >> other`, arithmetic for signed dtypes. Either operand may be a scalar."""
+    return arithmetic("bitwise_right_shift", "shr", input, other, dtypes=INTEGERS, either=True)

@@ -1,0 +1,177 @@
+"""The operations that are also methods and operators of `Tensor`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pypto.error import FeError
+from pypto.language import ops
+from pypto.language.dtypes import DataType
+from pypto.language.ops import operands as check
+from pypto.language.ops.operands import FLOATS, Operand, Scalar
+
+if TYPE_CHECKING:
+    from pypto.language.symbolic import SymInt
+    from pypto.language.tensor import Tensor
+
+
+def _equality(compare: Callable[[Tensor, Operand], Tensor]) -> Callable[[Any, Any], Any]:
+    """Leaves `t == None` and the like to Python."""
+
+    def method(self: Tensor, other: Any) -> Any:
+        comparable = check.is_tensor(other) or check.is_scalar(other)
+        return compare(self, other) if comparable else NotImplemented
+
+    return method
+
+
+class TensorMethods:
+    """The base of `Tensor`, and of nothing else."""
+
+    __slots__ = ()
+
+    acosh = ops.acosh
+    add = ops.add
+    amax = ops.amax
+    amin = ops.amin
+    asinh = ops.asinh
+    axpy_ = ops.axpy_
+    ceil = ops.ceil
+    cos = ops.cos
+    cosh = ops.cosh
+    cumprod = ops.cumprod
+    cumsum = ops.cumsum
+    div = ops.div
+    erfc = ops.erfc
+    exp = ops.exp
+    exp2 = ops.exp2
+    expand_clone = ops.expand_clone
+    expm1 = ops.expm1
+    fillpad = ops.fillpad
+    floor = ops.floor
+    fmod = ops.fmod
+    gather = ops.gather
+    gathermask = ops.gathermask
+    gcd = ops.gcd
+    greater = ops.greater
+    hypot = ops.hypot
+    index_add = ops.index_add
+    index_add_ = ops.index_add_
+    log = ops.log
+    log10 = ops.log10
+    log1p = ops.log1p
+    log2 = ops.log2
+    logical_not = ops.logical_not
+    lrelu = ops.lrelu
+    matmul = ops.matmul
+    maximum = ops.maximum
+    mrgsort = ops.mrgsort
+    mul = ops.mul
+    prelu = ops.prelu
+    quant_mx = ops.quant_mx
+    reciprocal = ops.reciprocal
+    relu = ops.relu
+    remainder = ops.remainder
+    round = ops.round
+    rsqrt = ops.rsqrt
+    scatter = ops.scatter
+    scatter_ = ops.scatter_
+    scatter_update = ops.scatter_update
+    sigmoid = ops.sigmoid
+    sign = ops.sign
+    signbit = ops.signbit
+    sin = ops.sin
+    sinh = ops.sinh
+    softmax = ops.softmax
+    sort32 = ops.sort32
+    sqrt = ops.sqrt
+    sub = ops.sub
+    sum = ops.sum
+    tanh = ops.tanh
+    transpose = ops.transpose
+    tril = ops.tril
+    triu = ops.triu
+    trunc = ops.trunc
+    concat = staticmethod(ops.concat)
+
+    def argmax(self: Any, dim: int, keepdim: bool = False) -> Tensor:
+        """The INT32 position of the first largest element along `dim`."""
+        return ops.argmax(self, dim, keepdim)
+
+    def argmin(self: Any, dim: int, keepdim: bool = False) -> Tensor:
+        """The INT32 position of the first smallest element along `dim`."""
+        return ops.argmin(self, dim, keepdim)
+
+    def topk(self: Any, k: int, dim: int | None = None, largest: bool = True) -> list[Tensor]:
+        """The `k` best valid elements of the last axis, best first, and their INT32 positions."""
+        return ops.topk(self, k, dim, largest)
+
+    def var(
+        self: Any,
+        dim: int | Sequence[int] | None = None,
+        *,
+        correction: float = 1,
+        keepdim: bool = False,
+    ) -> Tensor:
+        """The variance along `dim`, or over all axes."""
+        return ops.var(self, dim, correction, keepdim)
+
+    def permute(self: Any, perm: Sequence[int]) -> Tensor:
+        """Reorders the axes: axis `k` of the result is axis `perm[k]` of this tensor."""
+        return ops.permute(self, perm)
+
+    def pad(self: Any, pad: Sequence[int], mode: str = "constant", value: Scalar = 0) -> Tensor:
+        """Grows the last axes by `pad`, which is `(0, right)` or `(0, right, 0, bottom)`."""
+        return ops.pad(self, pad, mode, value)
+
+    def where(self: Any, condition: Tensor, y: Operand) -> Tensor:
+        """This tensor where `condition` holds, and `y` elsewhere."""
+        return ops.where(condition, self, y)
+
+    def triu_(self: Any, diagonal: SymInt = 0) -> Tensor:
+        """Moves the result of `triu` into this tensor, and returns it."""
+        return check.moved(ops.triu(self, diagonal), self)
+
+    def tril_(self: Any, diagonal: SymInt = 0) -> Tensor:
+        """Moves the result of `tril` into this tensor, and returns it."""
+        return check.moved(ops.tril(self, diagonal), self)
+
+    def fill_(self: Any, other: Scalar) -> Tensor:
+        """Sets every element to `other`, and returns this tensor."""
+        return check.moved(ops.full(self.shape, other, self.dtype), self)
+
+    __add__ = __radd__ = ops.add
+    __mul__ = __rmul__ = ops.mul
+    __sub__ = ops.sub
+    __truediv__ = ops.div
+    __mod__ = ops.remainder
+    __pow__ = ops.pow
+    __neg__ = ops.neg
+    __lt__ = ops.lt
+    __le__ = ops.le
+    __gt__ = ops.gt
+    __ge__ = ops.ge
+    __eq__ = _equality(ops.eq)
+    __ne__ = _equality(ops.ne)
+    __hash__ = object.__hash__
+    # Makes a NumPy scalar on the left defer to the reflected operators.
+    __array_ufunc__ = None
+
+    def __pos__(self: Any) -> Tensor:
+        return check.tensor("+", self)
+
+    def __rsub__(self: Any, other: Scalar) -> Tensor:
+        return ops.neg(ops.sub(self, other))
+
+    def __rtruediv__(self: Any, other: Scalar) -> Tensor:
+        return ops.mul(ops.reciprocal(self), other)
+
+    def __floordiv__(self: Any, other: Operand) -> Tensor:
+        return ops.floor(ops.div(self, other))
+
+    def __matmul__(self: Any, other: Tensor) -> Tensor:
+        dtype = check.tensor("@", other).dtype
+        if dtype not in FLOATS and dtype != DataType.DT_INT8:
+            raise FeError(TypeError(f"@ has no result dtype for {dtype.name}; use pypto.matmul"))
+        return ops.matmul(self, other, dtype if dtype in FLOATS else DataType.DT_INT32)

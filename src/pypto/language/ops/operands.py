@@ -1,0 +1,192 @@
+"""Checks the arguments of operations, and passes between tensors and values."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+
+import numpy as np
+
+from pypto import language
+from pypto.error import PyptoError
+from pypto.ir.expr import Expr
+from pypto.language import trace
+from pypto.language.dtypes import DataType
+from pypto.language.element import Element
+from pypto.language.enums import TileOpFormat
+from pypto.language.ops.value import Value
+from pypto.language.symbolic import SymbolicScalar
+
+if TYPE_CHECKING:
+    from pypto.language.tensor import Tensor
+
+Scalar: TypeAlias = "float | Element | SymbolicScalar"
+Operand: TypeAlias = "Tensor | Scalar"
+DataTypes: TypeAlias = Collection[DataType]
+
+
+def _named(names: str) -> frozenset[DataType]:
+    return frozenset(DataType[f"DT_{name}"] for name in names.split())
+
+
+FLOATS = _named("FP16 BF16 FP32")
+UNSIGNED = _named("UINT8 UINT16 UINT32 UINT64")
+INTEGERS = _named("INT8 INT16 INT32 INT64") | UNSIGNED
+NUMBERS = FLOATS | INTEGERS | {DataType.DT_DOUBLE}
+BITS = INTEGERS | {DataType.DT_BOOL}
+PLAIN = NUMBERS | BITS
+FP8 = _named("FP8 FP8E4M3 FP8E5M2")
+FP4 = _named("FP4_E2M1 FP4_E2M1X2 FP4_E1M2 FP4_E1M2X2")
+FACTORS = FLOATS | FP8 | FP4 | _named("HF8 INT8")
+ANY = frozenset(DataType) - _named("HF4 BOTTOM")
+
+
+def type_error(text: str) -> PyptoError:
+    return PyptoError.of(TypeError(text))
+
+
+def value_error(text: str) -> PyptoError:
+    return PyptoError.of(ValueError(text))
+
+
+def runtime_error(text: str) -> PyptoError:
+    return PyptoError.of(RuntimeError(text))
+
+
+def is_tensor(x: object) -> TypeGuard[Tensor]:
+    # `Tensor` inherits its methods from this package, so it can only be looked up late.
+    return isinstance(x, language.tensor.Tensor)
+
+
+def is_scalar(x: object) -> bool:
+    return isinstance(x, int | float | Element | SymbolicScalar | numbers.Real | np.bool_)
+
+
+def supported(op: str, dtype: DataType, allowed: DataTypes = ANY) -> DataType:
+    if not isinstance(dtype, DataType):
+        raise type_error(f"{op} needs a DataType, but got {dtype!r}")
+    if dtype not in allowed:
+        names = ", ".join(other.name for other in DataType if other in allowed)
+        raise RuntimeError(f"{op} does not support {dtype.name}; it takes {names}")
+    return dtype
+
+
+def tensor(op: str, x: object, allowed: DataTypes = ANY) -> Tensor:
+    if not is_tensor(x):
+        raise type_error(f"{op} needs a Tensor, but got {type(x).__name__}")
+    supported(op, x.dtype, allowed)
+    return x
+
+
+def read(op: str, x: object, allowed: DataTypes = ANY, *, dynamic: bool = False) -> Value:
+    """A tensor's value as it would be stored: rounded, and in its own type."""
+    return Value(tensor(op, x, allowed)._tile(dynamic=dynamic))
+
+
+def result(x: Value, dtype: DataType, format: TileOpFormat = TileOpFormat.TILEOP_ND) -> Tensor:
+    """A new tensor. An F32 value for a 16-bit float stays unrounded."""
+    return language.tensor.Tensor._of(x.tile, dtype, format)
+
+
+def moved(value: Tensor, target: Tensor) -> Tensor:
+    target.move(value)
+    return target
+
+
+def same_dtype(op: str, first: Tensor, *others: Tensor) -> DataType:
+    for other in others:
+        if other.dtype != first.dtype:
+            names = f"{first.dtype.name} and {other.dtype.name}"
+            raise RuntimeError(f"{op} needs operands of one dtype, but got {names}; cast one")
+    return first.dtype
+
+
+def number(op: str, x: object) -> float | Expr:
+    """A scalar operand as an int, a float, or an integer known only at run time."""
+    if isinstance(x, Element):
+        return x.value
+    if isinstance(x, SymbolicScalar):
+        e = trace.integer(x)
+        return e if e.value is None else e.value
+    if isinstance(x, int | numbers.Integral | np.bool_):
+        return int(x)
+    return real(op, x)
+
+
+def unsigned_fits(op: str, x: object, dtype: DataType) -> None:
+    """Refuses a negative scalar that is meant to be unsigned."""
+    value = number(op, x)
+    for target in (dtype, x.dtype) if isinstance(x, Element) else (dtype,):
+        if target in UNSIGNED and not isinstance(value, Expr) and value < 0:
+            raise value_error(f"{op}: {target.name} cannot hold the negative value {value}")
+
+
+def real(op: str, x: object) -> float:
+    """A number that is known while compiling."""
+    if isinstance(x, Element):
+        return float(x.value)
+    if isinstance(x, SymbolicScalar):
+        return float(integer(op, x))
+    if isinstance(x, float | numbers.Real):
+        return float(x)
+    raise type_error(f"{op} needs a number, but got {type(x).__name__}")
+
+
+def integer(op: str, x: Any) -> int:
+    """An int that is known while compiling."""
+    try:
+        return operator.index(x)
+    except (TypeError, ValueError):
+        raise type_error(f"{op} needs a constant int, but got {x!r}") from None
+
+
+def sequence(op: str, items: object) -> Sequence[Any]:
+    if not isinstance(items, list | tuple | range | np.ndarray):
+        raise type_error(f"{op} needs a list or a tuple, but got {type(items).__name__}")
+    return list(items)
+
+
+def integers(op: str, items: object) -> list[int]:
+    return [integer(op, item) for item in sequence(op, items)]
+
+
+def axis(op: str, dim: object, rank: int) -> int:
+    k = integer(op, dim)
+    if not -rank <= k < rank:
+        raise RuntimeError(f"{op}: dim {k} is out of range for {rank} axes")
+    return k % rank
+
+
+def static_shape(op: str, shape: object) -> list[int]:
+    sizes = integers(op, shape)
+    if not sizes or min(sizes) < 0:
+        raise RuntimeError(f"{op} needs one or more sizes, none negative, but got {sizes}")
+    return sizes
+
+
+def valid_extents(op: str, valid: object, shape: Sequence[int]) -> list[Expr] | None:
+    if valid is None or not (extents := sequence(op, valid)):
+        return None
+    if len(extents) != len(shape):
+        raise RuntimeError(f"{op}: valid_shape {extents} does not fit the shape {list(shape)}")
+    return [trace.integer(extent) for extent in extents]
+
+
+def stretches(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether `shape` broadcasts to `target`."""
+    pairs = zip(reversed(shape), reversed(target))
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in pairs)
+
+
+def whole_bytes(op: str, shape: Sequence[int], dtype: DataType) -> None:
+    if dtype in FP4 and shape[-1] % 2:
+        raise RuntimeError(f"{op}: {dtype.name} needs an even last axis, but got {list(shape)}")
+
+
+def index_fits(op: str, index: Sequence[int], shape: Sequence[int], axis: int | None) -> None:
+    """Refuses an index of another rank, or one that is larger on any axis but `axis`."""
+    larger = any(a > b for k, (a, b) in enumerate(zip(index, shape)) if k != axis)
+    if larger or len(index) != len(shape):
+        raise RuntimeError(f"{op}: an index of shape {list(index)} does not fit {list(shape)}")

@@ -1,0 +1,162 @@
+"""Reductions, scans and normalisations. Only valid elements take part."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pypto.ir import primitives, scalar
+from pypto.ir.expr import ZERO, Expr
+from pypto.ir.tile import Combine
+from pypto.ir.types import Type
+from pypto.language.dtypes import DataType, storage
+from pypto.language.ops import operands as check
+from pypto.language.ops.operands import FLOATS, NUMBERS
+from pypto.language.ops.registry import operation
+from pypto.language.ops.value import Value, primitive, splat
+
+if TYPE_CHECKING:
+    from pypto.language.tensor import Tensor
+
+
+def _if_empty(reduced: Value, length: Expr, value: float) -> Value:
+    """`value` instead of the reduction, if that was over no elements."""
+    empty = scalar.equal(length, 0)
+    if empty is ZERO:
+        return reduced
+    flag = splat(empty, Type.I64, reduced.rank).ne(0)
+    return primitive("select", flag, value, reduced, valid=reduced.valid)
+
+
+def _reduce(op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool) -> Tensor:
+    stored = check.read(op, input, NUMBERS)
+    axis = check.axis(op, dim, stored.rank)
+    reduced = stored.widened().reduce(combine, axis)
+    if stored.type.is_half and combine in ("min", "max"):
+        # The extreme of F32 would round to an infinity.
+        extreme = primitives.identity(combine, stored.type, empty=True)
+        reduced = _if_empty(reduced, stored.valid[axis], extreme)
+    return check.result(reduced if keepdim else reduced.squeeze(axis), input.dtype)
+
+
+@operation
+def sum(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    """The sum along `dim`, in the input's dtype. Floats accumulate in FP32, in any order."""
+    return _reduce("sum", "add", input, dim, keepdim)
+
+
+@operation
+def prod(self: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    """The product along `dim`, in the input's dtype."""
+    return _reduce("prod", "mul", self, dim, keepdim)
+
+
+@operation
+def amax(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    """The largest element along `dim`. Of no elements, it is the lowest finite value."""
+    return _reduce("amax", "max", input, dim, keepdim)
+
+
+@operation
+def amin(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    """The smallest element along `dim`. Of no elements, it is the highest finite value."""
+    return _reduce("amin", "min", input, dim, keepdim)
+
+
+def _locate(op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool) -> Tensor:
+    x = check.read(op, input, NUMBERS).widened()
+    axis = check.axis(op, dim, x.rank)
+    hit = x.eq(x.reduce(combine, axis))
+    if x.type.is_float:
+        hit |= x.ne(x)
+    first = hit.select(x.iota(axis), x.shape[axis]).reduce("min", axis)
+    first = _if_empty(first, x.valid[axis], 0).to(Type.I32)
+    return check.result(first if keepdim else first.squeeze(axis), DataType.DT_INT32)
+
+
+@operation
+def argmax(input: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
+    """The INT32 position of the first largest element along `dim`."""
+    return _locate("argmax", "max", input, dim, keepdim)
+
+
+@operation
+def argmin(input: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
+    """The INT32 position of the first smallest element along `dim`."""
+    return _locate("argmin", "min", input, dim, keepdim)
+
+
+@operation
+def var(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    correction: float = 1,
+    keepdim: bool = False,
+) -> Tensor:
+    """The variance along `dim`, or over all axes. The divisor is `N - correction`.
+
+    `N` counts the static shape.
+    """
+    x = check.read("var", input, FLOATS).widened()
+    dims = [] if dim is None else dim if isinstance(dim, Sequence) else [dim]
+    axes = [check.axis("var", k, x.rank) for k in dims] or range(x.rank)
+    if len(set(axes)) < len(axes):
+        raise RuntimeError(f"var: dim {dim} names an axis twice")
+
+    def total(terms: Value) -> Value:
+        for axis in sorted(axes, reverse=True):
+            terms = terms.reduce("add", axis)
+        return terms
+
+    count = math.prod(x.shape[axis] for axis in axes)
+    deviation = x - total(x) / count
+    variance = total(deviation * deviation) / max(0, count - check.real("var", correction))
+    return check.result(variance if keepdim else variance.squeeze(*axes), input.dtype)
+
+
+def _scan(op: str, combine: Combine, input: Tensor, dim: int) -> Tensor:
+    x = check.read(op, input, NUMBERS).widened()
+    axis = check.axis(op, dim, x.rank)
+    if x.type.is_integer:
+        return check.result(x.to(Type.I64).scan(combine, axis), DataType.DT_INT64)
+    return check.result(x.scan(combine, axis), input.dtype)
+
+
+@operation
+def cumsum(input: Tensor, dim: int) -> Tensor:
+    """The inclusive running sum along `dim`. Integers give INT64."""
+    return _scan("cumsum", "add", input, dim)
+
+
+@operation
+def cumprod(input: Tensor, dim: int) -> Tensor:
+    """The inclusive running product along `dim`. Integers give INT64."""
+    return _scan("cumprod", "mul", input, dim)
+
+
+@operation
+def softmax(input: Tensor, dim: int) -> Tensor:
+    """The softmax along `dim`, computed in FP32 and rounded once."""
+    x = check.read("softmax", input, FLOATS).widened()
+    axis = check.axis("softmax", dim, x.rank)
+    weights = (x - x.reduce("max", axis)).map("exp")
+    shares = weights / weights.reduce("add", axis)
+    return check.result(shares.to(storage(input.dtype)), input.dtype)
+
+
+@operation
+def rms_norm(input: Tensor, gamma: Tensor | None = None, epsilon: float = 1e-6) -> Tensor:
+    """Divides each row by its root mean square and scales it by `gamma`, rounding once.
+
+    The mean is over the static length of the last axis.
+    """
+    x = check.read("rms_norm", input, FLOATS).widened()
+    mean = (x * x).reduce("add", x.rank - 1) / x.shape[-1]
+    normed = x / (mean + check.real("rms_norm", epsilon)).map("sqrt")
+    if gamma is not None:
+        gain = check.read("rms_norm", gamma, FLOATS).widened()
+        if gain.shape != x.shape[-1:]:
+            raise RuntimeError(f"rms_norm needs gamma of shape [{x.shape[-1]}], not {gamma.shape}")
+        normed *= gain.ranked(x.rank)
+    return check.result(normed.to(storage(input.dtype)), input.dtype)

@@ -1,0 +1,213 @@
+"""Writes at positions that tensors hold, in row-major order. One out of range is skipped."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from pypto import language
+from pypto.ir import scalar
+from pypto.ir.expr import Expr, Int
+from pypto.ir.tile import UNBOUNDED, Combine, Ref
+from pypto.language.dtypes import DataType, storage
+from pypto.language.ops import operands as check
+from pypto.language.ops.conversion import constant
+from pypto.language.ops.operands import ANY, INTEGERS, NUMBERS, Operand, Scalar
+from pypto.language.ops.registry import operation
+from pypto.language.ops.value import Value, coordinates, replaced, splat
+from pypto.language.trace import builder
+
+if TYPE_CHECKING:
+    from pypto.language.symbolic import SymInt
+    from pypto.language.tensor import Tensor
+
+_REDUCTIONS: dict[str | None, Combine | None] = {None: None, "add": "add", "multiply": "mul"}
+_WIDE_INDICES = (DataType.DT_INT32, DataType.DT_INT64)
+
+
+def _write(
+    ref: Ref,
+    indices: Sequence[Value],
+    value: Value,
+    valid: Sequence[Int],
+    combine: Combine | None = None,
+) -> None:
+    builder().scatter(ref, [index.tile for index in indices], value.tile, valid, combine)
+
+
+def _updated(x: Value, write: Callable[[Ref], None]) -> Value:
+    """A private copy of `x`, after `write` has changed it."""
+    ref = builder().local("updated", x.type, x.shape)
+    builder().assign(ref, x.tile)
+    write(ref)
+    return Value(builder().load(ref, [0] * x.rank, x.shape, x.valid, assigned=True))
+
+
+def _agree(a: Sequence[SymInt], b: Sequence[SymInt]) -> bool:
+    """Whether two shapes are equal as far as is known while compiling."""
+    static = ((m, n) for m, n in zip(a, b) if isinstance(m, int) and isinstance(n, int))
+    return len(a) == len(b) and all(m == n for m, n in static)
+
+
+@operation
+def scatter(
+    input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None
+) -> Tensor:
+    """A copy of `input` with `src` written where `index` says along `dim`, as `torch.scatter`.
+
+    With `reduce`, "add" or "multiply", every duplicate contributes; without it, the last wins.
+    """
+    if check.tensor("scatter", index).dtype not in _WIDE_INDICES:
+        raise check.type_error(f"scatter needs an INT32 or INT64 index, not {index.dtype.name}")
+    if reduce not in list(_REDUCTIONS):
+        raise check.value_error(f"scatter: reduce is None, 'add' or 'multiply', not {reduce!r}")
+    x = check.read("scatter", input, NUMBERS if reduce else ANY)
+    positions, axis = check.read("scatter", index), check.axis("scatter", dim, x.rank)
+    check.index_fits("scatter", positions.shape, x.shape, axis)
+    target = x.widened() if reduce else x
+    if check.is_tensor(src):
+        value = check.read("scatter", src)
+        check.same_dtype("scatter", input, src)
+        check.index_fits("scatter", positions.shape, value.shape, None)
+        value = value.window(positions.shape, positions.valid).to(target.type)
+    elif reduce:
+        value = splat(check.number("scatter", src), target.type, x.rank)
+    else:
+        value = constant(check.number("scatter", src), input.dtype, x.rank)
+    indices, combine = coordinates(positions.shape, axis, positions), _REDUCTIONS[reduce]
+    updated = _updated(target, lambda ref: _write(ref, indices, value, positions.valid, combine))
+    return check.result(updated.to(x.type), input.dtype)
+
+
+@operation
+def scatter_(
+    input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None
+) -> Tensor:
+    """Moves the result of `scatter` into `input`, and returns `input`."""
+    return check.moved(scatter(input, dim, index, src, reduce=reduce), input)
+
+
+def _adder(
+    op: str, input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Scalar
+) -> Callable[[Ref], None]:
+    """Checks the arguments of `index_add`, and gives what adds them to a buffer."""
+    dtype = check.same_dtype(op, check.tensor(op, input, NUMBERS), check.tensor(op, source))
+    positions, terms = check.read(op, index, INTEGERS), check.read(op, source)
+    axis = check.axis(op, dim, input.dim)
+    if positions.rank != 1 or not _agree(replaced(input.shape, axis, *index.shape), terms.shape):
+        raise RuntimeError(
+            f"{op}: an index of shape {index.shape} and a source of shape {source.shape} "
+            f"do not fit {input.shape} along dim {dim}"
+        )
+    factor, (low, high) = check.number(op, alpha), terms.type.limits
+    if not isinstance(factor, Expr) and not low <= factor <= high:
+        raise RuntimeError(f"{op}: {dtype.name} cannot hold an alpha of {factor}")
+    if factor != 1:
+        wide = terms.widened()
+        terms = (wide * splat(factor, wide.type, wide.rank)).to(terms.type)
+    indices = coordinates(terms.shape, axis, positions.unsqueeze(axis, terms.rank - axis - 1))
+    valid = replaced(terms.valid, axis, *positions.valid)
+    return lambda ref: _write(ref, indices, terms, valid, "add")
+
+
+@operation
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
+) -> Tensor:
+    """A copy of `input` with `alpha * source` added to the slices along `dim` in `index`."""
+    add = _adder("index_add", input, dim, index, source, alpha)
+    return check.result(_updated(check.read("index_add", input), add), input.dtype)
+
+
+@operation
+def index_add_(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
+) -> Tensor:
+    """`index_add` into the memory of `input`, which it returns."""
+    _adder("index_add_", input, dim, index, source, alpha)(input._storage())
+    return input
+
+
+@operation
+def index_add_ub(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
+) -> Tensor:
+    """The same as `index_add`."""
+    return index_add(input, dim, index, source, alpha=alpha)
+
+
+@operation
+def index_add__ub(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
+) -> Tensor:
+    """Moves the result of `index_add` into `input`, and returns `input`."""
+    return check.moved(index_add(input, dim, index, source, alpha=alpha), input)
+
+
+@operation
+def index_put_(
+    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> None:
+    """`input[indices] = values`, or `+=`, in the memory of `input`.
+
+    The `indices` are 1-D and equally long, and address the first axes.
+    """
+    op = "index_put_"
+    check.tensor(op, input, NUMBERS if accumulate else ANY)
+    lists = [check.read(op, index, INTEGERS) for index in check.sequence(op, indices)]
+    rows = check.read(op, values)
+    check.same_dtype(op, input, values)
+    fit = 0 < len(lists) <= input.dim and all(x.shape == rows.shape[:1] for x in lists)
+    if not (fit and _agree(input.shape[len(lists) :], rows.shape[1:])):
+        raise RuntimeError(
+            f"{op}: indices of shapes {[list(x.shape) for x in lists]} and values of shape "
+            f"{values.shape} do not fit {input.shape}"
+        )
+    places = [x.unsqueeze(after=rows.rank - 1) for x in lists]
+    places += [rows.iota(axis) for axis in range(1, rows.rank)]
+    valid = [functools.reduce(scalar.minimum, (x.valid[0] for x in lists)), *rows.valid[1:]]
+    _write(input._storage(), places, rows, valid, "add" if accumulate else None)
+
+
+@operation
+def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """Writes the rows of `src` into the paged cache `input`, at the row numbers in the 2-D `index`.
+
+    `input` is `[rows, d]` or `[blocks, block_size, 1, d]`, and `dim` is -2. A negative number skips
+    its row. A kernel argument is updated in place; the result is the whole updated cache.
+    """
+    op = "scatter_update"
+    rank = check.tensor(op, input).dim
+    if check.integer(op, dim) != -2 or rank not in (2, 4):
+        raise check.value_error(f"{op} needs dim -2 and 2 or 4 axes, not {dim} and {input.shape}")
+    slots = check.read(op, index, (DataType.DT_INT16, *_WIDE_INDICES))
+    rows, outer = check.read(op, src), rank // 2
+    check.same_dtype(op, input, src)
+    needed = slots.shape if rank == 4 else (math.prod(slots.shape),)
+    enough = rows.rank == rank and all(a <= b for a, b in zip(needed, rows.shape))
+    if slots.rank != 2 or not (enough and _agree(input.shape[outer:], rows.shape[outer:])):
+        raise RuntimeError(
+            f"{op}: an index of shape {index.shape} and src of shape {src.shape} "
+            f"do not fit {input.shape}"
+        )
+    shape, valid = [*slots.shape, *rows.shape[outer:]], [*slots.valid, *rows.valid[outer:]]
+    if rank == 2:
+        rows = rows.along(0, needed[0], rows.valid[0]).reshape(shape, valid)
+    rows = rows.window(shape, valid)
+    places = [slots.unsqueeze(after=outer), *(rows.iota(k) for k in range(2, rows.rank))]
+
+    def write(ref: Ref) -> None:
+        flat = Ref(ref.buffer, (scalar.product(ref.shape[:outer]), *ref.shape[outer:]))
+        _write(flat, places, rows, valid)
+
+    if (ref := input._parameter_ref()) is None:
+        x = check.read(op, input, dynamic=True)
+        if UNBOUNDED not in x.shape:
+            return check.result(_updated(x, write), input.dtype)
+        ref = builder().local("updated", storage(input.dtype), x.valid)
+        builder().declare(ref)
+        builder().store(ref, [0] * rank, x.tile)
+    write(ref)
+    return language.tensor.Tensor._reference(ref, input)
