@@ -50,8 +50,10 @@ def _paged_rows(
     base, origin = src._base()
     top, left = (splat(offset, Type.I64, 2) for offset in origin)
     token = tokens.swap(0, 1).to(Type.I64)
-    block = table.gather([splat(0, Type.I32, 2), token // page], token.valid).to(Type.I64)
-    row, column = block * page + token % page + top, iota(2, 1, width)
+    entry, column = token // page, iota(2, 1, width)
+    block = table.gather([splat(0, Type.I32, 2), entry], token.valid).to(Type.I64)
+    listed = (entry >= 0) & (entry < splat(table.valid[1], Type.I64, 2)) & (block >= 0)
+    row = listed.select(block * page + token % page + top, -1)
     if origin[1].value != 0:
         column = column.to(Type.I64) + left
     valid = [token.valid[0], scalar.minimum(view.valid[1], width)]

@@ -49,7 +49,7 @@ def given(op: str, extend_params: object, keys: Collection[str]) -> Extras:
 def choice(op: str, extras: Extras, key: str, count: int) -> int:
     """The number of an enum member, which may be given as that number."""
     value = extras.get(key, 0)
-    number = getattr(value, "value", value)
+    number: Any = getattr(value, "value", value)
     if number not in range(count):
         raise check.value_error(f"{op}: {value!r} is no {key}")
     return int(number)

@@ -38,9 +38,9 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if UNBOUNDED in listed.shape:
         # A dynamic tile cannot be reshaped, but the memory that holds it can.
         ref = index._storage()
-        layout = Ref(ref.buffer, (*[ONE] * axis, *ref.shape, *[ONE] * after))
-        left, right = [1] * axis, [1] * after
-        box = [*left, *listed.shape, *right], [*left, *listed.valid, *right]
+        left, right = [ONE] * axis, [ONE] * after
+        layout = Ref(ref.buffer, (*left, *ref.shape, *right))
+        box = [*[1] * axis, *listed.shape, *[1] * after], [*left, *listed.valid, *right]
         listed = Value(builder().load(layout, [0] * len(shape), *box))
     else:
         listed = listed.unsqueeze(axis, after)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pypto.ir.expr import ONE
 from pypto.ir.types import Type
 from pypto.language.dtypes import DataType
 from pypto.language.enums import TileOpFormat, TransMode
@@ -134,5 +135,5 @@ def _scaled(x: Value, inner: int, outer: int, scale: Tensor, groups_first: bool)
         raise check.runtime_error(f"scaled_mm needs a scale of shape {shape}, not {scale.shape}")
     factors = decoded(codes, check.supported("scaled_mm's scale", scale.dtype, _SCALES))
     k = x.iota(inner)
-    valid = [*[1] * (x.rank - 2), *x.valid[-2:]]
+    valid = [*[ONE] * (x.rank - 2), *x.valid[-2:]]
     return x * factors.gather([*[x.iota(outer), k >> 6][order], k >> 5 & 1], valid)

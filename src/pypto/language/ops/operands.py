@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 from collections.abc import Collection, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from pypto import language
 from pypto.error import PyptoError
 from pypto.ir.expr import Expr
+from pypto.ir.tile import UNBOUNDED
 from pypto.language import trace
 from pypto.language.dtypes import DataType
 from pypto.language.element import Element
@@ -87,7 +89,17 @@ def read(op: str, x: object, allowed: DataTypes = ANY, *, dynamic: bool = False)
 
 def result(x: Value, dtype: DataType, format: TileOpFormat = TileOpFormat.TILEOP_ND) -> Tensor:
     """A new tensor. An F32 value for a 16-bit float stays unrounded."""
+    if UNBOUNDED in x.shape:
+        return materialised(x, dtype)
     return language.tensor.Tensor._of(x.tile, dtype, format)
+
+
+def materialised(x: Value, dtype: DataType) -> Tensor:
+    """A new tensor with memory of its own, which is what one with a dynamic axis needs."""
+    shape = [SymbolicScalar._of(v) if n == UNBOUNDED else n for n, v in zip(x.shape, x.valid)]
+    local = language.tensor.Tensor(shape, dtype)
+    trace.builder().store(local._storage(), [0] * x.rank, x.tile)
+    return local
 
 
 def moved(value: Tensor, target: Tensor) -> Tensor:
@@ -106,7 +118,7 @@ def same_dtype(op: str, first: Tensor, *others: Tensor) -> DataType:
 def number(op: str, x: object) -> float | Expr:
     """A scalar operand as an int, a float, or an integer known only at run time."""
     if isinstance(x, Element):
-        return x.value
+        return int(x.value) if x.dtype in INTEGERS and math.isfinite(x.value) else x.value
     if isinstance(x, SymbolicScalar):
         e = trace.integer(x)
         return e if e.value is None else e.value

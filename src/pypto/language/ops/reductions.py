@@ -156,7 +156,7 @@ def rms_norm(input: Tensor, gamma: Tensor | None = None, epsilon: float = 1e-6) 
     normed = x / (mean + check.real("rms_norm", epsilon)).map("sqrt")
     if gamma is not None:
         gain = check.read("rms_norm", gamma, FLOATS).widened()
-        if gain.shape != x.shape[-1:]:
+        if gain.shape[-1] != x.shape[-1] or not check.stretches(gain.shape, x.shape):
             raise RuntimeError(f"rms_norm needs gamma of shape [{x.shape[-1]}], not {gamma.shape}")
         normed *= gain.ranked(x.rank)
     return check.result(normed.to(storage(input.dtype)), input.dtype)

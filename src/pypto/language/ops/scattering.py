@@ -7,11 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from pypto import language
 from pypto.ir import scalar
 from pypto.ir.expr import Expr, Int
 from pypto.ir.tile import UNBOUNDED, Combine, Ref
-from pypto.language.dtypes import DataType, storage
+from pypto.language.dtypes import DataType
 from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import constant
 from pypto.language.ops.operands import ANY, INTEGERS, NUMBERS, Operand, Scalar
@@ -202,12 +201,12 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
         flat = Ref(ref.buffer, (scalar.product(ref.shape[:outer]), *ref.shape[outer:]))
         _write(flat, places, rows, valid)
 
-    if (ref := input._parameter_ref()) is None:
-        x = check.read(op, input, dynamic=True)
-        if UNBOUNDED not in x.shape:
-            return check.result(_updated(x, write), input.dtype)
-        ref = builder().local("updated", storage(input.dtype), x.valid)
-        builder().declare(ref)
-        builder().store(ref, [0] * rank, x.tile)
-    write(ref)
-    return language.tensor.Tensor._reference(ref, input)
+    if (ref := input._parameter_ref()) is not None:
+        write(ref)
+        return input._reference(ref, input)
+    x = check.read(op, input, dynamic=True)
+    if UNBOUNDED not in x.shape:
+        return check.result(_updated(x, write), input.dtype)
+    private = check.materialised(x, input.dtype)
+    write(private._storage())
+    return private

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from pypto.ir import scalar
+from pypto.ir.expr import expr
 from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.enums import TopKAlgo
@@ -54,7 +55,7 @@ def topk(
         raise RuntimeError(f"topk needs a k that is not negative, but got {count}")
     positions = _keys(x, largest).sort(min(count, x.shape[last]))
     low, high = (-math.inf, math.inf) if x.type.is_float else x.type.limits
-    shape, valid = [*x.shape[:last], count], [*x.valid[:last], count]
+    shape, valid = [*x.shape[:last], count], [*x.valid[:last], expr(count)]
     values = filled(x.take(last, positions), shape, valid, low if largest else high)
     return [
         check.result(values, input.dtype),
