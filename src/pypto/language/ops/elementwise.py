@@ -84,8 +84,8 @@ def apply(op: str, formula: Formula, arguments: Sequence[Argument]) -> Value:
     rank, type = len(shape), values[-1].type
     aligned = [x.ranked(rank) if isinstance(x, Value) else splat(x, type, rank) for x in arguments]
     if isinstance(formula, str):
-        plain = len(values) == 1 and values[0] is arguments[0]
-        return primitive(formula, *aligned, valid=None if plain else valid)
+        inherited = (aligned[0].shape, aligned[0].valid) == (shape, valid)
+        return primitive(formula, *aligned, valid=None if inherited else valid)
     # With all operands equally valid, the order in which the formula uses them cannot matter.
     for k, x in enumerate(aligned):
         if isinstance(arguments[k], Value):
@@ -94,7 +94,7 @@ def apply(op: str, formula: Formula, arguments: Sequence[Argument]) -> Value:
     return formula(*aligned).window(shape, valid)
 
 
-def _broadcast(op: str, values: Sequence[Value]) -> tuple[list[int], list[Expr]]:
+def _broadcast(op: str, values: Sequence[Value]) -> tuple[tuple[int, ...], tuple[Expr, ...]]:
     """The common shape. An axis is as valid as in the first operand that is not stretched."""
     shape, valid = [], []
     for k in range(-max(x.rank for x in values), 0):
@@ -108,4 +108,4 @@ def _broadcast(op: str, values: Sequence[Value]) -> tuple[list[int], list[Expr]]
             size, extent = x.shape[k], x.valid[k]
         shape.append(size)
         valid.append(extent)
-    return shape, valid
+    return tuple(shape), tuple(valid)
