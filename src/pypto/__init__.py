@@ -1,1 +1,37 @@
 """OpenPTO: an independent compiler and runtime for the PyPTO tile language."""
+
+# ruff: noqa: F401, F403
+# The last two modules are imported first, so that the classes can take their names afterwards.
+import pypto.symbolic_scalar
+import pypto.tensor
+from pypto import (
+    _controller,
+    converter,
+    error,
+    experimental,
+    frontend,
+    operation,
+    pypto_impl,
+    runtime,
+)
+from pypto.converter import from_torch
+from pypto.frontend import jit
+from pypto.frontend.recording import *
+from pypto.language import indexing as _indexing
+from pypto.language.arithmetic import *
+from pypto.language.config import *
+from pypto.language.control import *
+from pypto.language.dtypes import *
+from pypto.language.element import *
+from pypto.language.enums import *
+from pypto.language.log import *
+from pypto.language.ops import *
+from pypto.language.options import *
+from pypto.language.platform import *
+from pypto.language.symbolic import *
+from pypto.language.tensor import Tensor
+from pypto.language.verification import *
+from pypto.language.views import *
+from pypto.runtime import verify
+
+tensor = Tensor

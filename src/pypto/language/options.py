@@ -78,6 +78,11 @@ def option(group: str, key: str) -> Any:
     return defaults[group, key] if value is None else value
 
 
+def settings() -> Settings:
+    """Everything that differs from the defaults now. The dict never changes afterwards."""
+    return _thread.stack[-1].settings
+
+
 def _replace(settings: Settings) -> None:
     stack = _thread.stack
     if stack[-1] is _process and threading.current_thread() is not threading.main_thread():

@@ -1,0 +1,96 @@
+"""Decides what a call in a kernel really calls: the user's functions are rewritten on the way."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from pypto.frontend import captures, source
+from pypto.frontend.captures import Capture
+from pypto.frontend.rewrite import HOOKS
+from pypto.language import arithmetic
+from pypto.language.symbolic import SymbolicScalar
+
+
+def _extreme(builtin: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        items = list(args[0]) if len(args) == 1 else args
+        if not kwargs and any(isinstance(item, SymbolicScalar) for item in items):
+            return functools.reduce(symbolic, items)
+        return builtin(items, **kwargs) if args else builtin(**kwargs)
+
+    return extreme
+
+
+_MIN, _MAX = _extreme(builtins.min, arithmetic.min), _extreme(builtins.max, arithmetic.max)
+
+
+class Callees:
+    """The functions that one trace has called."""
+
+    def __init__(self, hooks: ModuleType) -> None:
+        self._hooks = CellType(hooks)
+        self._adapted: dict[FunctionType, FunctionType] = {}
+        self._called: list[FunctionType] = []
+        self.sourceless: list[str] = []
+
+    def captures(self) -> list[Capture]:
+        """What they depend on, as it is now: the trace itself may have changed some of it."""
+        return [capture for function in self._called for capture in captures.captured(function)]
+
+    def adapt(self, callee: Any) -> Any:
+        if isinstance(callee, FunctionType):
+            if source.is_rewritten(callee.__code__):
+                return callee
+            if callee not in self._adapted:
+                self._adapted[callee] = self._function(callee)
+            return self._adapted[callee]
+        if isinstance(callee, MethodType):
+            return MethodType(self.adapt(callee.__func__), callee.__self__)
+        if type(callee) is functools.partial:
+            return functools.partial(self.adapt(callee.func), *callee.args, **callee.keywords)
+        if callee is builtins.min or callee is builtins.max:
+            return _MIN if callee is builtins.min else _MAX
+        if callee is map or callee is functools.reduce:
+            return lambda function, *args: callee(self.adapt(function), *args)
+        if _is_users(call := inspect.getattr_static(type(callee), "__call__", None)):
+            return MethodType(self.adapt(call), callee)
+        if type(callee).__call__ is type.__call__ and _is_users(callee.__init__):
+            return functools.partial(self._construct, callee)
+        return callee
+
+    def _construct(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        made = cls.__new__(cls, *args, **kwargs)
+        if isinstance(made, cls):
+            self.adapt(type(made).__init__)(made, *args, **kwargs)
+        return made
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        code, closure = function.__code__, function.__closure__ or ()
+        if not _is_users(function):
+            # A library's decorator must call the rewritten form of the function that it wraps.
+            inner = getattr(function, "__wrapped__", None)
+            if inner is None or (adapted := self.adapt(inner)) is inner:
+                return function
+            cells = [CellType(adapted) if captures.lookup(c, None) is inner else c for c in closure]
+        else:
+            self._called.append(function)
+            if (found := source.find(function)) is None:
+                self.sourceless.append(function.__name__)
+                return function
+            named = {HOOKS: self._hooks, **dict(zip(code.co_freevars, closure))}
+            code = found.rewritten
+            cells = [named[name] for name in code.co_freevars]
+        made = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
+        made.__kwdefaults__ = function.__kwdefaults__
+        return made
+
+
+def _is_users(function: object) -> bool:
+    return isinstance(function, FunctionType) and not captures.is_library(
+        function.__code__.co_filename
+    )

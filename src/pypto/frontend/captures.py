@@ -1,0 +1,135 @@
+"""What a trace has read from outside its arguments. If any of it changes, the kernel is stale."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import enum
+import os
+import sysconfig
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import numpy
+import torch
+
+from pypto.frontend import source
+from pypto.ir.builder import PACKAGE_DIR
+
+MISSING: Any = object()
+
+_LIBRARIES = (PACKAGE_DIR, *(os.path.dirname(m.__file__ or "") + os.sep for m in (numpy, torch)))
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+
+# A variable, followed by the attributes (names) and constant subscripts (1-tuples) taken of it.
+Chain = tuple[Any, ...]
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or (file.startswith(_STANDARD) and "-packages" not in file)
+
+
+def is_plain(value: object) -> bool:
+    """Whether the value is immutable, and its `repr` says all about it."""
+    if isinstance(value, tuple):
+        return all(map(is_plain, value))
+    return isinstance(value, int | float | str | bytes | enum.Enum | torch.dtype | None)
+
+
+def _is_data(value: object) -> bool:
+    items = [*value.items()] if type(value) is dict else value
+    return type(items) in (list, tuple) and all(is_plain(x) or _is_data(x) for x in items)  # type: ignore[attr-defined]
+
+
+@dataclass(eq=False)
+class Capture:
+    """The value at `key` of a mapping, or in a cell. `contents` is a copy of a list or a dict."""
+
+    holder: Mapping[Any, Any] | CellType
+    key: Any
+    value: Any
+    contents: Any = None
+
+    def holds(self) -> bool:
+        """Whether it is as it was. An equal number or string is as good as the same one."""
+        now = lookup(self.holder, self.key)
+        if now is not self.value and is_plain(now) and is_plain(self.value):
+            self.value = now if repr(now) == repr(self.value) else self.value
+        return now is self.value and (self.contents is None or repr(now) == repr(self.contents))
+
+
+def lookup(holder: Mapping[Any, Any] | CellType, key: Any) -> Any:
+    if not isinstance(holder, CellType):
+        return holder.get(key, MISSING)
+    try:
+        return holder.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _chains(node: ast.AST) -> Iterator[Chain]:
+    steps: list[Any] = []
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        if not isinstance(node.ctx, ast.Load):
+            steps = [None]  # the object is written to, and not read as a whole
+        elif isinstance(node, ast.Attribute):
+            steps.insert(0, node.attr)
+        elif isinstance(node.slice, ast.Constant):
+            steps.insert(0, (node.slice.value,))
+        else:
+            steps = []
+        if isinstance(node, ast.Subscript):
+            yield from _chains(node.slice)
+        node = node.value
+    if not isinstance(node, ast.Name):
+        for child in ast.iter_child_nodes(node):
+            yield from _chains(child)
+    elif isinstance(node.ctx, ast.Load):
+        yield (node.id, *steps)
+
+
+def captured(function: FunctionType) -> list[Capture]:
+    """The globals and closure variables that the function reads, and the parts it takes of them."""
+    code, found = function.__code__, source.find(function)
+    cells = dict(zip(code.co_freevars, function.__closure__ or ()))
+    mentioned = {name for part in source.nested(code) for name in part.co_names}
+    mentioned -= {*code.co_varnames, *code.co_cellvars}
+    if found:
+        body = found.definition.body
+        chains = [
+            chain
+            for node in (body if isinstance(body, list) else [body])
+            for chain in _chains(node)
+        ]
+    else:
+        chains = [(name, None) for name in (*cells, *sorted(mentioned))]
+    captures: list[Capture] = []
+    for name, *steps in dict.fromkeys(chains):
+        if name in cells or (name in mentioned and name in function.__globals__):
+            captures += _follow(cells.get(name, function.__globals__), name, steps)
+    return captures
+
+
+def _follow(holder: Mapping[Any, Any] | CellType, key: Any, steps: list[Any]) -> Iterator[Capture]:
+    value = lookup(holder, key)
+    step = steps[0] if steps else MISSING
+    whole = step in (MISSING, "get", "items", "values") or (
+        isinstance(step, tuple) and type(value) is list
+    )
+    keeps_contents = whole and type(value) in (list, dict) and _is_data(value)
+    yield Capture(holder, key, value, copy.deepcopy(value) if keeps_contents else None)
+    if isinstance(step, tuple) and isinstance(value, dict):
+        yield from _follow(value, step[0], steps[1:])
+    elif isinstance(step, str):
+        if isinstance(value, ModuleType) and is_library(
+            getattr(value, "__file__", None) or PACKAGE_DIR
+        ):
+            return
+        for owner in (value, *(value if isinstance(value, type) else type(value)).__mro__):
+            fields = getattr(owner, "__dict__", None)
+            if isinstance(fields, Mapping) and step in fields:
+                if owner is value or not callable(fields[step]):
+                    yield from _follow(fields, step, steps[1:])
+                return

@@ -1,0 +1,164 @@
+"""Control flow in the jit form, where each loop body and each side of a branch is traced once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import CellType, CodeType, FrameType
+from typing import Any
+
+from pypto.error import FeError
+from pypto.frontend.callees import Callees
+from pypto.frontend.names import UNBOUND, Carried, Merged, Side, alike, is_integer
+from pypto.frontend.paths import Explorer, user_frame
+from pypto.ir import scalar
+from pypto.ir import tile as ir
+from pypto.ir.builder import Block, user_position
+from pypto.ir.expr import ONE, Expr
+from pypto.ir.prover import at_most
+from pypto.language.control import Index, Loop
+from pypto.language.handle import Retypings
+from pypto.language.symbolic import ConcreteInt, SymbolicScalar
+from pypto.language.tensor import Tensor
+
+# Python's variables, by the identity of the cells that hold them.
+Variables = dict[int, tuple[str, CellType]]
+
+
+def get(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNBOUND
+
+
+def put(cell: CellType, value: Any) -> None:
+    cell.cell_contents = value
+    if value is UNBOUND:
+        del cell.cell_contents
+
+
+class Structured(Explorer):
+    def __init__(self, callees: Callees, *, new_ir: bool) -> None:
+        super().__init__()
+        self.callees, self.scales_factors = callees, new_ir
+        self.kernel: CodeType | None = None
+        self.shared: Variables = {}  # those that any call may assign, through `nonlocal`
+        self.iterating: list[Variables] = []  # for each `for` that is asking for its next item
+
+    def passes(self, loop: Loop) -> Iterator[None]:
+        if not self.iterating:
+            return self._unrewritten(loop)
+        if loop.count is ONE:
+            return self._inlined()
+        variables = dict(self.shared)
+        for assigned in self.iterating:
+            variables |= assigned
+        return self._carrying(loop, variables)
+
+    def _inlined(self) -> Iterator[None]:
+        """A loop of one trip is only a scope. Its counter, which nothing defines, reads as 0."""
+        block = self.open(self.block)
+        yield
+        self.close(block)
+
+    def _carrying(self, loop: Loop, variables: Variables) -> Iterator[None]:
+        before, retypings = self.here(), Retypings(self)
+        loop.open()
+        names = []
+        for name, cell in variables.values():
+            original = get(cell)
+            carried = Carried(name, Side.of(before, original), self.here(), loop.body)
+            names.append((cell, original, carried))
+            if loop.body.repeats:
+                put(cell, carried)
+        yield
+        end = loop.close()
+        finals = [Side.of(end, get(cell)) for cell, _, _ in names]
+        for (_, _, carried), final in zip(names, finals):
+            carried.finish(final)
+        for _, _, carried in names:
+            carried.connect()
+        retypings.end_side(end)
+        retypings.join(loop.body)
+        for (cell, original, carried), final in zip(names, finals):
+            if carried.is_kept(final.value) or final.value is original or (at_most(loop.count, 0) and not carried.is_vacant):
+                put(cell, original)
+            elif carried.variable:
+                put(cell, Tensor._holding(carried.variable.twin(), carried.name))
+            elif at_most(1, loop.count):
+                put(cell, ConcreteInt(final.value) if type(final.value) is int else final.value)
+            else:
+                put(cell, Merged(carried.name, [carried.entry, final], self.here(), reshape=True))
+
+    def _unrewritten(self, loop: Loop) -> Iterator[None]:
+        """Follows the recording form's rules, and refuses what those would get wrong."""
+        frame = user_frame()
+        before = dict(frame.f_locals)
+        for _ in super().passes(loop):
+            yield
+            if loop.body.repeats:
+                self._check_not_carried(frame, before, loop.body)
+
+    def _check_not_carried(self, frame: FrameType, before: dict[str, Any], body: Block) -> None:
+        for name, new in frame.f_locals.items():
+            old = before.get(name, new)
+            if alike(old, new) or isinstance(new, Index):
+                continue
+            if isinstance(old, Tensor):
+                is_read = body.encloses(old._handle.cell.last_reader)
+            elif isinstance(old, SymbolicScalar):
+                homes = (self.builder.home.get(sym, body) for sym in old._expr.syms)
+                is_read = all(home.encloses(body) for home in homes)
+            else:
+                is_read = is_integer(old) or isinstance(old, float)
+            if is_read:
+                where = f"{frame.f_code.co_name}, whose source is not available to the compiler"
+                text = f"the variable '{name}' cannot be carried round this loop in {where}"
+                advice = "define it in a file and call it directly, or use `[:] =` on a tensor"
+                raise FeError(RuntimeError(f"{text}\nhelp: {advice}"))
+
+
+class Branch:
+    """An `if` on a run-time value. Rewritten code calls the three methods in turn."""
+
+    def __init__(self, form: Structured, condition: Expr, assigned: Variables) -> None:
+        self._form, self._position = form, user_position()
+        self._condition = scalar.truth(form.visible(condition))
+        self._variables = list((form.shared | assigned).values())
+        self._before = [get(cell) for _, cell in self._variables]
+        self._blocks = Block(form.block), Block(form.block)
+        self._retypings = Retypings(form)
+        self._left: list[list[tuple[Any, Side]]] = []
+        form.note(self._condition, self._blocks[0])
+        form.note(1 - self._condition, self._blocks[1])
+
+    def then(self) -> bool:
+        self._form.open(self._blocks[0])
+        return True
+
+    def otherwise(self) -> bool:
+        self._close(self._blocks[0])
+        for (_, cell), old in zip(self._variables, self._before):
+            if isinstance(old, Carried) and get(cell) is not old:
+                old.hint = get(cell)
+            # In a loop of one trip the dead side may read what the live one sets for it.
+            if old is not UNBOUND or self._condition.terms:
+                put(cell, old)
+        self._form.open(self._blocks[1])
+        return True
+
+    def end(self) -> None:
+        form, (then, otherwise) = self._form, self._blocks
+        self._close(otherwise)
+        form.builder.emit(
+            ir.If(self._condition, then.nodes, otherwise.nodes, position=self._position)
+        )
+        self._retypings.join()
+        for (name, cell), (a, first), (b, second) in zip(self._variables, *self._left):
+            put(cell, a if a is b else Merged(name, [first, second], form.here()))
+
+    def _close(self, block: Block) -> None:
+        end = self._form.close(block)
+        values = [get(cell) for _, cell in self._variables]
+        self._left.append([(value, Side.of(end, value)) for value in values])
+        self._retypings.end_side(end)

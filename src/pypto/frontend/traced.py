@@ -1,0 +1,37 @@
+"""What either front end hands to the runtime."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pypto.ir import tile as ir
+from pypto.language import verification
+from pypto.language.enums import CompStage, RunMode
+from pypto.language.options import option
+from pypto.language.parameters import Parameter, Parameters
+from pypto.language.trace import Trace
+
+
+@dataclass(eq=False)
+class Traced:
+    """A kernel, with the options that held when its trace ended."""
+
+    function: ir.Function
+    parameters: list[Parameter]
+    runs: bool
+    simulates: bool
+    tolerances: tuple[float, ...] | None  # relative and absolute, if verification is on
+    goldens: verification.Goldens
+
+    @staticmethod
+    def finish(trace: Trace, name: str, parameters: Parameters) -> Traced:
+        parameters.write_back()
+        verifies = option("verify", "enable_pass_verify")
+        return Traced(
+            trace.finish(name),
+            parameters.declared,
+            runs=option("host", "compile_stage") == CompStage.ALL_COMPLETE.value,
+            simulates=option("runtime", "run_mode") == RunMode.SIM,
+            tolerances=tuple(option("verify", "pass_verify_error_tol")) if verifies else None,
+            goldens=verification.take_goldens(),
+        )

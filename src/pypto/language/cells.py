@@ -1,0 +1,178 @@
+"""Where a tensor's value is kept.
+
+A value is a plain tile for as long as possible. It moves to memory, from the point where it was
+made, as soon as anything needs a variable: a read in a loop that may yet change it, a write from
+another block, a use after its own block has ended.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pypto.error import FeError
+from pypto.ir import scalar
+from pypto.ir.builder import Block
+from pypto.ir.expr import Expr
+from pypto.ir.tile import UNBOUNDED, Tile
+from pypto.ir.types import Type
+from pypto.language.dtypes import DataType, storage
+from pypto.language.enums import TileOpFormat
+from pypto.language.memory import Slot, Storage
+from pypto.language.trace import Point, Trace
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The type of a tensor. An empty holder has no axes."""
+
+    dtype: DataType
+    shape: tuple[Expr, ...]
+    format: TileOpFormat = TileOpFormat.TILEOP_ND
+    conflict: str = ""  # why the tensor cannot be read, if paths left it with different types
+
+    @cached_property
+    def is_static(self) -> bool:
+        return not any(size.terms for size in self.shape)
+
+    @cached_property
+    def capacity(self) -> tuple[int, ...]:
+        return tuple(UNBOUNDED if size.terms else size.const for size in self.shape)
+
+    @cached_property
+    def count(self) -> Expr:
+        return scalar.product(self.shape)
+
+    def matches(self, other: Kind) -> bool:
+        return self.dtype is other.dtype and self.shape == other.shape
+
+    def reshapes_to(self, other: Kind) -> bool:
+        return self.dtype is other.dtype and self.is_static and self.count is other.count
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+class Cell:
+    """A variable that starts unwritten at `home`. Each type assigned to it has a slot."""
+
+    def __init__(self, trace: Trace, kind: Kind, home: Point) -> None:
+        self.trace, self.kind, self.home = trace, kind, home
+        self.slots: dict[tuple[Type, tuple[Expr, ...]], Slot] = {}
+        self.written = False  # or aliased, since it was made
+        self.aliased = False
+        self.last_reader: Block | None = None
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is a declaration that nothing has written or read so far."""
+        return type(self) is Cell and not self.slots
+
+    def tile(self, *, wide: bool = False) -> Tile | None:
+        """The value, if it can be had without memory."""
+        return None
+
+    def slot(self, kind: Kind) -> Slot:
+        self.trace.check_reachable(self.home.block, "a tensor")
+        if not self.slots and self.kind.shape:
+            self._initialise(self._add_slot(self.kind))
+        return self.slots.get((storage(kind.dtype), kind.shape)) or self._add_slot(kind)
+
+    def _add_slot(self, kind: Kind) -> Slot:
+        trace, dtype = self.trace, storage(kind.dtype)
+        if not kind.shape:
+            raise FeError(ValueError("an empty tensor is used before anything is moved into it"))
+        home = self.home if kind.is_static else None
+        for (other_type, _), other in self.slots.items():
+            if home and other_type is dtype and other.storage.size is kind.count:
+                slot = other.reshaped(kind.shape, home)
+                break
+        else:
+            with trace.at(self.home):
+                shape = [trace.visible(size) for size in kind.shape]
+            ref = trace.builder.local("local", dtype, shape)
+            slot = Slot(Storage(trace, ref, self.home), ref, ref.shape, home)
+        self.slots[dtype, kind.shape] = slot
+        return slot
+
+    def _initialise(self, slot: Slot) -> None:
+        with self.trace.at(self.home):
+            slot.assign(self.tile())
+
+
+class Value(Cell):
+    """The result of an operation. An F32 tile for a 16-bit float has not been rounded yet."""
+
+    def __init__(self, trace: Trace, kind: Kind, tile: Tile) -> None:
+        super().__init__(trace, kind, trace.here())
+        self.initial = tile
+        self.viewed: tuple[Cell, Kind, Sequence[Expr]] | None = None  # a view's base, and origin
+        self._converted: Tile | None = None
+
+    def tile(self, *, wide: bool = False) -> Tile | None:
+        if self.written or not self.trace.follows(self.home.block):
+            return None
+        return self._as(wide)
+
+    def _as(self, wide: bool) -> Tile:
+        trace, dtype = self.trace, storage(self.kind.dtype)
+        wanted = Type.F32 if wide and dtype.is_half else dtype
+        if wanted is self.initial.dtype or trace.builder.block is not self.home.block:
+            return trace.builder.convert(self.initial, wanted)
+        self._converted = self._converted or trace.builder.convert(self.initial, wanted)
+        return self._converted
+
+    def _initialise(self, slot: Slot) -> None:
+        with self.trace.at(self.home):
+            slot.assign(self._as(wide=False))
+
+
+class Alias(Cell):
+    """Memory that exists already. A `move` into an alias of a parameter writes the parameter."""
+
+    def __init__(self, trace: Trace, kind: Kind, home: Point, memory: Slot) -> None:
+        super().__init__(trace, kind, home)
+        self.memory = self.slots[storage(kind.dtype), kind.shape] = memory
+        self.aliased = True
+        self.in_parameter = memory.storage.home is None
+
+    def slot(self, kind: Kind) -> Slot:
+        if home := self.memory.storage.home:
+            if not kind.matches(self.kind):
+                return super().slot(kind)
+            self.trace.check_reachable(home.block, "a tensor")
+        return self.memory
+
+
+class Reference(Alias):
+    """A value that reads as some memory, since copying that would cost too much."""
+
+
+Sources = Sequence[tuple[Point, Cell | None, Kind]]
+
+
+class Joined(Cell):
+    """Takes its value from whichever of the points was passed last. None means unwritten."""
+
+    def __init__(self, trace: Trace, kind: Kind, home: Point, sources: Sources) -> None:
+        super().__init__(trace, kind, home)
+        self.sources = sources
+
+    def _initialise(self, slot: Slot) -> None:
+        for point, cell, kind in self.sources:
+            with self.trace.at(point):
+                value = cell and read(cell, kind)
+                if value and value.shape != self.kind.capacity:
+                    value = self.trace.builder.reshape(value, self.kind.capacity)
+                slot.assign(value)
+
+
+def read(cell: Cell, kind: Kind, *, wide: bool = False) -> Tile:
+    """The whole of a cell's current value."""
+    cell.last_reader = cell.trace.block
+    if tile := cell.tile(wide=wide):
+        return tile
+    slot = cell.slot(kind)
+    tile = slot.load([0] * len(kind.shape), kind.capacity, slot.valid(), inside=True)
+    return cell.trace.builder.convert(tile, Type.F32) if wide and tile.dtype.is_half else tile

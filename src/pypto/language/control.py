@@ -1,0 +1,212 @@
+"""Run-time loops and conditions. How a body is traced is up to the front end."""
+
+from __future__ import annotations
+
+import abc
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pypto.error import FeError
+from pypto.ir import scalar
+from pypto.ir import tile as ir
+from pypto.ir.builder import Block, user_position
+from pypto.ir.expr import ONE, Expr
+from pypto.ir.prover import at_most
+from pypto.language import symbolic_simplify, trace
+from pypto.language.symbolic import SymbolicScalar, SymInt, is_free, to_expr
+from pypto.language.symbolic_terms import Leaf, Term
+from pypto.language.trace import Trace
+
+__all__ = ["cond", "is_loop_begin", "is_loop_end", "loop", "loop_unroll"]
+
+
+class Loop:
+    """A run-time loop over `range(count)`, in the current block."""
+
+    def __init__(self, now: Form, count: Expr, name: str, parallel: bool) -> None:
+        self.count, self.counter = count, scalar.counter(name, count)
+        self.body = Block(now.block, repeats=not at_most(count, 1))
+        self.is_last = scalar.equal(self.counter.expr, count - 1)
+        self._trace, self._parallel, self._position = now, parallel, user_position()
+
+    def open(self) -> None:
+        self._trace.builder.home[self.counter] = self._trace.open(self.body)
+        self._trace.homes[self.counter] = self._trace.here()
+        self._trace.loop_ends[self.is_last] = self.body
+
+    def close(self) -> trace.Point:
+        """Emits the loop, and gives the end of its body."""
+        end = self._trace.close(self.body)
+        node = ir.For(self.counter, self.count, self.body.nodes, self._parallel)
+        node.position = self._position
+        self._trace.builder.emit(node)
+        return end
+
+
+class Form(Trace, abc.ABC):
+    """A trace that can take control flow."""
+
+    scales_factors = False  # whether `loop_unroll` gives a chunk's length, and not its steps
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.loop_ends: dict[Expr, Block] = {}  # the body that each `is_loop_end` belongs to
+
+    def note(self, condition: Expr, block: Block) -> None:
+        """Learns that `block` runs only where `condition` holds."""
+        if condition in self.loop_ends:
+            self.last_trips[block] = self.loop_ends[condition]
+
+    @abc.abstractmethod
+    def passes(self, loop: Loop) -> Iterator[None]:
+        """Builds `loop`, yielding whenever Python is to run through its body."""
+
+    @abc.abstractmethod
+    def decide(self, condition: Expr) -> bool:
+        """The outcome of a condition on the path that is being traced."""
+
+
+def _form(what: str) -> Form:
+    if not isinstance(now := trace.active(), Form):
+        text = f"{what} works only in a kernel: under @pypto.jit or `with pypto.function(...)`"
+        raise FeError(RuntimeError(text))
+    return now
+
+
+class Index(SymbolicScalar):
+    """A loop's index, which knows whether it is in the first or in the last iteration."""
+
+    __slots__ = ("_is_first", "_is_last")
+    _is_first: SymbolicScalar
+    _is_last: SymbolicScalar
+
+
+class Condition(SymbolicScalar):
+    """A scalar that the recording form may branch on."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return _form("pypto.cond").decide(self._expr)
+
+
+def constant(value: SymbolicScalar) -> int | None:
+    """The value, if it simplifies to a constant without knowing the ranges of its symbols.
+
+    Programs count on both sides of any other condition being traced: one may define a name.
+    """
+    if value._term.value is not None or not value.is_concrete():
+        return value._term.value
+    return symbolic_simplify.simplify(value._term, is_free).value
+
+
+class LoopRange:
+    """The start, stop and step of a loop."""
+
+    def __init__(self, *bounds: SymInt) -> None:
+        if not 1 <= len(bounds) <= 3:
+            raise FeError(TypeError(f"a loop takes [start,] stop [, step], but got {bounds}"))
+        full = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        self._start, self._stop, self._step = (SymbolicScalar._of(to_expr(b)) for b in full)
+        if self._step._expr.value == 0:
+            raise FeError(ValueError("the step of a loop cannot be 0"))
+
+    def begin(self) -> SymbolicScalar:
+        return self._start
+
+    def end(self) -> SymbolicScalar:
+        return self._stop
+
+    def step(self) -> SymbolicScalar:
+        return self._step
+
+    def __repr__(self) -> str:
+        return f"LoopRange({self._start}, {self._stop}, {self._step})"
+
+
+def loop(
+    *bounds: SymInt, idx_name: str | None = None, parallel: bool = False, **hints: object
+) -> Iterator[SymbolicScalar]:
+    """A run-time loop over `range(*bounds)`, whose index is a symbolic scalar.
+
+    `parallel` promises that the iterations are independent. Other keywords, such as `name`,
+    `unroll_list` and `submit_before_loop`, are hints for Ascend and are ignored.
+    """
+    chunks = _chunks(_form("pypto.loop"), LoopRange(*bounds), [1], idx_name, parallel)
+    return map(operator.itemgetter(0), chunks)
+
+
+def loop_unroll(
+    *bounds: SymInt,
+    unroll_list: Iterable[int] | None = None,
+    idx_name: str | None = None,
+    parallel: bool = False,
+    **hints: object,
+) -> Iterator[tuple[SymbolicScalar, Any]]:
+    """Like `loop`, but gives `(i, k)`: the body handles the `k` steps that begin at `i`.
+
+    There is one run-time loop for each factor `k` of `unroll_list`, largest first, and one for 1.
+    """
+    factors = sorted({1, *map(operator.index, () if unroll_list is None else unroll_list)})
+    if factors[0] < 1:
+        raise FeError(ValueError(f"unroll_list must hold positive ints, but is {unroll_list}"))
+    return _chunks(
+        _form("pypto.loop_unroll"), LoopRange(*bounds), factors[::-1], idx_name, parallel
+    )
+
+
+def _chunks(
+    now: Form, bounds: LoopRange, factors: list[int], name: str | None, parallel: bool
+) -> Iterator[tuple[SymbolicScalar, Any]]:
+    # No `with` or `finally` here: they would run whenever an abandoned loop is collected.
+    if now is not trace.active():
+        raise FeError(RuntimeError("a loop must be run in the kernel that it was made in"))
+    start, stop, step = map(trace.integer, (bounds.begin(), bounds.end(), bounds.step()))
+    position = start
+    for factor in factors:
+        stride = step * factor
+        if factor == 1:
+            count, ends = scalar.trip_count(position, stop, step), ONE
+        else:
+            count = scalar.maximum(scalar.divide(stop - position, stride), 0)
+            ends = scalar.less_equal(scalar.trip_count(position + count * stride, stop, step), 0)
+        chunk = Loop(now, count, str(name or "i"), bool(parallel))
+        counter = chunk.counter.expr
+        value = position + stride * counter
+        index = Index._spelt(value, Leaf(value, chunk.counter.name))
+        assert isinstance(index, Index)
+        is_first = scalar.logical_and(scalar.equal(counter, 0), scalar.equal(position, start))
+        is_last = scalar.logical_and(chunk.is_last, ends)
+        index._is_first = SymbolicScalar._spelt(is_first, Term("==", index._term, Leaf(start)))
+        index._is_last = SymbolicScalar._spelt(
+            is_last, Term(">=", index._term, Leaf(stop - stride))
+        )
+        chunk.is_last = is_last
+        length = SymbolicScalar._of(stride) if stride.terms else stride.value
+        for _ in now.passes(chunk):
+            yield index, length if now.scales_factors else factor
+        position += count * stride
+
+
+def _index(op: str, index: object) -> Index:
+    if not isinstance(index, Index):
+        raise FeError(ValueError(f"{op} needs the index of a pypto.loop itself, not {index!r}"))
+    return index
+
+
+def is_loop_begin(scalar: SymInt) -> SymbolicScalar:
+    """Whether the loop that this index belongs to is in its first iteration."""
+    return _index("is_loop_begin", scalar)._is_first
+
+
+def is_loop_end(scalar: SymInt) -> SymbolicScalar:
+    """Whether the loop that this index belongs to is in its last iteration."""
+    return _index("is_loop_end", scalar)._is_last
+
+
+def cond(scalar: SymInt) -> Any:
+    """Marks an integer as the test of a run-time `if` or `elif`. Not zero is true."""
+    test = scalar if isinstance(scalar, SymbolicScalar) else SymbolicScalar._of(to_expr(scalar))
+    value = constant(test)
+    return Condition._spelt(test._expr, test._term) if value is None else value != 0

@@ -1,0 +1,261 @@
+"""The mutable part of a tensor: which cell it denotes, and with which type."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from pypto.error import FeError
+from pypto.ir import scalar
+from pypto.ir.builder import Block
+from pypto.ir.expr import Expr, Int
+from pypto.ir.tile import Tile
+from pypto.language import cells, trace
+from pypto.language.cells import Alias, Cell, Joined, Kind, Reference, Value
+from pypto.language.memory import Slot, Storage
+from pypto.language.trace import Point, Trace
+
+
+class Handle:
+    __slots__ = ("_cell", "type")
+
+    def __init__(self, kind: Kind, cell: Cell | None = None) -> None:
+        self.type, self._cell = kind, cell
+
+    @property
+    def kind(self) -> Kind:
+        """The type, for a read."""
+        if self.type.conflict and self._cell and self._cell.trace is trace.active():
+            raise FeError(TypeError(self.type.conflict))
+        return self.type
+
+    @property
+    def cell(self) -> Cell:
+        """The cell. A tensor from outside the current trace acts as a new local."""
+        now = trace.current()
+        if self._cell is None or self._cell.trace is not now:
+            self.type = dataclasses.replace(self.type, conflict="")
+            self._cell = Cell(now, self.type, now.start)
+        return self._cell
+
+    def made_in(self, block: Block) -> bool:
+        return self._cell is not None and block.encloses(self._cell.home.block)
+
+    def twin(self) -> Handle:
+        """A handle to the present cell, which stays with it when this one moves on."""
+        cell = self.cell
+        return Handle(self.type, cell)
+
+    def denote(self, kind: Kind, cell: Cell) -> None:
+        self.type, self._cell = kind, cell
+
+    @property
+    def storage(self) -> Storage | None:
+        """The memory, if it is shared with other tensors."""
+        cell, kind = self.cell, self.type
+        return cell.slot(kind).storage if cell.aliased and not kind.conflict else None
+
+    @property
+    def is_parameter(self) -> bool:
+        """Whether a `move` writes the caller's memory."""
+        cell = self.cell
+        return type(cell) is Alias and cell.in_parameter
+
+    # Reading
+
+    def read(self, *, wide: bool = False) -> Tile:
+        return cells.read(self.cell, self.kind, wide=wide)
+
+    def valid(self) -> tuple[Expr, ...]:
+        kind, cell = self.kind, self._cell
+        if cell is None or cell.trace is not trace.current():
+            return (
+                cell.initial.valid if isinstance(cell, Value) and not cell.written else kind.shape
+            )
+        if isinstance(cell, Value) and not cell.written and cell.trace.follows(cell.home.block):
+            return cell.initial.valid
+        if not kind.shape or (cell.is_blank and cell.trace.follows(cell.home.block)):
+            return tuple(map(cell.trace.visible, kind.shape))
+        return cell.slot(kind).valid()
+
+    def window(
+        self, offsets: Sequence[Expr], shape: Sequence[int], valid: Sequence[Int] | None
+    ) -> Tile:
+        """A box of the value. By default as much of it is valid as lies in the valid box."""
+        cell, kind = self.cell, self.kind
+        cell.last_reader = cell.trace.block
+        inside = valid is None
+        if valid is None:
+            valid = [extent - scalar.tame(at) for extent, at in zip(self.valid(), offsets)]
+        if tile := cell.tile():
+            return cell.trace.builder.window(tile, offsets, shape, valid)
+        return cell.slot(kind).load(offsets, shape, valid, inside=inside)
+
+    # Writing
+
+    def slot(self) -> Slot:
+        """The memory to write part of the value in."""
+        if isinstance(self.cell, Reference) and self.kind.is_static:
+            self._detach()
+        return self._variable(self.kind)
+
+    def _variable(self, kind: Kind) -> Slot:
+        cell = self.cell
+        if isinstance(cell, Joined) and all(map(_in_parameter, cell.sources)):
+            text = "this name stands for one of several parameters, chosen at run time"
+            raise FeError(ValueError(f"{text}\nhelp: write each parameter in its own branch"))
+        slot = cell.slot(kind)
+        cell.written = True
+        return slot
+
+    def _detach(self) -> None:
+        """Gives a reference memory of its own."""
+        cell, kind = self.cell, self.kind
+        reader, loop = cell.last_reader, cell.trace.loop_inside(cell.home.block)
+        if not kind.is_static or (loop and loop.encloses(reader)):
+            text = f"this {kind} refers to other memory, and cannot be changed in a loop or branch"
+            raise FeError(ValueError(f"{text}\nhelp: use a clone of it, or of a view of it"))
+        self._cell = Joined(cell.trace, kind, cell.home, [(cell.home, cell, kind)])
+
+    def alias(self, shape: Sequence[Expr]) -> Handle:
+        """The same memory under another shape."""
+        cell, kind = self.cell, dataclasses.replace(self.kind, shape=tuple(shape))
+        now, base = cell.trace, cell.slot(self.kind)
+        cell.written = cell.aliased = True
+        slot = base.reshaped(shape, now.here() if base.storage.home and kind.is_static else None)
+        with now.at(base.storage.home or now.start):
+            slot.set_valid(shape)  # it may be used where this statement was skipped
+        slot.set_valid(shape)
+        role = Reference if isinstance(cell, Reference) else Alias
+        return Handle(kind, role(now, kind, now.here(), slot))
+
+    def move(self, source: Handle) -> None:
+        """Makes this handle, which is no parameter, denote the value of `source`."""
+        cell, kind, other = self.cell, source.kind, source.cell
+        now = cell.trace
+        blank = other.is_blank and now.follows(other.home.block)
+        refers = not (kind.is_static or blank)
+        if isinstance(cell, Reference) and cell.memory.storage is source.storage:
+            self.denote(kind, Reference(now, kind, cell.home, other.slot(kind)))
+            return
+        shares = cell.aliased and not isinstance(cell, Reference) and kind.reshapes_to(self.type)
+        at_home = cell.home.block is now.block and not shares
+        if refers and (at_home or cell.is_blank):
+            other.aliased = other.written = True
+            self.denote(kind, Reference(now, kind, cell.home, other.slot(kind)))
+            return
+        value = None if blank else source.read()
+        if at_home:
+            self.denote(kind, Value(now, kind, value) if value else Cell(now, kind, now.here()))
+            return
+        if cell.is_blank and kind.is_static:
+            self.type = cell.kind = kind  # as if it had been declared so
+        elif isinstance(cell, Reference):
+            self._detach()
+        if not kind.is_static and not kind.matches(self.type):
+            text = f"a {kind} cannot be moved into a {self.type} from inside a loop or branch"
+            raise FeError(ValueError(f"{text}, since its shape is dynamic"))
+        self._variable(kind).assign(value)
+        self.retype(kind)
+
+    def retype(self, kind: Kind) -> None:
+        if kind != self.type:
+            now = self.cell.trace
+            now.retyped.append((self, self.type, now.block))
+            self.type = kind
+
+
+def _in_parameter(source: tuple[Point, Cell | None, Kind]) -> bool:
+    return type(source[1]) is Alias and source[1].in_parameter
+
+
+def _conflict(name: str, kinds: Sequence[Kind]) -> Kind:
+    listed = " or ".join(dict.fromkeys(map(str, kinds)))
+    text = f"Conflicted var {name}: it is {listed}, depending on the path taken at run time"
+    return dataclasses.replace(kinds[-1], conflict=text)
+
+
+def join(
+    name: str, sides: Sequence[tuple[Point, Handle]], home: Point, *, reshape: bool = False
+) -> Handle:
+    """The value that `name` had at whichever of the points was passed last.
+
+    It has the type of the last side. With `reshape`, the others may have another shape.
+    """
+    written = [handle for _, handle in sides if not handle.cell.is_blank] or [sides[-1][1]]
+    last, kind = written[-1], written[-1].type
+    if broken := next((handle for handle in written if handle.type.conflict), None):
+        return broken.twin()
+    fits = Kind.reshapes_to if reshape else Kind.matches
+    if last.storage and all(handle.storage is last.storage for handle in written):
+        if reshape or all(handle.type.matches(kind) for handle in written):
+            return last.twin()
+    elif len(written) == 1 and not kind.is_static:
+        return last.twin()
+    if not (kind.is_static and all(fits(handle.type, kind) for handle in written)):
+        kind = _conflict(name, [handle.type for handle in written])
+    return joined(kind, sides, home)
+
+
+def joined(kind: Kind, sides: Sequence[tuple[Point, Handle]], home: Point) -> Handle:
+    """A new variable of type `kind`, which is assigned at each of the points."""
+    now, sources = trace.current(), []
+    for point, handle in sides:
+        with now.at(point):
+            unchanged = now.follows(handle.cell.home.block)
+        unwritten = handle.cell.is_blank and (unchanged or not handle.type.matches(kind))
+        sources.append((point, None if unwritten else handle.cell, handle.type))
+    return Handle(kind, Joined(now, kind, home, sources))
+
+
+class Retypings:
+    """The handles from outside a loop or branch that are given another type inside it."""
+
+    def __init__(self, now: Trace) -> None:
+        self._trace, self._start, self._before = now, len(now.retyped), now.here()
+        self._entry: dict[Handle, Kind] = {}
+        self._sides: list[tuple[Point, dict[Handle, Kind]]] = []
+        self._blocks: dict[Handle, list[Block]] = {}
+
+    def end_side(self, end: Point) -> None:
+        """Notes the types at `end`, and goes back to those that the construct began with."""
+        left: dict[Handle, Kind] = {}
+        for handle, old, block in self._trace.retyped[self._start :]:
+            assert isinstance(handle, Handle) and isinstance(old, Kind)
+            if not handle.made_in(end.block):
+                left.setdefault(handle, handle.type)
+                handle.type = self._entry.setdefault(handle, old)
+                self._blocks.setdefault(handle, []).append(block)
+        del self._trace.retyped[self._start :]
+        self._sides.append((end, left))
+
+    def join(self, body: Block | None = None) -> None:
+        """Sets the types that hold afterwards. `body` is given for a loop."""
+        now = self._trace
+        for handle, old in self._entry.items():
+            kinds = [left.get(handle, old) for _, left in self._sides]
+            new = next((kind for kind in kinds if kind.conflict), kinds[-1])
+            if not new.conflict and not all(kind.matches(new) for kind in kinds):
+                new = _conflict("(the target of a move)", kinds)
+            if body and not old.conflict:
+                self._carry(handle, old, new, body)
+            handle.retype(new)
+            if body and not new.conflict and old.shape != new.shape and old.reshapes_to(new):
+                with now.at(self._before):  # in case the loop does not run
+                    handle.cell.slot(new).set_valid(new.shape)
+
+    def _carry(self, handle: Handle, old: Kind, new: Kind, body: Block) -> None:
+        """Lets the next trip read the handle with the type that this one began with."""
+        now, slot = self._trace, handle.cell.slot(old)
+        if not body.repeats or body not in slot.carried_round:
+            return
+        if all(now.only_in_last_trip(block, body) for block in self._blocks[handle]):
+            return
+        for end, left in self._sides:
+            kind = left.get(handle, old)
+            if kind.conflict or not kind.reshapes_to(old):
+                text = f"a loop reads a tensor as {old}, and moves a {kind} into it"
+                raise FeError(TypeError(f"{text} for the next iteration"))
+            if kind.shape != old.shape:
+                with now.at(end):
+                    slot.set_valid(old.shape)

@@ -1,0 +1,135 @@
+"""Subscripts of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pypto.error import FeError
+from pypto.ir.expr import Expr
+from pypto.language import dtypes, ops, trace, views
+from pypto.language.cells import Alias
+from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
+from pypto.language.tensor import Tensor
+from pypto.language.trace import Origin
+
+
+def read(tensor: Tensor, key: Any) -> Any:
+    if _is_whole(key):
+        return tensor
+    if isinstance(key, slice) and isinstance(key.stop, Tensor):
+        return ops.gather(tensor, key.start, key.stop)
+    items = _per_axis(tensor, key)
+    starts = _starts(tensor, items)
+    if not any(isinstance(item, slice) for item in items):
+        return _element(tensor, [trace.integer(start) for start in starts])
+    shape = [
+        _extent(start, size if item.stop is None else _position(item.stop, size))
+        if isinstance(item, slice)
+        else 1
+        for item, start, size in zip(items, starts, tensor.shape)
+    ]
+    box = views.view(tensor, shape, starts)
+    kept = [size for item, size in zip(items, shape) if isinstance(item, slice)]
+    return box if len(kept) == len(shape) else views.reshape(box, kept)
+
+
+def write(tensor: Tensor, key: Any, value: Any) -> None:
+    if _is_whole(key):
+        views.move(value, tensor)
+        return
+    if isinstance(key, slice) and isinstance(key.stop, Tensor):
+        ops.scatter_(tensor, key.start, key.stop, value)
+        return
+    items = _per_axis(tensor, key)
+    slices = sum(isinstance(item, slice) for item in items)
+    if not slices:
+        _check_integers(tensor, "written")
+        tile = trace.builder().splat(
+            trace.integer(value), dtypes.storage(tensor.dtype), [1] * tensor.dim
+        )
+        value = Tensor._of(tile, tensor.dtype, tensor.format)
+    elif not isinstance(value, Tensor):
+        raise FeError(TypeError(f"only a tensor can be stored in a slice, not {value!r}"))
+    elif slices < len(items):
+        if value.dim != slices:
+            text = f"a subscript with {slices} slices cannot take a tensor of shape {value.shape}"
+            raise FeError(ValueError(text))
+        sizes = iter(value.shape)
+        value = views.reshape(value, [next(sizes) if isinstance(i, slice) else 1 for i in items])
+    views.assemble(value, _starts(tensor, items), tensor)
+
+
+def _is_whole(key: Any) -> bool:
+    items = key if isinstance(key, tuple) else (key,)
+    return all(
+        isinstance(item, slice) and item.start is item.stop is item.step is None for item in items
+    )
+
+
+def _per_axis(tensor: Tensor, key: Any) -> list[Any]:
+    """An index or a slice for each axis."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [k for k, item in enumerate(items) if item is ...]
+    missing = tensor.dim - len(items) + len(ellipses)
+    if len(ellipses) > 1:
+        raise FeError(IndexError("a subscript can have only one ellipsis"))
+    if missing < 0 or tensor.is_empty():
+        raise FeError(IndexError(f"too many indices for a tensor of shape {tensor.shape}: {key}"))
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + 1] = [slice(None)] * missing
+    for item in items:
+        if isinstance(item, slice) and item.step is not None and to_expr(item.step).value != 1:
+            raise FeError(ValueError(f"the step of a slice must be 1, not {item.step}"))
+    return items
+
+
+def _position(index: Any, size: SymInt) -> SymInt:
+    if isinstance(index, SymbolicScalar):
+        return index
+    try:
+        value = to_expr(index).const
+    except TypeError:
+        text = f"an index must be an int, a SymbolicScalar or a slice of them, not {index!r}"
+        raise FeError(TypeError(text)) from None
+    return size + value if value < 0 else value
+
+
+def _starts(tensor: Tensor, items: Sequence[Any]) -> list[SymInt]:
+    firsts = [item.start if isinstance(item, slice) else item for item in items]
+    return [
+        0 if first is None and item is not None else _position(first, size)
+        for item, first, size in zip(items, firsts, tensor.shape)
+    ]
+
+
+def _extent(start: SymInt, stop: SymInt) -> int:
+    now = trace.current()
+    length = to_expr(stop) - to_expr(start)
+    if length.terms:
+        length = now.spelling(length)
+    if length.terms:
+        length = SymbolicScalar._of(length).simplify()._expr
+    extent = now.guesses.value(length)
+    if extent is None or extent < 0:
+        advice = "use pypto.view, with a constant shape and a valid_shape"
+        text = f"the length of the slice {start}:{stop} must be a constant, and not negative"
+        raise ValueError(f"{text}\nhelp: {advice}")
+    return extent
+
+
+def _check_integers(tensor: Tensor, done: str) -> None:
+    if dtypes.is_coded(tensor.dtype) or not dtypes.storage(tensor.dtype).is_integer:
+        text = f"single elements can be {done} only in integer tensors, not in {tensor.dtype.name}"
+        raise FeError(TypeError(f"{text}\nhelp: use slices of length 1"))
+
+
+def _element(tensor: Tensor, indices: Sequence[Expr]) -> SymbolicScalar:
+    _check_integers(tensor, "read")
+    now, handle, unit = trace.current(), tensor._handle, [1] * len(indices)
+    tile, cell = handle.window(indices, unit, unit), handle.cell
+    source = cell.memory.ref() if isinstance(cell, Alias) else cell
+    version = sum(slot.storage.version for slot in cell.slots.values())
+    origin = Origin((source, *map(now.spelling, indices)), version)
+    name = f"{tensor.name or 'tensor'}[{', '.join(map(repr, indices))}]"
+    return SymbolicScalar._of(now.defined(now.builder.extract(tile, name[:60], origin)))

@@ -1,0 +1,196 @@
+"""Variables: integers in registers, and tensors in slots."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pypto.error import FeError
+from pypto.ir import scalar
+from pypto.ir import tile as ir
+from pypto.ir.builder import Block
+from pypto.ir.expr import INT_MAX, INT_MIN, Expr, Int, expr
+from pypto.ir.tile import Ref, Tile
+from pypto.language.guesses import Guess
+from pypto.language.trace import Origin, Point, Trace
+
+
+class Register:
+    """An integer variable. It is read from the IR only where its value is not evident."""
+
+    def __init__(
+        self, trace: Trace, name: str, home: Point, lo: int = INT_MIN, hi: int = INT_MAX
+    ) -> None:
+        self._trace, self._home = trace, home
+        self._var = ir.Var(name, lo, hi)
+        self._writes: list[tuple[Block, Expr]] = []
+        self._known: tuple[Block, Expr] | None = None  # the latest write or read
+        self.expected: Expr | None = None  # the guess for reads that come before any write
+        trace.homes[self._var] = home
+
+    def set(self, value: Int) -> None:
+        trace, value = self._trace, expr(value)
+        trace.builder.set(self._var, value)
+        in_order = trace.revisited is None or not self._writes
+        self._known = (trace.block, value) if in_order else None
+        self._writes.append((trace.block, value))
+
+    def get(self) -> Expr:
+        trace, writes = self._trace, self._writes
+        known = None if trace.revisited else self._known
+        if known and trace.follows(known[0]):
+            return known[1]
+        e = trace.defined(trace.builder.get(self._var, Origin(self, len(writes))))
+        (sym,) = e.syms
+        if known and known[0].encloses(trace.block):
+            nothing = range(len(writes), len(writes))
+            trace.guesses[sym] = Guess(known[1], writes, nothing, trace.loop_inside(known[0]))
+            return e
+        if (value := writes[0][1] if writes else self.expected) is not None:
+            loop = trace.loop_inside(self._home.block)
+            trace.guesses[sym] = Guess(value, writes, range(len(writes)), loop)
+        return e
+
+
+class Storage:
+    """A buffer: a parameter, or a local that was declared at `home`."""
+
+    def __init__(self, trace: Trace, ref: Ref, home: Point | None = None) -> None:
+        self.trace, self.ref, self.home = trace, ref, home
+        self.size = scalar.product(ref.shape)
+        self.version = 0  # counts the writes traced so far
+        self.loads: list[ir.Load] = []
+        self.assigned_only = home is not None  # it has one layout, and is only written whole
+        self._scope = home.block if home and ref.buffer.size is None else trace.start.block
+        if home:
+            trace.homes[ref.buffer] = home
+
+    def expose(self) -> None:
+        """Withdraws the promise that nothing reads the padding of what was assigned."""
+        if self.assigned_only:
+            self.assigned_only = False
+            for load in self.loads:
+                load.assigned = False
+
+    def require(self) -> None:
+        """Makes a local of dynamic size exist in the current block too."""
+        trace = self.trace
+        if self._scope.encloses(trace.block):
+            return
+        point = trace.opened[self._scope]
+        while not point.block.encloses(trace.block):
+            point = trace.opened[point.block]
+        if not all(trace.builder.home[sym].encloses(point.block) for sym in self.size.syms):
+            text = f"a tensor of shape {list(self.ref.shape)} is used outside the loop or branch"
+            raise FeError(ValueError(f"{text} that its size comes from"))
+        with trace.at(point):
+            trace.builder.declare(self.ref)
+        self._scope = point.block
+
+
+class Slot:
+    """A storage in one layout, with the valid extents of what it holds.
+
+    `shape` is what the user sees. Only for an in-place reshape can `ref` have another row count.
+    Without a `home` for its registers, a slot is always fully valid.
+    """
+
+    def __init__(
+        self, storage: Storage, ref: Ref, shape: Sequence[Expr], home: Point | None = None
+    ) -> None:
+        self.storage, self.shape = storage, tuple(shape)
+        self._trace, self._ref = storage.trace, ref
+        self.extents = [
+            Register(self._trace, "the valid shape", home, 0, size.const) for size in shape if home
+        ]
+        self.carried_round: set[Block] = set()  # loops in which a read may see an earlier trip
+        self._assigned: Block | None = None
+        # While it is known to be full, stores need not grow the valid box. These are the stores
+        # that would have had to, in case an assignment later in a loop proves that wrong.
+        self._growths: list[tuple[Point, list[Expr], Tile]] | None = []
+
+    def ref(self) -> Ref:
+        self.storage.require()
+        return Ref(self._ref.buffer, tuple(map(self._trace.visible, self._ref.shape)))
+
+    def valid(self) -> tuple[Expr, ...]:
+        if self.extents:
+            return tuple(extent.get() for extent in self.extents)
+        return tuple(scalar.maximum(self._trace.visible(size), 0) for size in self.shape)
+
+    def load(
+        self, offsets: Sequence[Int], shape: Sequence[int], valid: Sequence[Int], *, inside: bool
+    ) -> Tile:
+        """`inside` says that the box lies within the slot's valid box."""
+        storage, trace = self.storage, self._trace
+        promise = inside and storage.assigned_only
+        load = trace.builder.load(self.ref(), offsets, shape, valid, assigned=promise)
+        assert isinstance(load, ir.Load)
+        storage.loads.append(load)
+        block: Block | None = trace.block
+        while block is not None and block is not self._assigned:
+            self.carried_round.add(block)
+            block = block.parent
+        return load
+
+    def assign(self, value: Tile | None) -> None:
+        """Replaces the contents. None makes them unwritten."""
+        builder, storage = self._trace.builder, self.storage
+        valid = self.shape if value is None else value.valid
+        if valid != self.shape and self._growths is not None:
+            growths, self._growths = self._growths, None
+            for point, offsets, tile in growths:
+                with self._trace.at(point):
+                    self._grow(offsets, tile)
+        if value is None:
+            storage.require()
+            builder.declare(storage.ref)
+        elif self._ref.shape == self.shape and storage.ref.buffer.size is not None:
+            builder.assign(self._ref, value)
+        else:
+            builder.store(self.ref(), [0] * len(self.shape), value)
+        self.set_valid(valid)
+        self._assigned = self._trace.block
+        storage.version += 1
+
+    def set_valid(self, valid: Sequence[Expr]) -> None:
+        for extent, value in zip(self.extents, valid):
+            extent.set(value)
+
+    def target(self) -> Ref:
+        """The reference for a write to part of the slot."""
+        self.storage.expose()
+        self.storage.version += 1
+        return self.ref()
+
+    def store(self, offsets: list[Expr], value: Tile, combine: ir.Combine | None = None) -> None:
+        self._trace.builder.store(self.target(), offsets, value, combine)
+        if self._growths is None:
+            self._grow(offsets, value)
+        elif self.extents:
+            self._growths.append((self._trace.here(), offsets, value))
+
+    def _grow(self, offsets: list[Expr], value: Tile) -> None:
+        ends = [scalar.tame(offset) + extent for offset, extent in zip(offsets, value.valid)]
+        lands = scalar.logical_and(
+            *(
+                scalar.less(scalar.maximum(offset, 0), scalar.minimum(end, size))
+                for offset, end, size in zip(offsets, ends, self.shape)
+            )
+        )
+        for extent, end, size in zip(self.extents, ends, self.shape):
+            extent.set(scalar.clamp(end * lands, extent.get(), size))
+
+    def reshaped(self, shape: Sequence[Expr], home: Point | None = None) -> Slot:
+        """The same memory in another layout."""
+        self.storage.expose()
+        size = self._trace.visible(self.storage.size)
+        return Slot(self.storage, self._ref.reshaped(size, shape[1:]), shape, home)
+
+    def redirect(self, other: Slot) -> None:
+        """Makes every read of this slot, the past ones too, a read of `other`'s memory."""
+        other.storage.expose()
+        other.carried_round |= self.carried_round
+        for load in self.storage.loads:
+            load.ref, load.assigned = other._ref, False
+        other.storage.loads += self.storage.loads
+        self.storage, self._ref = other.storage, other._ref

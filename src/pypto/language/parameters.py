@@ -1,0 +1,104 @@
+"""Turns tensors into the parameters of a trace."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pypto.ir import scalar
+from pypto.ir import tile as ir
+from pypto.ir.expr import MAX_EXTENT, Expr, Sym, expr
+from pypto.language import dtypes
+from pypto.language.cells import Alias
+from pypto.language.dtypes import DataType
+from pypto.language.enums import TileOpFormat
+from pypto.language.memory import Slot, Storage
+from pypto.language.ops import operands as check
+from pypto.language.ops.packing import pack_nibbles, unpack_nibbles
+from pypto.language.symbolic import is_free
+from pypto.language.tensor import Tensor, dynamic_axis
+from pypto.language.trace import Trace
+from pypto.language.views import NIBBLES
+
+_CHUNK = 4096  # bytes of a 4-bit parameter that are converted at a time
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """What a kernel sees of an argument. None in `shape` is a dynamic axis."""
+
+    dtype: DataType
+    shape: tuple[int | None, ...]
+    format: TileOpFormat
+
+
+class Parameters:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self.declared: list[Parameter] = []
+        self._unpacked: list[tuple[ir.Ref, Storage]] = []
+
+    def add(self, tensor: Tensor) -> None:
+        """Makes `tensor` denote the next parameter."""
+        trace, kind = self._trace, tensor._handle.type
+        shape = [self._axis(size, tensor.name, k) for k, size in enumerate(kind.shape or [expr(1)])]
+        self.declared.append(Parameter(kind.dtype, tuple(n.value for n in shape), kind.format))
+        if kind.dtype in NIBBLES:
+            memory = self._unpack(tensor, shape)
+        else:
+            ref = trace.builder.parameter(tensor.name, dtypes.storage(kind.dtype), shape)
+            memory = Storage(trace, ref)
+        kind = dataclasses.replace(kind, shape=tuple(shape), conflict="")
+        tensor._handle.denote(
+            kind, Alias(trace, kind, trace.start, Slot(memory, memory.ref, shape))
+        )
+
+    def _axis(self, size: Expr, name: str, position: int) -> Expr:
+        """Each dynamic axis gets a symbol of its own, since the launch compares none of them."""
+        sym, trace = size.atom, self._trace
+        if not size.terms:
+            return size
+        is_extent = (
+            isinstance(sym, Sym) and not is_free(sym) and (sym.lo, sym.hi) == (0, MAX_EXTENT)
+        )
+        if not is_extent or sym in trace.builder.home:
+            size = dynamic_axis(name, position)
+        if isinstance(sym, Sym) and is_free(sym):
+            trace.bound.setdefault(sym, size)
+        (own,) = size.syms
+        trace.builder.home[own] = trace.start.block
+        trace.builder.dims.append(own)
+        return size
+
+    def _unpack(self, tensor: Tensor, shape: list[Expr]) -> Storage:
+        """The kernel works on a copy with one 4-bit code to a byte."""
+        builder, last = self._trace.builder, shape[-1]
+        if last.value is not None:
+            check.whole_bytes("a parameter", [*tensor.shape[:-1], last.value], tensor.dtype)
+        pairs = scalar.ceil_divide(last, 2)
+        bytes_per_row = scalar.extent("bytes").expr if last.terms else pairs
+        ref = builder.parameter(
+            tensor.name, dtypes.storage(tensor.dtype), [*shape[:-1], bytes_per_row]
+        )
+        copy = builder.local(tensor.name, ref.buffer.dtype, [*shape[:-1], bytes_per_row * 2])
+        builder.declare(copy)
+        self._convert(ref, copy, _CHUNK, unpack_nibbles)
+        self._unpacked.append((ref, Storage(self._trace, copy)))
+        return self._unpacked[-1][1]
+
+    def write_back(self) -> None:
+        """Ends the kernel by packing the 4-bit parameters that it has written."""
+        for ref, copy in self._unpacked:
+            if copy.version:
+                self._convert(copy.ref, ref, 2 * _CHUNK, pack_nibbles)
+
+    def _convert(
+        self, source: ir.Ref, target: ir.Ref, step: int, convert: Callable[[ir.Tile], ir.Tile]
+    ) -> None:
+        builder = self._trace.builder
+        source, target = (ref.reshaped(scalar.product(ref.shape), []) for ref in (source, target))
+        (size,) = source.shape
+        with builder.loop(scalar.ceil_divide(size, step)) as i:
+            tile = convert(builder.load(source, [i * step], [step], [size - i * step]))
+            builder.store(target, [i * tile.shape[0]], tile)

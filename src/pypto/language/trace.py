@@ -1,0 +1,276 @@
+"""The state of the kernel that is being traced.
+
+Python shows us a program once, front to back, and what a value needs often turns up only later:
+a tile must become a variable because a loop changes it, say. So a trace can go back to any
+`Point` that it has passed, and add nodes there. They are spliced in when it finishes.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pypto.error import FeError
+from pypto.ir import scalar
+from pypto.ir import tile as ir
+from pypto.ir.builder import Block, Builder, user_position
+from pypto.ir.expr import ZERO, Expr, Sym
+from pypto.language import options, symbolic
+from pypto.language.guesses import Guesses
+from pypto.language.symbolic import SymInt
+
+
+@dataclass(eq=False, slots=True)
+class Mark(ir.Node):
+    """Does nothing but give a `Point` something to follow."""
+
+
+class Point(NamedTuple):
+    block: Block
+    after: ir.Node
+
+
+class Origin(NamedTuple):
+    """What a symbol was read from, and how often that had been written."""
+
+    place: Hashable
+    version: int
+
+
+class _Construct(NamedTuple):
+    block: Block
+    scope: options.Scope
+    position: ir.Position | None
+
+
+class Trace:
+    """One run of a kernel's Python code. Each front end is a subclass."""
+
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.start = self.here()
+        self.guesses = Guesses()
+        self.bound: dict[Sym, Expr] = {}  # the free symbols that name a dynamic axis
+        self.used: set[Sym] = set()
+        self.opened: dict[Block, Point] = {}  # the point just before each block
+        self.homes: dict[object, Point] = {}  # where each symbol, local and variable was made
+        self.paths: set[Block] = set()  # blocks that each hold one tracing of a loop's body
+        self.forks: set[Block] = set()  # those of finished loops that were traced more than once
+        self.last_trips: dict[Block, Block] = {}  # blocks that run only as that body's loop ends
+        self.retyped: list[tuple[object, object, Block]] = []
+        self.late: dict[ir.Node, list[ir.Node]] = {}
+        self.revisited: Point | None = None
+        self._constructs: list[_Construct] = []
+        self._escaped: dict[Sym, ir.Var] = {}
+        self._alike: dict[Hashable, Expr] = {}
+
+    # Points
+
+    @property
+    def block(self) -> Block:
+        return self.revisited.block if self.revisited else self.builder.block
+
+    def here(self) -> Point:
+        nodes = self.builder.block.nodes
+        if not nodes:
+            nodes.append(Mark())
+        return Point(self.builder.block, nodes[-1])
+
+    @contextmanager
+    def at(self, point: Point) -> Iterator[None]:
+        """Emits at `point`, after whatever has been added there already."""
+        outer, self.revisited = self.revisited, point
+        try:
+            with self.builder.at(Block(point.block)) as block:
+                yield
+        finally:
+            self.revisited = outer
+        self.late.setdefault(point.after, []).extend(block.nodes)
+
+    def loop_inside(self, outer: Block) -> Block | None:
+        """The outermost repeating block around the current one that `outer` is not part of."""
+        found, block = None, self.builder.block
+        while block is not outer and block.parent is not None:
+            if block.repeats and not block.encloses(outer):
+                found = block
+            block = block.parent
+        return found
+
+    def follows(self, earlier: Block) -> bool:
+        """Whether `earlier` encloses this block, and no code between them runs more than once."""
+        block: Block | None = self.builder.block
+        while block and block is not earlier and not (block.repeats or block in self.paths):
+            block = block.parent
+        return block is earlier
+
+    def only_in_last_trip(self, block: Block, body: Block) -> bool:
+        return any(body is loop and last.encloses(block) for last, loop in self.last_trips.items())
+
+    def check_reachable(self, home: Block, what: str) -> None:
+        """Refuses something that a loop made on one of its paths, and others in another form."""
+        block: Block | None = home if self.forks else None
+        while block and not block.encloses(self.builder.block):
+            if block in self.forks:
+                text = f"{what} was made in a loop that has conditions, and is used after that loop"
+                advice = "keep it in a tensor that is declared before the loop"
+                raise FeError(ValueError(f"{text}\nhelp: {advice}"))
+            block = block.parent
+
+    # Loops and branches
+
+    @property
+    def depth(self) -> int:
+        return len(self._constructs)
+
+    def open(self, block: Block) -> Block:
+        """Enters a loop's body or a side of a branch, which is a scope for options too."""
+        self._constructs.append(_Construct(block, options.scope().__enter__(), user_position()))
+        self.opened.setdefault(block, self.here())
+        self.builder.block = block
+        return block
+
+    def close(self, block: Block) -> Point:
+        """Leaves `block`, and gives its end."""
+        if not self._constructs or self._constructs[-1].block is not block:
+            raise self._left_early()
+        end = self.here()
+        self._constructs.pop().scope.__exit__()
+        self.builder.block = self.opened[block].block
+        return end
+
+    def _left_early(self) -> FeError:
+        position = self._constructs[-1].position if self._constructs else None
+        where = f" at {position.file}:{position.line}" if position else ""
+        text = f"the run-time loop or branch{where} was left early"
+        return FeError(RuntimeError(f"{text}, by `break`, `return` or an exception"))
+
+    # Scalars
+
+    def visible(self, e: Expr) -> Expr:
+        """`e` in terms of symbols that are in scope."""
+        if not e.terms:
+            return e
+        self.used |= e.syms
+        block, homes = self.builder.block, self.builder.home
+        hidden = [sym for sym in e.syms if sym not in homes or not homes[sym].encloses(block)]
+        if not hidden:
+            return e
+        hidden.sort(key=lambda sym: sym.key)
+        return scalar.substitute(e, {sym: self._recall(sym) for sym in hidden})
+
+    def _recall(self, sym: Sym) -> Expr:
+        if (home := self.builder.home.get(sym)) is None:
+            return self.visible(self.bound.get(sym, ZERO))
+        self.check_reachable(home, f"the scalar {sym.name}")
+        if sym not in self._escaped:
+            var = self._escaped[sym] = ir.Var(sym.name, sym.lo, sym.hi)
+            self.homes[var] = self.homes[sym]
+            with self.at(self.homes[var]):
+                self.builder.set(var, sym.expr)
+        return self.defined(self.builder.get(self._escaped[sym], Origin(sym, 0)))
+
+    def defined(self, e: Expr) -> Expr:
+        """Notes that the latest node defines the symbol `e`."""
+        (sym,) = e.syms
+        self.homes[sym] = self.revisited or self.here()
+        self.builder.home[sym] = self.block
+        return e
+
+    def spelling(self, e: Expr, *, versions: bool = False) -> Expr:
+        """`e` with one symbol for all that were read from one place, or from one state of it."""
+        alike = {
+            sym: self._alike.setdefault(sym.origin if versions else sym.origin.place, sym.expr)
+            for sym in e.syms
+            if isinstance(sym.origin, Origin)
+        }
+        return scalar.substitute(e, alike)
+
+    # The whole
+
+    def enter(self) -> Callable[[], None]:
+        """Makes this the current trace, and gives the function that ends that."""
+        if _thread.trace is not None:
+            raise FeError(RuntimeError("a kernel cannot be recorded or launched inside another"))
+        held = lock()
+        held.acquire()
+        _thread.trace = self
+        token = symbolic.assume.set(self.guesses.value)
+
+        def leave() -> None:
+            if self._constructs:
+                self._constructs[0].scope.__exit__()
+            _thread.trace = None
+            held.release()
+            symbolic.assume.reset(token)
+
+        return leave
+
+    def finish(self, name: str) -> ir.Function:
+        if self._constructs:
+            raise self._left_early()
+        self.guesses.check()
+        function = self.builder.finish(name)
+        function.body = self._spliced(function.body)
+        return function
+
+    def _spliced(self, nodes: list[ir.Node]) -> list[ir.Node]:
+        result = []
+        for node in nodes:
+            if not isinstance(node, Mark):
+                for inner in ir.blocks(node):
+                    inner[:] = self._spliced(inner)
+                result.append(node)
+            if node in self.late:
+                result += self._spliced(self.late[node])
+        return result
+
+
+class _Thread(threading.local):
+    trace: Trace | None = None
+    idle: weakref.ref[Trace] | None = None
+
+
+_thread = _Thread()
+_lock = threading.RLock()
+
+
+def lock() -> threading.RLock:
+    """Held while a kernel is traced or compiled."""
+    return _lock
+
+
+def _renew_lock() -> None:
+    global _lock  # the thread that held it does not exist in a forked child
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def active() -> Trace | None:
+    """The trace of the kernel that this thread is in."""
+    return _thread.trace
+
+
+def current() -> Trace:
+    """The active trace, or outside kernels one that lives as long as the tensors made in it."""
+    found = _thread.trace or (_thread.idle and _thread.idle())
+    if found is None:
+        found = Trace()
+        _thread.idle = weakref.ref(found)
+    return found
+
+
+def builder() -> Builder:
+    return current().builder
+
+
+def integer(x: SymInt) -> Expr:
+    """The expression of a user's integer, made visible in the current block."""
+    e = symbolic.to_expr(x)
+    return current().visible(e) if e.terms else e

@@ -1,0 +1,249 @@
+"""Moving data without computing on it: views, stores and reshapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from pypto.error import FeError
+from pypto.ir import scalar
+from pypto.ir.builder import Block
+from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, exprs
+from pypto.ir.tile import Combine, Tile
+from pypto.ir.types import Type
+from pypto.language import dtypes, ops, trace
+from pypto.language.cells import Alias, Kind, Reference, Value
+from pypto.language.dtypes import DataType
+from pypto.language.handle import Handle
+from pypto.language.memory import Slot
+from pypto.language.ops import operands as check
+from pypto.language.ops.packing import pack_nibbles, unpack_nibbles
+from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
+from pypto.language.tensor import Tensor, sequence
+
+__all__ = ["assemble", "atomic_add", "clone", "reshape", "unsqueeze", "view"]
+
+# In a kernel these count 4-bit elements, and a tile holds one code in each byte.
+NIBBLES = check.FP4 | {DataType.DT_INT4, DataType.DT_HF4}
+
+
+def _per_axis(what: str, items: object, rank: int) -> list[Any]:
+    entries = sequence(what, items)
+    if len(entries) != rank:
+        raise FeError(ValueError(f"{what} needs {rank} entries, one per axis, but is {entries}"))
+    return entries
+
+
+def _integers(what: str, items: object, rank: int) -> list[Expr]:
+    return [trace.integer(item) for item in _per_axis(what, items, rank)]
+
+
+def _constants(shape: Sequence[Any], problem: str) -> list[int]:
+    try:
+        return [SymbolicScalar(size).concrete() for size in shape]
+    except ValueError:
+        raise FeError(ValueError(f"{problem}, got {list(shape)}")) from None
+
+
+def view(
+    input: Tensor,
+    shape: Sequence[SymInt] | None = None,
+    offsets: Sequence[SymInt] | None = None,
+    *,
+    valid_shape: Sequence[SymInt] | None = None,
+    dtype: DataType | None = None,
+) -> Tensor:
+    """The box of size `shape` at `offsets` of `input` as it is now, or its bytes as `dtype`.
+
+    As much of the box is valid as lies in the valid part of `input`, unless `valid_shape` says
+    otherwise. Elements outside `input` read as 0.
+    """
+    handle = check.tensor("view", input)._handle
+    if dtype is not None:
+        return _reinterpreted(input, check.supported("view", dtype))
+    kind, rank = handle.kind, input.dim
+    sizes = _per_axis("the shape of a view", shape, rank)
+    origin = _integers("the offsets of a view", offsets, rank)
+    valid = None if _omitted(valid_shape) else _valid_extents(valid_shape, kind)
+    whole = tuple(map(to_expr, sizes)) == kind.shape and set(origin) == {ZERO}
+    if whole and not kind.is_static and valid in (None, list(kind.shape)):
+        now = trace.current()
+        return Tensor._holding(
+            Handle(kind, Reference(now, kind, now.here(), handle.cell.slot(kind)))
+        )
+    box = _constants(sizes, "the shape of a view must be constant")
+    if not box or min(box) < 0 or math.prod(box) > MAX_EXTENT:
+        raise FeError(ValueError(f"a view cannot have the shape {box}"))
+    result = Tensor._of(handle.window(origin, box, valid), kind.dtype, kind.format)
+    base, start = input._underlying()
+    cell = result._handle.cell
+    assert isinstance(cell, Value)
+    cell.viewed = (base.cell, base.kind, [a + b for a, b in zip(start, origin)])
+    return result
+
+
+def _omitted(valid_shape: object) -> bool:
+    return valid_shape is None or not sequence("valid_shape", valid_shape)
+
+
+def _valid_extents(valid_shape: object, source: Kind) -> list[Expr]:
+    extents = _per_axis("the valid_shape of a view", valid_shape, len(source.shape))
+    for extent, size in zip(extents, source.capacity):
+        spelt = SymbolicScalar(extent)
+        if spelt.is_immediate() and spelt.concrete() > size:
+            text = f"the valid_shape {extents} of a view exceeds its source, which is a {source}"
+            raise FeError(ValueError(text))
+    return [trace.integer(extent) for extent in extents]
+
+
+def _reinterpreted(input: Tensor, dtype: DataType) -> Tensor:
+    builder, tile, target = trace.builder(), input._tile(), dtypes.storage(dtype)
+    old, new = (4 if d in NIBBLES else 8 * dtypes.bytes_of(d) for d in (input.dtype, dtype))
+    if any(n * old % new for n in (tile.shape[-1], tile.valid[-1].value or 0)):
+        text = f"the last axis of a {input._handle.kind} is no whole number of {dtype.name}"
+        raise FeError(ValueError(text))
+    if old == 4 != new:
+        tile = pack_nibbles(tile)
+    if tile.dtype is Type.BOOL:
+        tile = builder.convert(tile, Type.U8)
+    tile = builder.convert(
+        builder.bitcast(tile, Type.U8 if target is Type.BOOL else target), target
+    )
+    return Tensor._of(unpack_nibbles(tile) if new == 4 != old else tile, dtype, input.format)
+
+
+def assemble(*args: Any, parallel: bool = False, **named: Any) -> None:
+    """`assemble(src, offsets, dst)` writes the valid region of `src` into `dst` at `offsets`.
+
+    `assemble([(src, offsets), ...], dst)` does so for each pair in turn. What falls outside `dst`
+    is dropped. `parallel` promises that the writes do not overlap.
+    """
+    given = [*args, *(named.pop(key) for key in ("src", "srcs", "offsets", "dst") if key in named)]
+    if named or len(given) not in (2, 3):
+        raise check.type_error("assemble takes (src, offsets, dst) or ([(src, offsets), ...], dst)")
+    for src, offsets in [given[:2]] if len(given) == 3 else sequence("the pieces", given[0]):
+        _store("assemble", src, offsets, given[-1], None)
+
+
+def atomic_add(src: Tensor, offsets: Sequence[SymInt], dst: Tensor) -> None:
+    """Adds the valid region of `src` to `dst` at `offsets`. Overlapping additions all land."""
+    _store("atomic_add", check.tensor("atomic_add", src, check.NUMBERS), offsets, dst, "add")
+
+
+def _store(op: str, src: Tensor, offsets: object, dst: Tensor, combine: Combine | None) -> None:
+    source, target = (check.tensor(op, tensor)._handle.kind for tensor in (src, dst))
+    if not source.is_static and combine is None:
+        text = f"Assemble: shape of src tensor requires integer sizes, but it is {src.shape}"
+        raise RuntimeError(f"{text}\nhelp: assemble views of it, inside a pypto.loop")
+    if source.dtype is not target.dtype or len(source.shape) != len(target.shape):
+        raise RuntimeError(f"{op} needs one dtype and rank, but writes a {source} to a {target}")
+    if source.format is not target.format:
+        raise RuntimeError(f"{op} needs one format, but writes {src.format} to {dst.format}")
+    origin, tile = _integers(f"the offsets of {op}", offsets, dst.dim), src._tile()
+    dst._target().slot().store(origin, tile, combine)
+
+
+def move(source: Tensor, target: Tensor) -> None:
+    if not isinstance(source, Tensor):
+        raise FeError(TypeError(f"only a tensor can be moved into a tensor, not {source!r}"))
+    handle = target._target()
+    if handle is source._handle:
+        return
+    if not handle.is_parameter:
+        handle.move(source._handle)
+    elif handle.storage is not source._handle.storage:
+        converted = source if source.dtype is target.dtype else ops.cast(source, target.dtype)
+        _write_parameter(converted._handle, handle.slot(), handle.kind)
+
+
+def _write_parameter(source: Handle, target: Slot, kind: Kind) -> None:
+    """Stores in row-major order if the element counts agree, and otherwise what fits."""
+    now, shape = trace.current(), source.kind.shape
+    same_count = now.visible(scalar.equal(source.kind.count, kind.count))
+    if len(shape) != len(kind.shape):
+        if same_count is ZERO or not shape:
+            raise FeError(ValueError(f"a {source.kind} does not fit the parameter, a {kind}"))
+        _write_flat(source, target, kind)
+    elif same_count is ZERO or shape[1:] == kind.shape[1:]:
+        target.store([ZERO] * len(shape), source.read())
+    elif same_count.value:
+        _write_flat(source, target, kind)
+    else:
+        flat, clipped = Block(now.block), Block(now.block)
+        with now.builder.at(flat):
+            _write_flat(source, target, kind)
+        with now.builder.at(clipped):
+            target.store([ZERO] * len(shape), source.read())
+        now.builder.branch(same_count, flat, clipped)
+
+
+def _write_flat(source: Handle, target: Slot, kind: Kind) -> None:
+    now, cell = trace.current(), source.cell
+    tile: Tile
+    if isinstance(cell, Alias) and cell.in_parameter:
+        # In the target's own layout, the passes can see that this is a plain copy.
+        shape = [now.visible(size) for size in kind.shape]
+        tile = cell.memory.reshaped(shape).load(
+            [0] * len(shape), kind.capacity, shape, inside=False
+        )
+    else:
+        tile = source.read()
+        target = target.reshaped([now.visible(size) for size in source.kind.shape])
+    target.store([ZERO] * len(tile.shape), tile)
+
+
+def reshape(
+    input: Tensor,
+    shape: Sequence[SymInt],
+    *,
+    valid_shape: Sequence[SymInt] | None = None,
+    inplace: bool = False,
+) -> Tensor:
+    """The elements in row-major order under another shape, in which one size may be -1.
+
+    The result is fully valid unless `valid_shape` is given; if that holds as many elements as the
+    input's valid box, they are packed into it. With `inplace` it shares the input's memory, and
+    the shape may be symbolic.
+    """
+    kind, sizes = check.tensor("reshape", input)._handle.kind, sequence("the shape", shape)
+    if inplace:
+        if not _omitted(valid_shape):
+            text = "Reshape(Inplace=true) is not supported for tensors derived from dynamic view"
+            raise FeError(ValueError(f"{text}: an in-place reshape takes no valid_shape"))
+        new = _completed(
+            [trace.integer(size) for size in sizes], trace.current().visible(kind.count)
+        )
+        return Tensor._holding(input._target().alias(new))
+    problem = "reshape() requires integer shape when using non-inplace reshape"
+    constants, tile = _constants(sizes, problem), input._tile()
+    box = [size.const for size in _completed(exprs(constants), kind.count)]
+    if math.prod(box) != kind.count.value:
+        raise RuntimeError(f"a {kind} cannot be reshaped to {constants}: the element counts differ")
+    valid = None if _omitted(valid_shape) else _integers("valid_shape", valid_shape, len(box))
+    if valid and any(extent == -1 for extent in valid_shape or () if isinstance(extent, int)):
+        raise FeError(ValueError(f"the valid_shape {valid_shape} of a reshape cannot hold -1"))
+    result = trace.builder().reshape(tile, box, valid, packs=valid is not None)
+    return Tensor._of(result, kind.dtype, kind.format)
+
+
+def _completed(shape: Sequence[Expr], count: Expr) -> list[Expr]:
+    """`shape` with its -1 worked out."""
+    known = [size for size in shape if size.value != -1]
+    if not shape or len(known) < len(shape) - 1 or any((size.value or 0) < 0 for size in known):
+        raise FeError(ValueError(f"a tensor cannot be reshaped to {list(shape)}"))
+    rest = scalar.divide(count, scalar.product(known))
+    return [rest if size.value == -1 else size for size in shape]
+
+
+def clone(input: Tensor) -> Tensor:
+    """An independent copy."""
+    return Tensor._of(check.tensor("clone", input)._tile(), input.dtype, input.format)
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """Inserts an axis of length 1 at `dim`, in the shape and in the valid shape."""
+    tile = check.tensor("unsqueeze", input)._tile()
+    k = check.axis("unsqueeze", dim, input.dim + 1)
+    shape, valid = ((*sizes[:k], 1, *sizes[k:]) for sizes in (tile.shape, tile.valid))
+    return Tensor._of(trace.builder().reshape(tile, shape, valid), input.dtype, input.format)

@@ -1,0 +1,118 @@
+"""Torch tensors as the arguments of kernels."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pypto.error import FeError
+from pypto.frontend.signature import Annotation
+from pypto.language import dtypes
+from pypto.language.dtypes import DataType
+from pypto.language.enums import TileOpFormat
+from pypto.language.parameters import Parameter
+from pypto.language.symbolic import SymbolicScalar
+from pypto.language.tensor import Tensor
+
+ND, NZ = TileOpFormat.TILEOP_ND, TileOpFormat.TILEOP_NZ
+
+_DOUBLED = (DataType.DT_FP4_E2M1, DataType.DT_FP4_E1M2)
+# What an annotation may declare data of each type to be.
+_RELABELLINGS = {
+    DataType.DT_UINT8: {*dtypes.CARRIED_IN_UINT8, DataType.DT_INT4, DataType.DT_FP8},
+    DataType.DT_INT8: {DataType.DT_INT4},
+    DataType.DT_FP8E4M3: {DataType.DT_FP8},
+    DataType.DT_FP4_E2M1X2: {DataType.DT_FP4_E2M1},
+}
+_numbers = itertools.count()
+
+
+def checked(tensor: object, what: str) -> torch.Tensor:
+    """`tensor`, if a kernel can work on its memory."""
+    if not isinstance(tensor, torch.Tensor):
+        raise FeError(TypeError(f"{what} must be a torch tensor, but is a {type(tensor).__name__}"))
+    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous():
+        text = f"not all tensors are contiguous: {what} is not"
+        raise FeError(ValueError(f"{text}\nhelp: pass a copy made with .contiguous()"))
+    return tensor
+
+
+def check_memory(tensor: torch.Tensor, what: str) -> None:
+    if not tensor.is_cpu:
+        text = f"{what} is on the device '{tensor.device}', but kernels run only on CPU tensors"
+        raise FeError(ValueError(text))
+    if tensor.numel() and not tensor.data_ptr():
+        raise FeError(ValueError(f"{what} has no memory"))
+
+
+def stored_shape(tensor: torch.Tensor, format: TileOpFormat) -> list[int]:
+    """The torch shape, which NZ rounds up to blocks of 16 rows of 32 bytes."""
+    shape = list(tensor.shape) or [1]
+    if format is NZ:
+        for axis, block in zip(reversed(range(len(shape))), (32 // tensor.element_size(), 16)):
+            shape[axis] += -shape[axis] % block
+    return shape
+
+
+def seen_shape(tensor: torch.Tensor, dtype: DataType, format: TileOpFormat) -> list[int]:
+    """The shape that a kernel sees."""
+    *outer, last = stored_shape(tensor, format)
+    return [*outer, last * 2 if dtype in _DOUBLED else last]
+
+
+def from_torch(
+    tensor: torch.Tensor,
+    name: str = "",
+    *,
+    dynamic_axis: Sequence[int] | None = None,
+    tensor_format: TileOpFormat | None = None,
+    dtype: DataType | None = None,
+) -> Tensor:
+    """Wraps a contiguous torch tensor, without copying it.
+
+    The axes in `dynamic_axis` become dynamic, and `dtype` relabels the bytes.
+    """
+    checked(tensor, "the argument of from_torch")
+    dtype, format = dtype or dtypes.from_torch_dtype(tensor.dtype), tensor_format or ND
+    shape = seen_shape(tensor, dtype, format)
+    for axis in map(operator.index, dynamic_axis or ()):
+        if not -len(shape) <= axis < len(shape):
+            raise FeError(IndexError(f"a tensor of shape {list(tensor.shape)} has no axis {axis}"))
+        shape[axis] = -1
+    name = name or f"TENSOR_{next(_numbers)}"
+    wrapped = Tensor(
+        shape, dtype, name, format, tensor.data_ptr(), tensor.device, list(tensor.shape)
+    )
+    wrapped._torch = tensor
+    return wrapped
+
+
+def bind(annotation: Annotation, argument: Any) -> tuple[torch.Tensor, Parameter]:
+    """The memory of a jit kernel's argument, and the parameter that it makes."""
+    what = f"argument '{annotation.name}'"
+    is_wrapped = isinstance(argument, Tensor) and argument._torch is not None
+    tensor = checked(argument._torch if is_wrapped else argument, what)
+    check_memory(tensor, what)
+    _, dtype, format = argument._declared if is_wrapped else (None, None, ND)
+    dtype = dtype or dtypes.from_torch_dtype(tensor.dtype)
+    if annotation.dtype and annotation.dtype in _RELABELLINGS.get(dtype, ()):
+        dtype = annotation.dtype
+    if not annotation.fits(seen_shape(tensor, dtype, ND)):
+        annotation.check_shape(stored_shape(tensor, ND))
+    annotation.check_dtype(dtype)
+    format = annotation.format or format
+    sizes = enumerate(seen_shape(tensor, dtype, format))
+    return tensor, Parameter(
+        dtype, tuple(None if annotation.is_dynamic(k) else n for k, n in sizes), format
+    )
+
+
+def declare(annotation: Annotation, parameter: Parameter) -> Tensor:
+    """The tensor that a jit kernel's body gets."""
+    named = {k: x for k, x in enumerate(annotation.axes) if isinstance(x, SymbolicScalar)}
+    shape = [named.get(k, -1) if n is None else n for k, n in enumerate(parameter.shape)]
+    return Tensor(shape, parameter.dtype, annotation.name, parameter.format)

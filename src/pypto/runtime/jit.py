@@ -1,0 +1,208 @@
+"""The `jit` decorator: compiles a kernel when a call needs it, and remembers it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import CellType, FunctionType
+from typing import Any, ClassVar, overload
+
+import torch
+
+from pypto import _switches
+from pypto.error import FeError, boundary
+from pypto.frontend import hooks, source
+from pypto.frontend.captures import Capture, captured, is_plain
+from pypto.frontend.signature import Signature, check_tensors
+from pypto.frontend.tracing import trace_kernel
+from pypto.language import options, trace
+from pypto.language.enums import RunMode
+from pypto.language.parameters import Parameter
+from pypto.language.platform import platform
+from pypto.language.tensor import Tensor
+from pypto.runtime import arguments, executable
+from pypto.runtime.fingerprints import fingerprint
+from pypto.runtime.kernel import Kernel
+from pypto.runtime.launcher import Launcher, LauncherBuilder
+
+Group = Mapping[str, Any] | None
+
+_CACHED_KERNELS = 1024  # in the process; beyond that the oldest are forgotten
+_LAUNCHERS = 8  # per function; other calls take the slower way to the cache
+
+
+@dataclass
+class _Entry:
+    kernel: Kernel
+    captures: list[Capture]
+    kept: list[object]  # the objects whose addresses are in the key
+
+
+class JitCallableWrapper:
+    """A kernel of the jit form. Calling it with torch tensors compiles it if need be, and runs it."""
+
+    _kernel_module_cache: ClassVar[dict[str, _Entry]] = {}
+
+    def __init__(
+        self, function: Callable[..., Any], groups: dict[str, Group], new_ir: bool
+    ) -> None:
+        if not callable(function):
+            raise FeError(
+                TypeError(f"jit takes a function, and options by keyword; got {function!r}")
+            )
+        functools.update_wrapper(self, function)
+        self._function, self._new_ir = function, new_ir
+        self._signature = Signature(function)
+        # The dicts themselves are kept: programs change them between decorating and calling.
+        self._groups = {name: group for name, group in groups.items() if group is not None}
+        self._launchers: tuple[Launcher, ...] = ()
+        self._backend = ""
+        if isinstance(body := inspect.unwrap(function), FunctionType):
+            source.find(body)  # now, before anyone can edit the file
+        executable.warm_up()
+
+    @boundary(FeError)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        for launch in self._launchers:
+            if launch(args, kwargs):
+                return
+        if trace.active() and any(isinstance(arg, Tensor) for arg in args):
+            check_tensors(self._signature, args, kwargs)
+            hooks.call(self._function)(*args, **kwargs)
+            return
+        bound = self._signature.bind(args, kwargs)
+        tensors, parameters = self._bind(bound)
+        with trace.lock():
+            key, entry, own = self._entry(bound, parameters)
+            if all(isinstance(bound.arguments[name], torch.Tensor) for name in parameters):
+                launcher = self._launcher(args, kwargs, bound, parameters, key, entry, own)
+                self._launchers = (launcher, *self._launchers[: _LAUNCHERS - 1])
+        entry.kernel.launch(tensors)
+
+    def _bind(
+        self, bound: inspect.BoundArguments
+    ) -> tuple[list[torch.Tensor], dict[str, Parameter]]:
+        annotations, names = self._signature.tensors, list(self._signature.python.parameters)
+        if late := [name for name in names[len(annotations) :] if name in annotations]:
+            first = next(name for name in names if name not in annotations)
+            text = (
+                f"the tensor parameter '{late[0]}' must come before '{first}', which is no tensor"
+            )
+            raise FeError(TypeError(text))
+        for name in names[len(annotations) :]:
+            is_packed = (
+                self._signature.python.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+            )
+            values = (
+                bound.arguments[name] if is_packed and self._new_ir else [bound.arguments[name]]
+            )
+            if any(isinstance(value, torch.Tensor) for value in values):
+                text = f"argument '{name}' is a torch tensor, but its parameter is not annotated"
+                raise FeError(TypeError(f"{text} with pypto.Tensor"))
+        pairs = [arguments.bind(annotations[name], bound.arguments[name]) for name in annotations]
+        return [tensor for tensor, _ in pairs], {
+            name: p for name, (_, p) in zip(annotations, pairs)
+        }
+
+    def _entry(
+        self, bound: inspect.BoundArguments, parameters: dict[str, Parameter]
+    ) -> tuple[str, _Entry, list[Capture]]:
+        """The kernel for this call, its key, and what this very function has captured."""
+        function, cache, annotations = (
+            self._function,
+            self._kernel_module_cache,
+            self._signature.tensors,
+        )
+        self._backend = self._backend or _switches.backend()
+        kept: list[object] = [function]
+        identity: list[object] = [id(function)]
+        if isinstance(function, FunctionType):
+            # A factory's kernels are one kernel if they close over the same values.
+            closure = [c.value for c in captured(function) if isinstance(c.holder, CellType)]
+            identity = [id(function.__code__), id(function.__globals__)]
+            identity += [(value,) if is_plain(value) else id(value) for value in closure]
+            kept += closure
+        values = {name: value for name, value in bound.arguments.items() if name not in parameters}
+        with options.scope(**self._groups):
+            described = [self._backend, self._new_ir, repr(annotations), repr(parameters)]
+            key = fingerprint([identity, described, options.settings(), values], kept)
+            entry = cache.get(key)
+            if entry is None or not all(capture.holds() for capture in entry.captures):
+                tensors = {n: arguments.declare(annotations[n], p) for n, p in parameters.items()}
+                traced, captures = trace_kernel(function, bound, tensors, new_ir=self._new_ir)
+                entry = cache[key] = _Entry(Kernel(traced), captures + _ambient(), kept)
+        while len(cache) > _CACHED_KERNELS:
+            del cache[next(iter(cache))]
+        return key, entry, captured(function) if isinstance(function, FunctionType) else []
+
+    def _launcher(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        bound: inspect.BoundArguments,
+        parameters: dict[str, Parameter],
+        key: str,
+        entry: _Entry,
+        own: list[Capture],
+    ) -> Launcher:
+        builder = LauncherBuilder(args, kwargs)
+        names = [*list(parameters)[: len(args)], *[""] * (len(args) - len(parameters)), *kwargs]
+        given = {name: f"a{k}" for k, name in enumerate(names)}
+        for name, parameter in parameters.items():
+            tensor = bound.arguments[name]
+            builder.require_tensor(given.get(name) or builder.constant(tensor), tensor, parameter)
+        for k, (name, value) in enumerate(zip(names, [*args, *kwargs.values()])):
+            if name not in parameters:
+                builder.require_value(f"a{k}", value)
+        for name, declared in self._signature.python.parameters.items():
+            if name not in parameters and not is_plain(default := declared.default):
+                if default is not declared.empty:
+                    builder.require_value(builder.constant(default), default)
+        builder.require_captures([*entry.captures, *own])
+        builder.require_equal(f"{builder.constant(options.settings)}()", options.settings())
+        for group in self._groups.values():
+            builder.require_equal(builder.constant(group), group)
+        cache = builder.constant(self._kernel_module_cache)
+        builder.require(f"{cache}[{builder.constant(key)}] is {builder.constant(entry)}")
+        return builder.build(entry.kernel)
+
+
+def _ambient() -> list[Capture]:
+    """The process-wide settings that decide what a trace gives."""
+    keys = [("host", "compile_stage"), ("verify", "enable_pass_verify"), ("runtime", "run_mode")]
+    chip = Capture(vars(platform), "npuarch", platform.npuarch)
+    return [chip, *(Capture(options.defaults, key, options.defaults[key]) for key in keys)]
+
+
+@overload
+def jit(func: Callable[..., Any], **options: Any) -> JitCallableWrapper: ...
+@overload
+def jit(
+    func: None = None, **options: Any
+) -> Callable[[Callable[..., Any]], JitCallableWrapper]: ...
+def jit(
+    func: Callable[..., Any] | None = None,
+    *,
+    host_options: Group = None,
+    codegen_options: Group = None,
+    pass_options: Group = None,
+    runtime_options: Group = None,
+    verify_options: Group = None,
+    debug_options: Group = None,
+    new_ir: bool = True,
+    create_new_logical_tensor: bool = False,
+) -> Any:
+    """Makes a kernel of a function. It is compiled by its first call, and for each new static size.
+
+    Parameters annotated with a `Tensor` come first and take contiguous torch tensors; the others
+    are compile-time values. `new_ir=False` selects the older, narrower dialect.
+    """
+    groups = {name: value for name, value in locals().items() if name.endswith("_options")}
+    mode = runtime_options.get("run_mode") if isinstance(runtime_options, Mapping) else None
+    if mode not in (None, *RunMode):
+        text = f"Invalid run mode: runtime.run_mode {mode!r} doesn't within the value range"
+        raise FeError(ValueError(f"{text}; it must be RunMode.NPU or RunMode.SIM"))
+    decorate = functools.partial(JitCallableWrapper, groups=groups, new_ir=new_ir)
+    return decorate if func is None else decorate(func)

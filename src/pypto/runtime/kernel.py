@@ -1,0 +1,121 @@
+"""A compiled kernel, and the general way to launch it on torch tensors."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from pypto.error import PyptoRtError
+from pypto.frontend.traced import Traced
+from pypto.ir import tile as ir
+from pypto.language import dtypes, verification
+from pypto.language.enums import TileOpFormat
+from pypto.language.parameters import Parameter
+from pypto.language.views import NIBBLES
+from pypto.runtime import reports
+from pypto.runtime.arguments import ND, NZ, seen_shape, stored_shape
+from pypto.runtime.executable import Executable
+
+
+@dataclass(frozen=True)
+class _Staging:
+    """The memory that the kernel gets, and the part of it that mirrors the caller's tensor."""
+
+    memory: torch.Tensor
+    mirror: torch.Tensor
+    original: torch.Tensor
+
+
+class Kernel:
+    def __init__(self, traced: Traced) -> None:
+        self.traced = traced
+        self.executable = Executable(traced.function) if traced.runs else None
+        nodes = ir.walk(traced.function.body)
+        written = {node.ref.buffer for node in nodes if isinstance(node, ir.Store | ir.Scatter)}
+        self._writes = [ref.buffer in written for ref in traced.function.params]
+        self._timeline = reports.Timeline(traced.function.name)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether a launch on tensors of the declared shapes needs only their addresses and sizes."""
+        traced = self.traced
+        return not (traced.simulates or traced.tolerances is not None) and all(
+            p.dtype not in NIBBLES and (p.format is ND or None not in p.shape[-2:])
+            for p in traced.parameters
+        )
+
+    def launch(
+        self, tensors: Sequence[torch.Tensor], formats: Sequence[TileOpFormat] | None = None
+    ) -> None:
+        if self.executable is None:
+            return
+        traced, addresses, dims = self.traced, [], []
+        stagings: dict[tuple[int, ...], _Staging] = {}
+        outputs: dict[int, _Staging] = {}
+        for k, (parameter, tensor) in enumerate(zip(traced.parameters, tensors)):
+            is_nz = NZ in (parameter.format, formats and formats[k])
+            format = (
+                NZ if is_nz and _fits(parameter, seen_shape(tensor, parameter.dtype, NZ)) else ND
+            )
+            shape = _shape(parameter, seen_shape(tensor, parameter.dtype, format), k)
+            dims += [n for n, declared in zip(shape, parameter.shape) if declared is None]
+            if parameter.dtype in NIBBLES:
+                shape[-1] = (shape[-1] + 1) // 2
+                dims += shape[-1:] if parameter.shape[-1] is None else []
+            size, stored = (
+                math.prod(shape) * dtypes.bytes_of(parameter.dtype),
+                stored_shape(tensor, format),
+            )
+            if size > tensor.nbytes or math.prod(stored) > tensor.numel():
+                key = (tensor.data_ptr(), tensor.nbytes, size, *stored)  # aliases stay aliases
+                staging = stagings.setdefault(key, _stage(tensor, stored, size))
+                if self._writes[k]:
+                    outputs[id(staging)] = staging
+                tensor = staging.memory
+            addresses.append(tensor.data_ptr())
+        start = time.perf_counter()
+        self.executable([*addresses, *dims])
+        seconds = time.perf_counter() - start
+        for staging in outputs.values():
+            staging.original.copy_(staging.mirror)
+        if traced.simulates:
+            self._timeline.record(start, seconds)
+        if traced.tolerances is not None:
+            goldens, traced.goldens = verification.take_goldens() or traced.goldens, ()
+            reports.compare(tensors, goldens, traced.tolerances)
+
+
+def _fits(parameter: Parameter, shape: Sequence[int]) -> bool:
+    declared = parameter.shape
+    return len(declared) == len(shape) and all(a in (None, b) for a, b in zip(declared, shape))
+
+
+def _shape(parameter: Parameter, given: Sequence[int], position: int) -> list[int]:
+    """The declared shape, with each dynamic axis as long as in the argument."""
+    declared = parameter.shape
+    if len(given) != len(declared):
+        if declared.count(None) > 1:
+            text = f"argument {position} has the shape {list(given)}, which does not give the sizes"
+            raise PyptoRtError(
+                ValueError(f"{text} of the dynamic axes of a {len(declared)}-D tensor")
+            )
+        row = math.prod(n for n in declared if n is not None)
+        given = [math.prod(given) // max(row, 1)] * len(declared)
+    return [size if n is None else n for n, size in zip(declared, given)]
+
+
+def _stage(tensor: torch.Tensor, shape: Sequence[int], size: int) -> _Staging:
+    """A copy that is padded with zeros to `shape`, and then to `size` bytes."""
+    item = tensor.element_size()
+    box = [*(tensor.shape or [1]), item]
+    padded = math.prod(shape) * item
+    memory = torch.zeros(max(size, padded), dtype=torch.uint8, device="cpu")
+    mirror = memory[:padded].view(*shape, item)[tuple(map(slice, box))]
+    original = (
+        tensor.detach().reshape(-1, 1).view(torch.uint8).view(box) if tensor.numel() else mirror
+    )
+    return _Staging(memory, mirror.copy_(original), original)

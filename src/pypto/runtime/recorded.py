@@ -1,0 +1,82 @@
+"""Launches what the recording form has recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from pypto.error import PyptoRtError, boundary
+from pypto.frontend.recording import Controller, Function
+from pypto.language import options, trace
+from pypto.language.tensor import Tensor
+from pypto.language.verification import set_verify_golden_data
+from pypto.runtime.arguments import check_memory, checked, from_torch
+from pypto.runtime.kernel import Kernel
+
+# Many programs record what they never run, so compiling waits for the first launch.
+_kernels: WeakKeyDictionary[Function, Kernel] = WeakKeyDictionary()
+
+
+def _device_init() -> None:
+    """Does nothing: a CPU needs no setting up."""
+
+
+def _device_fini() -> None:
+    """Does nothing: a CPU needs no shutting down."""
+
+
+def _device_synchronize() -> None:
+    """Does nothing: a launch is complete when it returns."""
+
+
+@boundary(PyptoRtError)
+def _device_run_once_data_from_host(*tensors: Tensor) -> None:
+    """Runs the last recorded function on results of `from_torch`, as raw memory, by position."""
+    function = Controller.last
+    if function is None or function._traced is None:
+        raise PyptoRtError(RuntimeError("nothing has been recorded with pypto.function"))
+    for position, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor) or tensor._torch is None:
+            text = f"argument {position} must be a result of pypto.from_torch"
+            raise PyptoRtError(TypeError(f"{text}, but is a {type(tensor).__name__}"))
+        check_memory(checked(tensor._torch, f"argument {position}"), f"argument {position}")
+    if len(tensors) != (count := len(function._traced.parameters)):
+        text = f"{function.raw_name} has {count} parameters, but got {len(tensors)} arguments"
+        raise PyptoRtError(TypeError(text))
+    with trace.lock():
+        if function not in _kernels:
+            _kernels[function] = Kernel(function._traced)
+    _kernels[function].launch([x._torch for x in tensors], [x.format for x in tensors])
+
+
+def verify(
+    func: Callable[..., Any],
+    inputs: Sequence[torch.Tensor | Tensor],
+    outputs: Sequence[torch.Tensor | Tensor],
+    goldens: Sequence[torch.Tensor | None],
+    *args: Any,
+    codegen_options: Mapping[str, Any] | None = None,
+    host_options: Mapping[str, Any] | None = None,
+    pass_options: Mapping[str, Any] | None = None,
+    verify_options: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> None:
+    """Calls `func(inputs, outputs, *args, **kwargs)` on wrapped tensors, with verification on.
+
+    There is a golden for each output, or for each input and output.
+    """
+    wrapped = [
+        [x if isinstance(x, Tensor) else from_torch(x) for x in xs] for xs in (inputs, outputs)
+    ]
+    skipped = [None] * (len(inputs) + len(outputs) - len(goldens))
+    with options.scope(
+        codegen_options=codegen_options,
+        host_options=host_options,
+        pass_options=pass_options,
+        verify_options={**(verify_options or {}), "enable_pass_verify": True},
+    ):
+        set_verify_golden_data(goldens=[*skipped, *goldens])
+        func(*wrapped, *args, **kwargs)

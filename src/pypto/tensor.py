@@ -1,0 +1,5 @@
+"""An import path that programs use. The attribute `pypto.tensor` is the class."""
+
+from pypto.language.tensor import Tensor
+
+__all__ = ["Tensor"]
