@@ -105,7 +105,6 @@ PRIMITIVES: dict[str, Primitive] = {
 }
 
 # Three more change or mix types: `select(BOOL, a, b)`, `convert` and `bitcast` (equal sizes).
-UNTYPED = ("select", "convert", "bitcast")
 
 
 def cost(op: str) -> int:
@@ -136,7 +135,7 @@ def evaluate(op: str, dtype: Type, *operands: Array) -> Array:
     """`op` on arrays, giving elements of `dtype`."""
     with np.errstate(all="ignore"):
         if op == "select":
-            return np.where(*operands)  # type: ignore[no-any-return]
+            return np.where(*operands)
         if op == "convert":
             return convert(operands[0], dtype)
         if op == "bitcast":

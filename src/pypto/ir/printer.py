@@ -31,7 +31,7 @@ class _Printer:
     def block(self, nodes: Sequence[Any]) -> None:
         self.indent += "  "
         for node in nodes:
-            fields = {name: getattr(node, name) for name in ir.field_names(type(node))}
+            fields = {name: getattr(node, name) for name in ir.field_names(node)}
             inner = {name: value for name, value in fields.items() if isinstance(value, list)}
             words = [f"{key}={self.show(fields[key])}" for key in fields if key not in inner]
             result = f"{self.name(node, '%')} = " if isinstance(node, ir.Tile) else ""
@@ -68,6 +68,6 @@ class _Printer:
             return self.name(value, "s")
         if isinstance(value, Call):
             return self.name(value, "e", f"{value.op}{self.show(value.args)}")
-        fields = tuple(getattr(value, key) for key in ir.field_names(type(value)) if key != "name")
+        fields = tuple(getattr(value, key) for key in ir.field_names(value) if key != "name")
         kind = type(value).__name__.lower()
         return self.name(value, kind[0], f"{kind}{self.show(fields)}")

@@ -8,7 +8,6 @@ nothing.** A tile, or a symbol that a statement defines, is visible to the end o
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -36,12 +35,14 @@ class Buffer:
     """Mutable memory: a parameter or a local.
 
     A local with a static `size` (in elements) exists for the whole launch and starts as zeros.
-    One without exists from a `Declare` to the end of that block.
+    One without exists from a `Declare` to the end of that block. Buffers are disjoint, except that
+    a `volatile` parameter may overlap other volatile ones.
     """
 
     name: str
     dtype: Type
     size: int | None
+    volatile: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +64,10 @@ class Ref:
     @property
     def strides(self) -> tuple[Expr, ...]:
         return tuple(scalar.product(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+    @property
+    def bytes(self) -> Expr:
+        return scalar.product(self.shape) * self.buffer.dtype.size
 
     def reshaped(self, size: Int, inner: Sequence[Int]) -> Ref:
         """As many rows of shape `inner` as fit into the buffer's `size` elements."""
@@ -329,7 +334,7 @@ def inputs(node: Node) -> tuple[Tile, ...]:
 def scalars(node: Node) -> tuple[Expr, ...]:
     """The expressions that `node` itself evaluates."""
     found: list[Expr] = []
-    for name in field_names(type(node)):
+    for name in field_names(node):
         value = getattr(node, name)
         if isinstance(value, Ref):
             value = value.shape
@@ -346,9 +351,10 @@ def defined(node: Node) -> Sym | None:
     return node.index if isinstance(node, For) else None
 
 
-@functools.cache
-def field_names(kind: type) -> tuple[str, ...]:
-    return tuple(f.name for f in dataclasses.fields(kind) if f.name != "position")
+def field_names(thing: Any) -> tuple[str, ...]:
+    """Of a node or a value, in the order of its constructor. The position is none of them."""
+    names: tuple[str, ...] = thing.__match_args__
+    return names
 
 
 N = TypeVar("N", bound=Node)
@@ -367,5 +373,5 @@ def remapped(node: N, replace: Callable[[Any], Any]) -> N:
             return Ref(replace(value.buffer), visit(value.shape))
         return tuple(map(visit, value)) if isinstance(value, tuple) else value
 
-    values = (visit(getattr(node, name)) for name in field_names(type(node)))
+    values = (visit(getattr(node, name)) for name in field_names(node))
     return type(node)(*values, position=node.position)

@@ -60,4 +60,4 @@ class Type(enum.Enum):
         low, high = self.limits
         if isinstance(value, float) and not math.isfinite(value):
             return 0 if math.isnan(value) else high if value > 0 else low
-        return (int(value) - low) % 256**self.size + low
+        return (int(value) - low) % (1 << 8 * self.size) + low

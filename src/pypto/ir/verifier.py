@@ -62,23 +62,18 @@ def _indices(indices: Sequence[ir.Tile], rank: int, shape: Sequence[int]) -> Non
     _stretches(indices, shape)
 
 
-def _map(node: ir.Map) -> None:
-    types = [x.dtype for x in node.operands]
-    _stretches(node.operands, node.shape)
-    if node.op == "select":
-        typed = types == [Type.BOOL, node.dtype, node.dtype]
-    elif node.op == "convert":
-        typed = len(types) == 1 and primitives.converts(types[0], node.dtype)
-    elif node.op == "bitcast":
-        typed = [t.size for t in types] == [node.dtype.size] and Type.BOOL not in (
-            *types,
-            node.dtype,
-        )
+def check_primitive(op: str, types: list[Type], result: Type) -> None:
+    if op == "select":
+        typed = types == [Type.BOOL, result, result]
+    elif op == "convert":
+        typed = len(types) == 1 and primitives.converts(types[0], result)
+    elif op == "bitcast":
+        typed = [t.size for t in types] == [result.size] and Type.BOOL not in (*types, result)
     else:
-        rule = primitives.PRIMITIVES[node.op]
+        rule = primitives.PRIMITIVES[op]
         typed = types == [types[0]] * rule.arity and types[0] in rule.types
-        typed = typed and node.dtype is (Type.BOOL if rule.compares else types[0])
-    require(typed, f"{node.op} does not take {types} to {node.dtype}")
+        typed = typed and result is (Type.BOOL if rule.compares else types[0])
+    require(typed, f"{op} does not take {types} to {result}")
 
 
 def _tile(node: ir.Tile) -> None:
@@ -99,7 +94,8 @@ def _tile(node: ir.Tile) -> None:
         case ir.Iota():
             require(node.dtype in (Type.I32, Type.I64) and 0 <= node.axis < rank, "is malformed")
         case ir.Map():
-            _map(node)
+            _stretches(node.operands, node.shape)
+            check_primitive(node.op, [y.dtype for y in node.operands], node.dtype)
         case ir.Window():
             require(len(node.offsets) == len(x.shape) == rank, "has the wrong rank")
         case ir.Transpose():

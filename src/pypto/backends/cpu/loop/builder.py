@@ -65,7 +65,7 @@ class Routine:
     ) -> Value:
         key = (op, dtype, lanes, args, attr)
         found = self._known.get(key)
-        if found is not None and self._is_open(found.block):
+        if found is not None and self.sees(found):
             return found
         floor = max((arg.block.depth for arg in args), default=0)
         home = self._open[-1]
@@ -86,7 +86,9 @@ class Routine:
         value.block.items.append(value)
         return value
 
-    def _is_open(self, block: Block) -> bool:
+    def sees(self, value: Value) -> bool:
+        """Whether `value` is available here."""
+        block = value.block
         return block.depth < len(self._open) and self._open[block.depth] is block
 
     # Memory. An address is a base and an offset in bytes: LLVM makes better loops of the two apart.

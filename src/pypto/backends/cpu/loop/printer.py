@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from pypto import _switches
+from pypto.backends.cpu.loop import verifier
 from pypto.backends.cpu.loop.builder import Routine
 from pypto.backends.cpu.loop.values import Block, Branch, Repeat, Value
 from pypto.ir.types import Type
@@ -47,6 +49,8 @@ class Module:
 
     def add(self, routine: Routine, *, export: bool = False) -> str:
         """Gives the name to call it by."""
+        if _switches.verify_ir():
+            verifier.verify(routine)
         printer = _Printer(routine)
         body = printer.text()
         if export or body not in self._names:

@@ -1,0 +1,64 @@
+"""Gives each local an offset in scratch memory. Locals that are never live together share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from pypto.backends.cpu.routines import sort
+from pypto.ir import nests
+from pypto.ir import tile as ir
+
+_LINE = 64
+
+
+@dataclass
+class Plan:
+    """Offsets of locals, and of the work area of each sort."""
+
+    size: int = 0
+    offsets: dict[object, int] = field(default_factory=dict)
+
+
+def plan(program: nests.Program) -> Plan:
+    return _scope(program.locals, program.body)
+
+
+def _steps(block: Sequence[ir.Node]) -> Iterator[ir.Node]:
+    """A loop is one step: whatever it touches is live throughout."""
+    for node in block:
+        if isinstance(node, ir.If):
+            yield from _steps([*node.then, *node.otherwise])
+        else:
+            yield node
+
+
+def _scope(own: Sequence[ir.Buffer], body: Sequence[ir.Node]) -> Plan:
+    sizes: dict[object, int] = {buffer: (buffer.size or 0) * buffer.dtype.size for buffer in own}
+    lives: dict[object, list[int]] = {}
+    nested: dict[object, Plan] = {}
+    for time, node in enumerate(_steps(body)):
+        if isinstance(node, nests.For):
+            nested[node] = _scope(node.locals, node.body)
+            sizes[node] = nested[node].size
+        elif isinstance(node, nests.Sort):
+            sizes[node] = sort.work_bytes(node.length.capacity)
+        for thing in (*(b for inner in ir.walk([node]) for b in nests.buffers(inner)), node):
+            if thing in sizes:
+                lives.setdefault(thing, [time, time])[1] = time
+    result = Plan()
+    taken: list[tuple[int, int, int]] = []  # start, stop, and the last step that needs it
+    for thing, (first, last) in lives.items():
+        # The extra line keeps equal power-of-two buffers out of each other's cache sets.
+        size = -(-sizes[thing] // _LINE) * _LINE + _LINE
+        taken = sorted(span for span in taken if span[2] >= first)
+        offset = 0
+        for start, stop, _ in taken:
+            if start - offset < size:
+                offset = stop
+            else:
+                break
+        taken.append((offset, offset + size, last))
+        result.size = max(result.size, offset + size)
+        result.offsets[thing] = offset
+        if thing in nested:
+            result.offsets |= {key: offset + at for key, at in nested[thing].offsets.items()}
+    return result

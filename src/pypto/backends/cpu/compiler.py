@@ -1,0 +1,50 @@
+"""From a function, or the name of a shared routine, to an object file."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pypto.backends.cpu import kernel, llvm
+from pypto.backends.cpu.loop.printer import Module
+from pypto.backends.cpu.routines import matmul, packing, pool, sort
+from pypto.backends.cpu.target import Target
+from pypto.ir import tile as ir
+from pypto.passes import aliasing, pipeline
+
+# Each by the symbol that other code calls.
+ROUTINES: dict[str, Callable[[Target], Module]] = {
+    "fork_join": pool.build,
+    "sort_keys": sort.build,
+    **{
+        matmul.name(dtype, transposed): functools.partial(matmul.build, dtype, transposed)
+        for dtype in matmul.TYPES
+        for transposed in (False, True)
+    },
+}
+
+
+@dataclass(frozen=True)
+class Binary:
+    code: bytes
+    exports: list[str]
+    routines: list[str]  # that it calls
+    scratch_bytes: int = 0
+
+
+def generate(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> kernel.Kernel:
+    program = pipeline.lower(function, pattern, packing.panel(target))
+    return kernel.generate(program, pattern, aliasing.written(function), target)
+
+
+def compile_kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Binary:
+    generated = generate(function, pattern, target)
+    return _binary(generated.module, target, generated.scratch_bytes)
+
+
+def compile_routine(name: str, target: Target) -> Binary:
+    return _binary(ROUTINES[name](target), target)
+
+
+def _binary(module: Module, target: Target, scratch_bytes: int = 0) -> Binary:
+    routines = [name for name in module.imports if name in ROUTINES]
+    return Binary(llvm.object_code(module.text(), target), module.exports, routines, scratch_bytes)

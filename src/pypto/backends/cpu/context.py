@@ -1,0 +1,22 @@
+"""The layout of a thread's scratch memory, whose address generated code calls its context.
+
+A launch has one such block for each thread, `STRIDE` bytes apart. The header is made of I64s.
+"""
+
+THREADS = 0  # how many this thread may share work among: 1 inside a parallel loop
+STRIDE = 8
+POOL = 16
+CALLER = 24  # the context of the launching thread
+STATUS = 32
+HOST = 40  # the function that serves host calls
+HEADER_BYTES = 64
+
+# Packed operands of a matmul, then the kernel's locals.
+PACKED_A = HEADER_BYTES
+PACKED_A_BYTES = 1024 * 1024
+PACKED_B = PACKED_A + PACKED_A_BYTES
+PACKED_B_BYTES = 320 * 1024
+LOCALS = PACKED_B + PACKED_B_BYTES
+
+# What a kernel returns.
+DONE, OTHER_ALIASES, OUT_OF_MEMORY = range(3)

@@ -1,0 +1,210 @@
+"""Generates a kernel: its entry, its control flow, and the calls of its nests.
+
+The entry is `kernel(context, arguments, threads)`, where `arguments` holds the address of each
+parameter and then each dynamic axis. It returns one of the statuses in `context`.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from pypto.backends.cpu import arena, context, costs, nest
+from pypto.backends.cpu.frames import Frame
+from pypto.backends.cpu.loop import Routine, Value, select
+from pypto.backends.cpu.loop.printer import Module
+from pypto.backends.cpu.routines import matmul
+from pypto.backends.cpu.target import Target
+from pypto.ir import nests, scalar
+from pypto.ir import tile as ir
+from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.ir.types import Type
+from pypto.passes import aliasing
+
+ENTRY = "kernel"
+_MAX_BYTES = 2**46  # of one allocation; no machine has more
+# An output this large would push everything else out of the caches, and then leave them itself.
+STREAM_BYTES = 8 * 2**20
+
+
+@dataclass
+class Kernel:
+    module: Module
+    scratch_bytes: int  # for each thread
+
+
+def generate(
+    program: nests.Program, pattern: aliasing.Pattern, written: Sequence[bool], target: Target
+) -> Kernel:
+    generator = _Generator(program, target)
+    r = Routine(ENTRY, target)
+    own, arguments, threads = r.parameters(3)
+    frame = Frame(r, own, arguments)
+    names = [*(ref.buffer for ref in program.params), *program.dims]
+    given = [r.load(Type.I64, 1, arguments, 8 * slot) for slot in range(len(names))]
+    frame.defined |= zip(names, given)
+    expected = _aliases_match(frame, program.params, given, pattern, written)
+    r.store(threads, own, context.THREADS)
+    r.store(select(expected, r.const(context.DONE), context.OTHER_ALIASES), own, context.STATUS)
+    with r.when(expected):
+        generator.scope(frame, program.locals, program.body)
+    r.result = r.load(Type.I64, 1, own, context.STATUS)
+    generator.module.add(r, export=True)
+    return Kernel(generator.module, context.LOCALS + generator.arena.size)
+
+
+def _aliases_match(
+    frame: Frame,
+    params: Sequence[ir.Ref],
+    starts: Sequence[Value],
+    pattern: aliasing.Pattern,
+    written: Sequence[bool],
+) -> Value:
+    stops = [start + frame.integer(ref.bytes) for ref, start in zip(params, starts)]
+    matches = frame.routine.const(True, Type.BOOL)
+    for a, leader in enumerate(pattern.leaders):
+        if leader != a and leader not in pattern.ragged:
+            matches &= starts[a].eq(starts[leader])
+    for a, b in aliasing.risky_pairs(written):
+        if pattern.leaders[a] != pattern.leaders[b]:
+            matches &= (stops[a] <= starts[b]) | (stops[b] <= starts[a])
+    return matches
+
+
+class _Generator:
+    def __init__(self, program: nests.Program, target: Target) -> None:
+        self.target, self.module = target, Module()
+        self.arena, self.costs = arena.plan(program), costs.Costs()
+        nodes = list(ir.walk(program.body))
+        read = {access.buffer for node in nodes for access in nests.fetches(node)}
+        read |= {b for node in nodes if isinstance(node, nests.Matmul) for b in nests.buffers(node)}
+        self.write_only = {
+            ref.buffer: ref.bytes for ref in program.params if ref.buffer not in read
+        }
+
+    def scratch(self, frame: Frame, thing: object) -> Value:
+        return frame.context + (context.LOCALS + self.arena.offsets[thing])
+
+    def scope(self, frame: Frame, own: Sequence[ir.Buffer], body: Sequence[ir.Node]) -> None:
+        frame.defined |= {b: self.scratch(frame, b) for b in own if b in self.arena.offsets}
+        self.block(frame, body)
+
+    def block(self, frame: Frame, nodes: Sequence[ir.Node]) -> None:
+        r = frame.routine
+        with ExitStack() as allocations:
+            for node in nodes:
+                match node:
+                    case nests.Nest():
+                        self.nest(frame, node)
+                    case nests.Sort():
+                        self.sort(frame, node)
+                    case nests.Matmul():
+                        self.matmul(frame, node)
+                    case nests.Let():
+                        frame.defined[node.sym] = nest.scalar_value(frame, node.value).to(Type.I64)
+                    case nests.Allocate():
+                        self.allocate(frame, node.ref, allocations)
+                    case nests.HostCall():
+                        self.host_call(frame, node)
+                    case nests.For():
+                        self.loop(frame, node)
+                    case ir.If():
+                        with r.when(frame.integer(node.condition).ne(0)):
+                            self.block(frame, node.then)
+                        with r.otherwise():
+                            self.block(frame, node.otherwise)
+
+    def nest(self, frame: Frame, node: nests.Nest) -> None:
+        axes = (axis for k, axis in enumerate(node.axes) if k != node.along)
+        runs = scalar.logical_and(*(scalar.less(axis.lo, axis.hi) for axis in axes))
+        with ExitStack() as guard:
+            if runs is not ONE:
+                guard.enter_context(frame.routine.when(frame.integer(runs).ne(0)))
+            streams = {
+                out.target.buffer: frame.integer(large)
+                for out in node.outputs
+                if (large := self.is_large_output(out)) is not ZERO
+            }
+            if callee := nest.generate(node, frame, streams):
+                frame.routine.call(self.module.add(callee.routine), *callee.arguments)
+
+    def is_large_output(self, out: nests.Output) -> Expr:
+        size = self.write_only.get(out.target.buffer)
+        if size is None or out.combine or out.target.lookups or not self.target.is_x86:
+            return ZERO
+        return scalar.less_equal(STREAM_BYTES, size)
+
+    def sort(self, frame: Frame, node: nests.Sort) -> None:
+        with ExitStack() as rows:
+            for index, lo, hi in node.axes:
+                row = frame.routine.loop(frame.integer(lo), frame.integer(hi))
+                frame.defined[index] = rows.enter_context(row)
+            arguments = []
+            for access, axis in (node.keys, node.length), (node.result, node.count):
+                start = frame.address(access.buffer, access.offset.split(axis.index)[1])
+                arguments += [start, frame.integer(axis.hi)]
+            frame.routine.call("sort_keys", *arguments, self.scratch(frame, node))
+
+    def matmul(self, frame: Frame, node: nests.Matmul) -> None:
+        arguments = [frame.context]
+        for matrix in node.c, node.a, node.b:
+            arguments += [frame.address(matrix.buffer, matrix.offset), frame.integer(matrix.stride)]
+        sizes = map(frame.integer, (node.m, node.n, node.k))
+        frame.routine.call(matmul.name(node.dtype, node.transposed), *arguments, *sizes)
+
+    def allocate(self, frame: Frame, ref: ir.Ref, cleanup: ExitStack) -> None:
+        """The rest of the block runs only if there is memory."""
+        r, sizes = frame.routine, [frame.integer(size) for size in ref.shape]
+        rough = math.prod((size.to(Type.F64) for size in sizes), start=r.const(1, Type.F64))
+        count = select(rough < _MAX_BYTES, math.prod(sizes, start=r.const(1)).max(1), -1)
+        frame.defined[ref.buffer] = memory = r.call("calloc", count, ref.buffer.dtype.size)
+        with r.when(memory.eq(0)):
+            caller = r.load(Type.I64, 1, frame.context, context.CALLER)
+            r.store(context.OUT_OF_MEMORY, caller, context.STATUS)
+        cleanup.enter_context(r.when(memory.ne(0)))
+        cleanup.callback(r.call, "free", memory)
+
+    def host_call(self, frame: Frame, node: nests.HostCall) -> None:
+        """See `runtime.host` for the message."""
+        r = frame.routine
+        words = [r.const(node.callback), r.const(len(node.tiles))]
+        for ref, valid in zip(node.tiles, node.valid):
+            words += [frame.lookup(ref.buffer), r.const(list(Type).index(ref.buffer.dtype))]
+            words += [r.const(len(valid)), *map(frame.integer, (*ref.shape, *valid))]
+        words += map(frame.integer, node.scalars)
+        host = r.load(Type.I64, 1, frame.context, context.HOST)
+        r.call(host, _spilled(r, words), len(words))
+
+    def loop(self, frame: Frame, node: nests.For) -> None:
+        r, count = frame.routine, frame.integer(node.count)
+        cost = max(self.costs.of_block(node.body), 1)
+        least = max(-(-costs.WORTH_THREADS // cost), 2)
+        if not node.parallel or node.count.hi < least:
+            self.iterations(frame, node, r.const(0), count)
+            return
+        task = Routine("task", self.target)
+        environment, own, start, stop = task.parameters(4)
+        inner = Frame(task, own, environment)
+        self.iterations(inner, node, start, stop)
+        name = self.module.add(task)
+        captured = _spilled(r, [frame.lookup(thing) for thing in inner.captured])
+        threads = r.load(Type.I64, 1, frame.context, context.THREADS)
+        # With too few iterations for the threads, they are better used inside each iteration.
+        enough = threads.max(least) if self.costs.shares_work(node.body) else least
+        with r.when((threads > 1) & (count >= enough)):
+            grain = max(costs.WORTH_A_CHUNK // cost, 1)
+            r.call("fork_join", frame.context, r.address_of(name), captured, count, grain)
+        with r.otherwise():
+            r.call(name, captured, frame.context, 0, count)
+
+    def iterations(self, frame: Frame, node: nests.For, start: Value, stop: Value) -> None:
+        with frame.routine.loop(start, stop) as index:
+            frame.defined[node.index] = index
+            self.scope(frame, node.locals, node.body)
+
+
+def _spilled(r: Routine, words: Sequence[Value]) -> Value:
+    memory = r.stack(8 * len(words))
+    for slot, word in enumerate(words):
+        r.store(word, memory, 8 * slot)
+    return memory

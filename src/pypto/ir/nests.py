@@ -1,0 +1,232 @@
+"""The buffer IR: where data lives, what is fused, and which loops are independent.
+
+Tiles are gone. Work is done by loop nests, each a box of indices with expressions over it that
+read and write buffers. Offsets and strides are in bytes, and affine in the nest's indices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from pypto.ir import tile
+from pypto.ir.expr import Expr, Sym
+from pypto.ir.tile import Buffer, Combine, Node, Ref
+from pypto.ir.types import Type
+
+
+class Axis(NamedTuple):
+    """`index` runs over `range(lo, hi)`."""
+
+    index: Sym  # type: ignore[assignment]
+    lo: Expr
+    hi: Expr
+
+    @property
+    def capacity(self) -> int:
+        return self.index.hi - self.index.lo + 1
+
+
+class Limit(NamedTuple):
+    """The condition `0 <= place < size`."""
+
+    place: Expr
+    size: Expr
+
+
+class Lookup(NamedTuple):
+    """Adds `place * stride` to an address, on condition that `0 <= place < size`."""
+
+    place: Value
+    size: Expr
+    stride: Expr
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """One element, as a function of the indices."""
+
+    dtype: Type
+
+
+@dataclass(eq=False, slots=True)
+class Const(Value):
+    number: float
+
+
+@dataclass(eq=False, slots=True)
+class Index(Value):
+    expr: Expr
+
+
+@dataclass(eq=False, slots=True)
+class Within(Value):
+    limit: Limit
+
+
+@dataclass(eq=False, slots=True)
+class Apply(Value):
+    op: str
+    operands: tuple[Value, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Access(Value):
+    """An element in memory. Unless its conditions hold, it reads as zero and is not written.
+
+    Where they hold it lies inside the buffer: whatever could not be proved has become a limit.
+    """
+
+    buffer: Buffer
+    offset: Expr
+    limits: tuple[Limit, ...] = ()
+    lookups: tuple[Lookup, ...] = ()
+
+
+class Output(NamedTuple):
+    """What a nest writes.
+
+    A "store" sets the target, or combines with it. A "reduce" stores the combination of all values
+    along the nest's axis `along`, and a "scan" that of the values so far.
+    """
+
+    target: Access
+    value: Value
+    combine: Combine | None = None
+    mode: Literal["store", "reduce", "scan"] = "store"
+
+
+@dataclass(eq=False, slots=True)
+class Nest(Node):
+    """Computes its outputs in turn at each point of a box.
+
+    Points are independent, unless a target has lookups: then they take effect in row-major order.
+    """
+
+    axes: tuple[Axis, ...]
+    outputs: tuple[Output, ...]
+    along: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Sort(Node):
+    """For each point of `axes`, sorts the contiguous keys along `length` as `tile.Sort` does."""
+
+    axes: tuple[Axis, ...]
+    keys: Access
+    length: Axis
+    result: Access
+    count: Axis
+
+
+class Matrix(NamedTuple):
+    """Contiguous rows, `stride` bytes apart."""
+
+    buffer: Buffer
+    offset: Expr
+    stride: Expr
+
+
+@dataclass(eq=False, slots=True)
+class Matmul(Node):
+    """`c = a @ b`, or `a @ b.T`. It may overwrite `c` up to the next multiple of a panel."""
+
+    dtype: Type
+    c: Matrix
+    a: Matrix
+    b: Matrix
+    transposed: bool
+    m: Expr
+    n: Expr
+    k: Expr
+
+
+@dataclass(eq=False, slots=True)
+class Let(Node):
+    sym: Sym
+    value: Value
+
+
+@dataclass(eq=False, slots=True)
+class Allocate(Node):
+    """Gives a buffer of run-time size zeroed memory until the end of this block."""
+
+    ref: Ref
+
+
+@dataclass(eq=False, slots=True)
+class HostCall(Node):
+    """Passes the leading box `valid[i]` of each `tiles[i]` to a callback."""
+
+    callback: int
+    tiles: tuple[Ref, ...]
+    valid: tuple[tuple[Expr, ...], ...]
+    scalars: tuple[Expr, ...]
+
+
+@dataclass(eq=False, slots=True)
+class For(tile.For):
+    """Each iteration has `locals` of its own. Here `parallel` is a fact, not a promise."""
+
+    locals: tuple[Buffer, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Program:
+    """Locals start with any contents."""
+
+    name: str
+    params: tuple[Ref, ...]
+    dims: tuple[Sym, ...]
+    locals: tuple[Buffer, ...]
+    body: list[Node]
+
+
+def values(roots: Iterable[Value]) -> Iterator[Value]:
+    """The roots and all that they are computed from, each once."""
+    stack, seen = list(roots), set()
+    while stack:
+        if (value := stack.pop()) not in seen:
+            seen.add(value)
+            yield value
+            if isinstance(value, Apply):
+                stack += value.operands
+            elif isinstance(value, Access):
+                stack += (lookup.place for lookup in value.lookups)
+
+
+def operands(node: Node) -> list[Value]:
+    """The values that `node` evaluates."""
+    if isinstance(node, Nest):
+        places = (lookup.place for out in node.outputs for lookup in out.target.lookups)
+        return [*(out.value for out in node.outputs), *places]
+    return [node.keys] if isinstance(node, Sort) else [node.value] if isinstance(node, Let) else []
+
+
+def fetches(node: Node) -> list[Access]:
+    return [value for value in values(operands(node)) if isinstance(value, Access)]
+
+
+def targets(node: Node) -> list[Access]:
+    if isinstance(node, Nest):
+        return [out.target for out in node.outputs]
+    return [node.result] if isinstance(node, Sort) else []
+
+
+def buffers(node: Node) -> list[Buffer]:
+    """The buffers that `node` itself reads or writes."""
+    if isinstance(node, Matmul):
+        return [node.c.buffer, node.a.buffer, node.b.buffer]
+    if isinstance(node, HostCall):
+        return [ref.buffer for ref in node.tiles]
+    return [access.buffer for access in (*fetches(node), *targets(node))]
+
+
+def affine(e: Expr, indices: Sequence[Sym]) -> tuple[Expr, list[Expr]]:
+    """The constant part of `e`, and the coefficient of each index."""
+    coefficients = []
+    for index in indices:
+        coefficient, e = e.split(index)
+        coefficients.append(coefficient)
+    return e, coefficients

@@ -1,0 +1,194 @@
+"""Runs chains of nests a few rows at a time.
+
+Temporaries then shrink to those rows and stay in the cache, and the blocks are independent, so
+that a single large operation can use every thread.
+"""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from pypto.ir import nests, scalar
+from pypto.ir import tile as ir
+from pypto.ir.expr import ZERO, Expr
+from pypto.ir.prover import at_most
+from pypto.passes import rewriting
+
+Member: TypeAlias = nests.Nest | nests.Sort
+
+BLOCK_BYTES = 32 * 1024
+_MIN_COLUMNS = 64  # when it is the vectorised axis that is cut
+
+
+def run(program: nests.Program) -> nests.Program:
+    uses = Counter(b for node in ir.walk(program.body) for b in set(nests.buffers(node)))
+    # Parameters and buffers of run-time size count as used elsewhere, so that they never shrink.
+    uses.update(ref.buffer for ref in program.params)
+    uses.update(buffer for buffer in list(uses) if buffer.size is None)
+    return dataclasses.replace(program, body=_blocked(program.body, uses))
+
+
+def _blocked(block: Sequence[ir.Node], uses: Counter[ir.Buffer]) -> list[ir.Node]:
+    out: list[ir.Node] = []
+    group = _Group()
+    for node in block:
+        if isinstance(node, Member) and group.add(node):
+            continue
+        # A side computation of another size, such as a scale's cast, need not end the chain.
+        if isinstance(node, Member) and group.is_longer_than(node) and group.commutes(node):
+            out += _blocked([node], uses)
+            continue
+        out += group.lowered(uses)
+        group = _Group()
+        if not (isinstance(node, Member) and group.add(node)):
+            out.append(rewriting.with_blocks(node, lambda inner: _blocked(inner, uses)))
+    return out + group.lowered(uses)
+
+
+def _row(node: Member, capacity: int | None) -> nests.Axis | None:
+    """The outermost axis along which points are independent."""
+    along = node.along if isinstance(node, nests.Nest) else None
+    row = next((x for k, x in enumerate(node.axes) if x.capacity > 1 and k != along), None)
+    return row if row and capacity in (None, row.index.hi) else None
+
+
+def _points(node: Member) -> int:
+    return math.prod(axis.capacity for axis in node.axes)
+
+
+@dataclasses.dataclass
+class _Use:
+    """An access as `base + row * stride + inner`, where `inner` spans `[low, high)`."""
+
+    access: nests.Access
+    written: bool
+    base: Expr
+    stride: Expr
+    low: int
+    high: int
+    bytes_per_row: int
+
+    @staticmethod
+    def of(node: Member, row: nests.Axis, access: nests.Access, written: bool) -> "_Use":
+        axes = [*node.axes, *((node.length, node.count) if isinstance(node, nests.Sort) else ())]
+        others = [axis for axis in dict.fromkeys(axes) if axis is not row]
+        stride, rest = access.offset.split(row.index)
+        base, steps = nests.affine(rest, [axis.index for axis in others])
+        base -= base.const
+        reach = [(x.size - 1) * x.stride for x in access.lookups]
+        low = (rest - base).lo + sum(min(e.lo, 0) for e in reach)
+        high = (rest - base).hi + sum(max(e.hi, 0) for e in reach) + access.dtype.size
+        count = math.prod(axis.capacity for axis, step in zip(others, steps) if step is not ZERO)
+        size = 0 if stride is ZERO else count * access.dtype.size
+        return _Use(access, written, base, stride, low, high, size)
+
+
+class _Group:
+    """Neighbouring nests in which a row depends on nothing but the same row."""
+
+    def __init__(self) -> None:
+        self.members: list[Member] = []
+        self.rows: list[nests.Axis] = []
+        self.uses: dict[ir.Buffer, list[_Use]] = {}
+
+    def add(self, node: Member) -> bool:
+        row = _row(node, self.rows[0].index.hi if self.rows else None)
+        if row is None or (
+            self.members and any(b.volatile for b in (*self.uses, *nests.buffers(node)))
+        ):
+            return False
+        new: dict[ir.Buffer, list[_Use]] = {}
+        for accesses, written in (nests.fetches(node), False), (nests.targets(node), True):
+            for access in accesses:
+                known = new.setdefault(access.buffer, list(self.uses.get(access.buffer, ())))
+                known.append(_Use.of(node, row, access, written))
+        if not all(_row_wise(uses) for uses in new.values()):
+            return False
+        self.members.append(node)
+        self.rows.append(row)
+        self.uses |= new
+        return True
+
+    def is_longer_than(self, node: Member) -> bool:
+        return bool(self.members) and _points(node) < max(map(_points, self.members))
+
+    def commutes(self, node: Member) -> bool:
+        """Whether `node` may run before all members."""
+        if any(buffer.volatile for buffer in (*self.uses, *nests.buffers(node))):
+            return False
+        read = (use for access in nests.fetches(node) for use in self.uses.get(access.buffer, ()))
+        overwrites = any(access.buffer in self.uses for access in nests.targets(node))
+        return not overwrites and not any(use.written for use in read)
+
+    def height(self) -> int:
+        """Rows in a block: a power of two."""
+        sizes = sorted(max(use.bytes_per_row for use in uses) for uses in self.uses.values())
+        # Long chains reuse their memory, so only the largest few buffers are in use at once.
+        rows = max(BLOCK_BYTES // max(sum(sizes[-4:]), 1), 1)
+        wide = (
+            row for x, row in zip(self.members, self.rows) if len(x.axes) > 1 and row is x.axes[-1]
+        )
+        return max(1 << rows.bit_length() - 1, _MIN_COLUMNS if any(wide) else 1)
+
+    def lowered(self, uses: Counter[ir.Buffer]) -> list[ir.Node]:
+        if not self.members or (height := self.height()) > self.rows[0].index.hi:
+            return list(self.members)
+        stop = ZERO
+        for hi in dict.fromkeys(row.hi for row in self.rows):
+            stop = scalar.maximum(stop, hi)
+        count = scalar.ceil_divide(stop, height)
+        index = scalar.counter("block", count)
+        first = index.expr * height
+        inside = Counter(buffer for node in self.members for buffer in set(nests.buffers(node)))
+        shrunk = {}
+        for buffer, used in self.uses.items():
+            stride = used[0].stride.value or 0
+            fits = all(u.base is ZERO and 0 <= u.low and u.high <= stride for u in used)
+            if inside[buffer] == uses[buffer] and fits and any(use.written for use in used):
+                size = -(-height * stride // buffer.dtype.size)
+                shrunk[buffer] = dataclasses.replace(buffer, size=size), first * stride
+        body: list[ir.Node] = []
+        for node, row in zip(self.members, self.rows):
+            part = nests.Axis(
+                row.index, scalar.maximum(row.lo, first), scalar.minimum(row.hi, first + height)
+            )
+            axes = tuple(part if axis is row else axis for axis in node.axes)
+            body.append(_moved(dataclasses.replace(node, axes=axes), shrunk))
+        own = tuple(buffer for buffer, _ in shrunk.values())
+        return [nests.For(index, count, body, True, own, position=self.members[0].position)]
+
+
+def _row_wise(uses: Sequence[_Use]) -> bool:
+    """Whether different rows keep to different parts of a buffer, or only read it."""
+    first = uses[0]
+    if not any(use.written for use in uses):
+        return True
+    if all(use.access.offset is first.access.offset and not use.access.lookups for use in uses):
+        return all(use.stride is first.stride and use.high == first.high for use in uses)
+    width = max(use.high for use in uses) - min(use.low for use in uses)
+    aligned = all(use.base is first.base and use.stride is first.stride for use in uses)
+    return aligned and at_most(width, first.stride)
+
+
+def _moved(node: Member, shrunk: dict[ir.Buffer, tuple[ir.Buffer, Expr]]) -> ir.Node:
+    """`node` with each buffer of `shrunk` replaced by one that starts at the given offset."""
+    done: dict[nests.Value, Any] = {}
+
+    def move(value: nests.Value) -> Any:
+        if value not in done:
+            done[value] = value
+            if isinstance(value, nests.Apply):
+                done[value] = nests.Apply(value.dtype, value.op, tuple(map(move, value.operands)))
+            elif isinstance(value, nests.Access):
+                buffer, start = shrunk.get(value.buffer, (value.buffer, ZERO))
+                lookups = tuple(x._replace(place=move(x.place)) for x in value.lookups)
+                offset = value.offset - start
+                done[value] = nests.Access(value.dtype, buffer, offset, value.limits, lookups)
+        return done[value]
+
+    if isinstance(node, nests.Sort):
+        return dataclasses.replace(node, keys=move(node.keys), result=move(node.result))
+    outputs = (out._replace(target=move(out.target), value=move(out.value)) for out in node.outputs)
+    return dataclasses.replace(node, outputs=tuple(outputs))

@@ -1,0 +1,212 @@
+"""Turns a tile into the expression for one of its elements. This is where fusion happens."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from typing import Protocol
+
+from pypto.ir import nests, scalar
+from pypto.ir import tile as ir
+from pypto.ir.expr import ZERO, Expr, Int, Sym
+from pypto.ir.prover import at_most
+from pypto.ir.types import Type
+from pypto.passes import reshapes
+
+Point = tuple[Expr, ...]
+
+_MAX_PIECES = 4  # of a concatenation whose consumer is compiled once for each
+_AFFINE: dict[str, Callable[..., Expr]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "convert": lambda e: e,
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Element `i` lies `(origin + i) * strides` bytes from `base`, if that is within `sizes`."""
+
+    buffer: ir.Buffer
+    strides: Point
+    sizes: Point
+    origin: Point
+    base: Expr = ZERO
+
+    @staticmethod
+    def of(ref: ir.Ref, origin: Point | None = None) -> Place:
+        strides = tuple(stride * ref.buffer.dtype.size for stride in ref.strides)
+        return Place(ref.buffer, strides, ref.shape, origin or (ZERO,) * len(ref.shape))
+
+    def offset(self, point: Sequence[Expr]) -> Expr:
+        steps = ((start + i) * stride for start, i, stride in zip(self.origin, point, self.strides))
+        return sum(steps, start=self.base)
+
+    def fetch(self, dtype: Type, point: Sequence[Expr]) -> nests.Access:
+        limits = unproved([start + i for start, i in zip(self.origin, point)], self.sizes)
+        return nests.Access(dtype, self.buffer, self.offset(point), limits)
+
+
+def unproved(point: Sequence[Expr], sizes: Sequence[Expr]) -> tuple[nests.Limit, ...]:
+    return tuple(
+        nests.Limit(i, size)
+        for i, size in zip(point, sizes, strict=True)
+        if not (at_most(0, i) and at_most(i + 1, size))
+    )
+
+
+class Memory(Protocol):
+    places: dict[ir.Tile, Place]
+
+    def materialise(self, tile: ir.Tile) -> Place: ...
+
+    def addressed(self, tile: ir.Tile) -> Place: ...
+
+    def source(self, reshape: ir.Reshape) -> ir.Tile: ...
+
+
+class Split(Exception):
+    """Asks for one nest for each piece of a concatenation."""
+
+    def __init__(self, index: Sym, cuts: Sequence[int]) -> None:
+        self.index, self.cuts = index, cuts
+
+
+class Elements:
+    """The expressions of one nest. It may be split along `divisible`, some of its `indices`."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        indices: Set[Sym],
+        divisible: Set[Sym] = frozenset(),
+        root: ir.Tile | None = None,
+    ) -> None:
+        self.memory, self.indices, self.divisible, self.root = memory, indices, divisible, root
+        self._known: dict[tuple[ir.Tile, Point], nests.Value] = {}
+
+    def read(self, tile: ir.Tile, point: Point, inside: Sequence[bool] = ()) -> nests.Value:
+        """An element, or zero outside the valid box. `inside` excuses axes from the check."""
+        value = self.element(tile, point)
+        axes = [axis for axis in range(len(point)) if not (inside and inside[axis])]
+        limits = unproved([point[axis] for axis in axes], [tile.valid[axis] for axis in axes])
+        if not limits:
+            return value
+        tests: list[nests.Value] = [nests.Within(Type.BOOL, limit) for limit in limits]
+        test = functools.reduce(lambda a, b: nests.Apply(Type.BOOL, "and", (a, b)), tests)
+        return nests.Apply(tile.dtype, "select", (test, value, _zero(tile.dtype)))
+
+    def stretched(self, tile: ir.Tile, user: ir.Tile | ir.Scatter, point: Point) -> nests.Value:
+        """An operand, for an element inside its user's valid box."""
+        same = [a == b for a, b in zip(tile.shape, user.shape)]
+        inside = [kept and at_most(a, b) for kept, a, b in zip(same, user.valid, tile.valid)]
+        return self.read(tile, tuple(i if kept else ZERO for i, kept in zip(point, same)), inside)
+
+    def element(self, tile: ir.Tile, point: Point) -> nests.Value:
+        """Right inside the valid box. Outside it the value is arbitrary, but safe to compute."""
+        if (tile, point) not in self._known:
+            self._known[tile, point] = self._element(tile, point)
+        return self._known[tile, point]
+
+    def _element(self, tile: ir.Tile, point: Point) -> nests.Value:
+        if 0 in tile.shape:
+            return _zero(tile.dtype)
+        if tile in self.memory.places:
+            return self.memory.places[tile].fetch(tile.dtype, point)
+        match tile:
+            case ir.Splat() if isinstance(tile.value, Expr):
+                return nests.Index(tile.dtype, tile.value)
+            case ir.Splat() if not isinstance(tile.value, Expr):
+                return nests.Const(tile.dtype, tile.value)
+            case ir.Iota():
+                return nests.Index(tile.dtype, point[tile.axis])
+            case ir.Map():
+                return self._map(tile, tuple(self.stretched(x, tile, point) for x in tile.operands))
+            case ir.Window():
+                (source,) = tile.operands
+                inside = [
+                    at_most(0, start) and at_most(start + scalar.if_positive(extent), valid)
+                    for start, extent, valid in zip(tile.offsets, tile.valid, source.valid)
+                ]
+                return self.read(source, tuple(map(operator.add, tile.offsets, point)), inside)
+            case ir.Transpose():
+                moved = tuple(point[tile.axes.index(axis)] for axis in range(len(point)))
+                return self.element(tile.operands[0], moved)
+            case ir.Concat():
+                return self._concat(tile, point)
+            case ir.Reshape():
+                return self._reshape(tile, point)
+            case ir.Gather():
+                source, *indices = tile.operands
+                place = self.memory.addressed(source)
+                places = [self.stretched(index, tile, point) for index in indices]
+                return indexed(place, source.dtype, source.valid, places)
+        raise AssertionError(f"{type(tile).__name__} should be in memory")
+
+    def _map(self, tile: ir.Map, operands: tuple[nests.Value, ...]) -> nests.Value:
+        if tile.op == "convert" and operands[0].dtype is tile.dtype:
+            return operands[0]
+        # Index arithmetic stays affine, so that a gather by it is an ordinary strided read.
+        parts = [e for e in map(_integer, operands) if e is not None]
+        if tile.op in _AFFINE and tile.dtype.is_integer and len(parts) == len(operands):
+            e, (low, high) = _AFFINE[tile.op](*parts), tile.dtype.limits
+            linear = tile.op != "mul" or any(self.indices.isdisjoint(part.syms) for part in parts)
+            if linear and max(low, -(2**56)) <= e.lo and e.hi <= min(high, 2**56):
+                return nests.Index(tile.dtype, e)
+        return nests.Apply(tile.dtype, tile.op, operands)
+
+    def _concat(self, tile: ir.Concat, point: Point) -> nests.Value:
+        axis, i = tile.axis, point[tile.axis]
+        cuts = [0, *itertools.accumulate(part.shape[axis] for part in tile.operands)]
+        for part, start, stop in zip(tile.operands, cuts, cuts[1:]):
+            if start < stop and max(i.lo, 0) >= start and min(i.hi + 1, cuts[-1]) <= stop:
+                return self.read(part, (*point[:axis], i - start, *point[axis + 1 :]))
+        index = (i - i.const).atom
+        few = len(tile.operands) <= _MAX_PIECES or tile is self.root
+        if few and isinstance(index, Sym) and index in self.divisible:
+            raise Split(index, [cut - i.const for cut in cuts[1:-1]])
+        return self.memory.materialise(tile).fetch(tile.dtype, point)
+
+    def _reshape(self, tile: ir.Reshape, point: Point) -> nests.Value:
+        source = self.memory.source(tile)
+        moved, inside = [ZERO] * len(source.shape), [False] * len(source.shape)
+        for (axis,), parts in reshapes.groups(source.shape, tile.shape):
+            for part in parts:
+                moved[axis] = moved[axis] * tile.shape[part] + point[part]
+            span = tile.valid[parts[0]] * math.prod(tile.shape[part] for part in parts[1:])
+            inside[axis] = at_most(span, source.valid[axis])
+        return self.read(source, tuple(moved), inside)
+
+
+def indexed(
+    place: Place, dtype: Type, sizes: Sequence[Expr], indices: Sequence[nests.Value]
+) -> nests.Access:
+    """The element at computed indices, in a place that is in range wherever they are in `sizes`."""
+    point, limits, lookups = [], list[nests.Limit](), []
+    for index, size, stride in zip(indices, sizes, place.strides, strict=True):
+        if (e := _integer(index)) is None:
+            lookups.append(nests.Lookup(index, size, stride))
+        else:
+            limits += unproved([e], [size])
+        point.append(ZERO if e is None else e)
+    return nests.Access(dtype, place.buffer, place.offset(point), tuple(limits), tuple(lookups))
+
+
+def _integer(value: nests.Value) -> Expr | None:
+    """The expression for an integer that does not come from memory, if it is of modest size."""
+    number: Int | None = None
+    if isinstance(value, nests.Index):
+        number = value.expr
+    elif isinstance(value, nests.Const) and value.dtype.is_integer:
+        number = int(value.number)
+    e = None if number is None else ZERO + number
+    return e if e is not None and max(-e.lo, e.hi) <= 2**56 else None
+
+
+def _zero(dtype: Type) -> nests.Value:
+    return nests.Const(dtype, dtype.fit(0))

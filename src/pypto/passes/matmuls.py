@@ -1,0 +1,93 @@
+"""Lowers a matmul to calls on matrices that are read in place wherever they can be."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from pypto.ir import nests, scalar
+from pypto.ir import tile as ir
+from pypto.ir.expr import ONE, ZERO, Expr, expr
+from pypto.passes.elements import Elements, Place, Point
+from pypto.passes.storage import Storage, whole
+
+
+class _Operand(NamedTuple):
+    matrix: nests.Matrix
+    transposed: bool = False
+    in_range: Expr = ONE  # whether the matrix may be read in place
+
+
+def lower(storage: Storage, node: ir.Matmul, panel: int) -> Place:
+    a, b = node.operands
+    m, n, k = *node.valid[-2:], scalar.minimum(a.valid[-1], b.valid[-2])
+    padded = (*node.shape[:-1], -(-node.shape[-1] // panel) * panel)
+    result = Place.of(storage.temporary(node, padded))
+    with ExitStack() as loops:
+        batch: Point = ()
+        for count in node.valid[:-2]:
+            if count is ONE:
+                batch += (ZERO,)
+            else:
+                index = scalar.counter("batch", count)
+                loops.enter_context(storage.loop(index, count, parallel=True))
+                batch += (index.expr,)
+        c = nests.Matrix(result.buffer, result.offset([*batch, ZERO, ZERO]), result.strides[-2])
+
+        def multiply(left: _Operand, right: _Operand) -> None:
+            storage.emit(
+                nests.Matmul(a.dtype, c, left.matrix, right.matrix, right.transposed, m, n, k)
+            )
+
+        left, right = _Slice(storage, a, batch, (m, k)), _Slice(storage, b, batch, (k, n))
+        direct = left.in_place(transposable=False), right.in_place(transposable=True)
+        in_range = scalar.logical_and(*(operand.in_range for operand in direct))
+        if in_range is ONE:
+            multiply(*direct)
+            return result
+        with storage.block() as fast:
+            multiply(*direct)
+        with storage.block() as clipped:
+            slices = zip((left, right), direct)
+            multiply(*(x if x.in_range is ONE else part.copied() for part, x in slices))
+        storage.emit(ir.If(in_range, fast, clipped))
+    return result
+
+
+class _Slice:
+    """The leading `extents` of one matrix of an operand."""
+
+    def __init__(self, storage: Storage, tile: ir.Tile, batch: Point, extents: Point) -> None:
+        self.storage, self.tile, self.extents = storage, tile, extents
+        batch = tuple(ZERO if size == 1 else i for i, size in zip(batch, tile.shape))
+        self.read: Callable[[Elements, Point], nests.Value] = lambda elements, point: elements.read(
+            tile, (*batch, *point)
+        )
+
+    def in_place(self, *, transposable: bool) -> _Operand:
+        axes, point = self.storage.box(self.tile.shape[-2:], whole(self.extents))
+        indices = [axis.index for axis in axes.values()]
+        value = self.read(Elements(self.storage, set(indices)), point)
+        if not isinstance(value, nests.Access) or value.lookups:
+            return self.copied()
+        base, found = nests.affine(value.offset, indices)
+        size = expr(self.tile.dtype.size)
+        down, across = (dict(zip(axes, found)).get(k, size) for k in range(2))
+        if across is not size and not (transposable and down is size):
+            return self.copied()
+        # Views only ever move forward, so the two corners decide.
+        first, last = dict.fromkeys(indices, ZERO), {x.index: x.hi - 1 for x in axes.values()}
+        checks = [scalar.less_equal(0, scalar.substitute(i, first)) for i, _ in value.limits]
+        checks += [scalar.less(scalar.substitute(i, last), stop) for i, stop in value.limits]
+        matrix = nests.Matrix(value.buffer, base, down if across is size else across)
+        return _Operand(matrix, across is not size, scalar.logical_and(*checks))
+
+    def copied(self) -> _Operand:
+        flat = ir.Tile(self.tile.dtype, self.tile.shape[-2:], self.extents, ())
+        place = Place.of(self.storage.temporary(flat))
+
+        def compute(elements: Elements, point: Point) -> nests.Output:
+            target = nests.Access(flat.dtype, place.buffer, place.offset(point))
+            return nests.Output(target, self.read(elements, point))
+
+        self.storage.emit(*self.storage.covering(flat.shape, whole(self.extents), compute))
+        return _Operand(nests.Matrix(place.buffer, ZERO, place.strides[0]))

@@ -1,0 +1,54 @@
+"""The passes, in order."""
+
+from collections.abc import Callable
+
+from pypto import _switches
+from pypto.ir import nest_verifier, nests, verifier
+from pypto.ir import tile as ir
+from pypto.passes import (
+    aliasing,
+    blocking,
+    collapsing,
+    copies,
+    dead_code,
+    forwarding,
+    lowering,
+    merging,
+    zeroing,
+)
+
+_TILE_PASSES: tuple[Callable[[ir.Function], ir.Function], ...] = (
+    # First, since everything after it sees through variables and first iterations.
+    forwarding.run,
+    dead_code.run,
+    copies.run,
+    # After dead loads are gone, since only a read makes zeros necessary.
+    zeroing.run,
+)
+_NEST_PASSES: tuple[Callable[[nests.Program], nests.Program], ...] = (
+    # Before blocking, which gives the nests of a group different ranges.
+    merging.run,
+    blocking.run,
+    # After blocking, whose loops are worth collapsing too.
+    collapsing.run,
+)
+
+
+def lower(function: ir.Function, pattern: aliasing.Pattern, panel: int) -> nests.Program:
+    """`panel` is the number of columns that the back end's matmul writes at a time."""
+    check = _switches.verify_ir()
+    function = aliasing.apply(function, pattern)
+    for tile_pass in _TILE_PASSES:
+        if check:
+            verifier.verify(function)
+        function = tile_pass(function)
+    if check:
+        verifier.verify(function)
+    program = lowering.run(function, panel)
+    for nest_pass in _NEST_PASSES:
+        if check:
+            nest_verifier.verify(program)
+        program = nest_pass(program)
+    if check:
+        nest_verifier.verify(program)
+    return program

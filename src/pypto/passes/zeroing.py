@@ -1,0 +1,211 @@
+"""Writes the zeros of unwritten locals and of padding, where a read may see them.
+
+After this pass a `Declare` only marks the start of a lifetime.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pypto.ir import scalar
+from pypto.ir import tile as ir
+from pypto.ir.expr import ONE, ZERO, Expr, Sym, exprs
+from pypto.ir.prover import at_most
+from pypto.passes import reshapes, rewriting
+from pypto.passes.effects import Effects
+
+# A local this large, declared in a loop, is zeroed only as far as it is used.
+LAZY_BYTES = 256 * 1024
+_MAX_BOXES = 8
+
+
+class _Box(NamedTuple):
+    ref: ir.Ref
+    starts: tuple[Expr, ...]
+    stops: tuple[Expr, ...]
+
+
+class _Unwritten(NamedTuple):
+    """A buffer holds what one of `origins` left in it, apart from the boxes written since."""
+
+    origins: frozenset[ir.Node]
+    written: tuple[_Box, ...] = ()
+
+
+_State = dict[ir.Buffer, _Unwritten]
+
+
+def run(function: ir.Function) -> ir.Function:
+    exposed = Effects().of_block(function.body).exposed - {ref.buffer for ref in function.params}
+    starts: dict[object, ir.Node] = {}
+    for node in ir.walk(function.body):
+        if isinstance(node, ir.GetVar) and node.var in exposed:
+            starts[node.var] = ir.SetVar(node.var, ZERO)
+        elif isinstance(node, ir.Load) and (buffer := node.ref.buffer) in exposed:
+            starts[buffer] = ir.Declare(ir.Ref(buffer, exprs([buffer.size or 0])))
+    body = [*starts.values(), *function.body]
+    needed: set[ir.Node] = set()
+    _flow(body, {}, needed)
+    needed -= _allocations(body, set())
+    marks = _lazy_marks(body, needed)
+
+    def expand(node: ir.Node) -> list[ir.Node]:
+        ref: ir.Ref | None = getattr(node, "ref", None)
+        if ref and ref.buffer in marks:
+            return [*_zero_lazily(node, ref, marks[ref.buffer]), node]
+        if isinstance(node, ir.Declare) and node in needed:
+            return [node, *_zero(node.ref, [ZERO] * len(node.ref.shape), node.ref.shape)]
+        if isinstance(node, ir.Assign) and node in needed:
+            x, origin = node.value, (ZERO,) * len(node.ref.shape)
+            padded = ir.Window(x.dtype, x.shape, node.ref.shape, (x,), origin, position=x.position)
+            return [padded, dataclasses.replace(node, value=padded)]
+        return [node]
+
+    return dataclasses.replace(function, body=rewriting.expanded(body, expand))
+
+
+def _flow(block: Sequence[ir.Node], state: _State, needed: set[ir.Node]) -> _State:
+    """Adds to `needed` each declaration or assignment whose zeros may be read."""
+    for node in block:
+        match node:
+            case ir.Assign() if reshapes.is_full(node.value, range(len(node.ref.shape))):
+                state.pop(node.ref.buffer, None)
+            case ir.Declare() | ir.Assign():
+                state[node.ref.buffer] = _Unwritten(frozenset([node]))
+            case ir.Load() | ir.Store() | ir.Scatter() if node.ref.buffer in state:
+                state[node.ref.buffer] = _access(node, state[node.ref.buffer], needed)
+            case ir.If():
+                sides = [_flow(side, dict(state), needed) for side in ir.blocks(node)]
+                state = _joined(node, *sides)
+            case ir.For():
+                again = _joined(node, state, _flow(node.body, dict(state), needed))
+                after = _flow(node.body, dict(again), needed)
+                state = _joined(node, again, after)
+                for buffer, (origins, written) in state.items():
+                    if buffer in after and origins.isdisjoint(ir.walk(node.body)):
+                        swept = (_swept(box, node) for box in after[buffer].written)
+                        state[buffer] = _Unwritten(origins, (*written, *filter(None, swept)))
+    return state
+
+
+def _access(
+    node: ir.Load | ir.Store | ir.Scatter, state: _Unwritten, needed: set[ir.Node]
+) -> _Unwritten:
+    declarations = {origin for origin in state.origins if isinstance(origin, ir.Declare)}
+    if isinstance(node, ir.Scatter):
+        return state  # it leaves the valid box as it is, and a later load decides
+    valid = node.valid if isinstance(node, ir.Load) else node.value.valid
+    box = _Box(node.ref, node.offsets, tuple(a + b for a, b in zip(node.offsets, valid)))
+    if isinstance(node, ir.Load):
+        if not any(_contains(written, box) for written in state.written):
+            needed |= declarations if node.assigned else state.origins
+        return state
+    needed |= state.origins - declarations  # the valid box may grow over the padding
+    if node.combine:
+        return state
+    for written in state.written:
+        box = _extended(written, box) or box
+    return state._replace(written=(*state.written, box)[-_MAX_BOXES:])
+
+
+def _contains(outer: _Box, inner: _Box) -> bool:
+    """Only the parts inside the buffer count."""
+    return outer.ref == inner.ref and all(
+        (at_most(a, start) or at_most(a, 0)) and (at_most(stop, b) or at_most(size, b))
+        for a, b, start, stop, size in zip(*outer[1:], *inner[1:], outer.ref.shape)
+    )
+
+
+def _extended(first: _Box, second: _Box) -> _Box | None:
+    """The union, where `second` continues `first` along one axis."""
+    spans = zip(zip(first.starts, first.stops), zip(second.starts, second.stops))
+    differing = [(a, b) for a, b in spans if a != b]
+    if first.ref == second.ref and len(differing) == 1 and differing[0][0][1] is differing[0][1][0]:
+        return _Box(first.ref, first.starts, second.stops)
+    return None
+
+
+def _defined_in(node: ir.Node) -> set[Sym | None]:
+    return set(map(ir.defined, ir.walk([node])))
+
+
+def _outlives(box: _Box, inner: set[Sym | None]) -> bool:
+    return all(inner.isdisjoint(e.syms) for e in (*box.starts, *box.stops, *box.ref.shape))
+
+
+def _swept(box: _Box, loop: ir.For) -> _Box | None:
+    """The union over all iterations, where each continues the one before."""
+
+    def at(index: Expr) -> _Box:
+        moved = (tuple(scalar.substitute(e, {loop.index: index}) for e in part) for part in box[1:])
+        return _Box(box.ref, *moved)
+
+    union = _Box(box.ref, at(ZERO).starts, at(loop.count - 1).stops)
+    moving = [(a, b) for a, b in zip(box.starts, box.stops) if loop.index in a.syms | b.syms]
+    steady = len(moving) == 1 and ((moving[0][1] - moving[0][0]).value or 0) > 0
+    tiles = steady and _extended(box, at(loop.index.expr + 1))
+    return union if tiles and _outlives(union, _defined_in(loop)) else None
+
+
+def _joined(node: ir.Node, a: _State, b: _State) -> _State:
+    inner, joined = _defined_in(node), {}
+    for buffer in a | b:
+        sides = [side[buffer] for side in (a, b) if buffer in side]
+        both = (box for box in sides[0].written if box in sides[-1].written)
+        written = tuple(box for box in both if _outlives(box, inner))
+        joined[buffer] = _Unwritten(sides[0].origins | sides[-1].origins, written)
+    return joined
+
+
+def _allocations(block: Sequence[ir.Node], allocated: set[ir.Buffer]) -> set[ir.Node]:
+    """The declarations that get fresh memory, which is zero already."""
+    found, allocated = set[ir.Node](), set(allocated)
+    for node in block:
+        if isinstance(node, ir.Declare) and node.ref.buffer.size is None:
+            found |= set() if node.ref.buffer in allocated else {node}
+            allocated.add(node.ref.buffer)
+        for inner in ir.blocks(node):
+            found |= _allocations(inner, allocated)
+    return found
+
+
+def _zero(ref: ir.Ref, offsets: Sequence[Expr], valid: Sequence[Expr]) -> list[ir.Node]:
+    shape = tuple(min(size.interval[1], ir.UNBOUNDED) for size in ref.shape)
+    zeros = ir.Splat(ref.buffer.dtype, shape, tuple(valid), (), ref.buffer.dtype.fit(0))
+    return [zeros, ir.Store(ref, tuple(offsets), zeros)]
+
+
+def _lazy_marks(body: Sequence[ir.Node], needed: set[ir.Node]) -> dict[ir.Buffer, ir.Var]:
+    """For each lazily zeroed buffer, how far along its longest axis it is initialised."""
+    loops = (node for node in ir.walk(body) if isinstance(node, ir.For))
+    layouts = {
+        node.ref.buffer: node.ref
+        for loop in loops
+        for node in ir.walk(loop.body)
+        if isinstance(node, ir.Declare)
+        and node in needed
+        and (node.ref.buffer.size or 0) * node.ref.buffer.dtype.size >= LAZY_BYTES
+    }
+    for node in ir.walk(body):
+        ref: ir.Ref | None = getattr(node, "ref", None)
+        if ref and (layouts.get(ref.buffer) != ref or isinstance(node, ir.Assign | ir.Scatter)):
+            layouts.pop(ref.buffer, None)
+    return {buffer: ir.Var(f"{buffer.name}_ready", 0, buffer.size or 0) for buffer in layouts}
+
+
+def _zero_lazily(node: ir.Node, ref: ir.Ref, mark: ir.Var) -> list[ir.Node]:
+    if not isinstance(node, ir.Load | ir.Store):
+        return [ir.SetVar(mark, ZERO)]
+    valid = node.valid if isinstance(node, ir.Load) else node.value.valid
+    axes = range(len(valid))
+    axis = max(axes, key=lambda k: ref.shape[k].const)
+    size, start = ref.shape[axis], node.offsets[axis]
+    stop = scalar.clamp(start + valid[axis], 0, size)
+    # A store that spans the other axes initialises its own slab.
+    spans = (node.offsets[k] is ZERO and at_most(ref.shape[k], valid[k]) for k in axes if k != axis)
+    fills = isinstance(node, ir.Store) and not node.combine and all(spans)
+    ready = Sym(mark.name, 0, size.const)
+    missing = scalar.clamp((start if fills else stop) - ready.expr, 0, size)
+    offsets = [ready.expr * (ONE if k == axis else ZERO) for k in axes]
+    zeros = _zero(ref, offsets, [missing if k == axis else ref.shape[k] for k in axes])
+    return [ir.GetVar(ready, mark), *zeros, ir.SetVar(mark, scalar.maximum(ready.expr, stop))]

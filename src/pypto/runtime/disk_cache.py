@@ -1,0 +1,92 @@
+"""Compiled code on disk. It is disposable: whatever goes wrong here only costs a compilation.
+
+An entry is a SHA-256 of its key and contents, a line of JSON, and the object file.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import llvmlite
+
+from pypto import _switches
+from pypto.backends.cpu.compiler import Binary
+from pypto.backends.cpu.target import Target
+
+MAX_BYTES = 1024 * 2**20
+_SUFFIX = ".kernel"
+_DIGEST_BYTES = 32
+_SHARD_DIGITS = 2
+
+
+@functools.cache
+def compiler_version() -> bytes:
+    """Changes with any edit of what turns the tile IR into code."""
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    package = Path(__file__).parents[1]
+    for part in "ir", "passes", "backends":
+        for path in sorted((package / part).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def key(description: str, target: Target) -> str:
+    return hashlib.sha256(compiler_version() + f"{target}\n{description}".encode()).hexdigest()
+
+
+def _path(name: str) -> Path:
+    return _switches.cache_dir() / name[:_SHARD_DIGITS] / (name + _SUFFIX)
+
+
+def _checksum(name: str, contents: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + contents).digest()
+
+
+def _is_ours(status: os.stat_result) -> bool:
+    """Entries are run as code, so one that another user could have written is never loaded."""
+    return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+
+
+def load(name: str) -> Binary | None:
+    try:
+        with _path(name).open("rb") as file:
+            if not _is_ours(os.fstat(file.fileno())):
+                return None
+            checksum, contents = file.read(_DIGEST_BYTES), file.read()
+    except OSError:
+        return None
+    if checksum != _checksum(name, contents):
+        return None
+    with contextlib.suppress(OSError):
+        _path(name).touch()
+    header, _, code = contents.partition(b"\n")
+    return Binary(code, **json.loads(header))
+
+
+def save(name: str, binary: Binary) -> None:
+    header = dataclasses.asdict(binary)
+    contents = json.dumps({k: v for k, v in header.items() if k != "code"}).encode()
+    contents += b"\n" + binary.code
+    path = _path(name)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handle, draft = tempfile.mkstemp(_SUFFIX, "draft-", path.parent)
+        with os.fdopen(handle, "wb") as file:
+            file.write(_checksum(name, contents) + contents)
+        os.replace(draft, path)
+        _trim(path.parent)
+
+
+def _trim(shard: Path) -> None:
+    """Drops the least recently used entries. Shards keep this from reading the whole cache."""
+    entries = [(entry.stat(), entry) for entry in shard.glob("*" + _SUFFIX)]
+    room = MAX_BYTES // 16**_SHARD_DIGITS
+    for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
+        room -= status.st_size
+        if room < 0:
+            entry.unlink(missing_ok=True)

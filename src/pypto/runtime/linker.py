@@ -1,0 +1,70 @@
+"""Gets code into memory: from the disk cache, or else from the compiler."""
+
+import ctypes
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pypto.backends.cpu import compiler, llvm
+from pypto.backends.cpu.target import Target
+from pypto.ir import printer
+from pypto.ir import tile as ir
+from pypto.passes import aliasing
+from pypto.runtime import disk_cache
+
+# LLVM is not reentrant, and a child process must not inherit it in mid-flight.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lock.acquire,
+        after_in_parent=lock.release,
+        after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+@dataclass
+class Statistics:
+    compilations: int = 0
+    seconds: float = 0.0
+
+
+statistics = Statistics()
+
+
+@dataclass(frozen=True)
+class Loaded:
+    library: llvm.Library
+    scratch_bytes: int
+    uses_threads: bool
+
+
+def kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Loaded:
+    description = f"{pattern}\n{printer.text(function)}"
+    return _load(description, target, lambda: compiler.compile_kernel(function, pattern, target))
+
+
+@functools.cache
+def routine(name: str, target: Target) -> Loaded:
+    loaded = _load(name, target, lambda: compiler.compile_routine(name, target))
+    # Never unloaded, even at exit, when workers may still be spinning in it.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
+    return loaded
+
+
+def _load(description: str, target: Target, build: Callable[[], compiler.Binary]) -> Loaded:
+    with lock:
+        key = disk_cache.key(description, target)
+        if (binary := disk_cache.load(key)) is None:
+            start = time.perf_counter()
+            binary = build()
+            statistics.compilations += 1
+            statistics.seconds += time.perf_counter() - start
+            disk_cache.save(key, binary)
+        used = {name: routine(name, target) for name in binary.routines}
+        imports = {name: loaded.library[name] for name, loaded in used.items()}
+        uses_threads = "fork_join" in used or any(x.uses_threads for x in used.values())
+        library = llvm.Library(binary.code, binary.exports, imports)
+        return Loaded(library, binary.scratch_bytes, uses_threads)
