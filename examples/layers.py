@@ -22,7 +22,8 @@ def dequantise(acc: pypto.Tensor, row_scale: pypto.Tensor, col_scale: pypto.Tens
 
 def torch_quantise(x):
     peak = x.abs().amax(-1, keepdim=True).clamp(min=1e-12)
-    return (x * (127 / peak)).round_().to(torch.int8), peak / 127
+    top = torch.full_like(peak, 127)  # `127 / peak` would round twice and break ties differently
+    return (x * (top / peak)).round_().to(torch.int8), peak / top
 
 
 def torch_matmul(a, b):
