@@ -16,6 +16,10 @@ INT_MIN, INT_MAX = -(2**63), 2**63 - 1
 # No axis is longer, and no loop has more trips.
 MAX_EXTENT = 2**40
 
+# Terms up to this scale are taken not to overflow. One that did would need a size above 2**32,
+# or two sizes above 2**24 multiplied together.
+_USUAL_SIZE, _TAME_SCALE = 2**16, 2**47
+
 _serial = itertools.count()
 
 
@@ -27,7 +31,7 @@ class Atom:
     """A factor of a polynomial, with a value in `[lo, hi]`.
 
     A `wild` atom comes from the user's data, so sums and products of it may really overflow.
-    So may those of a `scale` above 2**31: that bounds the magnitude with every dynamic size at 1.
+    So may terms of a large `scale`, which is the magnitude with every dynamic size at 2**16.
     `key` orders atoms after everything that they depend on, the same way in every process.
     """
 
@@ -66,7 +70,7 @@ class Sym(Atom):
         self.name, self.lo, self.wild, self.origin = name, lo, wild, origin
         self.upper = tuple(bound for bound in upper if not bound.wraps)
         self.hi = max(lo, min([hi, *(bound.hi for bound in self.upper)]))
-        self.scale = max(1, min((bound.scale for bound in self.upper), default=1))
+        self.scale = max(1, min((bound.scale for bound in self.upper), default=_USUAL_SIZE))
         self.key = (next(_serial), 0)
         self.syms = frozenset([self])
 
@@ -147,7 +151,7 @@ class Expr:
 
     def __add__(self, other: Int) -> Expr:
         if isinstance(other, int):
-            return _intern(self.terms, self.const + other)
+            return _intern(self.terms, self.const + other) if other else self
         if not (self.terms and other.terms):
             return _intern(self.terms or other.terms, self.const + other.const)
         terms = dict(self.terms)
@@ -158,6 +162,8 @@ class Expr:
 
     def __mul__(self, other: Int) -> Expr:
         if isinstance(other, int):
+            if other == 1:
+                return self
             terms = tuple((m, c * other) for m, c in self.terms) if other else ()
             return _intern(terms, self.const * other)
         if not other.terms:
@@ -213,7 +219,7 @@ def _intern(terms: Terms, const: int) -> Expr:
             scale *= atom.scale
             wild = wild or atom.wild
             syms = syms | atom.syms if syms else atom.syms
-        lo, hi, wild = lo + low, hi + high, wild or scale > 2**31
+        lo, hi, wild = lo + low, hi + high, wild or scale > _TAME_SCALE
     new.terms, new.const, new.lo, new.hi, new.syms, new.wild = terms, const, lo, hi, syms, wild
     new.wraps = wild and (lo < INT_MIN or hi > INT_MAX)
     new.proved = None

@@ -1,6 +1,7 @@
 """Element types of the IR. The language's 8- and 4-bit floats travel as U8 codes."""
 
 import enum
+import functools
 import math
 from typing import Any
 
@@ -35,10 +36,12 @@ class Type(enum.Enum):
         # 16-bit floats are only stored, selected, converted and multiplied as matrices.
         self.is_half = kind == "f" and size == 2
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and types key many tables
+
     def __str__(self) -> str:
         return self.name.lower()
 
-    @property
+    @functools.cached_property
     def limits(self) -> tuple[float, float]:
         """The lowest and the highest finite value."""
         if self.is_float:

@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import gc
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pypto.backends.cpu import compiler, llvm
@@ -54,12 +56,25 @@ def routine(name: str, target: Target) -> Loaded:
     return loaded
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that all stay alive, and each collection walks torch's too."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def _load(description: str, target: Target, build: Callable[[], compiler.Binary]) -> Loaded:
     with lock:
         key = disk_cache.key(description, target)
         if (binary := disk_cache.load(key)) is None:
             start = time.perf_counter()
-            binary = build()
+            with _collector_paused():
+                binary = build()
             statistics.compilations += 1
             statistics.seconds += time.perf_counter() - start
             disk_cache.save(key, binary)

@@ -46,10 +46,9 @@ class Routine:
     # Instructions
 
     def const(self, number: float, dtype: Type = Type.I64, lanes: int = 1) -> Value:
-        number = dtype.fit(number)
-        key = (repr(number), dtype, lanes)
+        key = (number or repr(number), dtype, lanes)  # the two zeros are equal, but not the same
         if key not in self._known:
-            self._known[key] = Value(self, "const", dtype, lanes, (), number, self.body)
+            self._known[key] = Value(self, "const", dtype, lanes, (), dtype.fit(number), self.body)
         return self._known[key]
 
     def lift(self, x: Operand) -> Value:

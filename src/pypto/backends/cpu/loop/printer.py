@@ -1,5 +1,6 @@
 """Prints the loop IR, as LLVM assembly."""
 
+import functools
 import struct
 from collections.abc import Iterable
 
@@ -73,17 +74,19 @@ class Module:
         return "\n".join([_PRELUDE, *declarations, *self._texts.values()])
 
 
+@functools.cache
 def _element(dtype: Type) -> str:
     return _FLOATS.get(dtype) or ("i1" if dtype is Type.BOOL else f"i{8 * dtype.size}")
 
 
-def _vector(element: str, lanes: int) -> str:
+@functools.cache
+def _vector(dtype: Type | None, lanes: int) -> str:
+    element = _element(dtype) if dtype else "ptr"
     return element if lanes == 1 else f"<{lanes} x {element}>" if lanes else "void"
 
 
 def _type(value: Value) -> str:
-    pointer = value.op in ("pointer", "advance")
-    return _vector("ptr" if pointer else _element(value.dtype), value.lanes)
+    return _vector(None if value.op in ("pointer", "advance") else value.dtype, value.lanes)
 
 
 def _literal(number: float, dtype: Type) -> str:

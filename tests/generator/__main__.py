@@ -1,0 +1,43 @@
+import argparse
+import faulthandler
+import os
+import sys
+import traceback
+from collections import Counter
+
+import torch
+
+from generator import bugs, harness, programs
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Compare the back ends on random programs.")
+    parser.add_argument("--seed", type=int, default=0, help="of the first program")
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--plant", choices=bugs.BUGS, help="a bug that should be found")
+    parser.add_argument("--keep-going", action="store_true", help="list all failing seeds")
+    args = parser.parse_args()
+    os.environ["PYPTO_VERIFY_IR"] = "1"
+    faulthandler.enable()
+    torch.set_num_threads(3)
+    if args.plant:
+        bugs.BUGS[args.plant].start()
+    seen, failures = Counter(), 0
+    for seed in range(args.seed, args.seed + args.count):
+        print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # survives a crash
+        try:
+            features, problem = harness.check(seed)
+        except Exception:
+            features, problem = (), traceback.format_exc(limit=-3)
+        seen.update(features)
+        if problem:
+            failures += 1
+            print(f"seed {seed}: {problem}", flush=True)
+            if not args.keep_going:
+                print(programs.generate(seed).source)
+                return 1
+    print(f"{args.count} programs, {failures} different; exercised: {dict(sorted(seen.items()))}")
+    return int(failures > 0)
+
+
+sys.exit(main())

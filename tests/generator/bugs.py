@@ -1,0 +1,25 @@
+"""Bugs to plant in the compiler, to show that the generator would find them."""
+
+from unittest import mock
+
+from pypto.backends.cpu import points
+from pypto.ir.types import Type
+from pypto.passes import dependence, lowering
+
+
+def _all_lanes(self):
+    return self.r.const(True, Type.BOOL, self.lanes.width)
+
+
+def _one_too_lenient(a, b, at_most=dependence.at_most):
+    return at_most(a, b + 1)
+
+
+BUGS = {
+    # A fused load moves past a write to its buffer.
+    "fusion": mock.patch.object(lowering._Lowering, "save", lambda *_: None),
+    # The lanes past the end of a row take part.
+    "tail": mock.patch.object(points.Points, "mask", property(_all_lanes)),
+    # Tiles that overlap by one element count as disjoint.
+    "dependence": mock.patch.object(dependence, "at_most", _one_too_lenient),
+}

@@ -1,0 +1,140 @@
+"""Runs a generated program on both back ends, with every optimisation forced on."""
+
+import ctypes
+import dataclasses
+import linecache
+import math
+import mmap
+import os
+import random
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+
+from generator import programs
+from pypto.backends.cpu import context, costs, kernel
+from pypto.ir import nests, scalar
+from pypto.ir import tile as ir
+from pypto.ir.types import Type
+from pypto.passes import blocking, pipeline, rewriting
+from pypto.runtime import disk_cache, threads
+
+TORCH = {
+    "FP32": torch.float32,
+    "BF16": torch.bfloat16,
+    "FP16": torch.float16,
+    "INT8": torch.int8,
+    "INT16": torch.int16,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+}
+WILD = [-(2**63), 2**63 - 1, 2**62, -(2**62) - 3, 2**57 - 1, 2**32, -1, 2**31]
+REAL_TOLERANCE = 0.02  # absolute, on values of up to 64 that went through reordered sums
+
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def guarded(data, at_end):
+    """A copy with an inaccessible page on each side, touching one of them."""
+    page = mmap.PAGESIZE
+    room = -(-data.nbytes // page) * page
+    memory = torch.frombuffer(mmap.mmap(-1, room + 2 * page), dtype=torch.uint8)
+    for offset in 0, page + room:
+        assert _mprotect(memory.data_ptr() + offset, page, 0) == 0
+    start = page + (room - data.nbytes) * at_end
+    return memory[start : start + data.nbytes].view(data.dtype).view(data.shape).copy_(data)
+
+
+def arguments(program, seed):
+    """The tensors, and whether two of them share memory."""
+    rng, generator, tensors = random.Random(seed), torch.Generator().manual_seed(seed), []
+    for x in program.params:
+        data = torch.randint(
+            *((-2, 9) if x is programs.TABLE else (-8, 9)), x.shape, generator=generator
+        )
+        if x is programs.WILD:
+            data = torch.tensor(WILD)
+        elif program.real and x.dtype == "FP32":
+            data = torch.randn(x.shape, generator=generator)
+        tensors.append(guarded(data.to(TORCH[x.dtype]), rng.random() < 0.7))
+    pairs = [
+        (a, b)
+        for b in range(len(tensors) - 2)
+        for a in range(b)
+        if tensors[a].dtype == tensors[b].dtype
+    ]
+    if not pairs or rng.random() < 0.6:
+        return tensors, False
+    a, b = rng.choice(pairs)
+    shift = rng.choice([0, 0, 0, 1, tensors[a].shape[-1]])
+    both = torch.cat([tensors[a].flatten(), tensors[b].flatten()])
+    shared = guarded(both[: max(tensors[a].numel(), shift + tensors[b].numel())], True)
+    for k, start in (a, 0), (b, shift):
+        tensors[k] = shared[start : start + tensors[k].numel()].view(tensors[k].shape)
+    return tensors, True
+
+
+def _backwards(node):
+    """Threads seldom meet in small loops, so independence is also tested by reversing them."""
+    if not (isinstance(node, nests.For) and node.parallel):
+        return [node]
+    index = scalar.counter("backwards", node.count)
+    flip = nests.Let(node.index, nests.Index(Type.I64, node.count - 1 - index.expr))
+    return [dataclasses.replace(node, index=index, body=[flip, *node.body])]
+
+
+def _features(program):
+    for node in ir.walk(program.body):
+        yield type(node).__name__.lower()
+        if isinstance(node, nests.For) and node.parallel and node.count.hi > 1:
+            yield "blocked" if node.index.name == "block" else "threaded"
+        if sum(isinstance(x, nests.Apply) for x in nests.values(nests.operands(node))) > 1:
+            yield "fused"
+
+
+def _run(program, seed, backend):
+    tensors, aliased = arguments(program, seed)
+    name, namespace = "<generated>", {}
+    linecache.cache[name] = len(program.source), None, program.source.splitlines(True), name
+    with mock.patch.dict(os.environ, PYPTO_BACKEND=backend):
+        exec(compile(program.source, name, "exec"), namespace)
+        namespace["launch"](*tensors)
+    return tensors, aliased
+
+
+def check(seed):
+    """What the program exercised, and what differed, if anything."""
+    program, rng = programs.generate(seed), random.Random(seed)
+    features = {"recorded" if program.recorded else "jit"}
+
+    def observe(lowered):
+        features.update(_features(lowered))
+        body = rewriting.expanded(lowered.body, _backwards) if seed % 2 else lowered.body
+        return dataclasses.replace(lowered, body=body)
+
+    wanted, aliased = _run(program, seed, "interpreter")
+    for scratch in threads.idle:
+        scratch.words[:, context.LOCALS // 8 :][:, : 2**17] = 0x7B7B7B7B7B7B7B7B
+    with ExitStack() as patches:
+        for owner, name, value in [
+            (pipeline, "_NEST_PASSES", (*pipeline._NEST_PASSES, observe)),
+            (blocking, "BLOCK_BYTES", rng.choice([64, 512, blocking.BLOCK_BYTES])),
+            (pipeline.zeroing, "LAZY_BYTES", rng.choice([0, math.inf])),
+            (kernel, "STREAM_BYTES", rng.choice([0, kernel.STREAM_BYTES])),
+            (costs, "WORTH_THREADS", 1),
+            (costs, "WORTH_A_CHUNK", 1),
+            # The cache's key knows nothing of these patches.
+            (disk_cache, "load", lambda name: None),
+            (disk_cache, "save", lambda name, binary: None),
+        ]:
+            patches.enter_context(mock.patch.object(owner, name, value))
+        got, _ = _run(program, seed, "cpu")
+    features |= {"aliased"} if aliased else set()
+    for x, ours, theirs in zip(program.params, got, wanted):
+        close = (ours - theirs).abs() <= REAL_TOLERANCE if program.real else ours == theirs
+        if not close.all():
+            at = tuple((~close).nonzero()[0].tolist())
+            return features, f"{x.name}{list(at)} is {ours[at]}, not {theirs[at]}"
+    return features, None

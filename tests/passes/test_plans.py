@@ -1,0 +1,144 @@
+"""What the passes decide. That their results are right is the program generator's business."""
+
+import pytest
+import torch
+
+import pypto
+from pypto import DYNAMIC, Tensor
+from pypto.ir import nests, printer
+from pypto.ir import tile as ir
+from pypto.passes import pipeline
+from pypto.runtime import disk_cache
+
+FP32 = pypto.DT_FP32
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """Runs a kernel and gives its buffer IR."""
+    programs, lower = [], pipeline.lower
+    monkeypatch.setattr(pipeline, "lower", lambda *a: programs.append(lower(*a)) or programs[-1])
+    monkeypatch.setattr(disk_cache, "load", lambda name: None)
+
+    def run(function, *tensors):
+        pypto.jit(function)(*tensors)
+        return programs[-1]
+
+    return run
+
+
+def of_kind(program, kind):
+    return [node for node in ir.walk(program.body) if isinstance(node, kind)]
+
+
+def scratch(program):
+    used = {buffer for node in ir.walk(program.body) for buffer in nests.buffers(node)}
+    return sum(buffer.size for buffer in used - {ref.buffer for ref in program.params})
+
+
+def zero_fills(program):
+    outputs = (out for nest in of_kind(program, nests.Nest) for out in nest.outputs)
+    return [out for out in outputs if isinstance(out.value, nests.Const)]
+
+
+def test_a_chain_of_maps_and_views_is_one_nest_without_temporaries(plan):
+    def kernel(x: Tensor(), out: Tensor()):
+        y = pypto.exp(pypto.transpose(x, 0, 1)[2:10, :])
+        out[:] = y * y + pypto.reshape(x[0:1, :], [16])
+
+    x, out = torch.randn(16, 16), torch.empty(8, 16)
+    program = plan(kernel, x, out)
+    torch.testing.assert_close(out, x.T[2:10].exp() ** 2 + x[0])
+    assert (len(of_kind(program, nests.Nest)), scratch(program)) == (1, 0)
+    assert "apply(f32, exp" in printer.text(program)
+
+
+def test_a_softmax_runs_a_few_rows_at_a_time_on_all_threads(plan):
+    def kernel(x: Tensor(), out: Tensor()):
+        out[:] = pypto.softmax(x, -1)
+
+    program = plan(kernel, torch.randn(512, 1024), torch.empty(512, 1024))
+    assert [loop.parallel for loop in of_kind(program, nests.For)] == [True]
+    assert len(of_kind(program, nests.Nest)) == 3
+    assert scratch(program) < 8 * 1024
+
+
+def test_state_set_in_the_first_iteration_leaves_outer_loops_parallel(plan):
+    def kernel(x: Tensor([DYNAMIC, DYNAMIC]), out: Tensor([DYNAMIC, 8])):
+        total = pypto.tensor([4, 8], FP32)
+        for row in pypto.loop(0, x.shape[0], 4):
+            for column in pypto.loop(0, x.shape[1], 8):
+                part = pypto.view(x, [4, 8], [row, column])
+                if pypto.is_loop_begin(column):
+                    total[:] = part
+                else:
+                    total[:] = total + part
+                if pypto.is_loop_end(column):
+                    out[row:, :] = total
+
+    program = plan(kernel, torch.randn(10, 24), torch.empty(10, 8))
+    assert [loop.parallel for loop in of_kind(program, nests.For)] == [True, False]
+    assert not zero_fills(program)
+
+
+@pytest.mark.parametrize(("step", "parallel"), [(4, True), (5, True), (3, False), (-4, True)])
+def test_tiles_are_independent_unless_they_overlap(plan, step, parallel):
+    def kernel(x: Tensor(), out: Tensor()):
+        for i in pypto.loop(4):
+            out[16 + i * step :, :] = x + 1.0
+
+    program = plan(kernel, torch.randn(4, 8), torch.empty(40, 8))
+    assert [loop.parallel for loop in of_kind(program, nests.For)] == [parallel]
+
+
+def test_nested_independent_loops_become_one(plan):
+    def kernel(x: Tensor([DYNAMIC, DYNAMIC, 8]), out: Tensor([DYNAMIC, DYNAMIC, 8])):
+        batch, length, _ = x.shape
+        flat = pypto.reshape(out, [batch * length, 8], inplace=True)
+        for b in pypto.loop(batch):
+            for s in pypto.loop(0, length, 4):
+                tile = pypto.view(x, [1, 4, 8], [b, s, 0])
+                live = [(length - s).min(4), 8]
+                flat[b * length + s :, :] = pypto.reshape(tile, [4, 8], valid_shape=live)
+
+    x, out = torch.randn(3, 10, 8), torch.empty(3, 10, 8)
+    assert [loop.parallel for loop in of_kind(plan(kernel, x, out), nests.For)] == [True]
+    assert torch.equal(out, x)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_cache_is_never_copied_inside_the_loop_that_updates_it(plan, in_place):
+    def kernel(cache: Tensor(), at: Tensor(), rows: Tensor(), out: Tensor()):
+        for i in pypto.loop(0, 8, 2):
+            out.move(pypto.scatter_update(cache, -2, at[i : i + 2, :], rows[i : i + 2, :]))
+
+    cache, at, rows = torch.zeros(64, 8), torch.randperm(64)[:8, None], torch.randn(8, 8)
+    out = cache if in_place else torch.zeros(64, 8)
+    program = plan(kernel, cache, at, rows, out)
+    assert torch.equal(out, torch.zeros(64, 8).index_copy(0, at[:, 0], rows))
+    copies = [x for x in of_kind(program, nests.Nest) if x.axes and x.axes[0].capacity == 64]
+    assert len(copies) == (not in_place)
+    assert not set(copies) & set(ir.walk(of_kind(program, nests.For)))
+
+
+@pytest.mark.parametrize(("pages", "zeroed"), [(4, False), (3, True)])
+def test_a_local_is_zeroed_only_if_an_unwritten_part_may_be_read(plan, pages, zeroed):
+    def kernel(x: Tensor(), out: Tensor()):
+        staged = pypto.tensor([16, 8], FP32)
+        for page in pypto.loop(pages):
+            staged[page * 4 :, :] = x
+        out[:] = staged + 1.0
+
+    x, out = torch.randn(4, 8), torch.empty(16, 8)
+    assert bool(zero_fills(plan(kernel, x, out))) == zeroed
+    assert torch.equal(out, torch.cat([x] * pages + [0 * x] * (4 - pages)) + 1)
+
+
+def test_an_unused_placeholder_costs_nothing(plan):
+    def kernel(x: Tensor([DYNAMIC, 8]), out: Tensor()):
+        t = pypto.tensor([x.shape[0] * 8, 8], FP32)
+        t = x[0:4, :] * 2.0
+        out[:] = t
+
+    program = plan(kernel, torch.randn(4, 8), torch.empty(4, 8))
+    assert [type(node) for node in program.body] == [nests.Nest]

@@ -1,0 +1,89 @@
+import ctypes
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import pypto
+from pypto.backends.cpu import target
+from pypto.runtime import linker, threads
+
+
+@pypto.jit
+def layer(x: pypto.Tensor([pypto.DYNAMIC, 256]), w: pypto.Tensor(), out: pypto.Tensor([-1, 256])):
+    for row in pypto.loop(0, x.shape[0], 128):
+        out[row:, :] = pypto.softmax(x[row : row + 128, :] @ w, -1)
+
+
+def run(x, w):
+    out = torch.empty_like(x)
+    layer(x, w, out)
+    return out
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("rows", [100, 2100], ids=["within operations", "across iterations"])
+def test_results_have_the_same_bits_on_any_number_of_threads(set_threads, rows):
+    x, w = torch.randn(rows, 256), torch.randn(256, 256) / 16
+    wanted = (x @ w).softmax(-1)
+    set_threads(1)
+    alone = run(x, w)
+    torch.testing.assert_close(alone, wanted)
+    for count in 2, 3, 16:
+        set_threads(count)
+        assert torch.equal(run(x, w), alone)
+        assert threads.workers.seats >= count
+
+
+def test_the_pool_runs_each_iteration_once_and_on_several_threads():
+    word = ctypes.c_int64
+    fork_join = linker.routine("fork_join", target.current()).library["fork_join"]
+    seen, contexts = [], set()
+
+    @ctypes.CFUNCTYPE(*[word] * 5)
+    def task(environment, context, start, stop):
+        seen.extend(range(start, stop))
+        contexts.add(context)
+        os.sched_yield()
+        return 0
+
+    threads.workers.grow(4)
+    scratch = threads.Scratch(4096, 4)
+    scratch.words[0, 0] = 4
+    for count in range(1, 300):
+        seen.clear()
+        address = ctypes.cast(task, ctypes.c_void_p).value
+        ctypes.CFUNCTYPE(*[word] * 6)(fork_join)(scratch.address, address, 0, count, 1)
+        assert sorted(seen) == list(range(count))
+    assert 1 < len(contexts) <= 4
+
+
+def test_many_threads_may_launch_at_once():
+    w = torch.randn(256, 256) / 16
+    inputs = [torch.randn(50 * k + 1, 256) for k in range(24)]
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda x: run(x, w), inputs))
+    for x, result in zip(inputs, results):
+        torch.testing.assert_close(result, (x @ w).softmax(-1))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_starts_workers_of_its_own(set_threads):
+    set_threads(2)
+    x, w = torch.randn(1000, 256), torch.randn(256, 256)
+    wanted = run(x, w).numpy()
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            fresh = threads.workers.seats == 0
+            status = not (fresh and (run(x, w).numpy() == wanted).all())
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0

@@ -1,0 +1,30 @@
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from generator import bugs, harness, programs
+
+PARTS = 4
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_the_cpu_back_end_agrees_with_the_interpreter(part, exhaustive):
+    seen = Counter()
+    for seed in range(part * 500, part * 500 + (500 if exhaustive else 30)):
+        features, problem = harness.check(seed)
+        assert problem is None, f"seed {seed}:\n{programs.generate(seed).source}"
+        seen.update(features)
+    assert all(seen[feature] for feature in ("fused", "threaded", "aliased", "jit", "recorded"))
+
+
+@pytest.mark.parametrize("bug", bugs.BUGS)
+def test_a_planted_bug_is_found(bug, exhaustive):
+    """In a process of its own, since the bug may run into a guard page."""
+    first = 0 if exhaustive else bugs.FOUND_BY[bug]
+    command = [sys.executable, "-m", "generator", f"--seed={first}"]
+    command += [f"--count={2000 if exhaustive else 1}", f"--plant={bug}"]
+    run = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert ", not " in run.stdout or "Segmentation fault" in run.stderr, run.stdout + run.stderr
+    assert harness.check(bugs.FOUND_BY[bug])[1] is None
