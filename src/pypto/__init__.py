@@ -1,7 +1,7 @@
 """OpenPTO: an independent compiler and runtime for the PyPTO tile language."""
 
 # ruff: noqa: F401, F403
-# The last two modules are imported first, so that the classes can take their names afterwards.
+# These two are imported first, so that the classes can take their names afterwards.
 import pypto.symbolic_scalar
 import pypto.tensor
 from pypto import (

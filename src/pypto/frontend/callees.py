@@ -6,7 +6,7 @@ import builtins
 import functools
 import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pypto.frontend import captures, source
@@ -36,7 +36,7 @@ class Callees:
         self._hooks = CellType(hooks)
         self._adapted: dict[FunctionType, FunctionType] = {}
         self._called: list[FunctionType] = []
-        self.sourceless: list[str] = []
+        self.sourceless: list[CodeType] = []
 
     def captures(self) -> list[Capture]:
         """What they depend on, as it is now: the trace itself may have changed some of it."""
@@ -80,11 +80,11 @@ class Callees:
         else:
             self._called.append(function)
             if (found := source.find(function)) is None:
-                self.sourceless.append(function.__name__)
+                self.sourceless.append(code)
                 return function
             named = {HOOKS: self._hooks, **dict(zip(code.co_freevars, closure))}
             code = found.rewritten
-            cells = [named[name] for name in code.co_freevars]
+            cells = [named.get(name) or CellType() for name in code.co_freevars]
         made = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
         made.__kwdefaults__ = function.__kwdefaults__
         return made

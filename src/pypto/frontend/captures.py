@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import copy
 import enum
+import functools
 import os
 import sysconfig
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy
@@ -90,24 +91,24 @@ def _chains(node: ast.AST) -> Iterator[Chain]:
         yield (node.id, *steps)
 
 
+@functools.lru_cache(maxsize=1024)
+def _reads(code: CodeType, found: source.Source | None) -> list[Chain]:
+    """The chains that start at a global or at a closure variable."""
+    names = {name for part in source.nested(code) for name in part.co_names}
+    names = names - {*code.co_varnames, *code.co_cellvars} | set(code.co_freevars)
+    if found is None:
+        return [(name, None) for name in sorted(names)]
+    body = found.definition.body
+    chains = (c for node in (body if isinstance(body, list) else [body]) for c in _chains(node))
+    return [chain for chain in dict.fromkeys(chains) if chain[0] in names]
+
+
 def captured(function: FunctionType) -> list[Capture]:
     """The globals and closure variables that the function reads, and the parts it takes of them."""
-    code, found = function.__code__, source.find(function)
-    cells = dict(zip(code.co_freevars, function.__closure__ or ()))
-    mentioned = {name for part in source.nested(code) for name in part.co_names}
-    mentioned -= {*code.co_varnames, *code.co_cellvars}
-    if found:
-        body = found.definition.body
-        chains = [
-            chain
-            for node in (body if isinstance(body, list) else [body])
-            for chain in _chains(node)
-        ]
-    else:
-        chains = [(name, None) for name in (*cells, *sorted(mentioned))]
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
     captures: list[Capture] = []
-    for name, *steps in dict.fromkeys(chains):
-        if name in cells or (name in mentioned and name in function.__globals__):
+    for name, *steps in _reads(function.__code__, source.find(function)):
+        if name in cells or name in function.__globals__:
             captures += _follow(cells.get(name, function.__globals__), name, steps)
     return captures
 
@@ -123,9 +124,7 @@ def _follow(holder: Mapping[Any, Any] | CellType, key: Any, steps: list[Any]) ->
     if isinstance(step, tuple) and isinstance(value, dict):
         yield from _follow(value, step[0], steps[1:])
     elif isinstance(step, str):
-        if isinstance(value, ModuleType) and is_library(
-            getattr(value, "__file__", None) or PACKAGE_DIR
-        ):
+        if isinstance(value, ModuleType) and is_library(getattr(value, "__file__", None) or ""):
             return
         for owner in (value, *(value if isinstance(value, type) else type(value)).__mro__):
             fields = getattr(owner, "__dict__", None)

@@ -10,7 +10,8 @@ from typing import Any
 from pypto.error import FeError
 from pypto.frontend.names import Conflict, Deferred, is_integer
 from pypto.frontend.structured import Branch, Structured, Variables
-from pypto.language import control, trace
+from pypto.language import trace
+from pypto.language.dtypes import DT_BOOL
 from pypto.language.symbolic import ConcreteInt, SymbolicScalar
 from pypto.language.tensor import Tensor
 
@@ -30,13 +31,13 @@ def _variables(mention: Thunk) -> Variables:
 
 
 def _is_run_time(value: object) -> bool:
-    return isinstance(value, SymbolicScalar) and control.constant(value) is None
+    return isinstance(value, SymbolicScalar) and value._literal() is None
 
 
 def _truth(value: object) -> bool:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and value.dtype is DT_BOOL:
         raise FeError(TypeError("a tensor cannot be a condition; select with pypto.where"))
-    return bool(value._expr.value if isinstance(value, SymbolicScalar) else value)
+    return bool(value)
 
 
 # Names
@@ -55,7 +56,7 @@ def identify(value: Any) -> Any:
 
 
 def assigned(value: Any) -> Any:
-    if type(value) is SymbolicScalar and (known := control.constant(value)) is not None:
+    if type(value) is SymbolicScalar and (known := value._term.value) is not None:
         return ConcreteInt(known)
     return value
 
@@ -91,7 +92,9 @@ def branch(test: Any, mention: Thunk) -> Branch | _Decided:
     if not _is_run_time(test):
         return _Decided(_truth(test))
     form = _form()
-    return Branch(form, test._expr, _variables(mention)) if form else _Decided(bool(test))
+    if form is None or form.replays:
+        return _Decided(form.decide(test._expr) if form else bool(test))
+    return Branch(form, test._expr, _variables(mention))
 
 
 def iterate(iterable: Iterable[Any], mention: Thunk) -> Iterable[Any]:
@@ -155,21 +158,17 @@ def _logical(value: Any) -> Any:
 def both(left: Any, right: Thunk) -> Any:
     if _is_run_time(left):
         return left & _logical(right())
-    return right() if _plain_truth(left) else left
+    return right() if _truth(left) else left
 
 
 def either(left: Any, right: Thunk) -> Any:
     if _is_run_time(left):
         return left | _logical(right())
-    return left if _plain_truth(left) else right()
-
-
-def _plain_truth(value: Any) -> bool:
-    return isinstance(value, Tensor) or _truth(value)
+    return left if _truth(left) else right()
 
 
 def negate(value: Any) -> Any:
-    return ~value if _is_run_time(value) else not _plain_truth(value)
+    return ~value if _is_run_time(value) else not _truth(value)
 
 
 def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Thunk]) -> Any:
@@ -177,6 +176,4 @@ def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Thunk]) -> Any:
     (compare, operand), *rest = links
     right = operand()
     result = compare(left, right)
-    if rest and isinstance(result, Tensor):
-        raise FeError(TypeError("comparisons of tensors cannot be chained; use pypto.logical_and"))
     return both(result, lambda: chain(right, *rest)) if rest else result

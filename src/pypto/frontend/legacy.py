@@ -1,9 +1,8 @@
-"""What `new_ir=False`, the older dialect, refuses. The programs that it accepts run as any other."""
+"""What the older dialect, `new_ir=False`, refuses. The rest runs like any other program."""
 
 from __future__ import annotations
 
 import ast
-import sys
 import traceback
 from collections.abc import Collection
 
@@ -53,5 +52,5 @@ def _refusal(
     end = node.end_col_offset if node.end_lineno == node.lineno else None
     span = Span(source.original.co_filename, node.lineno, node.col_offset, end)
     error = RenderedParserError(node, cause)
-    print(f"error: {error}\n{span.excerpt()}", file=sys.stderr)
+    print(f"error: {error}\n{span.excerpt()}")
     return error.at(inner or span)

@@ -17,7 +17,7 @@ from pypto.error import FeError
 from pypto.ir.builder import Block
 from pypto.language import trace
 from pypto.language.cells import Cell
-from pypto.language.handle import Handle, join, joined
+from pypto.language.handle import CONFLICT, Handle, join, joined
 from pypto.language.memory import Register
 from pypto.language.standin import StandIn
 from pypto.language.symbolic import SymbolicScalar, to_expr
@@ -37,7 +37,7 @@ class Conflict:
     def of(name: str, *values: object) -> Conflict:
         shown = (str(x._handle.type) if isinstance(x, Tensor) else repr(x) for x in values)
         listed = " or ".join(dict.fromkeys(shown))
-        return Conflict(f"Conflicted var {name}: it is {listed}, depending on the path taken")
+        return Conflict(f"{CONFLICT} {name}: it is {listed}, depending on the path taken")
 
 
 class Side(NamedTuple):
@@ -171,12 +171,28 @@ class Merged(Deferred):
             return SymbolicScalar._of(register.get(), self.name)
 
 
+class Leftover(Deferred):
+    """What the previous factor of a `loop_unroll` left. It gives way to a value of another type."""
+
+    def __init__(self, name: str, entry: Side, inner: Side) -> None:
+        super().__init__(name, [inner])
+        self.is_vacant, self._entry, self._inner = True, entry, inner
+
+    def resolve(self, like: Any) -> Any:
+        if isinstance(like, Tensor):
+            left = self._entry.resolved().handle
+            if left is None or not left.type.matches(like._handle.type):
+                return UNBOUND
+        inner = self._inner.resolved(like)
+        return self._settle(inner.value, inner.handle)
+
+
 class Carried(Deferred):
     """The value at the top of a loop: that from before it, and then that of the previous trip."""
 
     def __init__(self, name: str, entry: Side, top: Point, body: Block) -> None:
         super().__init__(name, [entry])
-        self.entry, self._top, self._body = entry, top, body
+        self.entry, self._top, self.body = entry, top, body
         self.hint: Any = None  # what the other side of a branch has assigned
         self.variable: Handle | None = None  # holds a tensor's value after the loop too
         self._optional = False  # whether only a side that may never be taken has read it
@@ -189,24 +205,24 @@ class Carried(Deferred):
             self._optional = self.is_vacant and like is not None
             if self.is_vacant and like is None:
                 like = self.hint.resolve(None) if isinstance(self.hint, Deferred) else self.hint
-            self._begin(self.entry.resolved(like), like if self.is_vacant else None)
-            self.connect()
+            if self.result is UNBOUND:  # unless the hint has come round to it
+                self._begin(self.entry.resolved(like), like if self.is_vacant else None)
+                self.connect()
         return self.result
 
     def _begin(self, entry: Side, like: Any) -> None:
-        now, value, origin = trace.current(), entry.value, entry.handle
-        if isinstance(like, Tensor) and not (origin and origin.type.matches(like._handle.type)):
+        now, value, handle = trace.current(), entry.value, entry.handle
+        if isinstance(like, Tensor) and not (handle and handle.type.matches(like._handle.type)):
             kind = like._handle.type
             if not kind.is_static or like._handle.storage:
                 return  # memory that is shared is not copied from trip to trip
-            origin = Handle(kind, Cell(now, kind, entry.point))
+            value = Tensor._holding(handle := Handle(kind, Cell(now, kind, entry.point)))
         elif is_integer(like) and not is_integer(value):
-            value, origin = to_expr(like).value or 0, None
-        elif origin and value._handle.cell is origin.cell:
-            origin = value._handle
-        if origin and origin.type.is_static and origin.type.shape and not origin.type.conflict:
+            value, handle = to_expr(like).value or 0, None
+        if handle and handle.type.is_static and handle.type.shape and not handle.type.conflict:
+            origin = value if value._handle.cell is handle.cell else Tensor._holding(handle)
             self._stand_in = StandIn(origin, entry.point, self._top)
-            self._settle(Tensor._holding(Handle(origin.type, self._stand_in), self.name))
+            self._settle(Tensor._holding(Handle(origin._handle.type, self._stand_in), self.name))
         elif is_integer(value):
             self._register = Register(now, self.name, entry.point)
             with now.at(entry.point):
@@ -214,7 +230,7 @@ class Carried(Deferred):
             with now.at(self._top):
                 self._settle(SymbolicScalar._of(self._register.get(), self.name))
         elif value is not UNBOUND and (value is not None or like is None):
-            self._settle(value, origin)
+            self._settle(value, handle)
 
     def finish(self, final: Side) -> None:
         """Notes what the body leaves in the name. `connect` follows, once all names know that."""
@@ -234,7 +250,7 @@ class Carried(Deferred):
             return
         if isinstance(final.value, Merged):  # what only the last trip assigns is not carried
             now, sides = trace.current(), final.value.sides
-            onward = [s for s in sides if not now.only_in_last_trip(s.point.block, self._body)]
+            onward = [s for s in sides if not now.only_in_last_trip(s.point.block, self.body)]
             if len(onward) == 1 and self._carry(onward[0].resolved(self.result), reusable=False):
                 return
         if not self._optional:
@@ -257,7 +273,7 @@ class Carried(Deferred):
             with now.at(end):
                 self._register.set(trace.integer(last.value))
         elif stand_in and stand_in.origin and last.handle:
-            kind, origin = last.handle.type, stand_in.origin
+            kind, origin = last.handle.type, stand_in.origin._handle
             if kind.conflict or (stand_in.written and origin.is_parameter):
                 return False
             if not (kind.reshapes_to(stand_in.kind) or last.handle.cell.is_blank):
@@ -278,4 +294,4 @@ class Carried(Deferred):
     def _dissolve(self) -> None:
         if self._stand_in and self._stand_in.origin:
             self._stand_in.dissolve()
-            self.result._handle = self._stand_in.origin
+            self.result._handle = self._stand_in.origin._handle

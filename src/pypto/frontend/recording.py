@@ -67,8 +67,8 @@ class Function:
     def _end(self) -> None:
         if self._leave:
             Controller.in_function, Controller.current = False, None
-            self._leave, leave = None, self._leave
-            leave()
+            self._leave()
+            self._leave = None
 
     def __iter__(self) -> Iterator[SymbolicScalar]:
         return control.loop(1)

@@ -186,7 +186,7 @@ class _Rewriter(ast.NodeTransformer):
     visit_Break = visit_Continue = visit_Return = _jump
 
     def _settled(self, node: ast.stmt, targets: Sequence[ast.expr]) -> list[ast.stmt]:
-        names = sorted(_assigned(targets))
+        names = [] if self._scope.is_class else sorted(_assigned(targets))
         return [node, *(_at(node, _set(name, _hook("assigned", _load(name)))) for name in names)]
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:

@@ -19,7 +19,7 @@ from pypto.frontend.rewrite import HOOKS, Definition, rewrite
 _IMPORTED_AT = time.time()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     definition: Definition
     original: CodeType

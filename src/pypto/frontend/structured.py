@@ -8,7 +8,7 @@ from typing import Any
 
 from pypto.error import FeError
 from pypto.frontend.callees import Callees
-from pypto.frontend.names import UNBOUND, Carried, Merged, Side, alike, is_integer
+from pypto.frontend.names import UNBOUND, Carried, Leftover, Merged, Side, alike, is_integer
 from pypto.frontend.paths import Explorer, user_frame
 from pypto.ir import scalar
 from pypto.ir import tile as ir
@@ -38,31 +38,45 @@ def put(cell: CellType, value: Any) -> None:
 
 
 class Structured(Explorer):
-    def __init__(self, callees: Callees, *, new_ir: bool) -> None:
+    def __init__(self, callees: Callees, *, new_ir: bool, replays: bool) -> None:
         super().__init__()
         self.callees, self.scales_factors = callees, new_ir
+        self.replays = replays  # follows the recording form's rules, with `cond` implied
         self.kernel: CodeType | None = None
         self.shared: Variables = {}  # those that any call may assign, through `nonlocal`
         self.iterating: list[Variables] = []  # for each `for` that is asking for its next item
 
     def passes(self, loop: Loop) -> Iterator[None]:
+        if self.replays:
+            return super().passes(loop)
         if not self.iterating:
             return self._unrewritten(loop)
-        if loop.count is ONE:
-            return self._inlined()
         variables = dict(self.shared)
         for assigned in self.iterating:
             variables |= assigned
-        return self._carrying(loop, variables)
+        return (self._inlined if loop.count is ONE else self._carrying)(loop, variables)
 
-    def _inlined(self) -> Iterator[None]:
+    def _inlined(self, loop: Loop, variables: Variables) -> Iterator[None]:
         """A loop of one trip is only a scope. Its counter, which nothing defines, reads as 0."""
         block = self.open(self.block)
-        yield
+        yield from self._body(loop, variables)
         self.close(block)
 
+    def _body(self, loop: Loop, variables: Variables) -> Iterator[None]:
+        leftovers = []
+        for name, cell in variables.values() if loop.is_sequel else ():
+            inner = Side.of(self.here(), value := get(cell))
+            if not inner.is_vacant:
+                is_ours = isinstance(value, Carried) and value.body is loop.body
+                put(cell, leftover := Leftover(name, value.entry if is_ours else inner, inner))
+                leftovers.append((cell, leftover, value))
+        yield
+        for cell, leftover, value in leftovers:
+            if get(cell) is leftover:
+                put(cell, value)
+
     def _carrying(self, loop: Loop, variables: Variables) -> Iterator[None]:
-        before, retypings = self.here(), Retypings(self)
+        before, retypings = self.mark(), Retypings(self)
         loop.open()
         names = []
         for name, cell in variables.values():
@@ -71,7 +85,7 @@ class Structured(Explorer):
             names.append((cell, original, carried))
             if loop.body.repeats:
                 put(cell, carried)
-        yield
+        yield from self._body(loop, variables)
         end = loop.close()
         finals = [Side.of(end, get(cell)) for cell, _, _ in names]
         for (_, _, carried), final in zip(names, finals):
@@ -81,7 +95,8 @@ class Structured(Explorer):
         retypings.end_side(end)
         retypings.join(loop.body)
         for (cell, original, carried), final in zip(names, finals):
-            if carried.is_kept(final.value) or final.value is original or (at_most(loop.count, 0) and not carried.is_vacant):
+            is_skipped = at_most(loop.count, 0) and not carried.is_vacant
+            if carried.is_kept(final.value) or final.value is original or is_skipped:
                 put(cell, original)
             elif carried.variable:
                 put(cell, Tensor._holding(carried.variable.twin(), carried.name))

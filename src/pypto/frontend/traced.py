@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pypto.error import FeError
 from pypto.ir import tile as ir
 from pypto.language import verification
 from pypto.language.enums import CompStage, RunMode
@@ -19,6 +20,7 @@ class Traced:
     function: ir.Function
     parameters: list[Parameter]
     runs: bool
+    refusal: FeError | None
     simulates: bool
     tolerances: tuple[float, ...] | None  # relative and absolute, if verification is on
     goldens: verification.Goldens
@@ -31,6 +33,7 @@ class Traced:
             trace.finish(name),
             parameters.declared,
             runs=option("host", "compile_stage") == CompStage.ALL_COMPLETE.value,
+            refusal=trace.refusal,
             simulates=option("runtime", "run_mode") == RunMode.SIM,
             tolerances=tuple(option("verify", "pass_verify_error_tol")) if verifies else None,
             goldens=verification.take_goldens(),

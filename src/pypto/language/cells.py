@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from pypto.error import FeError
 from pypto.ir import scalar
@@ -44,6 +45,10 @@ class Kind:
     def count(self) -> Expr:
         return scalar.product(self.shape)
 
+    @property
+    def layout(self) -> tuple[Type, tuple[Expr, ...]]:
+        return storage(self.dtype), self.shape
+
     def matches(self, other: Kind) -> bool:
         return self.dtype is other.dtype and self.shape == other.shape
 
@@ -54,6 +59,14 @@ class Kind:
         return f"{self.dtype.name}{list(self.shape)}"
 
 
+class View(NamedTuple):
+    """The tensor that underlies a view, through any views in between, and the view's origin."""
+
+    base: Cell
+    kind: Kind
+    origin: Sequence[Expr]
+
+
 class Cell:
     """A variable that starts unwritten at `home`. Each type assigned to it has a slot."""
 
@@ -62,12 +75,18 @@ class Cell:
         self.slots: dict[tuple[Type, tuple[Expr, ...]], Slot] = {}
         self.written = False  # or aliased, since it was made
         self.aliased = False
+        self.is_choice = False  # whether it copies one of several parameters, picked at run time
         self.last_reader: Block | None = None
 
     @property
     def is_blank(self) -> bool:
         """Whether it is a declaration that nothing has written or read so far."""
         return type(self) is Cell and not self.slots
+
+    @property
+    def viewed(self) -> View | None:
+        """What this is a view of, for as long as it is nothing more."""
+        return None
 
     def tile(self, *, wide: bool = False) -> Tile | None:
         """The value, if it can be had without memory."""
@@ -77,7 +96,7 @@ class Cell:
         self.trace.check_reachable(self.home.block, "a tensor")
         if not self.slots and self.kind.shape:
             self._initialise(self._add_slot(self.kind))
-        return self.slots.get((storage(kind.dtype), kind.shape)) or self._add_slot(kind)
+        return self.slots.get(kind.layout) or self._add_slot(kind)
 
     def _add_slot(self, kind: Kind) -> Slot:
         trace, dtype = self.trace, storage(kind.dtype)
@@ -93,7 +112,7 @@ class Cell:
                 shape = [trace.visible(size) for size in kind.shape]
             ref = trace.builder.local("local", dtype, shape)
             slot = Slot(Storage(trace, ref, self.home), ref, ref.shape, home)
-        self.slots[dtype, kind.shape] = slot
+        self.slots[kind.layout] = slot
         return slot
 
     def _initialise(self, slot: Slot) -> None:
@@ -104,11 +123,14 @@ class Cell:
 class Value(Cell):
     """The result of an operation. An F32 tile for a 16-bit float has not been rounded yet."""
 
-    def __init__(self, trace: Trace, kind: Kind, tile: Tile) -> None:
+    def __init__(self, trace: Trace, kind: Kind, tile: Tile, view: View | None = None) -> None:
         super().__init__(trace, kind, trace.here())
-        self.initial = tile
-        self.viewed: tuple[Cell, Kind, Sequence[Expr]] | None = None  # a view's base, and origin
+        self.initial, self._view = tile, view
         self._converted: Tile | None = None
+
+    @property
+    def viewed(self) -> View | None:
+        return None if self.written else self._view
 
     def tile(self, *, wide: bool = False) -> Tile | None:
         if self.written or not self.trace.follows(self.home.block):
@@ -133,7 +155,7 @@ class Alias(Cell):
 
     def __init__(self, trace: Trace, kind: Kind, home: Point, memory: Slot) -> None:
         super().__init__(trace, kind, home)
-        self.memory = self.slots[storage(kind.dtype), kind.shape] = memory
+        self.memory = self.slots[kind.layout] = memory
         self.aliased = True
         self.in_parameter = memory.storage.home is None
 
@@ -158,11 +180,12 @@ class Joined(Cell):
     def __init__(self, trace: Trace, kind: Kind, home: Point, sources: Sources) -> None:
         super().__init__(trace, kind, home)
         self.sources = sources
+        self.is_choice = all(type(cell) is Alias and cell.in_parameter for _, cell, _ in sources)
 
     def _initialise(self, slot: Slot) -> None:
         for point, cell, kind in self.sources:
             with self.trace.at(point):
-                value = cell and read(cell, kind)
+                value = read(cell, kind) if cell else None
                 if value and value.shape != self.kind.capacity:
                     value = self.trace.builder.reshape(value, self.kind.capacity)
                 slot.assign(value)

@@ -13,8 +13,8 @@ from pypto.ir import tile as ir
 from pypto.ir.builder import Block, user_position
 from pypto.ir.expr import ONE, Expr
 from pypto.ir.prover import at_most
-from pypto.language import symbolic_simplify, trace
-from pypto.language.symbolic import SymbolicScalar, SymInt, is_free, to_expr
+from pypto.language import trace
+from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
 from pypto.language.symbolic_terms import Leaf, Term
 from pypto.language.trace import Trace
 
@@ -28,6 +28,7 @@ class Loop:
         self.count, self.counter = count, scalar.counter(name, count)
         self.body = Block(now.block, repeats=not at_most(count, 1))
         self.is_last = scalar.equal(self.counter.expr, count - 1)
+        self.is_sequel = False  # whether it follows another factor of one `loop_unroll`
         self._trace, self._parallel, self._position = now, parallel, user_position()
 
     def open(self) -> None:
@@ -89,16 +90,6 @@ class Condition(SymbolicScalar):
 
     def __bool__(self) -> bool:
         return _form("pypto.cond").decide(self._expr)
-
-
-def constant(value: SymbolicScalar) -> int | None:
-    """The value, if it simplifies to a constant without knowing the ranges of its symbols.
-
-    Programs count on both sides of any other condition being traced: one may define a name.
-    """
-    if value._term.value is not None or not value.is_concrete():
-        return value._term.value
-    return symbolic_simplify.simplify(value._term, is_free).value
 
 
 class LoopRange:
@@ -182,7 +173,7 @@ def _chunks(
         index._is_last = SymbolicScalar._spelt(
             is_last, Term(">=", index._term, Leaf(stop - stride))
         )
-        chunk.is_last = is_last
+        chunk.is_last, chunk.is_sequel = is_last, factor != factors[0]
         length = SymbolicScalar._of(stride) if stride.terms else stride.value
         for _ in now.passes(chunk):
             yield index, length if now.scales_factors else factor
@@ -208,5 +199,5 @@ def is_loop_end(scalar: SymInt) -> SymbolicScalar:
 def cond(scalar: SymInt) -> Any:
     """Marks an integer as the test of a run-time `if` or `elif`. Not zero is true."""
     test = scalar if isinstance(scalar, SymbolicScalar) else SymbolicScalar._of(to_expr(scalar))
-    value = constant(test)
+    value = test._literal()
     return Condition._spelt(test._expr, test._term) if value is None else value != 0

@@ -18,7 +18,7 @@ class Element:
             raise FeError(TypeError(f"the dtype of an Element is a DataType, got {dtype!r}"))
         if not isinstance(data, numbers.Real):
             raise FeError(TypeError(f"the data of an Element is an int or a float, got {data!r}"))
-        self._dtype = dtype
+        self._dtype: DataType = dtype
         self._value: float = int(data) if isinstance(data, numbers.Integral) else float(data)
 
     @property

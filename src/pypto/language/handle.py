@@ -15,6 +15,8 @@ from pypto.language.cells import Alias, Cell, Joined, Kind, Reference, Value
 from pypto.language.memory import Slot, Storage
 from pypto.language.trace import Point, Trace
 
+CONFLICT = "Conflicted var"  # begins the error for a name whose type depends on the path
+
 
 class Handle:
     __slots__ = ("_cell", "type")
@@ -52,8 +54,9 @@ class Handle:
     @property
     def storage(self) -> Storage | None:
         """The memory, if it is shared with other tensors."""
-        cell, kind = self.cell, self.type
-        return cell.slot(kind).storage if cell.aliased and not kind.conflict else None
+        cell = self.cell
+        slot = cell.slots.get(self.type.layout) if cell.aliased else None
+        return slot.storage if slot else None
 
     @property
     def is_parameter(self) -> bool:
@@ -100,13 +103,16 @@ class Handle:
         return self._variable(self.kind)
 
     def _variable(self, kind: Kind) -> Slot:
-        cell = self.cell
-        if isinstance(cell, Joined) and all(map(_in_parameter, cell.sources)):
-            text = "this name stands for one of several parameters, chosen at run time"
-            raise FeError(ValueError(f"{text}\nhelp: write each parameter in its own branch"))
+        cell = self._writable()
         slot = cell.slot(kind)
         cell.written = True
         return slot
+
+    def _writable(self) -> Cell:
+        if self.cell.is_choice:
+            text = "this name stands for one of several parameters, chosen at run time"
+            raise FeError(ValueError(f"{text}\nhelp: write each parameter in its own branch"))
+        return self.cell
 
     def _detach(self) -> None:
         """Gives a reference memory of its own."""
@@ -126,29 +132,43 @@ class Handle:
         with now.at(base.storage.home or now.start):
             slot.set_valid(shape)  # it may be used where this statement was skipped
         slot.set_valid(shape)
-        role = Reference if isinstance(cell, Reference) else Alias
-        return Handle(kind, role(now, kind, now.here(), slot))
+        alias = (Reference if isinstance(cell, Reference) else Alias)(now, kind, now.here(), slot)
+        alias.is_choice = cell.is_choice
+        return Handle(kind, alias)
 
     def move(self, source: Handle) -> None:
         """Makes this handle, which is no parameter, denote the value of `source`."""
-        cell, kind, other = self.cell, source.kind, source.cell
-        now = cell.trace
-        blank = other.is_blank and now.follows(other.home.block)
-        refers = not (kind.is_static or blank)
-        if isinstance(cell, Reference) and cell.memory.storage is source.storage:
-            self.denote(kind, Reference(now, kind, cell.home, other.slot(kind)))
+        cell, kind = self._writable(), source.kind
+        now, is_reference = cell.trace, isinstance(cell, Reference)
+        writes_alias = cell.aliased and not is_reference and kind.reshapes_to(self.type)
+        at_home = cell.home.block is now.block and not writes_alias
+        if (is_reference and self.storage is source.storage) or (
+            source._is_borrowed and (at_home or cell.is_blank)
+        ):
+            self.denote(kind, Reference(now, kind, cell.home, source.cell.slot(kind)))
             return
-        shares = cell.aliased and not isinstance(cell, Reference) and kind.reshapes_to(self.type)
-        at_home = cell.home.block is now.block and not shares
-        if refers and (at_home or cell.is_blank):
-            other.aliased = other.written = True
-            self.denote(kind, Reference(now, kind, cell.home, other.slot(kind)))
-            return
-        value = None if blank else source.read()
-        if at_home:
-            self.denote(kind, Value(now, kind, value) if value else Cell(now, kind, now.here()))
-            return
-        if cell.is_blank and kind.is_static:
+        is_blank = source.cell.is_blank and now.follows(source.cell.home.block)
+        value = None if is_blank else source.read()
+        if at_home and value and kind.is_static:
+            self.denote(kind, Value(now, kind, value, source.cell.viewed))
+        elif at_home:
+            self.denote(kind, Cell(now, kind, now.here()))
+            if value:
+                self._variable(kind).assign(value)
+        else:
+            self._assign(kind, value)
+
+    @property
+    def _is_borrowed(self) -> bool:
+        """Whether this is dynamic, and just another way to see memory that has its own name."""
+        cell = self.cell
+        if self.kind.is_static or not isinstance(cell, Alias):
+            return False
+        return isinstance(cell, Reference) or cell.memory.shape != cell.memory.storage.ref.shape
+
+    def _assign(self, kind: Kind, value: Tile | None) -> None:
+        cell = self.cell
+        if cell.is_blank and kind.count.syms.issubset(cell.trace.builder.dims):
             self.type = cell.kind = kind  # as if it had been declared so
         elif isinstance(cell, Reference):
             self._detach()
@@ -156,22 +176,18 @@ class Handle:
             text = f"a {kind} cannot be moved into a {self.type} from inside a loop or branch"
             raise FeError(ValueError(f"{text}, since its shape is dynamic"))
         self._variable(kind).assign(value)
-        self.retype(kind)
+        self.retype(kind, [cell.trace.block])
 
-    def retype(self, kind: Kind) -> None:
+    def retype(self, kind: Kind, causes: Sequence[Block]) -> None:
+        """Changes the type, because of moves in those blocks."""
         if kind != self.type:
-            now = self.cell.trace
-            now.retyped.append((self, self.type, now.block))
+            self.cell.trace.retyped.append((self, self.type, causes))
             self.type = kind
-
-
-def _in_parameter(source: tuple[Point, Cell | None, Kind]) -> bool:
-    return type(source[1]) is Alias and source[1].in_parameter
 
 
 def _conflict(name: str, kinds: Sequence[Kind]) -> Kind:
     listed = " or ".join(dict.fromkeys(map(str, kinds)))
-    text = f"Conflicted var {name}: it is {listed}, depending on the path taken at run time"
+    text = f"{CONFLICT} {name}: it is {listed}, depending on the path taken at run time"
     return dataclasses.replace(kinds[-1], conflict=text)
 
 
@@ -215,17 +231,16 @@ class Retypings:
         self._trace, self._start, self._before = now, len(now.retyped), now.here()
         self._entry: dict[Handle, Kind] = {}
         self._sides: list[tuple[Point, dict[Handle, Kind]]] = []
-        self._blocks: dict[Handle, list[Block]] = {}
+        self._causes: dict[Handle, list[Block]] = {}
 
     def end_side(self, end: Point) -> None:
         """Notes the types at `end`, and goes back to those that the construct began with."""
         left: dict[Handle, Kind] = {}
-        for handle, old, block in self._trace.retyped[self._start :]:
-            assert isinstance(handle, Handle) and isinstance(old, Kind)
+        for handle, old, causes in self._trace.retyped[self._start :]:
             if not handle.made_in(end.block):
                 left.setdefault(handle, handle.type)
                 handle.type = self._entry.setdefault(handle, old)
-                self._blocks.setdefault(handle, []).append(block)
+                self._causes.setdefault(handle, []).extend(causes)
         del self._trace.retyped[self._start :]
         self._sides.append((end, left))
 
@@ -239,7 +254,7 @@ class Retypings:
                 new = _conflict("(the target of a move)", kinds)
             if body and not old.conflict:
                 self._carry(handle, old, new, body)
-            handle.retype(new)
+            handle.retype(new, self._causes[handle])
             if body and not new.conflict and old.shape != new.shape and old.reshapes_to(new):
                 with now.at(self._before):  # in case the loop does not run
                     handle.cell.slot(new).set_valid(new.shape)
@@ -249,12 +264,13 @@ class Retypings:
         now, slot = self._trace, handle.cell.slot(old)
         if not body.repeats or body not in slot.carried_round:
             return
-        if all(now.only_in_last_trip(block, body) for block in self._blocks[handle]):
+        if all(now.only_in_last_trip(block, body) for block in self._causes[handle]):
             return
         for end, left in self._sides:
             kind = left.get(handle, old)
             if kind.conflict or not kind.reshapes_to(old):
-                text = f"a loop reads a tensor as {old}, and moves a {kind} into it"
+                other = "value of another type" if kind.conflict else kind
+                text = f"a loop reads a tensor as {old}, and moves a {other} into it"
                 raise FeError(TypeError(f"{text} for the next iteration"))
             if kind.shape != old.shape:
                 with now.at(end):

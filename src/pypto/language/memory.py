@@ -23,7 +23,7 @@ class Register:
         self._trace, self._home = trace, home
         self._var = ir.Var(name, lo, hi)
         self._writes: list[tuple[Block, Expr]] = []
-        self._known: tuple[Block, Expr] | None = None  # the latest write or read
+        self._known: tuple[Block, Expr] | None = None  # the latest write
         self.expected: Expr | None = None  # the guess for reads that come before any write
         trace.homes[self._var] = home
 
@@ -34,10 +34,15 @@ class Register:
         self._known = (trace.block, value) if in_order else None
         self._writes.append((trace.block, value))
 
+    @property
+    def is_evident(self) -> bool:
+        trace = self._trace
+        return bool(self._known and not trace.revisited and trace.follows(self._known[0]))
+
     def get(self) -> Expr:
         trace, writes = self._trace, self._writes
         known = None if trace.revisited else self._known
-        if known and trace.follows(known[0]):
+        if known and self.is_evident:
             return known[1]
         e = trace.defined(trace.builder.get(self._var, Origin(self, len(writes))))
         (sym,) = e.syms
@@ -104,9 +109,9 @@ class Slot:
         ]
         self.carried_round: set[Block] = set()  # loops in which a read may see an earlier trip
         self._assigned: Block | None = None
-        # While it is known to be full, stores need not grow the valid box. These are the stores
-        # that would have had to, in case an assignment later in a loop proves that wrong.
-        self._growths: list[tuple[Point, list[Expr], Tile]] | None = []
+        # A store grows the valid box, which matters only once something partly valid is assigned.
+        self._is_partial = False
+        self._growths: list[tuple[Point, list[Expr], Tile]] = []
 
     def ref(self) -> Ref:
         self.storage.require()
@@ -136,11 +141,8 @@ class Slot:
         """Replaces the contents. None makes them unwritten."""
         builder, storage = self._trace.builder, self.storage
         valid = self.shape if value is None else value.valid
-        if valid != self.shape and self._growths is not None:
-            growths, self._growths = self._growths, None
-            for point, offsets, tile in growths:
-                with self._trace.at(point):
-                    self._grow(offsets, tile)
+        self._is_partial |= valid != self.shape
+        self._catch_up()
         if value is None:
             storage.require()
             builder.declare(storage.ref)
@@ -164,10 +166,18 @@ class Slot:
 
     def store(self, offsets: list[Expr], value: Tile, combine: ir.Combine | None = None) -> None:
         self._trace.builder.store(self.target(), offsets, value, combine)
-        if self._growths is None:
-            self._grow(offsets, value)
-        elif self.extents:
+        if all(extent.is_evident for extent in self.extents):
+            if self.extents and self.valid() != self.shape:
+                self._grow(offsets, value)
+        else:
             self._growths.append((self._trace.here(), offsets, value))
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._is_partial and self._growths:
+            point, offsets, value = self._growths.pop()
+            with self._trace.at(point):
+                self._grow(offsets, value)
 
     def _grow(self, offsets: list[Expr], value: Tile) -> None:
         ends = [scalar.tame(offset) + extent for offset, extent in zip(offsets, value.valid)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pypto.ir import scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import MAX_EXTENT, Expr, Sym, expr
+from pypto.ir.expr import MAX_EXTENT, Expr, Sym
 from pypto.language import dtypes
 from pypto.language.cells import Alias
 from pypto.language.dtypes import DataType
@@ -38,11 +38,17 @@ class Parameters:
         self._trace = trace
         self.declared: list[Parameter] = []
         self._unpacked: list[tuple[ir.Ref, Storage]] = []
+        self._holders: list[tuple[int, Tensor]] = []  # parameters that were declared empty
 
     def add(self, tensor: Tensor) -> None:
         """Makes `tensor` denote the next parameter."""
         trace, kind = self._trace, tensor._handle.type
-        shape = [self._axis(size, tensor.name, k) for k, size in enumerate(kind.shape or [expr(1)])]
+        if not kind.shape:
+            self._holders.append((len(self.declared), tensor))
+            self.declared.append(Parameter(kind.dtype, (0,), kind.format))
+            trace.builder.parameter(tensor.name, dtypes.storage(kind.dtype), [0])
+            return
+        shape = [self._axis(size, tensor.name, k) for k, size in enumerate(kind.shape)]
         self.declared.append(Parameter(kind.dtype, tuple(n.value for n in shape), kind.format))
         if kind.dtype in NIBBLES:
             memory = self._unpack(tensor, shape)
@@ -88,7 +94,15 @@ class Parameters:
         return self._unpacked[-1][1]
 
     def write_back(self) -> None:
-        """Ends the kernel by packing the 4-bit parameters that it has written."""
+        """Ends the kernel by storing the parameters that it has worked on copies of."""
+        builder = self._trace.builder
+        for position, tensor in self._holders:
+            if not tensor.is_empty():
+                tile = tensor._tile()
+                self.declared[position] = Parameter(tensor.dtype, tile.shape, tensor.format)
+                tile = pack_nibbles(tile) if tensor.dtype in NIBBLES else tile
+                ref = builder.params[position] = builder.local(tensor.name, tile.dtype, tile.shape)
+                builder.store(ref, [0] * tensor.dim, tile)
         for ref, copy in self._unpacked:
             if copy.version:
                 self._convert(copy.ref, ref, 2 * _CHUNK, pack_nibbles)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from pypto.language.cells import Cell
 from pypto.language.handle import Handle
 from pypto.language.memory import Slot
 from pypto.language.trace import Point
+
+if TYPE_CHECKING:
+    from pypto.language.tensor import Tensor
 
 
 class StandIn(Cell):
@@ -14,10 +19,10 @@ class StandIn(Cell):
     Writing through the name settles early that it still means the tensor from before the loop.
     """
 
-    def __init__(self, origin: Handle, before: Point, top: Point) -> None:
-        super().__init__(origin.cell.trace, origin.kind, before)
-        self.origin: Handle | None = origin
-        self.entry, self._top = origin.twin(), top
+    def __init__(self, origin: Tensor, before: Point, top: Point) -> None:
+        super().__init__(origin._handle.cell.trace, origin._handle.kind, before)
+        self.origin: Tensor | None = origin
+        self.entry, self._top = origin._handle.twin(), top
         self._dissolved = False
 
     def _initialise(self, slot: Slot) -> None:

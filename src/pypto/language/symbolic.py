@@ -173,12 +173,23 @@ class SymbolicScalar:
 
     __int__ = __index__ = concrete
 
+    def _literal(self) -> int | None:
+        """The value, if it simplifies to a constant without knowing the ranges of its symbols.
+
+        Only this may pick a branch while compiling: programs count on `n == -1` being an error
+        for a dynamic axis, and on both sides of `i == 0` being traced in a loop of one trip.
+        """
+        if self._term.value is not None or not self.is_concrete():
+            return self._term.value
+        return symbolic_simplify.simplify(self._term, is_free).value
+
     def __bool__(self) -> bool:
-        try:
-            return self.concrete() != 0
-        except ValueError as error:
+        value = assume.get()(self._expr) if self._expr.terms else self._literal()
+        if value is None:
+            text = f"{self} is not concrete: its value is known only at run time"
             advice = "branch with `if pypto.cond(...)`, and combine conditions with &, | and ~"
-            raise ValueError(f"{error}\nhelp: {advice}") from None
+            raise ValueError(f"{text}\nhelp: {advice}")
+        return value != 0
 
     def as_variable(self) -> None:
         """A hint for Ascend's code generator, which has no effect."""

@@ -14,7 +14,7 @@ from pypto.ir import scalar
 from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, expr, exprs
 from pypto.ir.tile import Ref, Tile
 from pypto.language import dtypes, trace
-from pypto.language.cells import Alias, Cell, Kind, Reference, Value
+from pypto.language.cells import Alias, Cell, Kind, Reference, Value, View
 from pypto.language.dtypes import DataType
 from pypto.language.enums import CachePolicy, StatusType, TileOpFormat
 from pypto.language.handle import Handle
@@ -35,6 +35,7 @@ class Tensor(TensorMethods):
     without a shape is an empty holder for `move`.
     """
 
+    name: str = ""
     data_ptr: int | None = None
     device: Any = None
     ori_shape: Sequence[int] | None = None
@@ -62,7 +63,7 @@ class Tensor(TensorMethods):
         if kind.is_static and kind.count.const > MAX_EXTENT:
             raise FeError(ValueError(f"a tensor of shape {axes} is too large"))
         now = trace.active()
-        self._handle = Handle(kind, now and Cell(now, kind, now.here()))
+        self._handle = Handle(kind, Cell(now, kind, now.here()) if now else None)
         self._declared = (axes, dtype, format)
         self._id, self.name = next(_ids), name
         self.data_ptr, self.device, self.ori_shape = data_ptr, device, ori_shape
@@ -136,9 +137,9 @@ class Tensor(TensorMethods):
         """Writes `other` to a parameter's memory, or makes any other tensor denote it."""
         language.views.move(other, self)
 
-    def assemble(self, input: Tensor, offsets: Sequence[SymInt]) -> None:
-        """Writes the valid region of `input` into this tensor at `offsets`."""
-        language.views.assemble(input, offsets, self)
+    def assemble(self, src: Tensor, offsets: Sequence[SymInt]) -> None:
+        """Writes the valid region of `src` into this tensor at `offsets`."""
+        language.views.assemble(src, offsets, self)
 
     def view(
         self,
@@ -224,8 +225,8 @@ class Tensor(TensorMethods):
 
     def _target(self) -> Handle:
         """The handle that a write through this tensor changes."""
-        while isinstance(cell := self._handle.cell, StandIn) and cell.origin:
-            self._handle, cell.written = cell.origin, True
+        if isinstance(cell := self._handle.cell, StandIn) and cell.origin:
+            self._handle, cell.written = cell.origin._target(), True
         return self._handle
 
     def _storage(self) -> Ref:
@@ -236,8 +237,8 @@ class Tensor(TensorMethods):
         """The memory, if this is a parameter, an in-place reshape of one, or a view of it all."""
         cell = self._handle.cell
         while isinstance(cell, StandIn) and cell.origin:
-            cell = cell.origin.cell
-        if isinstance(cell, Value) and cell.viewed and not cell.written:
+            cell = cell.origin._handle.cell
+        if isinstance(cell, Value) and cell.viewed:
             base, kind, offsets = cell.viewed
             whole = kind.shape == cell.kind.shape == cell.initial.valid and set(offsets) == {ZERO}
             if whole and isinstance(base, Alias) and base.in_parameter:
@@ -250,15 +251,12 @@ class Tensor(TensorMethods):
 
     def _base(self) -> tuple[Tile, Sequence[Expr]]:
         """All of the tensor that this is a view of, and where the view begins in it."""
-        handle, origin = self._underlying()
-        return handle.read(), [handle.cell.trace.visible(offset) for offset in origin]
+        base, kind, origin = self._underlying()
+        return Handle(kind, base).read(), [base.trace.visible(offset) for offset in origin]
 
-    def _underlying(self) -> tuple[Handle, Sequence[Expr]]:
+    def _underlying(self) -> View:
         cell = self._handle.cell
-        if isinstance(cell, Value) and cell.viewed and not cell.written:
-            base, kind, origin = cell.viewed
-            return Handle(kind, base), origin
-        return self._handle, [ZERO] * self.dim
+        return cell.viewed or View(cell, self._handle.kind, [ZERO] * self.dim)
 
 
 def sequence(what: str, items: Any) -> list[Any]:

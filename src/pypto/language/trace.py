@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pypto.error import FeError
 from pypto.ir import scalar
@@ -44,6 +44,7 @@ class Origin(NamedTuple):
 
 class _Construct(NamedTuple):
     block: Block
+    outer: Block
     scope: options.Scope
     position: ir.Position | None
 
@@ -56,15 +57,15 @@ class Trace:
         self.start = self.here()
         self.guesses = Guesses()
         self.bound: dict[Sym, Expr] = {}  # the free symbols that name a dynamic axis
-        self.used: set[Sym] = set()
         self.opened: dict[Block, Point] = {}  # the point just before each block
         self.homes: dict[object, Point] = {}  # where each symbol, local and variable was made
         self.paths: set[Block] = set()  # blocks that each hold one tracing of a loop's body
         self.forks: set[Block] = set()  # those of finished loops that were traced more than once
         self.last_trips: dict[Block, Block] = {}  # blocks that run only as that body's loop ends
-        self.retyped: list[tuple[object, object, Block]] = []
+        self.retyped: list[Any] = []  # the journal that `handle.Retypings` reads
         self.late: dict[ir.Node, list[ir.Node]] = {}
         self.revisited: Point | None = None
+        self.refusal: FeError | None = None  # why the kernel can be recorded, but not run
         self._constructs: list[_Construct] = []
         self._escaped: dict[Sym, ir.Var] = {}
         self._alike: dict[Hashable, Expr] = {}
@@ -80,6 +81,11 @@ class Trace:
         if not nodes:
             nodes.append(Mark())
         return Point(self.builder.block, nodes[-1])
+
+    def mark(self) -> Point:
+        """A point that comes after all that may yet be added at the points so far."""
+        self.builder.block.nodes.append(Mark())
+        return self.here()
 
     @contextmanager
     def at(self, point: Point) -> Iterator[None]:
@@ -129,7 +135,8 @@ class Trace:
 
     def open(self, block: Block) -> Block:
         """Enters a loop's body or a side of a branch, which is a scope for options too."""
-        self._constructs.append(_Construct(block, options.scope().__enter__(), user_position()))
+        scope = options.scope().__enter__()
+        self._constructs.append(_Construct(block, self.block, scope, user_position()))
         self.opened.setdefault(block, self.here())
         self.builder.block = block
         return block
@@ -138,9 +145,9 @@ class Trace:
         """Leaves `block`, and gives its end."""
         if not self._constructs or self._constructs[-1].block is not block:
             raise self._left_early()
-        end = self.here()
-        self._constructs.pop().scope.__exit__()
-        self.builder.block = self.opened[block].block
+        end, construct = self.mark(), self._constructs.pop()
+        construct.scope.__exit__()
+        self.builder.block = construct.outer
         return end
 
     def _left_early(self) -> FeError:
@@ -155,7 +162,6 @@ class Trace:
         """`e` in terms of symbols that are in scope."""
         if not e.terms:
             return e
-        self.used |= e.syms
         block, homes = self.builder.block, self.builder.home
         hidden = [sym for sym in e.syms if sym not in homes or not homes[sym].encloses(block)]
         if not hidden:
@@ -188,7 +194,7 @@ class Trace:
             for sym in e.syms
             if isinstance(sym.origin, Origin)
         }
-        return scalar.substitute(e, alike)
+        return scalar.substitute(e, self.bound | alike)
 
     # The whole
 
@@ -259,7 +265,7 @@ def active() -> Trace | None:
 
 def current() -> Trace:
     """The active trace, or outside kernels one that lives as long as the tensors made in it."""
-    found = _thread.trace or (_thread.idle and _thread.idle())
+    found = _thread.trace or (_thread.idle() if _thread.idle else None)
     if found is None:
         found = Trace()
         _thread.idle = weakref.ref(found)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pypto.error import FeError
+from pypto.error import FeError, Span
 from pypto.ir import scalar
-from pypto.ir.builder import Block
+from pypto.ir.builder import Block, user_position
 from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, exprs
 from pypto.ir.tile import Combine, Tile
 from pypto.ir.types import Type
@@ -75,12 +75,10 @@ def view(
     box = _constants(sizes, "the shape of a view must be constant")
     if not box or min(box) < 0 or math.prod(box) > MAX_EXTENT:
         raise FeError(ValueError(f"a view cannot have the shape {box}"))
-    result = Tensor._of(handle.window(origin, box, valid), kind.dtype, kind.format)
-    base, start = input._underlying()
-    cell = result._handle.cell
-    assert isinstance(cell, Value)
-    cell.viewed = (base.cell, base.kind, [a + b for a, b in zip(start, origin)])
-    return result
+    tile, base = handle.window(origin, box, valid), input._underlying()
+    base = base._replace(origin=[a + b for a, b in zip(base.origin, origin)])
+    kind = Kind(kind.dtype, exprs(box), kind.format)
+    return Tensor._holding(Handle(kind, Value(trace.current(), kind, tile, base)))
 
 
 def _omitted(valid_shape: object) -> bool:
@@ -163,8 +161,11 @@ def _write_parameter(source: Handle, target: Slot, kind: Kind) -> None:
     same_count = now.visible(scalar.equal(source.kind.count, kind.count))
     if len(shape) != len(kind.shape):
         if same_count is ZERO or not shape:
-            raise FeError(ValueError(f"a {source.kind} does not fit the parameter, a {kind}"))
-        _write_flat(source, target, kind)
+            error = FeError(ValueError(f"a {source.kind} does not fit the parameter, a {kind}"))
+            position = user_position()
+            now.refusal = now.refusal or (error.at(Span(*position)) if position else error)
+        else:
+            _write_flat(source, target, kind)
     elif same_count is ZERO or shape[1:] == kind.shape[1:]:
         target.store([ZERO] * len(shape), source.read())
     elif same_count.value:

@@ -65,7 +65,7 @@ def seen_shape(tensor: torch.Tensor, dtype: DataType, format: TileOpFormat) -> l
 
 
 def from_torch(
-    tensor: torch.Tensor,
+    t: torch.Tensor,
     name: str = "",
     *,
     dynamic_axis: Sequence[int] | None = None,
@@ -76,18 +76,16 @@ def from_torch(
 
     The axes in `dynamic_axis` become dynamic, and `dtype` relabels the bytes.
     """
-    checked(tensor, "the argument of from_torch")
-    dtype, format = dtype or dtypes.from_torch_dtype(tensor.dtype), tensor_format or ND
-    shape = seen_shape(tensor, dtype, format)
+    checked(t, "the argument of from_torch")
+    dtype, format = dtype or dtypes.from_torch_dtype(t.dtype), tensor_format or ND
+    shape = seen_shape(t, dtype, format)
     for axis in map(operator.index, dynamic_axis or ()):
         if not -len(shape) <= axis < len(shape):
-            raise FeError(IndexError(f"a tensor of shape {list(tensor.shape)} has no axis {axis}"))
+            raise FeError(IndexError(f"a tensor of shape {list(t.shape)} has no axis {axis}"))
         shape[axis] = -1
     name = name or f"TENSOR_{next(_numbers)}"
-    wrapped = Tensor(
-        shape, dtype, name, format, tensor.data_ptr(), tensor.device, list(tensor.shape)
-    )
-    wrapped._torch = tensor
+    wrapped = Tensor(shape, dtype, name, format, t.data_ptr(), t.device, list(t.shape))
+    wrapped._torch = t
     return wrapped
 
 

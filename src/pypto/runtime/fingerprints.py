@@ -44,19 +44,18 @@ def _text(value: Any, kept: list[object], seen: dict[int, tuple[int, object]]) -
     elif isinstance(value, Tensor):
         parts = [value.id]
     else:
-        parts = _described(value, kept)
+        kept.append(value)  # its `str` may hold addresses too
+        parts = _described(value)
     inner = ",".join(_text(part, kept, seen) for part in parts)
     if isinstance(value, list | tuple | dict):
         del seen[id(value)]  # passing one list twice is the same as passing two equal ones
     return f"{_text(kind, kept, seen)}({inner})"
 
 
-def _described(value: Any, kept: list[object]) -> list[Any]:
+def _described(value: Any) -> list[Any]:
     kind: Any = type(value)
     slots = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ())]
     fields = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
     if kind.__repr__ is not object.__repr__ or kind.__str__ is not object.__str__:
         return [str(value), fields]
-    if not fields:
-        kept.append(value)
     return [fields or id(value)]

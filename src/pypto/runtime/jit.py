@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import CellType, FunctionType
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar
 
 import torch
 
@@ -41,7 +41,7 @@ class _Entry:
 
 
 class JitCallableWrapper:
-    """A kernel of the jit form. Calling it with torch tensors compiles it if need be, and runs it."""
+    """A kernel of the jit form. A call with torch tensors compiles it if need be, and runs it."""
 
     _kernel_module_cache: ClassVar[dict[str, _Entry]] = {}
 
@@ -59,8 +59,10 @@ class JitCallableWrapper:
         self._groups = {name: group for name, group in groups.items() if group is not None}
         self._launchers: tuple[Launcher, ...] = ()
         self._backend = ""
-        if isinstance(body := inspect.unwrap(function), FunctionType):
-            source.find(body)  # now, before anyone can edit the file
+        # One-time costs are paid here, and before anyone can edit the file.
+        body = inspect.unwrap(function)
+        if isinstance(body, FunctionType) and (found := source.find(body)):
+            _ = found.rewritten
         executable.warm_up()
 
     @boundary(FeError)
@@ -157,9 +159,9 @@ class JitCallableWrapper:
             if name not in parameters:
                 builder.require_value(f"a{k}", value)
         for name, declared in self._signature.python.parameters.items():
-            if name not in parameters and not is_plain(default := declared.default):
-                if default is not declared.empty:
-                    builder.require_value(builder.constant(default), default)
+            default = declared.default
+            if name not in parameters and default is not declared.empty and not is_plain(default):
+                builder.require_value(builder.constant(default), default)
         builder.require_captures([*entry.captures, *own])
         builder.require_equal(f"{builder.constant(options.settings)}()", options.settings())
         for group in self._groups.values():
@@ -176,12 +178,6 @@ def _ambient() -> list[Capture]:
     return [chip, *(Capture(options.defaults, key, options.defaults[key]) for key in keys)]
 
 
-@overload
-def jit(func: Callable[..., Any], **options: Any) -> JitCallableWrapper: ...
-@overload
-def jit(
-    func: None = None, **options: Any
-) -> Callable[[Callable[..., Any]], JitCallableWrapper]: ...
 def jit(
     func: Callable[..., Any] | None = None,
     *,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -11,11 +12,11 @@ import torch
 
 from pypto.error import PyptoRtError
 from pypto.frontend.traced import Traced
-from pypto.ir import tile as ir
 from pypto.language import dtypes, verification
 from pypto.language.enums import TileOpFormat
 from pypto.language.parameters import Parameter
 from pypto.language.views import NIBBLES
+from pypto.passes import aliasing
 from pypto.runtime import reports
 from pypto.runtime.arguments import ND, NZ, seen_shape, stored_shape
 from pypto.runtime.executable import Executable
@@ -32,16 +33,19 @@ class _Staging:
 
 class Kernel:
     def __init__(self, traced: Traced) -> None:
+        if traced.runs and traced.refusal:
+            raise traced.refusal
         self.traced = traced
         self.executable = Executable(traced.function) if traced.runs else None
-        nodes = ir.walk(traced.function.body)
-        written = {node.ref.buffer for node in nodes if isinstance(node, ir.Store | ir.Scatter)}
-        self._writes = [ref.buffer in written for ref in traced.function.params]
         self._timeline = reports.Timeline(traced.function.name)
+
+    @functools.cached_property
+    def _writes(self) -> tuple[bool, ...]:
+        return aliasing.written(self.traced.function)
 
     @property
     def is_direct(self) -> bool:
-        """Whether a launch on tensors of the declared shapes needs only their addresses and sizes."""
+        """Whether tensors of the declared shapes can be passed on as addresses and sizes."""
         traced = self.traced
         return not (traced.simulates or traced.tolerances is not None) and all(
             p.dtype not in NIBBLES and (p.format is ND or None not in p.shape[-2:])
@@ -72,7 +76,7 @@ class Kernel:
             )
             if size > tensor.nbytes or math.prod(stored) > tensor.numel():
                 key = (tensor.data_ptr(), tensor.nbytes, size, *stored)  # aliases stay aliases
-                staging = stagings.setdefault(key, _stage(tensor, stored, size))
+                staging = stagings[key] = stagings.get(key) or _stage(tensor, stored, size)
                 if self._writes[k]:
                     outputs[id(staging)] = staging
                 tensor = staging.memory

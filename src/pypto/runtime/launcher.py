@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from types import CellType
+from types import CellType, CodeType
 from typing import Any
 
 import torch
@@ -105,6 +106,11 @@ def launch(args, kwargs):
     {self.constant(run)}([{", ".join(values)}])
     return True
 """
-        exec(compile(text, f"{__file__}:generated", "exec"), self._constants)
+        exec(_compiled(text), self._constants)
         launcher: Launcher = self._constants["launch"]
         return launcher
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(text: str) -> CodeType:
+    return compile(text, f"{__file__}:generated", "exec")

@@ -1,0 +1,317 @@
+"""Calling a jit kernel: arguments, caching and errors."""
+
+import dataclasses
+import sys
+import threading
+import traceback
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import pypto
+from pypto import DT_FP32, DYNAMIC, STATIC, Tensor
+from pypto.error import FeError
+from pypto.frontend.parser.entry import JitCallableWrapper
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+SCALE = 2.0
+SETTINGS = {"scale": 2.0}
+SIZES = [2]
+holder = types.ModuleType("holder")
+holder.scale = 2.0
+
+
+def probe(annotation):
+    """A kernel that does nothing, and the shapes that it has been traced for."""
+    seen = []
+
+    @pypto.jit
+    def kernel(x: annotation, value=None):
+        seen.append([size if isinstance(size, int) else None for size in x.shape])
+
+    return kernel, seen
+
+
+@pytest.mark.parametrize(
+    ("annotation", "shape"),
+    [
+        (Tensor([4, 8], DT_FP32), [4, 8]),
+        (Tensor((DYNAMIC, 8), DT_FP32), [None, 8]),
+        (Tensor([pypto.DYN, STATIC]), [None, 8]),
+        (Tensor([4, -1]), [4, None]),
+        (Tensor([pypto.frontend.dynamic("n"), ...]), [None, 8]),
+        (Tensor([DYNAMIC]), [None, 8]),
+        (Tensor(), [4, 8]),
+        (Tensor([], DT_FP32), [4, 8]),
+        (Tensor([...], DT_FP32), [4, 8]),
+        (Tensor(dtype=DT_FP32), [4, 8]),
+        (Tensor[...], [4, 8]),
+        (Tensor[(4, 8)], [4, 8]),
+        (Tensor["x", DT_FP32, [DYNAMIC, 8], {"format": pypto.TileOpFormat.TILEOP_ND}], [None, 8]),
+        (Tensor, [4, 8]),
+    ],
+)
+def test_what_an_annotation_lets_the_kernel_see(annotation, shape):
+    kernel, seen = probe(annotation)
+    assert kernel(torch.zeros(4, 8)) is None
+    assert seen == [shape]
+
+
+def test_annotations_may_be_strings_that_name_a_factorys_variables():
+    def factory(width):
+        @pypto.jit
+        def kernel(x: "Tensor([width], DT_FP32)", unused: "Unknown" = 0):  # noqa: F821
+            x[:] = x + 1.0
+
+        return kernel
+
+    factory(3)(x := torch.zeros(3))
+    assert x.tolist() == [1, 1, 1]
+    with pytest.raises(FeError, match="does not match the shape"):
+        factory(4)(x)
+
+
+def test_a_named_axis_is_the_first_of_its_name():
+    n = pypto.frontend.dynamic("n")
+
+    @pypto.jit
+    def kernel(a: Tensor([n]), b: Tensor([n], pypto.DT_INT32)):
+        b[0], b[1] = n, b.shape[0]
+
+    kernel(torch.zeros(5), b := torch.zeros(2, dtype=torch.int32))
+    assert b.tolist() == [5, 2]
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "text"),
+    [
+        ((), {}, "missing"),
+        ((torch.zeros(4, 8), 1, 2), {}, "too many"),
+        ((torch.zeros(4, 8),), {"other": 1}, "other"),
+        ((np.zeros((4, 8), np.float32),), {}, "torch tensor"),
+        ((torch.zeros(4, 8), torch.zeros(1)), {}, "not annotated"),
+        ((torch.zeros(32),), {}, "shape"),
+        ((torch.zeros(4, 8, 1),), {}, "shape"),
+        ((torch.zeros(4, 9),), {}, "does not match the shape"),
+        ((torch.zeros(4, 8).half(),), {}, "does not match the dtype"),
+        ((torch.zeros(8, 4).T,), {}, "not all tensors are contiguous"),
+        ((torch.zeros(4, 8).to_sparse(),), {}, "not all tensors are contiguous"),
+        ((torch.zeros(4, 8, device="meta"),), {}, "meta"),
+    ],
+)
+def test_bad_arguments_are_refused_even_after_a_good_call(args, kwargs, text):
+    kernel, _ = probe(Tensor([DYNAMIC, 8], DT_FP32))
+    kernel(torch.zeros(4, 8))
+    with pytest.raises(FeError, match=text):
+        kernel(*args, **kwargs)
+
+
+def test_tensor_parameters_come_first():
+    @pypto.jit
+    def kernel(scale, x: Tensor()):
+        pass
+
+    with pytest.raises(FeError, match="must come before"):
+        kernel(1.0, torch.zeros(1))
+
+
+def test_arguments_may_be_keywords_wrapped_or_the_same_tensor():
+    @pypto.jit
+    def kernel(x: Tensor([DYNAMIC]), out: Tensor([DYNAMIC]), *, scale=2.0):
+        out[0:] = x[0:4] * scale
+
+    x = torch.ones(3)
+    for _ in range(2):
+        kernel(x, x)
+        kernel(x, scale=3.0, out=x)
+        kernel(pypto.from_torch(x), x)
+    assert x.tolist() == [144] * 3
+
+
+def test_only_static_sizes_and_dtypes_recompile():
+    kernel, seen = probe(Tensor([DYNAMIC, STATIC]))
+    for _ in range(2):
+        for shape in [(1, 8), (0, 8), (5, 8), (5, 9)]:
+            kernel(torch.zeros(shape))
+        kernel(torch.zeros(5, 9).half())
+    assert seen == [[None, 8], [None, 9], [None, 9]]
+
+
+@dataclasses.dataclass
+class Config:
+    scale: float
+
+
+class Opaque:
+    def __init__(self, scale):
+        self.scale, self.itself = scale, self
+
+
+def test_compile_time_values_are_compared_by_type_and_contents():
+    def values():
+        containers = [[1], (1,), [1.0], {"a": [1]}, {"a": [2]}, np.arange(2000), -np.arange(2000)]
+        return [1, 1.0, True, "1", None, 0.0, -0.0, *containers, Config(1), Opaque(1), Opaque(2)]
+
+    kernel, seen = probe(Tensor())
+    for value in values() + values():
+        kernel(torch.zeros(1), value)
+    assert len(seen) == len(values())
+
+
+@pytest.mark.parametrize("kind", [Config, Opaque])
+def test_changing_a_field_of_an_argument_recompiles(kind):
+    @pypto.jit
+    def kernel(x: Tensor(), config):
+        x[:] = x * config.scale
+
+    x, config = torch.ones(1), kind(2.0)
+    kernel(x, config)
+    config.scale = 5.0
+    kernel(x, config)
+    assert x.item() == 10
+
+
+def scaled(x):
+    return x * SCALE
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setitem(globals(), "SCALE", 6.0),
+        lambda patch: patch.setitem(globals(), "scaled", lambda x: x * 6.0),
+        lambda patch: patch.setitem(SETTINGS, "scale", 6.0),
+        lambda patch: patch.setattr(holder, "scale", 6.0),
+        lambda patch: SIZES.extend([0, 0]),
+        lambda patch: patch.setattr(pypto.platform, "npuarch", "DAV_3510"),
+    ],
+)
+def test_a_call_never_runs_a_stale_kernel(change, monkeypatch):
+    monkeypatch.setitem(globals(), "SIZES", [2])
+
+    @pypto.jit
+    def kernel(out: Tensor()):
+        chip = 3 if pypto.platform.npuarch == "DAV_3510" else 1
+        out[:] = scaled(pypto.ones(1)) * SETTINGS["scale"] * holder.scale * len(SIZES) * chip
+
+    kernel(out := torch.zeros(1))
+    assert out.item() == 8
+    change(monkeypatch)
+    kernel(out)
+    assert out.item() == 24
+
+
+def test_rebinding_a_closure_variable_recompiles_and_counting_traces_does_not():
+    scale, traces = 2.0, 0
+
+    @pypto.jit
+    def kernel(x: Tensor()):
+        nonlocal traces
+        traces += 1
+        x[:] = x * scale
+
+    x = torch.ones(1)
+    for scale in (2.0, float("2"), 3.0):  # noqa: B007
+        kernel(x)
+    assert (x.item(), traces) == (12, 2)
+
+
+def test_a_factorys_kernels_are_shared_only_if_their_values_are(capsys):
+    def factory(scale):
+        @pypto.jit
+        def kernel(x: Tensor()):
+            print("traced")
+            x[:] = x * scale
+
+        return kernel
+
+    x = torch.ones(1)
+    for scale in (2.0, 3.0, 2.0):
+        factory(scale)(x)
+    assert x.item() == 12 and capsys.readouterr().out.count("traced") == 2
+
+
+def test_clearing_the_cache_forgets_kernels():
+    kernel, seen = probe(Tensor())
+    kernel(torch.zeros(1))
+    JitCallableWrapper._kernel_module_cache.clear()
+    kernel(torch.zeros(1))
+    assert isinstance(kernel, JitCallableWrapper) and len(seen) == 2
+
+
+def test_the_decorators_options_are_read_at_each_call_and_overlay_the_callers():
+    seen, host = [], {}
+
+    @pypto.jit(host_options=host, runtime_options={"run_mode": pypto.RunMode.NPU})
+    def kernel(x: Tensor()):
+        seen.append(pypto.get_vec_tile_shapes())
+        x[:] = x + 1.0
+
+    x = torch.zeros(1)
+    with pypto.options(vec_tile_shapes=[4]):
+        kernel(x)
+        pypto.set_vec_tile_shapes(8)
+        kernel(x)
+        host["compile_stage"] = pypto.CompStage.TENSOR_GRAPH
+        kernel(x)
+    assert x.item() == 2 and seen == [[4], [8], [8]]
+
+
+def test_an_unknown_run_mode_is_refused_at_decoration():
+    with pytest.raises(FeError, match="run_mode"):
+        pypto.jit(runtime_options={"run_mode": 7})
+
+
+def test_an_error_shows_the_users_line_and_leaves_everything_usable():
+    @pypto.jit
+    def kernel(x: Tensor(), divisor):
+        x[:] = x + 1.0
+        for i in pypto.loop(2):
+            if i > 0:
+                x[:] = x * (1 / divisor)
+
+    x = torch.zeros(1)
+    with pytest.raises(FeError, match=r"division by zero\n.*\n.*\(1 / divisor\)") as caught:
+        kernel(x, 0)
+    assert {frame.filename for frame in traceback.extract_tb(caught.tb)} == {__file__}
+    assert x.item() == 0
+    kernel(x, 2)
+    assert x.item() == 0.5
+
+
+def test_one_kernel_is_inlined_into_another():
+    @pypto.jit
+    def inner(x: Tensor([2])):
+        x[:] = x + 1.0
+
+    @pypto.jit
+    def outer(x: Tensor()):
+        for _ in pypto.loop(3):
+            inner(x)
+
+    outer(x := torch.zeros(2))
+    assert x.tolist() == [3, 3]
+
+
+def test_threads_compile_and_launch_at_once():
+    @pypto.jit
+    def kernel(x: Tensor()):
+        for _ in pypto.loop(2):
+            x[:] = x + 1.0
+
+    tensors = [torch.zeros(size) for size in (1, 2, 2, 3)]
+    threads = [threading.Thread(target=lambda x=x: [kernel(x) for _ in range(20)]) for x in tensors]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert_close(torch.cat(tensors), torch.full((8,), 40.0))
