@@ -36,6 +36,7 @@ TYPE_ERRORS = [
     ),
     *(lambda op=op: op(1, 2) for op in (p.remainder, p.maximum, p.minimum, p.bitwise_left_shift)),
     *(lambda op=op: op(INT, 1.0) for op in (p.bitwise_and, p.bitwise_or, p.bitwise_xor)),
+    lambda: p.bitwise_and(X, 1.0),
     lambda: p.add(1, X),
     lambda: p.exp([1.0]),
     lambda: p.pow(X, "2"),
@@ -45,11 +46,10 @@ TYPE_ERRORS = [
     lambda: p.one_hot([1], 3),
     lambda: p.one_hot(INT, 3.0),
     lambda: p.scatter(X, 0, X, 1),
-    lambda: p.scatter(X, 0, INT, "1"),
+    lambda: p.scatter(X, 0, INDEX, "1"),
     lambda: p.matmul(X, Y, "FP32"),
     lambda: p.matmul(X, Y, p.DT_FP32, a_trans=0),
     lambda: p.matmul(X, Y, p.DT_FP32, extend_params=[]),
-    lambda: extended(bias=ROW),
 ]
 VALUE_ERRORS = [
     *(lambda slope=slope: p.lrelu(X, slope) for slope in (-1, math.nan, math.inf)),
@@ -87,7 +87,8 @@ REFUSED = [
     lambda: X + HALF,
     lambda: X + Y,
     lambda: X < HALF,
-    lambda: p.exp(bare([4], "FP8E4M3")),
+    lambda: p.exp(bare([4], "DOUBLE")),
+    lambda: p.bitwise_and(X, X),
     lambda: p.pow(BYTE, 0.5),
     lambda: p.pow(BYTE, INT),
     lambda: p.gcd(BYTE, 256),
@@ -157,7 +158,7 @@ REFUSED = [
     lambda: p.quantize(X, ROW, p.DT_INT8, 1),
     lambda: p.quantize(IMAGE, bare([4, 9]), p.DT_INT8, 0),
     lambda: p.dequantize(BYTE, ROW, p.DT_FP32, 0),
-    lambda: p.quant_mx(X, p.DT_FP4_E2M1X2),
+    lambda: p.quant_mx(X, p.DT_INT8),
     lambda: p.quant_mx(X, axis=-2),
     lambda: experimental.gather_in_l1(X, *[bare([1, 4], "INT32")] * 2, 2, 9, False, False),
     lambda: experimental.transposed_batchmatmul(IMAGE, KERNEL, p.DT_FP32),
@@ -209,6 +210,7 @@ def test_errors_hold_the_text_that_programs_match(call, text):
         lambda: p.clip(DYNAMIC),
         lambda: p.transpose(DYNAMIC, 0, 0),
         lambda: DYNAMIC @ Y,
+        lambda: DYNAMIC.fill_(0),
         lambda: p.index_add(DYNAMIC, 0, INDEX, X),
     ],
 )
@@ -236,6 +238,8 @@ def test_the_matmul_operator_needs_a_dtype_that_implies_its_result():
         (lambda: p.matmul(bare([4, 8], "FP8E5M2"), bare([8, 6], "FP8E4M3"), p.DT_BF16), "BF16"),
         (lambda: p.matmul(bare([4, 8], "FP4_E2M1"), bare([8, 6], "FP4_E2M1"), p.DT_INT32), "INT32"),
         (lambda: extended(bias_tensor=p.tensor(), scale_tensor=None, relu_type=1), "FP32"),
+        (lambda: extended(unknown=1), "FP32"),
+        (lambda: conv(extend_params={"unknown": 1}), "FP32"),
     ],
 )
 def test_mixtures_that_are_allowed_have_their_dtype(call, dtype):

@@ -12,7 +12,7 @@ from pypto.language.dtypes import DataType, storage
 from pypto.language.enums import PrecisionType
 from pypto.language.ops import operands as check
 from pypto.language.ops.elementwise import apply, arithmetic, floating, unrounded
-from pypto.language.ops.operands import FLOATS, INTEGERS, NUMBERS, Operand
+from pypto.language.ops.operands import FLOATS, INTEGERS, Operand
 from pypto.language.ops.registry import operation
 from pypto.language.ops.rounding import with_sign
 from pypto.language.ops.value import Value
@@ -76,7 +76,14 @@ def fmod(
     divisor = None if check.is_tensor(other) else check.number("fmod", other)
     if isinstance(divisor, float) and not math.isfinite(divisor):
         raise check.value_error(f"fmod needs a finite divisor, but got {divisor}")
-    return arithmetic("fmod", "fmod", input, other, dtypes=FLOATS)
+
+    def formula(a: Value, b: Value) -> Value:
+        if a.type.is_float:
+            return a.map("fmod", b)
+        rest = a % b
+        return (rest.ne(0) & (a < 0).ne(b < 0)).select(rest - b, rest)
+
+    return arithmetic("fmod", formula, input, other, dtypes=FLOATS | INTEGERS)
 
 
 @operation
@@ -171,7 +178,7 @@ def minimum(input: Operand, other: Operand) -> Tensor:
 @operation
 def clip(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Limits each element to `[min, max]`. A bound may be None; where they cross, `max` wins."""
-    shape, clipped = check.read("clip", input, NUMBERS).shape, input
+    shape, clipped = check.read("clip", input).shape, input
     for formula, bound in (("max", min), ("min", max)):
         if check.is_tensor(bound) and not check.stretches(bound._tile().shape, shape):
             raise RuntimeError(f"clip: a bound of shape {bound.shape} does not fit {list(shape)}")

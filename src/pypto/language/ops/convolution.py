@@ -18,8 +18,6 @@ from pypto.language.ops.value import Value, iota
 if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
 
-_KEYS = ("bias_tensor", "relu_type", "scale", "scale_tensor")
-
 
 class _Slide(NamedTuple):
     """How the kernel moves along one spatial axis."""
@@ -54,7 +52,7 @@ def conv(
     `paddings` has a pair of widths for each spatial axis, outermost first. `extend_params` may hold
     a `bias_tensor` of shape `[Cout]` and a `relu_type`. The FP32 result is rounded once.
     """
-    extras = epilogue.given("conv", extend_params, _KEYS)
+    extras = epilogue.given("conv", extend_params)
     bias = extras.get("bias_tensor")
     _check_types(input_conv, weight, bias, out_dtype)
     if input_conv.dim != weight.dim or not 3 <= weight.dim <= 5:

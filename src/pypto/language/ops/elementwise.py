@@ -9,7 +9,8 @@ from pypto.ir.expr import ONE, Expr
 from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.ops import operands as check
-from pypto.language.ops.operands import FLOATS, INTEGERS, NUMBERS, DataTypes, Operand
+from pypto.language.ops.conversion import decoded, encoded
+from pypto.language.ops.operands import ANY, MINIFLOATS, NUMBERS, DataTypes, Operand
 from pypto.language.ops.value import Value, primitive, splat
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def arithmetic(
     op: str,
     formula: Formula,
     *operands: Operand,
-    dtypes: DataTypes = NUMBERS,
+    dtypes: DataTypes = ANY,
     either: bool = False,
     truncate: bool = False,
 ) -> Tensor:
@@ -33,25 +34,38 @@ def arithmetic(
     The first operand is a tensor unless `either` may be. A float meets integers only to `truncate`.
     """
     dtype = common_dtype(op, operands, dtypes, either=either, truncate=truncate)
-    return check.result(apply(op, formula, [unrounded(op, x) for x in operands]), dtype)
+    return _result(apply(op, formula, [_computable(op, x) for x in operands]), dtype)
 
 
 def floating(op: str, formula: Formula, *operands: Operand) -> Tensor:
     """An operation computed in FP32, which is also what integers give."""
-    dtype = common_dtype(op, operands, FLOATS | INTEGERS)
-    arguments = [unrounded(op, x) for x in operands]
+    dtype = common_dtype(op, operands, ANY - {DataType.DT_DOUBLE})
+    arguments = [_computable(op, x) for x in operands]
     arguments = [x.to(Type.F32) if isinstance(x, Value) else x for x in arguments]
-    return check.result(apply(op, formula, arguments), float_of(dtype))
+    return _result(apply(op, formula, arguments), dtype if is_float(dtype) else DataType.DT_FP32)
 
 
-def predicate(op: str, formula: Formula, *operands: Tensor, dtypes: DataTypes) -> Tensor:
+def predicate(op: str, formula: Formula, *operands: Tensor) -> Tensor:
     """A test of rounded values."""
-    values = [check.read(op, x, dtypes).widened() for x in operands]
-    return check.result(apply(op, formula, values), DataType.DT_BOOL)
+    return check.result(apply(op, formula, [rounded(op, x) for x in operands]), DataType.DT_BOOL)
 
 
-def float_of(dtype: DataType) -> DataType:
-    return dtype if storage(dtype).is_float else DataType.DT_FP32
+def is_float(dtype: DataType) -> bool:
+    return dtype in MINIFLOATS or storage(dtype).is_float
+
+
+def rounded(op: str, x: Tensor) -> Value:
+    """The numbers that a tensor stands for once it is stored. BOOL counts as 0 and 1."""
+    value = decoded(check.read(op, x), x.dtype)
+    return value.to(Type.I8) if value.type is Type.BOOL else value
+
+
+def _computable(op: str, x: Operand) -> Argument:
+    return rounded(op, x) if check.is_tensor(x) and x.dtype not in NUMBERS else unrounded(op, x)
+
+
+def _result(x: Value, dtype: DataType) -> Tensor:
+    return check.result(x if dtype in NUMBERS else encoded(x, dtype), dtype)
 
 
 def common_dtype(
@@ -65,7 +79,7 @@ def common_dtype(
     tensors = [x for x in operands if check.is_tensor(x)]
     first = check.tensor(op, tensors[0] if either and tensors else operands[0])
     dtype = check.same_dtype(op, first, *tensors)
-    if not (truncate or storage(dtype).is_float):
+    if not (truncate or is_float(dtype)):
         for x in operands:
             if not check.is_tensor(x) and isinstance(value := check.number(op, x), float):
                 raise check.type_error(f"{op} cannot combine {dtype.name} with the float {value}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -31,14 +31,12 @@ _BIASES: dict[DataType, DataTypes] = {
 }
 
 
-def given(op: str, extend_params: object, keys: Collection[str]) -> Extras:
-    """The entries of `extend_params` that hold something."""
+def given(op: str, extend_params: object) -> Extras:
+    """The entries of `extend_params` that hold something. Unknown keys are never looked at."""
     if extend_params is None:
         return {}
     if not isinstance(extend_params, dict):
         raise check.type_error(f"{op}: extend_params is a dict, not {type(extend_params).__name__}")
-    if unknown := [key for key in extend_params if key not in keys]:
-        raise check.type_error(f"{op}: extend_params has no {unknown[0]!r}; it takes {list(keys)}")
     return {
         key: value
         for key, value in extend_params.items()

@@ -6,22 +6,23 @@ import math
 import operator
 from typing import TYPE_CHECKING
 
-from pypto.ir.expr import Expr
 from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.element import Element
 from pypto.language.ops import operands as check
-from pypto.language.ops.conversion import constant
+from pypto.language.ops.conversion import constant, decoded
 from pypto.language.ops.elementwise import (
     Argument,
     Formula,
     apply,
     arithmetic,
     common_dtype,
+    is_float,
     predicate,
+    rounded,
     unrounded,
 )
-from pypto.language.ops.operands import BITS, INTEGERS, NUMBERS, PLAIN, Operand
+from pypto.language.ops.operands import ANY, BITS, Operand
 from pypto.language.ops.registry import operation
 from pypto.language.ops.rounding import sign_bit
 from pypto.language.ops.value import Value
@@ -31,18 +32,15 @@ if TYPE_CHECKING:
 
 
 def _compare(op: str, formula: Formula, input: Tensor, other: Operand) -> Tensor:
-    dtypes = PLAIN if op in ("eq", "ne") else NUMBERS
-    type = storage(common_dtype(op, [input, other], dtypes, truncate=True))
+    dtype = common_dtype(op, [input, other], ANY, truncate=True)
     if check.is_tensor(other):
-        return predicate(op, formula, input, other, dtypes=dtypes)
-    x, value = check.read(op, input).widened(), check.number(op, other)
-    if isinstance(value, Expr):
-        right: Argument = constant(value, input.dtype, x.rank).widened()
-    elif type.is_float or isinstance(value, int) or type.fit(value) == value:
-        right = type.fit(value)
-    else:
-        # Truncating it would make `2 >= 2.5` true.
-        x, right = x.to(Type.F64), value
+        return predicate(op, formula, input, other)
+    x, value = rounded(op, input), check.number(op, other)
+    right: Argument = value
+    if is_float(dtype):
+        right = decoded(constant(value, dtype, x.rank), dtype)
+    elif isinstance(value, float) and x.type.fit(value) != value:
+        x = x.to(Type.F64)  # truncating the scalar would make `2 >= 2.5` true
     return check.result(apply(op, formula, [x, right]), DataType.DT_BOOL)
 
 
@@ -91,7 +89,7 @@ def greater(input: Tensor, other: Operand) -> Tensor:
 @operation
 def isnan(self: Tensor) -> Tensor:
     """Where an element is NaN, as BOOL."""
-    return predicate("isnan", lambda x: x.ne(x), self, dtypes=PLAIN)
+    return predicate("isnan", lambda x: x.ne(x), self)
 
 
 @operation
@@ -101,7 +99,7 @@ def isfinite(self: Tensor) -> Tensor:
     def formula(x: Value) -> Value:
         return abs(x) < math.inf if x.type.is_float else x.eq(x)
 
-    return predicate("isfinite", formula, self, dtypes=PLAIN)
+    return predicate("isfinite", formula, self)
 
 
 @operation
@@ -111,19 +109,19 @@ def signbit(a: Tensor) -> Tensor:
     def formula(x: Value) -> Value:
         return sign_bit(x).ne(0) & x.eq(x) if x.type.is_float else x < 0
 
-    return predicate("signbit", formula, a, dtypes=NUMBERS)
+    return predicate("signbit", formula, a)
 
 
 @operation
 def logical_not(input: Tensor) -> Tensor:
     """Where an element is zero, as BOOL."""
-    return predicate("logical_not", lambda x: x.eq(0), input, dtypes=PLAIN)
+    return predicate("logical_not", lambda x: x.eq(0), input)
 
 
 @operation
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
     """Where neither element is zero, as BOOL. The dtypes may differ."""
-    return predicate("logical_and", lambda a, b: a.ne(0) & b.ne(0), input, other, dtypes=PLAIN)
+    return predicate("logical_and", lambda a, b: a.ne(0) & b.ne(0), input, other)
 
 
 @operation
@@ -160,37 +158,46 @@ def _branch_dtype(*branches: Operand) -> DataType:
     return check.supported("where", dtype)
 
 
+def _bitwise(op: str, formula: Formula, *operands: Operand, either: bool = False) -> Tensor:
+    for x in operands:
+        if not check.is_tensor(x) and isinstance(value := check.number(op, x), float):
+            raise check.type_error(f"{op} needs an int as its scalar, but got {value}")
+    return arithmetic(op, formula, *operands, dtypes=BITS, either=either)
+
+
 @operation
 def bitwise_not(self: Tensor) -> Tensor:
     """Flips each bit. On BOOL it is `logical_not`."""
-    return arithmetic("bitwise_not", operator.invert, self, dtypes=BITS)
+    if check.tensor("bitwise_not", self).dtype == DataType.DT_BOOL:
+        return logical_not(self)
+    return _bitwise("bitwise_not", operator.invert, self)
 
 
 @operation
 def bitwise_and(self: Tensor, other: Operand) -> Tensor:
     """The bits that are set in both operands."""
-    return arithmetic("bitwise_and", "and", self, other, dtypes=BITS)
+    return _bitwise("bitwise_and", "and", self, other)
 
 
 @operation
 def bitwise_or(input1: Tensor, input2: Operand) -> Tensor:
     """The bits that are set in either operand."""
-    return arithmetic("bitwise_or", "or", input1, input2, dtypes=BITS)
+    return _bitwise("bitwise_or", "or", input1, input2)
 
 
 @operation
 def bitwise_xor(first: Tensor, second: Operand) -> Tensor:
     """The bits that are set in just one operand."""
-    return arithmetic("bitwise_xor", "xor", first, second, dtypes=BITS)
+    return _bitwise("bitwise_xor", "xor", first, second)
 
 
 @operation
 def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
     """`input << other`. Either operand may be a scalar."""
-    return arithmetic("bitwise_left_shift", "shl", input, other, dtypes=INTEGERS, either=True)
+    return _bitwise("bitwise_left_shift", "shl", input, other, either=True)
 
 
 @operation
 def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
     """`input >> other`, arithmetic for signed dtypes. Either operand may be a scalar."""
-    return arithmetic("bitwise_right_shift", "shr", input, other, dtypes=INTEGERS, either=True)
+    return _bitwise("bitwise_right_shift", "shr", input, other, either=True)

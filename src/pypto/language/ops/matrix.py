@@ -19,7 +19,6 @@ from pypto.language.ops.value import Value
 if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
 
-_KEYS = ("bias_tensor", "relu_type", "scale", "scale_tensor", "trans_mode")
 _SCALES = (DataType.DT_FP8E8M0,)
 _NEVER_NZ = (DataType.DT_FP32, DataType.DT_FP8E5M2)
 
@@ -91,7 +90,7 @@ def _check_call(
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise check.type_error(f"{op}: {name} must be a bool, but got {flag!r}")
-    extras = epilogue.given(op, extend_params, _KEYS)
+    extras = epilogue.given(op, extend_params)
     if flags["c_matrix_nz"]:
         raise check.value_error(f"{op} cannot give its result in NZ format")
     for x in tensors:

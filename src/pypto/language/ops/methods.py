@@ -139,7 +139,7 @@ class TensorMethods:
 
     def fill_(self: Any, other: Scalar) -> Tensor:
         """Sets every element to `other`, and returns this tensor."""
-        return check.moved(ops.full(self.shape, other, self.dtype), self)
+        return check.moved(ops.full(check.read("fill_", self).shape, other, self.dtype), self)
 
     __add__ = __radd__ = ops.add
     __mul__ = __rmul__ = ops.mul

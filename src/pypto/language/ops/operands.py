@@ -42,6 +42,7 @@ PLAIN = NUMBERS | BITS
 FP8 = _named("FP8 FP8E4M3 FP8E5M2")
 FP4 = _named("FP4_E2M1 FP4_E2M1X2 FP4_E1M2 FP4_E1M2X2")
 FACTORS = FLOATS | FP8 | FP4 | _named("HF8 INT8")
+MINIFLOATS = FP8 | FP4 | _named("HF8 FP8E8M0")
 ANY = frozenset(DataType) - _named("HF4 BOTTOM")
 
 

@@ -11,7 +11,7 @@ from pypto.language.enums import CastMode, DequantScaleRoundingMode
 from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import encoded, limits
 from pypto.language.ops.minifloats import BIAS, INFINITY, MANTISSA, magnitude_bits
-from pypto.language.ops.operands import FLOATS
+from pypto.language.ops.operands import FLOATS, FP8
 from pypto.language.ops.registry import operation
 from pypto.language.ops.value import Value, replaced
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
 
 _FP32 = (DataType.DT_FP32,)
+_BLOCK_FORMATS = FP8 | {DataType.DT_FP4_E2M1, DataType.DT_FP4_E2M1X2}
 _RUN = 32
 
 
@@ -83,8 +84,7 @@ def quant_mx(
     """
     op = "quant_mx"
     stored = check.read(op, input, FLOATS)
-    targets = [DataType.DT_FP8E4M3, *[DataType.DT_FP4_E2M1X2] * stored.type.is_half]
-    check.supported(f"{op} from {input.dtype.name}", quant_dtype, targets)
+    check.supported(f"{op}'s quant_dtype", quant_dtype, _BLOCK_FORMATS)
     check.whole_bytes(op, stored.shape, quant_dtype)
     if not isinstance(mode, DequantScaleRoundingMode):
         raise check.type_error(f"{op} needs ROUND_UP or ROUND_DOWN as its mode, but got {mode!r}")

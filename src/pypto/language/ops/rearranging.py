@@ -95,7 +95,7 @@ def pad(x: Tensor, padding: Sequence[int], mode: str = "constant", value: Scalar
     The valid shape grows as much, and all that was not valid becomes `value`.
     """
     widths, rank = check.integers("pad", padding), check.tensor("pad", x).dim
-    if len(widths) not in (2, 4)[:rank] or any(widths[::2]) or min(widths) < 0:
+    if len(widths) not in range(2, 2 * rank + 1, 2) or any(widths[::2]) or min(widths) < 0:
         raise RuntimeError(
             f"pad needs (0, right) or (0, right, 0, bottom), but got {widths} for {x.shape}"
         )

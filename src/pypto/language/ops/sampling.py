@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-import numbers
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -45,14 +46,17 @@ def _words(
 ) -> list[Value]:
     def ints(name: str, items: object, lengths: range, allowed: range | list[int]) -> list[int]:
         if isinstance(items, list | tuple) and len(items) in lengths:
-            values = [int(x) for x in items if isinstance(x, numbers.Integral)]
-            if len(values) == len(items) and all(x in allowed for x in values):
-                return values
+            with contextlib.suppress(TypeError, ValueError):
+                values = [operator.index(x) for x in items]
+                if all(x in allowed for x in values):
+                    return values
         raise check.value_error(f"{op} cannot take {items!r} as its {name}")
 
     sizes = ints("shape", shape, range(1, 5), range(2**40))
     (seed,) = ints("key", key, range(1, 2), range(2**64))
-    _, stream = ints("counter", counter, range(2, 3), range(2**64))
+    if not isinstance(counter, list | tuple) or len(counter) != 2:
+        raise check.value_error(f"{op} needs a counter of two ints, but got {counter!r}")
+    (stream,) = ints("counter[1]", counter[1:], range(1, 2), range(2**64))
     ints("alg", alg, range(1, 2), [1, 3])
     if dtype not in list(_MANTISSAS):
         raise check.value_error(f"{op} gives FP32, FP16 or BF16, but not {dtype}")
