@@ -33,6 +33,21 @@ def test_arithmetic_on_8_bit_floats_rounds_each_result():
         assert_same(actual, wanted)
 
 
+def test_reductions_of_bool_are_those_of_torch():
+    def body(x):
+        return x.sum(1), x.amax(1), x.amin(1), x.argmax(1), x.cumsum(1)
+
+    x = torch.tensor([[0, 0, 0], [0, 1, 1], [1, 1, 1]])
+    for actual, wanted in zip(run(body, data(x, "BOOL", (4, 5))), body(x), strict=True):
+        assert_same(actual, wanted)
+
+
+def test_roots_and_quotients_of_doubles_keep_their_precision():
+    x = torch.rand(20, dtype=torch.float64)
+    result = run(lambda x: x.sqrt() / 3 + x.rsqrt() + x.reciprocal(), data(x, "DOUBLE"))
+    assert_same(result, x.sqrt() / 3 + x.rsqrt() + x.reciprocal(), rtol=1e-15)
+
+
 def test_fmod_of_integers_has_the_sign_of_the_dividend():
     a, b = torch.tensor([7, -7, 7, -7, -6, -128]), torch.tensor([3, 3, -3, -3, 3, 127])
     assert_same(run(pypto.fmod, data(a, "INT8"), data(b, "INT8")), a.fmod(b))

@@ -2,7 +2,9 @@
 
 import math
 
+import numpy as np
 import pytest
+import torch
 from ops.harness import bare
 
 import pypto as p
@@ -191,6 +193,7 @@ def test_other_refusals_are_runtime_errors(call):
         (lambda: p.where(MASK, HALF, 0.0), "data type inconsistent"),
         (lambda: p.where(BYTE, X, HALF), "data type inconsistent"),
         (lambda: p.where(BYTE, BYTE, -1), "negative"),
+        (lambda: p.exp(torch.ones(2)), r"needs a Tensor, but got torch\.Tensor"),
         (lambda: p.where(MASK, p.Element(p.DT_UINT8, -1), 1), "negative"),
         (lambda: p.full([2], -1, p.DT_UINT16), "negative"),
         (lambda: p.full([2], p.Element(p.DT_UINT8, -1), p.DT_UINT8), "negative"),
@@ -231,6 +234,7 @@ def test_the_matmul_operator_needs_a_dtype_that_implies_its_result():
         (lambda: p.where(MASK, 1, 0), "FP32"),
         (lambda: p.where(MASK, 0, HALF), "FP16"),
         (lambda: p.where(MASK, p.Element(p.DT_BF16, 1.0), 0), "BF16"),
+        (lambda: p.var(p.zeros(np.array([2, 3])), np.array([0, 1])), "FP32"),
         (lambda: p.pow(INT, 2), "INT32"),
         (lambda: p.pow(INT, 2.0), "FP32"),
         (lambda: p.pow(INT, HALF), "FP16"),

@@ -44,8 +44,7 @@ def div(
     input: Tensor, other: Operand, precision_type: PrecisionType = PrecisionType.HIGH_PRECISION
 ) -> Tensor:
     """The element-wise quotient, correctly rounded. Integers give FP32."""
-    rule = arithmetic if check.tensor("div", input).dtype == DataType.DT_DOUBLE else floating
-    return rule("div", "div", input, other)
+    return floating("div", "div", input, other, library=False)
 
 
 @operation
@@ -202,7 +201,7 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
 @operation
 def copysign(input: Tensor, other: Tensor) -> Tensor:
     """The magnitudes of `input` with the signs of `other`. Integers give FP32."""
-    return floating("copysign", lambda a, b: with_sign(abs(a), b), input, other)
+    return floating("copysign", lambda a, b: with_sign(abs(a), b), input, other, library=False)
 
 
 @operation

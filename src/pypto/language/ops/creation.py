@@ -40,7 +40,7 @@ def full(
 
 
 def _uniform(size: Sequence[int | Sequence[int]], value: int, dtype: DataType | None) -> Tensor:
-    shape = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
+    shape = size[0] if len(size) == 1 and check.is_sequence(size[0]) else size
     return full(check.integers("size", shape), value, dtype or DataType.DT_FP32)
 
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 Formula: TypeAlias = str | Callable[..., Value]
 Argument: TypeAlias = Value | float | Expr
 
+_SINGLE = ANY - {DataType.DT_DOUBLE}
+
 
 def arithmetic(
     op: str,
@@ -34,15 +36,16 @@ def arithmetic(
     The first operand is a tensor unless `either` may be. A float meets integers only to `truncate`.
     """
     dtype = common_dtype(op, operands, dtypes, either=either, truncate=truncate)
-    return _result(apply(op, formula, [_computable(op, x) for x in operands]), dtype)
+    return stored(apply(op, formula, [_computable(op, x) for x in operands]), dtype)
 
 
-def floating(op: str, formula: Formula, *operands: Operand) -> Tensor:
-    """An operation computed in FP32, which is also what integers give."""
-    dtype = common_dtype(op, operands, ANY - {DataType.DT_DOUBLE})
+def floating(op: str, formula: Formula, *operands: Operand, library: bool = True) -> Tensor:
+    """An operation whose result is a float: FP32 for integers. The `library` has no DOUBLE."""
+    dtype = common_dtype(op, operands, _SINGLE if library else ANY)
+    type = Type.F64 if dtype == DataType.DT_DOUBLE else Type.F32
     arguments = [_computable(op, x) for x in operands]
-    arguments = [x.to(Type.F32) if isinstance(x, Value) else x for x in arguments]
-    return _result(apply(op, formula, arguments), dtype if is_float(dtype) else DataType.DT_FP32)
+    arguments = [x.to(type) if isinstance(x, Value) else x for x in arguments]
+    return stored(apply(op, formula, arguments), dtype if is_float(dtype) else DataType.DT_FP32)
 
 
 def predicate(op: str, formula: Formula, *operands: Tensor) -> Tensor:
@@ -64,7 +67,8 @@ def _computable(op: str, x: Operand) -> Argument:
     return rounded(op, x) if check.is_tensor(x) and x.dtype not in NUMBERS else unrounded(op, x)
 
 
-def _result(x: Value, dtype: DataType) -> Tensor:
+def stored(x: Value, dtype: DataType) -> Tensor:
+    """A tensor of computed numbers, where only 16-bit floats may stay unrounded."""
     return check.result(x if dtype in NUMBERS else encoded(x, dtype), dtype)
 
 

@@ -67,6 +67,16 @@ def is_scalar(x: object) -> bool:
     return isinstance(x, int | float | Element | SymbolicScalar | numbers.Real | np.bool_)
 
 
+def is_sequence(x: object) -> bool:
+    return isinstance(x, list | tuple | range | np.ndarray)
+
+
+def kind(x: object) -> str:
+    """The name of a wrong argument's type, which tells torch's `Tensor` from ours."""
+    package = type(x).__module__.partition(".")[0]
+    return type(x).__name__ if package in ("builtins", "pypto") else f"{package}.{type(x).__name__}"
+
+
 def supported(op: str, dtype: DataType, allowed: DataTypes = ANY) -> DataType:
     if not isinstance(dtype, DataType):
         raise type_error(f"{op} needs a DataType, but got {dtype!r}")
@@ -78,7 +88,7 @@ def supported(op: str, dtype: DataType, allowed: DataTypes = ANY) -> DataType:
 
 def tensor(op: str, x: object, allowed: DataTypes = ANY) -> Tensor:
     if not is_tensor(x):
-        raise type_error(f"{op} needs a Tensor, but got {type(x).__name__}")
+        raise type_error(f"{op} needs a Tensor, but got {kind(x)}")
     supported(op, x.dtype, allowed)
     return x
 
@@ -144,7 +154,7 @@ def real(op: str, x: object) -> float:
         return float(integer(op, x))
     if isinstance(x, float | numbers.Real):
         return float(x)
-    raise type_error(f"{op} needs a number, but got {type(x).__name__}")
+    raise type_error(f"{op} needs a number, but got {kind(x)}")
 
 
 def integer(op: str, x: Any) -> int:
@@ -155,9 +165,9 @@ def integer(op: str, x: Any) -> int:
         raise type_error(f"{op} needs a constant int, but got {x!r}") from None
 
 
-def sequence(op: str, items: object) -> Sequence[Any]:
-    if not isinstance(items, list | tuple | range | np.ndarray):
-        raise type_error(f"{op} needs a list or a tuple, but got {type(items).__name__}")
+def sequence(op: str, items: Any) -> Sequence[Any]:
+    if not is_sequence(items):
+        raise type_error(f"{op} needs a list or a tuple, but got {kind(items)}")
     return list(items)
 
 

@@ -6,13 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pypto.ir import primitives, scalar
+from pypto.ir import scalar
 from pypto.ir.expr import ZERO, Expr
 from pypto.ir.tile import Combine
 from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.ops import operands as check
-from pypto.language.ops.operands import FLOATS, NUMBERS
+from pypto.language.ops.conversion import limits
+from pypto.language.ops.elementwise import rounded, stored
+from pypto.language.ops.operands import FLOATS
 from pypto.language.ops.registry import operation
 from pypto.language.ops.value import Value, primitive, splat
 
@@ -30,19 +32,24 @@ def _if_empty(reduced: Value, length: Expr, value: float) -> Value:
 
 
 def _reduce(op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool) -> Tensor:
-    stored = check.read(op, input, NUMBERS)
-    axis = check.axis(op, dim, stored.rank)
-    reduced = stored.widened().reduce(combine, axis)
-    if stored.type.is_half and combine in ("min", "max"):
-        # The extreme of F32 would round to an infinity.
-        extreme = primitives.identity(combine, stored.type, empty=True)
-        reduced = _if_empty(reduced, stored.valid[axis], extreme)
-    return check.result(reduced if keepdim else reduced.squeeze(axis), input.dtype)
+    x, dtype = rounded(op, input), input.dtype
+    axis = check.axis(op, dim, x.rank)
+    if dtype == DataType.DT_BOOL and combine == "add":
+        x, dtype = x.to(Type.I64), DataType.DT_INT64
+    reduced = x.reduce(combine, axis)
+    if combine in ("min", "max") and limits(dtype) != x.type.limits:
+        # The extreme of the wider type would round to an infinity.
+        low, high = limits(dtype)
+        reduced = _if_empty(reduced, x.valid[axis], low if combine == "max" else high)
+    return stored(reduced if keepdim else reduced.squeeze(axis), dtype)
 
 
 @operation
 def sum(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
-    """The sum along `dim`, in the input's dtype. Floats accumulate in FP32, in any order."""
+    """The sum along `dim`, in the input's dtype. Floats accumulate in FP32, in any order.
+
+    BOOL is counted, in INT64.
+    """
     return _reduce("sum", "add", input, dim, keepdim)
 
 
@@ -65,7 +72,7 @@ def amin(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
 
 
 def _locate(op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool) -> Tensor:
-    x = check.read(op, input, NUMBERS).widened()
+    x = rounded(op, input)
     axis = check.axis(op, dim, x.rank)
     hit = x.eq(x.reduce(combine, axis))
     if x.type.is_float:
@@ -99,7 +106,7 @@ def var(
     `N` counts the static shape.
     """
     x = check.read("var", input, FLOATS).widened()
-    dims = [] if dim is None else dim if isinstance(dim, Sequence) else [dim]
+    dims = [] if dim is None else check.sequence("var", dim) if check.is_sequence(dim) else [dim]
     axes = [check.axis("var", k, x.rank) for k in dims] or range(x.rank)
     if len(set(axes)) < len(axes):
         raise RuntimeError(f"var: dim {dim} names an axis twice")
@@ -116,11 +123,11 @@ def var(
 
 
 def _scan(op: str, combine: Combine, input: Tensor, dim: int) -> Tensor:
-    x = check.read(op, input, NUMBERS).widened()
+    x = rounded(op, input)
     axis = check.axis(op, dim, x.rank)
     if x.type.is_integer:
         return check.result(x.to(Type.I64).scan(combine, axis), DataType.DT_INT64)
-    return check.result(x.scan(combine, axis), input.dtype)
+    return stored(x.scan(combine, axis), input.dtype)
 
 
 @operation

@@ -63,7 +63,7 @@ def scatter(
     if reduce not in list(_REDUCTIONS):
         raise check.value_error(f"scatter: reduce is None, 'add' or 'multiply', not {reduce!r}")
     if not (check.is_tensor(src) or check.is_scalar(src)):
-        raise check.type_error(f"scatter needs a Tensor or a number, but got {type(src).__name__}")
+        raise check.type_error(f"scatter needs a Tensor or a number, but got {check.kind(src)}")
     x = check.read("scatter", input, NUMBERS if reduce else ANY)
     positions, axis = check.read("scatter", index), check.axis("scatter", dim, x.rank)
     check.index_fits("scatter", positions.shape, x.shape, axis)
