@@ -165,3 +165,16 @@ def test_a_local_too_large_for_memory_is_an_error():
         kernel(torch.tensor([2**32]), out)
     kernel(torch.tensor([5]), out)
     assert out.tolist() == [[0, 0], [1, 1]]
+
+
+def test_a_large_output_stored_during_a_column_sum_needs_no_alignment(backend):
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor(), total: Tensor()):
+        doubled = x * 2.0
+        out[:] = doubled
+        total[:] = pypto.sum(doubled, 0)
+
+    x, total = torch.randint(-9, 9, (1100, 2049)).float(), torch.empty(2049)
+    kernel(x, out := torch.empty_like(x), total)
+    assert torch.equal(out, 2 * x)
+    assert torch.equal(total, 2 * x.sum(0))

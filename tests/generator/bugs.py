@@ -15,6 +15,9 @@ def _one_too_lenient(a, b, at_most=dependence.at_most):
     return at_most(a, b + 1)
 
 
+# The first program that shows each. `python -m generator --plant` finds it again.
+FOUND_BY = {"fusion": 23, "tail": 3, "dependence": 57}
+
 BUGS = {
     # A fused load moves past a write to its buffer.
     "fusion": mock.patch.object(lowering._Lowering, "save", lambda *_: None),

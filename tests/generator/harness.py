@@ -116,7 +116,8 @@ def check(seed):
 
     wanted, aliased = _run(program, seed, "interpreter")
     for scratch in threads.idle:
-        scratch.words[:, context.LOCALS // 8 :][:, : 2**17] = 0x7B7B7B7B7B7B7B7B
+        for words in scratch.shared_words, *scratch.words[:, context.LOCALS // 8 :]:
+            words[: 2**15] = 0x7B7B7B7B7B7B7B7B  # shows a read of what was never written
     with ExitStack() as patches:
         for owner, name, value in [
             (pipeline, "_NEST_PASSES", (*pipeline._NEST_PASSES, observe)),

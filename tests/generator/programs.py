@@ -2,7 +2,7 @@
 
 import math
 import random
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from generator.values import FLOATS, SMALL, Tensor, Values
@@ -49,7 +49,8 @@ class Statements(Values):
         if self.recorded:
             head = [f"{x.name} = {kind}" for x, kind in zip(params, kinds)]
             head.append(f"with p.function('generated', {names}):")
-            tail = "def launch(*tensors):\n    p.runtime._device_run_once_data_from_host(*map(p.from_torch, tensors))"
+            run = "p.runtime._device_run_once_data_from_host"
+            tail = f"def launch(*tensors):\n    {run}(*map(p.from_torch, tensors))"
         else:
             signature = ", ".join(f"{x.name}: {kind}" for x, kind in zip(params, kinds))
             head, tail = ["@p.frontend.jit", f"def launch({signature}):"], ""
@@ -74,6 +75,7 @@ class Statements(Values):
                     self.branch,
                     self.accumulate,
                 ]
+                kinds += [self.tiling] * (8 if self.depth == 1 else 1)
             self.rng.choice(kinds)()
         self.store()
 
@@ -198,6 +200,21 @@ class Statements(Values):
     def loop(self):
         with self.looping():
             self.block(self.rng.randint(0, 3))
+
+    def tiling(self):
+        """The usual shape of a kernel: each iteration fills its own tile of an output."""
+        target = self.rng.choice(self.params)
+        with ExitStack() as loops:
+            for _ in range(self.rng.randint(1, min(len(target.shape), 2))):
+                loops.enter_context(self.looping())
+            if self.chance(0.8):
+                self.scope.memory = [x for x in self.scope.memory if x is not target]
+                self.scope.memory = self.scope.memory or [target]
+            x = self.chain()
+            if len(x.shape) != len(target.shape):
+                x = self.operand(self.shape(len(target.shape)), x.dtype)
+            x = self.converted(self.small(x), target.dtype)
+            self.line(f"p.assemble({x.name}, {self.offsets(x.shape)}, {target.name})")
 
     def can_branch(self, conditions):
         """The recording form runs a body once for each combination of its conditions."""

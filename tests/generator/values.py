@@ -41,6 +41,7 @@ class Values:
 
     def __init__(self, rng, real):
         self.rng, self.real = rng, real
+        self.params = []  # the first two are matrices
         self.scope, self.lines, self.depth, self.count = Scope(), [], 1, 0
 
     def chance(self, probability):
@@ -135,6 +136,8 @@ class Values:
         alike = [x for x in self.scope.tiles + self.scope.variables if x.shape == shape]
         pool = self.scope.tiles[-3:] + self.scope.memory * 2
         ranked = [x for x in pool if len(x.shape) == len(shape)]
+        if not ranked and len(shape) == 2:
+            ranked = self.params[:2]
         if alike and self.chance(0.5):
             x = self.rng.choice(alike[-3:])
         elif ranked:

@@ -106,9 +106,10 @@ def test_nested_independent_loops_become_one(plan):
     assert torch.equal(out, x)
 
 
+@pytest.mark.parametrize("length", [64, DYNAMIC])
 @pytest.mark.parametrize("in_place", [True, False])
-def test_a_cache_is_never_copied_inside_the_loop_that_updates_it(plan, in_place):
-    def kernel(cache: Tensor(), at: Tensor(), rows: Tensor(), out: Tensor()):
+def test_a_cache_is_never_copied_inside_the_loop_that_updates_it(plan, in_place, length):
+    def kernel(cache: Tensor([length, 8]), at: Tensor(), rows: Tensor(), out: Tensor([length, 8])):
         for i in pypto.loop(0, 8, 2):
             out.move(pypto.scatter_update(cache, -2, at[i : i + 2, :], rows[i : i + 2, :]))
 
@@ -116,9 +117,9 @@ def test_a_cache_is_never_copied_inside_the_loop_that_updates_it(plan, in_place)
     out = cache if in_place else torch.zeros(64, 8)
     program = plan(kernel, cache, at, rows, out)
     assert torch.equal(out, torch.zeros(64, 8).index_copy(0, at[:, 0], rows))
-    copies = [x for x in of_kind(program, nests.Nest) if x.axes and x.axes[0].capacity == 64]
+    copies = [x for x in of_kind(program, nests.Nest) if x.axes and x.axes[0].capacity >= 64]
     assert len(copies) == (not in_place)
-    assert not set(copies) & set(ir.walk(of_kind(program, nests.For)))
+    assert not set(copies) & set(ir.walk(of_kind(program, nests.For)[:1]))
 
 
 @pytest.mark.parametrize(("pages", "zeroed"), [(4, False), (3, True)])

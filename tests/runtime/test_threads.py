@@ -55,7 +55,7 @@ def test_the_pool_runs_each_iteration_once_and_on_several_threads():
         return 0
 
     threads.workers.grow(4)
-    scratch = threads.Scratch(4096, 4)
+    scratch = threads.Scratch(0, 4096, 4)
     scratch.words[0, 0] = 4
     for count in range(1, 300):
         seen.clear()

@@ -39,7 +39,7 @@ def _shift_right(a: Array, count: Array) -> Array:
     return np.where(fits, a >> np.where(fits, count, 0), np.where(a < 0, -1, 0).astype(a.dtype))
 
 
-def _library(function: Callable[..., Array], arity: int = 1, cost: int = 25) -> Primitive:
+def _library(function: Callable[..., Array], arity: int = 1, cost: int = 70) -> Primitive:
     """An FP32 function whose meaning is the double-precision result, rounded."""
 
     def evaluate(*operands: Array) -> Array:
@@ -79,7 +79,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "exp": _library(np.exp, cost=15),
     "exp2": _library(np.exp2, cost=15),
     "expm1": _library(np.expm1),
-    "log": _library(np.log),
+    "log": _library(np.log, cost=25),
     "log2": _library(np.log2),
     "log10": _library(np.log10),
     "log1p": _library(np.log1p),
@@ -92,13 +92,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "atan": _library(np.arctan),
     "sinh": _library(np.sinh),
     "cosh": _library(np.cosh),
-    "tanh": _library(np.tanh),
+    "tanh": _library(np.tanh, cost=25),
     "asinh": _library(np.arcsinh),
     "acosh": _library(np.arccosh),
     "atanh": _library(np.arctanh),
     "erf": _library(np.vectorize(math.erf, otypes=[np.float64])),
     "erfc": _library(np.vectorize(math.erfc, otypes=[np.float64])),
-    "pow": _library(np.power, 2, cost=80),
+    "pow": _library(np.power, 2, cost=170),
     "atan2": _library(np.arctan2, 2),
     "hypot": _library(np.hypot, 2),
     "fmod": _library(np.fmod, 2, cost=40),

@@ -145,7 +145,7 @@ class _Group:
         shrunk = {}
         for buffer, used in self.uses.items():
             stride = used[0].stride.value or 0
-            fits = all(u.base is ZERO and 0 <= u.low and u.high <= stride for u in used)
+            fits = all(u.base is ZERO and u.low >= 0 and u.high <= stride for u in used)
             if inside[buffer] == uses[buffer] and fits and any(use.written for use in used):
                 size = -(-height * stride // buffer.dtype.size)
                 shrunk[buffer] = dataclasses.replace(buffer, size=size), first * stride

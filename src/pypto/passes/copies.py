@@ -1,13 +1,14 @@
 """Removes copies of a buffer onto itself, and moves repeated whole copies out of loops.
 
-Both come from `out.move(scatter_update(cache, ...))`, where the cache is large and the update small.
+Both come from `out.move(scatter_update(cache, ...))`, with a large cache and a small update.
 """
 
 import dataclasses
 from collections.abc import Hashable, Sequence
 
+from pypto.ir import scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import ONE, Sym
+from pypto.ir.expr import ONE, ZERO, Expr, Sym
 from pypto.passes import dead_code, rewriting
 from pypto.passes.effects import Effects
 
@@ -16,10 +17,10 @@ def run(function: ir.Function) -> ir.Function:
     effects = Effects()
     params = {ref.buffer for ref in function.params}
     copies = _copies(function.body, effects)
-    useless, repeated = set(), dict[Hashable, set[ir.Node]]()
+    onto_itself, repeated = dict[ir.Node, Expr](), dict[Hashable, set[ir.Node]]()
     for store, load in copies.items():
-        if (store.ref, store.offsets) == (load.ref, load.offsets):
-            useless.add(store)
+        if (matters := _changes_anything(store, load)) is not ONE:
+            onto_itself[store] = matters
         elif len({store.ref.buffer, load.ref.buffer} & params) == 2:
             fixed = (*ir.scalars(store), *ir.scalars(load))
             if all(e.syms <= set(function.dims) for e in fixed):
@@ -27,10 +28,31 @@ def run(function: ir.Function) -> ir.Function:
     body = function.body
     for stores in repeated.values():
         body = _sunk(body, stores, effects)
-    if not useless and body is function.body:
+    if not onto_itself and body is function.body:
         return function
-    body = rewriting.expanded(body, lambda node: [] if node in useless else [node])
+
+    def guarded(node: ir.Node) -> list[ir.Node]:
+        if node not in onto_itself:
+            return [node]
+        assert isinstance(node, ir.Store)
+        return [] if onto_itself[node] is ZERO else [_copy_if(onto_itself[node], node)]
+
+    body = rewriting.expanded(body, guarded)
     return dead_code.run(dataclasses.replace(function, body=body))
+
+
+def _changes_anything(store: ir.Store, load: ir.Load) -> Expr:
+    """One tensor passed twice has two names for a dynamic first axis, which strides ignore."""
+    (rows, *inner), (load_rows, *load_inner) = store.ref.shape, load.ref.shape
+    same = (store.ref.buffer, store.offsets, inner) == (load.ref.buffer, load.offsets, load_inner)
+    # Rows past the end of the load's layout would be written as zeros.
+    reach = scalar.minimum(rows, load.offsets[0] + scalar.if_positive(load.valid[0]))
+    return scalar.less(load_rows, reach) if same else ONE
+
+
+def _copy_if(condition: Expr, store: ir.Store) -> ir.If:
+    load = dataclasses.replace(store.value)
+    return ir.If(condition, [load, dataclasses.replace(store, value=load)], [])
 
 
 def _copies(block: Sequence[ir.Node], effects: Effects) -> dict[ir.Store, ir.Load]:
@@ -79,6 +101,5 @@ def _sunk(body: list[ir.Node], stores: set[ir.Node], effects: Effects) -> list[i
         return body
     due, flag = ir.Var("copy_due", 0, 1), Sym("copy_due", 0, 1)
     span = rewriting.expanded(span, lambda node: [ir.SetVar(due, ONE) if node in stores else node])
-    load = dataclasses.replace(load)
-    copy = ir.If(flag.expr, [load, dataclasses.replace(store, value=load)], [])
+    copy = _copy_if(flag.expr, store)
     return [*body[: places[0]], *span, ir.GetVar(flag, due), copy, *body[places[-1] + 1 :]]

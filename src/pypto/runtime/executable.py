@@ -9,11 +9,13 @@ import torch
 
 from pypto import _switches
 from pypto.backends import interpreter
-from pypto.backends.cpu import context, kernel, llvm, target
+from pypto.backends.cpu import context, kernel, target
 from pypto.ir import scalar, verifier
 from pypto.ir import tile as ir
+from pypto.ir.builder import Builder
+from pypto.ir.types import Type
 from pypto.passes import aliasing
-from pypto.runtime import disk_cache, host, linker, threads
+from pypto.runtime import host, linker, threads
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
 
@@ -21,9 +23,11 @@ _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p, ctyp
 @functools.cache
 def warm_up() -> None:
     """Pays the back end's one-time costs, so that a kernel's first call pays only its own."""
-    with linker.lock:
-        disk_cache.compiler_version()
-        llvm.warm_up()
+    builder, length = Builder(), scalar.extent("length").expr
+    ref = builder.parameter("x", Type.F32, [length])
+    with builder.loop(length) as i:
+        builder.store(ref, [i], builder.map("abs", builder.load(ref, [i], [32], [length - i])))
+    Executable(builder.finish("warm_up"))([0, 0])
 
 
 def compile_seconds() -> float:
@@ -88,7 +92,7 @@ class _Variant:
             count = min(torch.get_num_threads(), threads.MAX_THREADS)
             if count > threads.workers.seats:
                 threads.workers.grow(count)
-        scratch = threads.borrow(self._loaded.scratch_bytes, count)
+        scratch = threads.borrow(self._loaded.shared_bytes, self._loaded.thread_bytes, count)
         server = host.Host(self._callbacks) if self._callbacks else None
         if server:
             scratch.words[0, context.HOST // 8] = server.address

@@ -39,7 +39,8 @@ statistics = Statistics()
 @dataclass(frozen=True)
 class Loaded:
     library: llvm.Library
-    scratch_bytes: int
+    shared_bytes: int
+    thread_bytes: int
     uses_threads: bool
 
 
@@ -82,4 +83,4 @@ def _load(description: str, target: Target, build: Callable[[], compiler.Binary]
         imports = {name: loaded.library[name] for name, loaded in used.items()}
         uses_threads = "fork_join" in used or any(x.uses_threads for x in used.values())
         library = llvm.Library(binary.code, binary.exports, imports)
-        return Loaded(library, binary.scratch_bytes, uses_threads)
+        return Loaded(library, binary.shared_bytes, binary.thread_bytes, uses_threads)

@@ -65,9 +65,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class Scratch:
-    """A context for each of `threads` threads, of at least `size` bytes."""
+    """`shared` bytes, and a context of at least `size` bytes for each of `threads` threads."""
 
-    def __init__(self, size: int, threads: int) -> None:
+    def __init__(self, shared: int, size: int, threads: int) -> None:
+        self.shared, self.shared_words = shared, _aligned(shared)
         self.size, self.threads = -(-size // 4096) * 4096, threads
         self.words = _aligned(self.size * threads).reshape(threads, -1)
         self.address: int = self.words.ctypes.data
@@ -76,6 +77,7 @@ class Scratch:
             context.STRIDE: self.size,
             context.POOL: workers.address,
             context.CALLER: self.address,
+            context.SHARED: self.shared_words.ctypes.data,
         }
         for offset, word in header.items():
             self.words[:, offset // 8] = word
@@ -85,12 +87,14 @@ class Scratch:
 idle: list[Scratch] = []
 
 
-def borrow(size: int, threads: int) -> Scratch:
+def borrow(shared: int, size: int, threads: int) -> Scratch:
     """The caller appends it to `idle` afterwards."""
     try:
         scratch = idle.pop()
     except IndexError:
-        return Scratch(size, threads)
-    if scratch.size >= size and scratch.threads >= threads:
+        return Scratch(shared, size, threads)
+    if scratch.shared >= shared and scratch.size >= size and scratch.threads >= threads:
         return scratch
-    return Scratch(max(size, scratch.size), max(threads, scratch.threads))
+    return Scratch(
+        max(shared, scratch.shared), max(size, scratch.size), max(threads, scratch.threads)
+    )

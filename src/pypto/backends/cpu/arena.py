@@ -18,8 +18,10 @@ class Plan:
     offsets: dict[object, int] = field(default_factory=dict)
 
 
-def plan(program: nests.Program) -> Plan:
-    return _scope(program.locals, program.body)
+def plan(program: nests.Program) -> tuple[Plan, Plan]:
+    """The memory that a launch has once, and that which each of its threads has."""
+    per_thread = Plan()
+    return _scope(program.locals, program.body, per_thread), per_thread
 
 
 def _steps(block: Sequence[ir.Node]) -> Iterator[ir.Node]:
@@ -31,17 +33,22 @@ def _steps(block: Sequence[ir.Node]) -> Iterator[ir.Node]:
             yield node
 
 
-def _scope(own: Sequence[ir.Buffer], body: Sequence[ir.Node]) -> Plan:
+def _scope(own: Sequence[ir.Buffer], body: Sequence[ir.Node], per_thread: Plan | None) -> Plan:
+    """Outside all parallel loops, `per_thread` collects the plans of those that are met."""
     sizes: dict[object, int] = {buffer: (buffer.size or 0) * buffer.dtype.size for buffer in own}
     lives: dict[object, list[int]] = {}
     nested: dict[object, Plan] = {}
     for time, node in enumerate(_steps(body)):
-        if isinstance(node, nests.For):
-            nested[node] = _scope(node.locals, node.body)
+        if isinstance(node, nests.For) and node.parallel and per_thread:
+            inner = _scope(node.locals, node.body, None)
+            per_thread.size = max(per_thread.size, inner.size)
+            per_thread.offsets |= inner.offsets
+        elif isinstance(node, nests.For):
+            nested[node] = _scope(node.locals, node.body, per_thread)
             sizes[node] = nested[node].size
         elif isinstance(node, nests.Sort):
             sizes[node] = sort.work_bytes(node.length.capacity)
-        for thing in (*(b for inner in ir.walk([node]) for b in nests.buffers(inner)), node):
+        for thing in (*(b for x in ir.walk([node]) for b in nests.buffers(x)), node):
             if thing in sizes:
                 lives.setdefault(thing, [time, time])[1] = time
     result = Plan()

@@ -28,7 +28,8 @@ class Binary:
     code: bytes
     exports: list[str]
     routines: list[str]  # that it calls
-    scratch_bytes: int = 0
+    shared_bytes: int = 0
+    thread_bytes: int = 0
 
 
 def generate(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> kernel.Kernel:
@@ -38,13 +39,13 @@ def generate(function: ir.Function, pattern: aliasing.Pattern, target: Target) -
 
 def compile_kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Binary:
     generated = generate(function, pattern, target)
-    return _binary(generated.module, target, generated.scratch_bytes)
+    return _binary(generated.module, target, generated.shared_bytes, generated.thread_bytes)
 
 
 def compile_routine(name: str, target: Target) -> Binary:
     return _binary(ROUTINES[name](target), target)
 
 
-def _binary(module: Module, target: Target, scratch_bytes: int = 0) -> Binary:
+def _binary(module: Module, target: Target, *scratch: int) -> Binary:
     routines = [name for name in module.imports if name in ROUTINES]
-    return Binary(llvm.object_code(module.text(), target), module.exports, routines, scratch_bytes)
+    return Binary(llvm.object_code(module.text(), target), module.exports, routines, *scratch)

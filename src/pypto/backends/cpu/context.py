@@ -9,9 +9,10 @@ POOL = 16
 CALLER = 24  # the context of the launching thread
 STATUS = 32
 HOST = 40  # the function that serves host calls
+SHARED = 48  # the address of the locals that belong to no parallel loop
 HEADER_BYTES = 64
 
-# Packed operands of a matmul, then the kernel's locals.
+# Packed operands of a matmul, then the locals of parallel loops.
 PACKED_A = HEADER_BYTES
 PACKED_A_BYTES = 1024 * 1024
 PACKED_B = PACKED_A + PACKED_A_BYTES

@@ -1,4 +1,4 @@
-"""How generated code gets at integers and buffers, across the routines that a kernel is cut into."""
+"""How generated code gets at integers and buffers, across the routines of a kernel."""
 
 from collections.abc import Callable, Hashable
 from typing import Protocol

@@ -30,7 +30,8 @@ STREAM_BYTES = 8 * 2**20
 @dataclass
 class Kernel:
     module: Module
-    scratch_bytes: int  # for each thread
+    shared_bytes: int
+    thread_bytes: int
 
 
 def generate(
@@ -48,9 +49,11 @@ def generate(
     r.store(select(expected, r.const(context.DONE), context.OTHER_ALIASES), own, context.STATUS)
     with r.when(expected):
         generator.scope(frame, program.locals, program.body)
+    if target.is_x86:
+        r.fence()
     r.result = r.load(Type.I64, 1, own, context.STATUS)
     generator.module.add(r, export=True)
-    return Kernel(generator.module, context.LOCALS + generator.arena.size)
+    return Kernel(generator.module, generator.shared.size, context.LOCALS + generator.own.size)
 
 
 def _aliases_match(
@@ -74,7 +77,7 @@ def _aliases_match(
 class _Generator:
     def __init__(self, program: nests.Program, target: Target) -> None:
         self.target, self.module = target, Module()
-        self.arena, self.costs = arena.plan(program), costs.Costs()
+        (self.shared, self.own), self.costs = arena.plan(program), costs.Costs()
         nodes = list(ir.walk(program.body))
         read = {access.buffer for node in nodes for access in nests.fetches(node)}
         read |= {b for node in nodes if isinstance(node, nests.Matmul) for b in nests.buffers(node)}
@@ -83,10 +86,14 @@ class _Generator:
         }
 
     def scratch(self, frame: Frame, thing: object) -> Value:
-        return frame.context + (context.LOCALS + self.arena.offsets[thing])
+        if thing in self.own.offsets:
+            return frame.context + (context.LOCALS + self.own.offsets[thing])
+        shared = frame.routine.load(Type.I64, 1, frame.context, context.SHARED, invariant=True)
+        return shared + self.shared.offsets[thing]
 
     def scope(self, frame: Frame, own: Sequence[ir.Buffer], body: Sequence[ir.Node]) -> None:
-        frame.defined |= {b: self.scratch(frame, b) for b in own if b in self.arena.offsets}
+        used = (b for b in own if b in self.own.offsets or b in self.shared.offsets)
+        frame.defined |= {buffer: self.scratch(frame, buffer) for buffer in used}
         self.block(frame, body)
 
     def block(self, frame: Frame, nodes: Sequence[ir.Node]) -> None:

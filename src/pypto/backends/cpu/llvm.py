@@ -8,7 +8,6 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from pypto.backends.cpu.target import Target
-from pypto.backends.cpu.target import current as host_target
 
 _serial = itertools.count()
 
@@ -47,12 +46,6 @@ def object_code(text: str, target: Target) -> bytes:
 
 def assembly(text: str, target: Target) -> str:
     return str(_machine(target).emit_assembly(_parse(text, target)))
-
-
-def warm_up() -> None:
-    """LLVM sets much up on first use."""
-    text = "define i64 @nothing() {\nret i64 0\n}"
-    Library(object_code(text, host_target()), ["nothing"], {})
 
 
 class Library:

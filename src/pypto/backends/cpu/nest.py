@@ -10,6 +10,7 @@ from pypto.backends.cpu.loop import Cell, Value, select
 from pypto.backends.cpu.points import Lanes, Points
 from pypto.ir import nests, primitives
 from pypto.ir import tile as ir
+from pypto.ir.prover import at_most
 
 _SCALAR = Lanes(1, 1)
 
@@ -43,7 +44,9 @@ class _Loops:
         streams: dict[ir.Buffer, Value],
     ) -> None:
         self.nest, self.plan, self.names, self.r = nest, plan, names, names.routine
-        self.streams = streams
+        # Only long runs that the innermost loop writes in order fill whole cache lines.
+        long = plan.along in (None, plan.vector) and not at_most(plan.extents[-1], 32)
+        self.streams = streams if long else {}
         self.indices: dict[int, Value] = {}
         self.combining = [out for out in nest.outputs if out.mode != "store"]
         self.constant = set(nests.buffers(nest)) - {out.target.buffer for out in nest.outputs}
@@ -59,8 +62,6 @@ class _Loops:
             else:
                 for lanes in self.vectors():
                     self.body(lanes, []) if plan.along is None else self.per_lane(plan.along, lanes)
-        if self.streams:
-            self.r.fence()
 
     @contextmanager
     def loop(self, k: int, start: Value | int, stop: Value | int, step: int) -> Iterator[Value]:

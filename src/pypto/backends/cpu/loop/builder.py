@@ -124,10 +124,11 @@ class Routine:
         self.effect("store", value.dtype, 0, (self.pointer(base, offset), value, *masks))
 
     def stream(self, value: Value, base: Value, offset: Operand = 0) -> None:
-        """Stores past the caches, at an address aligned to the vector. `fence` must follow."""
+        """Stores past the caches, at an address aligned to the vector. See `fence`."""
         self.effect("stream", value.dtype, 0, (self.pointer(base, offset), value))
 
     def fence(self) -> None:
+        """Makes streamed stores visible to other threads. So does any atomic operation."""
         self.effect("fence", Type.I64, 0, ())
 
     def prefetch(self, base: Value, offset: Operand = 0) -> None:

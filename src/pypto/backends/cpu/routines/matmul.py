@@ -1,7 +1,7 @@
 """The matrix product: packed operands, a register-blocked micro-kernel, and threads.
 
-Each element of the result is one chain of dot steps in the order of K. Blocks only pause that chain,
-so the bits depend on neither M, N, the user's tiles nor the number of threads.
+Each element of the result is one chain of dot steps in the order of K. Blocks only pause that
+chain, so the bits depend on neither M, N, the user's tiles nor the number of threads.
 """
 
 from pypto.backends.cpu import context

@@ -85,7 +85,7 @@ def pack_b(dot: Dot, target: Target) -> Routine:
 
 
 def pack_transposed_b(dot: Dot, target: Target) -> Routine:
-    """From rows along K. It transposes 32-bit words, 16 bytes of each of a vector of rows at once."""
+    """From rows along K. A step transposes four 32-bit words of as many rows as there are lanes."""
     r = Routine("pack_b", target)
     packed, source, stride, n, k = r.parameters(5)
     lanes, width, size = target.lanes, panel(target), dot.dtype.size
