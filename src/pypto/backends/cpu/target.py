@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 
 from pypto import _switches
 
-_BASELINE = frozenset({"64bit", "cmov", "sse", "sse2"})
+_BASELINE = frozenset({"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"})
 _AVX2 = _BASELINE | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "f16c", "fma"}
 
 
