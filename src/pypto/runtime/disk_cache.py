@@ -82,6 +82,13 @@ def save(name: str, binary: Binary) -> None:
         _trim(path.parent)
 
 
+def entries() -> list[Path]:
+    """The files that are ours to delete, drafts included. The folder may hold others."""
+    shard, name = "[0-9a-f]" * _SHARD_DIGITS, "[0-9a-f]" * 2 * _DIGEST_BYTES
+    folder = _switches.cache_dir()
+    return [path for stem in (name, "draft-*") for path in folder.glob(f"{shard}/{stem}{_SUFFIX}")]
+
+
 def _trim(shard: Path) -> None:
     """Drops the least recently used entries. Shards keep this from reading the whole cache."""
     entries = [(entry.stat(), entry) for entry in shard.glob("*" + _SUFFIX)]

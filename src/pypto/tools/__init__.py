@@ -1,0 +1,1 @@
+"""The `openpto` command, and the tools behind it. `import pypto` loads none of this."""

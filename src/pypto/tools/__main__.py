@@ -1,0 +1,7 @@
+"""`python -m pypto.tools` is the `openpto` command."""
+
+import sys
+
+from pypto.tools.cli import main
+
+sys.exit(main())

@@ -1,0 +1,48 @@
+"""The `openpto` command.
+
+Each subcommand is the module of its name in this package, imported only when it is chosen. The
+module's docstring is its help, and it has `add_arguments(parser)` and `run(options) -> int`.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from pypto.tools import terminal
+
+COMMANDS = {
+    "info": "show versions, the processor and the settings in force",
+    "cache": "show or clear the compiled kernels on disk",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="openpto",
+        description="Tools for PyPTO kernels.",
+        epilog="`openpto COMMAND --help` says more about each.",
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        if words[:1] == [name]:
+            module = importlib.import_module(f"{__package__}.{name}")
+            command.description = module.__doc__
+            command.set_defaults(run=module.run)
+            module.add_arguments(command)
+    options = parser.parse_args(words or ["--help"])
+    try:
+        status: int = options.run(options)
+    except terminal.CommandError as error:
+        print(f"openpto: {terminal.paint('error', 'red', sys.stderr)}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

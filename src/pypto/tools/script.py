@@ -1,0 +1,71 @@
+"""Runs a user's script or module in this process, as `python` would."""
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+import traceback
+from pathlib import Path
+
+from pypto.tools.terminal import CommandError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-m",
+        dest="module",
+        nargs=argparse.REMAINDER,
+        help="run a module with its arguments, in place of a script",
+    )
+    parser.add_argument(
+        "script",
+        nargs=argparse.REMAINDER,
+        metavar="script.py [args]",
+        help="the program; all that follows it is passed on to it",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    """The program's exit status. If it raises, its traceback is printed and the status is 1."""
+    words = [*(options.module or ()), *options.script]
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise CommandError("name a script, or a module with -m")
+    name, saved = words[0], (sys.argv, sys.path[:])
+    sys.argv = words
+    sys.path.insert(0, os.getcwd() if options.module else str(Path(name).resolve().parent))
+    try:
+        if not options.module and not os.path.exists(name):
+            raise CommandError(f"there is no file {name!r}")
+        if options.module and not _is_importable(name):
+            raise CommandError(f"there is no module {name!r}")
+        return _status(name, bool(options.module))
+    finally:
+        sys.argv, sys.path[:] = saved
+
+
+def _is_importable(module: str) -> bool:
+    """Looks at the top package only, since importing it is part of the program."""
+    top = module.partition(".")[0]
+    return top in sys.modules or bool(top and importlib.util.find_spec(top))
+
+
+def _status(name: str, is_module: bool) -> int:
+    try:
+        if is_module:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(name, run_name="__main__")
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return int(stop.code or 0)
+        print(stop.code, file=sys.stderr)
+        return 1
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0

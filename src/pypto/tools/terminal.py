@@ -1,0 +1,41 @@
+"""What the subcommands print: colour, tables and quantities."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Literal, TextIO
+
+Style = Literal["bold", "dim", "red", "green", "yellow", "cyan"]
+_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+
+
+class CommandError(Exception):
+    """Ends the command with this message, no traceback, and the status 2."""
+
+
+def paint(text: str, style: Style, stream: TextIO | None = None) -> str:
+    """Coloured only if `stream`, by default standard output, is a terminal."""
+    if not (stream or sys.stdout).isatty() or os.environ.get("NO_COLOR"):
+        return text
+    return f"\x1b[{_CODES[style]}m{text}\x1b[0m"
+
+
+def printable(text: str) -> str:
+    """A user's text on one line, with no control characters."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """The lines of a table. `align` has a `<` or a `>` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip()
+        for row in rows
+    ]
+
+
+def size(count: float) -> str:
+    for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
