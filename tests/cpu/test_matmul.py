@@ -8,7 +8,8 @@ import torch
 import pypto
 from pypto.backends.cpu import compiler, llvm, target
 from pypto.backends.cpu.loop import fma
-from pypto.backends.cpu.routines import dots, matmul
+from pypto.backends.cpu.matmul import dots
+from pypto.backends.cpu.matmul.product import Product
 from pypto.ir.types import Type
 from pypto.runtime import disk_cache
 
@@ -87,7 +88,9 @@ def test_the_avx512_layouts_multiply_exactly(monkeypatch, dtype, transposed):
 )
 def test_newer_instructions_are_used(features, lanes, dtype, instruction):
     other = target.Target(target.current().triple, "x86-64", features, lanes, 2 * lanes)
-    text = llvm.assembly(compiler.ROUTINES[matmul.name(dtype, True)](other).text(), other)
+    text = llvm.assembly(
+        compiler.ROUTINES[Product(dtype, dtype, True, False).name](other).text(), other
+    )
     register = "%zmm" if lanes == 16 else "%ymm"
     assert any(instruction in line and register in line for line in text.splitlines())
 

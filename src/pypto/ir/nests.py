@@ -133,6 +133,7 @@ class Matmul(Node):
     """`c = a @ b`, or `a @ b.T`. It may overwrite `c` up to the next multiple of a panel."""
 
     dtype: Type
+    stored: Type  # of B
     c: Matrix
     a: Matrix
     b: Matrix

@@ -20,7 +20,9 @@ class _Operand(NamedTuple):
 def lower(storage: Storage, node: ir.Matmul, panel: int) -> Place:
     a, b = node.operands
     m, n, k = *node.valid[-2:], scalar.minimum(a.valid[-1], b.valid[-2])
-    padded = (*node.shape[:-1], -(-node.shape[-1] // panel) * panel)
+    columns = -(-node.shape[-1] // panel) * panel
+    # Rows a large power of two apart would all fall into the same sets of the cache.
+    padded = (*node.shape[:-1], columns + 16 * (columns % 256 == 0))
     result = Place.of(storage.temporary(node, padded))
     with ExitStack() as loops:
         batch: Point = ()
@@ -35,7 +37,9 @@ def lower(storage: Storage, node: ir.Matmul, panel: int) -> Place:
 
         def multiply(left: _Operand, right: _Operand) -> None:
             storage.emit(
-                nests.Matmul(a.dtype, c, left.matrix, right.matrix, right.transposed, m, n, k)
+                nests.Matmul(
+                    a.dtype, b.dtype, c, left.matrix, right.matrix, right.transposed, m, n, k
+                )
             )
 
         left, right = _Slice(storage, a, batch, (m, k)), _Slice(storage, b, batch, (k, n))

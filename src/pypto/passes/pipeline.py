@@ -14,12 +14,14 @@ from pypto.passes import (
     forwarding,
     lowering,
     merging,
+    widening,
     zeroing,
 )
 
 _TILE_PASSES: tuple[Callable[[ir.Function], ir.Function], ...] = (
     # First, since everything after it sees through variables and first iterations.
     forwarding.run,
+    widening.run,
     dead_code.run,
     copies.run,
     # After dead loads are gone, since only a read makes zeros necessary.

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from pypto.backends.cpu import kernel, llvm
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.routines import matmul, packing, pool, sort
+from pypto.backends.cpu.matmul import entry, operands, product
+from pypto.backends.cpu.routines import pool, sort
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
 from pypto.passes import aliasing, pipeline
@@ -15,11 +16,7 @@ from pypto.passes import aliasing, pipeline
 ROUTINES: dict[str, Callable[[Target], Module]] = {
     "fork_join": pool.build,
     "sort_keys": sort.build,
-    **{
-        matmul.name(dtype, transposed): functools.partial(matmul.build, dtype, transposed)
-        for dtype in matmul.TYPES
-        for transposed in (False, True)
-    },
+    **{x.name: functools.partial(entry.build, x) for x in product.products()},
 }
 
 
@@ -33,7 +30,7 @@ class Binary:
 
 
 def generate(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> kernel.Kernel:
-    program = pipeline.lower(function, pattern, packing.panel(target))
+    program = pipeline.lower(function, pattern, operands.panel(target))
     return kernel.generate(program, pattern, aliasing.written(function), target)
 
 

@@ -13,7 +13,7 @@ from pypto.backends.cpu import arena, context, costs, nest
 from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.routines import matmul
+from pypto.backends.cpu.matmul import entry as matmul
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
@@ -106,7 +106,7 @@ class _Generator:
                     case nests.Sort():
                         self.sort(frame, node)
                     case nests.Matmul():
-                        self.matmul(frame, node)
+                        matmul.call(frame, node)
                     case nests.Let():
                         frame.defined[node.sym] = nest.scalar_value(frame, node.value).to(Type.I64)
                     case nests.Allocate():
@@ -151,13 +151,6 @@ class _Generator:
                 start = frame.address(access.buffer, access.offset.split(axis.index)[1])
                 arguments += [start, frame.integer(axis.hi)]
             frame.routine.call("sort_keys", *arguments, self.scratch(frame, node))
-
-    def matmul(self, frame: Frame, node: nests.Matmul) -> None:
-        arguments = [frame.context]
-        for matrix in node.c, node.a, node.b:
-            arguments += [frame.address(matrix.buffer, matrix.offset), frame.integer(matrix.stride)]
-        sizes = map(frame.integer, (node.m, node.n, node.k))
-        frame.routine.call(matmul.name(node.dtype, node.transposed), *arguments, *sizes)
 
     def allocate(self, frame: Frame, ref: ir.Ref, cleanup: ExitStack) -> None:
         """The rest of the block runs only if there is memory."""

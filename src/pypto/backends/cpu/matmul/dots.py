@@ -1,11 +1,9 @@
 """How each type multiplies on each target.
 
 Every form is `total = dot(total, a, b)` on 32-bit lanes, where a lane of `a` and of `b` is a unit:
-`group` neighbours along K. So one micro-kernel and one packed layout serve them all.
+`group` neighbours along K. So the same kernels and packed layouts serve them all.
 """
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +13,7 @@ from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
 
 _PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_UNSIGNED = {2: Type.U16, 4: Type.U32}
 
 
 @dataclass(frozen=True)
@@ -26,24 +25,49 @@ class Dot:
     # The instruction wants B unsigned. It gets B + 128, and A's row sums take the excess back.
     biased: bool = False
 
-    def of_a(self, x: Value) -> Value:
-        """Consecutive elements of A, as stored in units."""
-        if self.dtype.size * self.group == 4:
+    def members(self, x: Value, stored: Type) -> Value:
+        """Elements of the type `stored`, as they stand in units."""
+        if stored is self.dtype and stored.size * self.group == 4:
             return x
-        if self.dtype.is_half:
-            return convert(x, self.dtype, Type.F32)
-        return x.to(Type.I16 if self.group == 2 else Type.I32)
+        if self.total is Type.I32:
+            return x.to(Type.I16 if self.group == 2 else Type.I32)
+        wide = convert(x, stored, Type.F32)
+        return wide if self.group == 1 else (wide.bitcast(Type.U32) >> 16).to(Type.U16)
 
-    def of_b(self, rows: Sequence[Value]) -> Value:
-        """A vector of units from `group` rows of B."""
+    def of_rows(self, rows: Sequence[Value], stored: Type) -> Value:
+        """A vector of B's units, from `group` rows along N."""
+        parts = [self.members(row, stored) for row in rows]
+        while len(parts) > 1:
+            parts = [_zipped(a, b) for a, b in zip(parts[::2], parts[1::2])]
+        return self.of_bits(parts[0])
+
+    def of_word(self, word: Value, stored: Type) -> list[Value]:
+        """B's units in the order of K, from I32 lanes that each hold neighbours along K."""
+        if stored is self.dtype and stored.size * self.group == 4:
+            return [self.of_bits(word)]
+        if stored is Type.BF16:
+            return [self.of_bits(word << 16), self.of_bits(word & 0xFFFF0000)]
+        if stored is Type.F16:
+            return [self.members((word >> shift).to(Type.U16), stored) for shift in (0, 16)]
+        elements = [word << 24 - 8 * byte >> 24 for byte in range(4)]
+        elements = [x.to(self.total).bitcast(Type.U32) for x in elements]
         if self.group == 1:
-            return self.of_a(rows[0])
-        bits = 32 // self.group
-        parts = ((row.to(Type.I32) & 2**bits - 1) << bits * k for k, row in enumerate(rows))
-        return self.of_words(functools.reduce(operator.or_, parts))
+            return [self.of_bits(x) for x in elements]
+        pairs = zip(elements[::2], elements[1::2])
+        if self.total is Type.I32:
+            return [self.of_bits(low & 0xFFFF | high << 16) for low, high in pairs]
+        # A byte has so few digits that the lower half of its F32 is zero.
+        return [self.of_bits(low >> 16 | high) for low, high in pairs]
 
-    def of_words(self, units: Value) -> Value:
+    def of_bits(self, units: Value) -> Value:
+        units = units.bitcast(self.total)
         return units ^ 0x80808080 if self.biased else units
+
+
+def _zipped(a: Value, b: Value) -> Value:
+    """Lanes twice as wide, with `a` in their lower halves."""
+    picks = [lane + side * a.lanes for lane in range(a.lanes) for side in range(2)]
+    return a.shuffle(picks, b).bitcast(_UNSIGNED[2 * a.dtype.size])
 
 
 def choose(dtype: Type, target: Target) -> Dot:
