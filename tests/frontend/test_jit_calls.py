@@ -92,7 +92,7 @@ def test_a_named_axis_is_the_first_of_its_name():
         ((), {}, "missing"),
         ((torch.zeros(4, 8), 1, 2), {}, "too many"),
         ((torch.zeros(4, 8),), {"other": 1}, "other"),
-        ((np.zeros((4, 8), np.float32),), {}, "torch tensor"),
+        (([[0.0] * 8] * 4,), {}, "torch tensor"),
         ((torch.zeros(4, 8), torch.zeros(1)), {}, "not annotated"),
         ((torch.zeros(32),), {}, "shape"),
         ((torch.zeros(4, 8, 1),), {}, "shape"),

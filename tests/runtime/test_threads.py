@@ -39,7 +39,7 @@ def test_results_have_the_same_bits_on_any_number_of_threads(set_threads, rows):
     for count in 2, 3, 16:
         set_threads(count)
         assert torch.equal(run(x, w), alone)
-        assert threads.workers.seats >= count
+        assert threads.seated() >= min(count, 3)
 
 
 def test_the_pool_runs_each_iteration_once_and_on_several_threads():
@@ -54,7 +54,6 @@ def test_the_pool_runs_each_iteration_once_and_on_several_threads():
         os.sched_yield()
         return 0
 
-    threads.workers.grow(4)
     scratch = threads.Scratch(0, 4096, 4)
     scratch.words[0, 0] = 4
     for count in range(1, 300):
@@ -82,7 +81,7 @@ def test_a_forked_child_starts_workers_of_its_own(set_threads):
     if (child := os.fork()) == 0:
         status = 1
         try:
-            fresh = threads.workers.seats == 0
+            fresh = threads.seated() == 0
             status = not (fresh and (run(x, w).numpy() == wanted).all())
         finally:
             os._exit(status)

@@ -17,6 +17,7 @@ from pypto.language.enums import TileOpFormat
 from pypto.language.parameters import Parameter
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
+from pypto.runtime import dlpack, hooks
 
 ND, NZ = TileOpFormat.TILEOP_ND, TileOpFormat.TILEOP_NZ
 
@@ -32,21 +33,28 @@ _numbers = itertools.count()
 
 
 def checked(tensor: object, what: str) -> torch.Tensor:
-    """`tensor`, if a kernel can work on its memory."""
+    """`tensor` or, for another kind of array, a torch tensor on its memory, if it is usable."""
+    if dlpack.is_foreign(tensor):
+        tensor = dlpack.adopt(tensor, what)
     if not isinstance(tensor, torch.Tensor):
         raise FeError(TypeError(f"{what} must be a torch tensor, but is a {type(tensor).__name__}"))
     if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous():
-        text = f"not all tensors are contiguous: {what} is not"
-        raise FeError(ValueError(f"{text}\nhelp: pass a copy made with .contiguous()"))
+        raise dlpack.not_contiguous(what, ".contiguous()")
+    if tensor.is_neg():
+        raise FeError(ValueError(f"{what} is a lazily negated view\nhelp: use .resolve_neg()"))
     return tensor
 
 
 def check_memory(tensor: torch.Tensor, what: str) -> None:
-    if not tensor.is_cpu:
+    if not tensor.is_cpu and tensor.device.type != "npu":
         text = f"{what} is on the device '{tensor.device}', but kernels run only on CPU tensors"
-        raise FeError(ValueError(text))
+        raise FeError(ValueError(f"{text} and npu tensors"))
     if tensor.numel() and not tensor.data_ptr():
         raise FeError(ValueError(f"{what} has no memory"))
+
+
+def tagged_format(tensor: torch.Tensor) -> TileOpFormat:
+    return NZ if hooks.is_nz and hooks.is_nz(tensor) else ND
 
 
 def stored_shape(tensor: torch.Tensor, format: TileOpFormat) -> list[int]:
@@ -76,8 +84,8 @@ def from_torch(
 
     The axes in `dynamic_axis` become dynamic, and `dtype` relabels the bytes.
     """
-    checked(t, "the argument of from_torch")
-    dtype, format = dtype or dtypes.from_torch_dtype(t.dtype), tensor_format or ND
+    t = checked(t, "the argument of from_torch")
+    dtype, format = dtype or dtypes.from_torch_dtype(t.dtype), tensor_format or tagged_format(t)
     shape = seen_shape(t, dtype, format)
     for axis in map(operator.index, dynamic_axis or ()):
         if not -len(shape) <= axis < len(shape):
@@ -95,7 +103,7 @@ def bind(annotation: Annotation, argument: Any) -> tuple[torch.Tensor, Parameter
     is_wrapped = isinstance(argument, Tensor) and argument._torch is not None
     tensor = checked(argument._torch if is_wrapped else argument, what)
     check_memory(tensor, what)
-    _, dtype, format = argument._declared if is_wrapped else (None, None, ND)
+    _, dtype, format = argument._declared if is_wrapped else (None, None, tagged_format(tensor))
     dtype = dtype or dtypes.from_torch_dtype(tensor.dtype)
     if annotation.dtype and annotation.dtype in _RELABELLINGS.get(dtype, ()):
         dtype = annotation.dtype

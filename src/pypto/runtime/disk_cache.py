@@ -29,7 +29,7 @@ def compiler_version() -> bytes:
     """Changes with any edit of what turns the tile IR into code."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
     package = Path(__file__).parents[1]
-    for part in "ir", "passes", "backends":
+    for part in "ir", "passes", "backends", "runtime":
         for path in sorted((package / part).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.digest()

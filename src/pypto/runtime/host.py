@@ -24,7 +24,7 @@ class Host:
         self.callbacks = callbacks
         self.failure: BaseException | None = None
         self._server = _Server(self._guarded)
-        self.address = ctypes.cast(self._server, ctypes.c_void_p).value
+        self.address = ctypes.cast(self._server, ctypes.c_void_p).value or 0
 
     def _guarded(self, words: Sequence[int], count: int) -> int:
         try:

@@ -25,12 +25,12 @@ from pypto.language.tensor import Tensor
 from pypto.runtime import arguments, executable
 from pypto.runtime.fingerprints import fingerprint
 from pypto.runtime.kernel import Kernel
-from pypto.runtime.launcher import Launcher, LauncherBuilder
+from pypto.runtime.launcher import Launcher, LauncherBuilder, is_ready
 
 Group = Mapping[str, Any] | None
 
 _CACHED_KERNELS = 1024  # in the process; beyond that the oldest are forgotten
-_LAUNCHERS = 8  # per function; other calls take the slower way to the cache
+_LAUNCHERS = 64  # per function; other calls take the slower way to the cache
 
 
 @dataclass
@@ -78,10 +78,13 @@ class JitCallableWrapper:
         tensors, parameters = self._bind(bound)
         with trace.lock():
             key, entry, own = self._entry(bound, parameters)
-            if all(isinstance(bound.arguments[name], torch.Tensor) for name in parameters):
-                launcher = self._launcher(args, kwargs, bound, parameters, key, entry, own)
-                self._launchers = (launcher, *self._launchers[: _LAUNCHERS - 1])
+            builder = self._guards(args, kwargs, bound, parameters, tensors)
+            builder.require_captures([*entry.captures, *own])
+            cache = builder.constant(self._kernel_module_cache)
+            builder.require(f"{cache}[{builder.constant(key)}] is {builder.constant(entry)}")
         entry.kernel.launch(tensors)
+        if is_ready(entry.kernel):
+            self._launchers = (builder.build(entry.kernel), *self._launchers[: _LAUNCHERS - 1])
 
     def _bind(
         self, bound: inspect.BoundArguments
@@ -139,22 +142,22 @@ class JitCallableWrapper:
             del cache[next(iter(cache))]
         return key, entry, captured(function) if isinstance(function, FunctionType) else []
 
-    def _launcher(
+    def _guards(
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         bound: inspect.BoundArguments,
         parameters: dict[str, Parameter],
-        key: str,
-        entry: _Entry,
-        own: list[Capture],
-    ) -> Launcher:
+        tensors: list[torch.Tensor],
+    ) -> LauncherBuilder:
+        """What makes another call's arguments and options as good as these."""
         builder = LauncherBuilder(args, kwargs)
         names = [*list(parameters)[: len(args)], *[""] * (len(args) - len(parameters)), *kwargs]
         given = {name: f"a{k}" for k, name in enumerate(names)}
-        for name, parameter in parameters.items():
-            tensor = bound.arguments[name]
-            builder.require_tensor(given.get(name) or builder.constant(tensor), tensor, parameter)
+        for (name, parameter), tensor in zip(parameters.items(), tensors):
+            argument = bound.arguments[name]
+            variable = given.get(name) or builder.constant(argument)
+            builder.require_tensor(variable, argument, tensor, parameter)
         for k, (name, value) in enumerate(zip(names, [*args, *kwargs.values()])):
             if name not in parameters:
                 builder.require_value(f"a{k}", value)
@@ -162,13 +165,10 @@ class JitCallableWrapper:
             default = declared.default
             if name not in parameters and default is not declared.empty and not is_plain(default):
                 builder.require_value(builder.constant(default), default)
-        builder.require_captures([*entry.captures, *own])
         builder.require_equal(f"{builder.constant(options.settings)}()", options.settings())
         for group in self._groups.values():
             builder.require_equal(builder.constant(group), group)
-        cache = builder.constant(self._kernel_module_cache)
-        builder.require(f"{cache}[{builder.constant(key)}] is {builder.constant(entry)}")
-        return builder.build(entry.kernel)
+        return builder
 
 
 def _ambient() -> list[Capture]:

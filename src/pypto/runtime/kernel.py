@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -16,8 +17,7 @@ from pypto.language import dtypes, verification
 from pypto.language.enums import TileOpFormat
 from pypto.language.parameters import Parameter
 from pypto.language.views import NIBBLES
-from pypto.passes import aliasing
-from pypto.runtime import reports
+from pypto.runtime import dlpack, hooks, reports
 from pypto.runtime.arguments import ND, NZ, seen_shape, stored_shape
 from pypto.runtime.executable import Executable
 
@@ -40,8 +40,9 @@ class Kernel:
         self._timeline = reports.Timeline(traced.function.name)
 
     @functools.cached_property
-    def _writes(self) -> tuple[bool, ...]:
-        return aliasing.written(self.traced.function)
+    def written(self) -> tuple[bool, ...]:
+        """For each parameter."""
+        return self.executable.written if self.executable else ()
 
     @property
     def is_direct(self) -> bool:
@@ -57,6 +58,35 @@ class Kernel:
     ) -> None:
         if self.executable is None:
             return
+        written = list(itertools.compress(tensors, self.written))
+        for ref, tensor in itertools.compress(
+            zip(self.traced.function.params, tensors), self.written
+        ):
+            if dlpack.is_read_only(tensor):
+                text = f"the kernel writes to '{ref.buffer.name}', but that array is read-only"
+                raise PyptoRtError(ValueError(text))
+        run = functools.partial(self._observed_run, tuple(tensors), formats, written)
+        if hooks.observer:
+            hooks.observer(run, written)
+        else:
+            run()
+
+    def _observed_run(
+        self,
+        tensors: Sequence[torch.Tensor],
+        formats: Sequence[TileOpFormat] | None,
+        written: Sequence[torch.Tensor],
+    ) -> None:
+        """Shows the launch to autograd, and to torch's profiler."""
+        torch._C._increment_version(written)
+        if not torch.autograd.profiler._is_profiler_enabled:
+            self._run(tensors, formats)
+            return
+        with torch._C._profiler._RecordFunctionFast(f"pypto::{self.traced.function.name}", tensors):
+            self._run(tensors, formats)
+
+    def _run(self, tensors: Sequence[torch.Tensor], formats: Sequence[TileOpFormat] | None) -> None:
+        assert self.executable
         traced, addresses, dims = self.traced, [], []
         stagings: dict[tuple[int, ...], _Staging] = {}
         outputs: dict[int, _Staging] = {}
@@ -77,7 +107,7 @@ class Kernel:
             if size > tensor.nbytes or math.prod(stored) > tensor.numel():
                 key = (tensor.data_ptr(), tensor.nbytes, size, *stored)  # aliases stay aliases
                 staging = stagings[key] = stagings.get(key) or _stage(tensor, stored, size)
-                if self._writes[k]:
+                if self.written[k]:
                     outputs[id(staging)] = staging
                 tensor = staging.memory
             addresses.append(tensor.data_ptr())

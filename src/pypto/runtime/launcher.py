@@ -1,9 +1,13 @@
-"""Generates the function that serves repeated calls: a straight line of checks, then the launch."""
+"""Generates the function that serves repeated calls: a straight line of checks, then the launch.
+
+Python objects are checked in Python. Tensors are checked by native code, which goes on to the kernel.
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from types import CellType, CodeType
 from typing import Any
@@ -11,7 +15,10 @@ from typing import Any
 import torch
 
 from pypto.frontend.captures import MISSING, Capture, is_plain
+from pypto.language import trace
 from pypto.language.parameters import Parameter
+from pypto.language.tensor import Tensor
+from pypto.runtime import bridge, dlpack, executable, hooks, threads
 from pypto.runtime.fingerprints import fingerprint
 from pypto.runtime.kernel import Kernel
 
@@ -19,15 +26,58 @@ from pypto.runtime.kernel import Kernel
 Launcher = Callable[[tuple[Any, ...], dict[str, Any]], bool]
 
 
+_NAMES = {
+    "adopt": dlpack.adopt,
+    "bump": torch._C._increment_version,
+    "fingerprint": fingerprint,
+    "has_run": executable.has_run,
+    "hooks": hooks,
+    "idle": threads.idle,
+    "is_read_only": dlpack.is_read_only,
+    "profiler": torch.autograd.profiler,
+    "thread_count": torch.get_num_threads,
+    "tracing": trace.active,
+}
+# With no scratch on offer, `enter` only checks the tensors, and the general way does the rest.
+_TEMPLATE = """
+def launch(args, kwargs):
+    try:
+        {setup}
+        if not ({checks}):
+            return False
+    except Exception:
+        return False
+    is_watched = hooks.observer or profiler._is_profiler_enabled
+    status = enter(plan, [] if is_watched else idle, {threads}, {tensors})
+    if status == {bridge.OTHER_TENSORS}:
+        return False
+    if status == {bridge.NOT_RUN}:
+        general([{tensors}])
+        return True
+    bump(({written}))
+    return not status or has_run(status)
+"""
+
+
+def is_ready(kernel: Kernel) -> bool:
+    """Not while it awaits its native code, which a launcher would then never use."""
+    code, function = kernel.executable, kernel.traced.function
+    if len(function.params) + len(function.dims) > bridge.MAX_ARGUMENTS:
+        return False
+    return not (code and code.is_native and code.latest is None)
+
+
 class LauncherBuilder:
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._constants: dict[str, Any] = {"kept": [], "fingerprint": fingerprint}
+        self._constants: dict[str, Any] = {"kept": [], **_NAMES}
         self._setup = ["[{}] = args".format(", ".join(f"a{k}" for k in range(len(args))))]
         self._setup += [f"a{k} = kwargs[{key!r}]" for k, key in enumerate(kwargs, len(args))]
         self._checks = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
         self._tensors: list[str] = []
-        self._dims: list[str] = []
-        self._is_padded = False
+        self._adopted: set[str] = set()
+        self._words: list[int] = []
+        self._is_direct = True
+        self.require(f"hooks.is_nz is {self.constant(hooks.is_nz)}")
 
     def constant(self, value: object) -> str:
         self._constants[name := f"c{len(self._constants)}"] = value
@@ -66,46 +116,56 @@ class LauncherBuilder:
             if capture.contents is not None:
                 self.require_equal(value, capture.contents)
 
-    def require_tensor(self, name: str, tensor: torch.Tensor, parameter: Parameter) -> None:
-        """The next tensor argument must be like this one, but for its dynamic axes."""
-        self._tensors.append(name)
-        self.require(f"type({name}) is {self.constant(type(tensor))}")
-        self.require(f"{name}.dtype is {self.constant(tensor.dtype)}")
-        self.require(f"{name}.is_cpu and {name}.is_contiguous()")
-        sizes = tuple(tensor.shape)
-        if None in parameter.shape and sizes:
-            axes = [f"{name}_{k}" for k in range(len(sizes))]
-            self._setup.append(f"[{', '.join(axes)}] = {name}.shape")
-            for axis, size, declared in zip(axes, sizes, parameter.shape):
-                if declared is None:
-                    self._dims.append(axis)
-                else:
-                    self.require(f"{axis} == {size}")
+    def require_tensor(
+        self, name: str, argument: object, tensor: torch.Tensor, parameter: Parameter
+    ) -> None:
+        """The next argument must be like this one, which has `tensor`, but for its dynamic axes."""
+        own = f"t{len(self._tensors)}"
+        if isinstance(argument, Tensor):
+            self.require(f"type({name}) is {self.constant(Tensor)} and not tracing()")
+            self.require_equal(f"{name}._declared[1:]", argument._declared[1:])
+            self._setup.append(f"{own} = {name}._torch")
+        elif argument is not tensor:
+            self.require(f"type({name}) is {self.constant(type(argument))}")
+            self._setup.append(f"{own} = adopt({name})")
         else:
-            self.require(f"{name}.shape == {sizes}")
-            self._dims += ["1"] * parameter.shape.count(None)
-        self._is_padded |= any(n not in (None, size) for n, size in zip(parameter.shape, sizes))
-        self.require(f"((p{name} := {name}.data_ptr()) or not {name}.numel())")
+            own = name
+            if hooks.is_nz:
+                self.require(f"hooks.is_nz({name}) == {hooks.is_nz(tensor)}")
+        self._tensors.append(own)
+        self._adopted |= {own} - {name}
+        pairs = list(zip(parameter.shape, tensor.shape))
+        self._constants["kept"].append(type(tensor))
+        self._words += bridge.tensor_words(
+            tensor, [n if x is not None else bridge.DYNAMIC for x, n in pairs]
+        )
+        self._is_direct &= all(x in (None, n) for x, n in pairs)
+        self._is_direct &= (
+            bool(pairs) or None not in parameter.shape
+        )  # a scalar has no size to read
 
     def build(self, kernel: Kernel) -> Launcher:
-        if kernel.executable and kernel.is_direct and not self._is_padded:
-            run, values = (
-                kernel.executable.__call__,
-                [f"p{name}" for name in self._tensors] + self._dims,
-            )
-        else:
-            run, values = kernel.launch, self._tensors  # type: ignore[assignment]
-        text = f"""
-def launch(args, kwargs):
-    try:
-        {"; ".join(self._setup)}
-        if not ({" and ".join(self._checks)}):
-            return False
-    except Exception:
-        return False
-    {self.constant(run)}([{", ".join(values)}])
-    return True
-"""
+        """For the aliases of the kernel's latest launch."""
+        variant = kernel.executable.latest if kernel.executable else None
+        function = kernel.traced.function
+        is_direct = self._is_direct and kernel.is_direct and not function.callbacks
+        written = list(itertools.compress(self._tensors, kernel.written))
+        self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
+        self._constants |= {
+            "enter": bridge.builtins().enter,
+            "general": kernel.launch,
+            "plan": bridge.plan(
+                variant.code if variant and is_direct else bridge.Code(), self._words
+            ),
+        }
+        text = _TEMPLATE.format(
+            bridge=bridge,
+            setup="; ".join(self._setup),
+            checks=" and ".join(self._checks),
+            threads="thread_count()" if variant and variant.loaded.uses_threads else 1,
+            tensors=", ".join(self._tensors),
+            written="".join(f"{name}, " for name in written),
+        )
         exec(_compiled(text), self._constants)
         launcher: Launcher = self._constants["launch"]
         return launcher

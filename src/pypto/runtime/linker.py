@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pypto.backends.cpu import compiler, llvm
+from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.target import Target
 from pypto.ir import printer
 from pypto.ir import tile as ir
@@ -19,12 +20,11 @@ from pypto.runtime import disk_cache
 
 # LLVM is not reentrant, and a child process must not inherit it in mid-flight.
 lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire,
-        after_in_parent=lock.release,
-        after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
-    )
+os.register_at_fork(
+    before=lock.acquire,
+    after_in_parent=lock.release,
+    after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
 
 @dataclass
@@ -51,10 +51,18 @@ def kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> 
 
 @functools.cache
 def routine(name: str, target: Target) -> Loaded:
-    loaded = _load(name, target, lambda: compiler.compile_routine(name, target))
-    # Never unloaded, even at exit, when workers may still be spinning in it.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
+    return resident(name, target, lambda: compiler.ROUTINES[name](target))
+
+
+def resident(name: str, target: Target, build: Callable[[], Module]) -> Loaded:
+    """Code that is never unloaded, even at exit, when workers may still be spinning in it."""
+    loaded = _load(name, target, lambda: compiler.compile_module(build(), target))
+    keep_for_ever(loaded)
     return loaded
+
+
+def keep_for_ever(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 @contextmanager

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pypto.backends.cpu import kernel, llvm
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.matmul import entry, operands, product
-from pypto.backends.cpu.routines import pool, sort
+from pypto.backends.cpu.routines import checkpoint, pool, sort
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
 from pypto.passes import aliasing, pipeline
 
 # Each by the symbol that other code calls.
 ROUTINES: dict[str, Callable[[Target], Module]] = {
+    "checkpoint": checkpoint.build,
     "fork_join": pool.build,
     "sort_keys": sort.build,
     **{x.name: functools.partial(entry.build, x) for x in product.products()},
@@ -36,13 +37,13 @@ def generate(function: ir.Function, pattern: aliasing.Pattern, target: Target) -
 
 def compile_kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Binary:
     generated = generate(function, pattern, target)
-    return _binary(generated.module, target, generated.shared_bytes, generated.thread_bytes)
+    return compile_module(generated.module, target, generated.shared_bytes, generated.thread_bytes)
 
 
 def compile_routine(name: str, target: Target) -> Binary:
-    return _binary(ROUTINES[name](target), target)
+    return compile_module(ROUTINES[name](target), target)
 
 
-def _binary(module: Module, target: Target, *scratch: int) -> Binary:
+def compile_module(module: Module, target: Target, *scratch: int) -> Binary:
     routines = [name for name in module.imports if name in ROUTINES]
     return Binary(llvm.object_code(module.text(), target), module.exports, routines, *scratch)

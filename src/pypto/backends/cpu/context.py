@@ -1,6 +1,7 @@
 """The layout of a thread's scratch memory, whose address generated code calls its context.
 
-A launch has one such block for each thread, `STRIDE` bytes apart. The header is made of I64s.
+A launch has one such block for each thread, `STRIDE` bytes apart. The header is made of I64s,
+which start as zeros.
 """
 
 THREADS = 0  # how many this thread may share work among: 1 inside a parallel loop
@@ -10,7 +11,12 @@ CALLER = 24  # the context of the launching thread
 STATUS = 32
 HOST = 40  # the function that serves host calls
 SHARED = 48  # the address of the locals that belong to no parallel loop
-HEADER_BYTES = 64
+POLL = 56  # the host's `poll(context)`, or 0: see `routines.checkpoint`
+FUEL, POLLED = 64, 72
+# The rest is the Python runtime's own.
+SHARED_BYTES, CONTEXTS = 80, 88  # what this scratch has room for
+RAISED = 96  # three words: the exception of a signal's handler
+HEADER_BYTES = 128
 
 # Packed operands of a matmul, then the locals of parallel loops.
 PACKED_A = HEADER_BYTES
@@ -20,4 +26,4 @@ PACKED_B_BYTES = 320 * 1024
 LOCALS = PACKED_B + PACKED_B_BYTES
 
 # What a kernel returns.
-DONE, OTHER_ALIASES, OUT_OF_MEMORY = range(3)
+DONE, OTHER_ALIASES, OUT_OF_MEMORY, STOPPED = range(4)

@@ -4,6 +4,7 @@ The entry is `kernel(context, arguments, threads)`, where `arguments` holds the 
 parameter and then each dynamic axis. It returns one of the statuses in `context`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.matmul import entry as matmul
+from pypto.backends.cpu.routines import checkpoint
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
@@ -198,7 +200,10 @@ class _Generator:
             r.call(name, captured, frame.context, 0, count)
 
     def iterations(self, frame: Frame, node: nests.For, start: Value, stop: Value) -> None:
-        with frame.routine.loop(start, stop) as index:
+        cost = max(self.costs.of_block(node.body), 1)
+        may_be_long = node.count.hi > 1 and node.count.hi * cost > checkpoint.TANK
+        goes_on = functools.partial(checkpoint.burn, frame.context, cost) if may_be_long else None
+        with frame.routine.loop(start, stop, goes_on=goes_on) as index:
             frame.defined[node.index] = index
             self.scope(frame, node.locals, node.body)
 

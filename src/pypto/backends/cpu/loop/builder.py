@@ -136,10 +136,14 @@ class Routine:
         self.effect("prefetch", Type.I64, 0, (self.pointer(base, offset),))
 
     def atomic(
-        self, op: Literal["load", "xchg", "add", "cmpxchg"], address: Value, *operands: Operand
+        self,
+        op: Literal["load", "store", "xchg", "add", "cmpxchg"],
+        address: Value,
+        *operands: Operand,
     ) -> Value:
-        """A sequentially consistent operation on an I64. Gives the old value."""
-        return self.effect("atomic", Type.I64, 1, (self.pointer(address), *operands), op)
+        """On an I64; gives the old value. All but a store are sequentially consistent."""
+        lanes = int(op != "store")
+        return self.effect("atomic", Type.I64, lanes, (self.pointer(address), *operands), op)
 
     def stack(self, size: int) -> Value:
         """The address of uninitialised bytes in this routine's frame."""
@@ -208,8 +212,15 @@ class Routine:
         outer.items.append(Repeat(body, carried, *again))
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-        """Like `range`, for a positive step."""
+    def loop(
+        self,
+        start: Operand,
+        stop: Operand,
+        step: Operand = 1,
+        *,
+        goes_on: Callable[[], Value] | None = None,
+    ) -> Iterator[Value]:
+        """Like `range`, for a positive step. `goes_on` is asked after each iteration."""
         start, stop, step = map(self.lift, (start, stop, step))
         if start.op == stop.op == step.op == "const" and 0 < stop.attr - start.attr <= step.attr:
             yield start
@@ -220,7 +231,7 @@ class Routine:
                 index = counter.value
                 yield index
                 counter.value = index + step
-                again(counter.value < stop)
+                again((counter.value < stop) & (goes_on() if goes_on else True))
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -280,6 +280,8 @@ class _Printer:
                 return f"call void @llvm.prefetch({self.list(args)}, i32 0, i32 2, i32 1)"
             case "atomic" if value.attr == "load":
                 return f"load atomic i64, {self.list(args)} seq_cst, align 8"
+            case "atomic" if value.attr == "store":
+                return f"store atomic {self.list(args[::-1])} release, align 8"
             case "atomic" if value.attr == "cmpxchg":
                 pair = self.step(f"cmpxchg {self.list(args)} seq_cst seq_cst")
                 return f"extractvalue {{i64, i1}} {pair}, 0"

@@ -1,0 +1,217 @@
+"""Two Python builtins, generated like any other routine, through which every launch goes.
+
+    run(plan, idle, threads, arguments)     `arguments` are the packed addresses and sizes
+    enter(plan, idle, threads, *tensors)    checks the tensors against the plan, and reads them
+
+Both take a scratch from the list `idle`, run the plan's kernel with the GIL released, and give its
+status, or one of those below. They use only the stable part of Python's C API, and DLPack's.
+"""
+
+import ctypes
+import functools
+import struct
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from pypto.backends.cpu import context, target
+from pypto.backends.cpu.loop import Routine, Value, select
+from pypto.backends.cpu.loop.printer import Module
+from pypto.backends.cpu.routines import pool
+from pypto.ir.types import Type
+from pypto.runtime import dlpack, linker
+
+OTHER_TENSORS = context.OTHER_ALIASES
+NOT_RUN = 16  # the tensors match, but there is no kernel in the plan or no scratch for it
+DYNAMIC = -1
+MAX_ARGUMENTS = 1024  # addresses and sizes that `enter` can pass on
+
+# A plan is I64 words: these, and then for each tensor its class, kind, rank and sizes.
+_ENTRY, _SHARED_BYTES, _THREAD_BYTES, _HOST, _TENSORS = range(0, 40, 8)
+# And these are what both builtins are bound to.
+_ADDRESS_NAME, _READ_TENSOR, _IS_NEGATED, _TRUE, _MAIN_THREAD = range(0, 40, 8)
+_CLASS_OF_OBJECT = object.__basicsize__ - 8
+_FASTCALL = 0x80
+
+
+class Code(NamedTuple):
+    entry: int = 0
+    shared_bytes: int = 0
+    thread_bytes: int = 0
+    host: int = 0
+
+
+def plan(code: Code, tensors: Sequence[int] = ()) -> bytes:
+    """Whoever keeps the plan must keep the code and the tensors' classes alive."""
+    return struct.pack(f"{len(code) + len(tensors)}q", *code, *tensors)
+
+
+def tensor_words(model: torch.Tensor, sizes: Sequence[int]) -> list[int]:
+    """Admits contiguous tensors of the class, device and dtype of `model`."""
+    seen = dlpack.read(model)
+    return [id(type(model)), seen.device, seen.dtype, len(sizes), *sizes]
+
+
+class Builtins(NamedTuple):
+    run: Callable[..., int]
+    enter: Callable[..., int]
+
+
+_bound = (ctypes.c_int64 * 5)()
+
+
+def note_main_thread() -> None:
+    _bound[_MAIN_THREAD // 8] = threading.main_thread().ident or 0
+
+
+@functools.cache
+def builtins() -> Builtins:
+    cpu = target.current()
+    library = linker.resident(f"bridge {sys.version}", cpu, lambda: _build(cpu)).library
+    _bound[:4] = id(sys.intern("address")), dlpack.READ_TENSOR, id(torch.Tensor.is_neg), id(True)
+    note_main_thread()
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+        ("PyCFunction_NewEx", ctypes.pythonapi)
+    )
+    made = []
+    for name in Builtins._fields:
+        text = ctypes.create_string_buffer(name.encode())
+        method = (ctypes.c_int64 * 4)(ctypes.addressof(text), library[name], _FASTCALL, 0)
+        linker.keep_for_ever((text, method, _bound))
+        made.append(make(method, ctypes.addressof(_bound), None))
+    return Builtins(*made)
+
+
+def _build(cpu: target.Target) -> Module:
+    module = Module()
+    execute = module.add(_execute(cpu, module.add(_poll(cpu))))
+    module.add(_run(cpu, execute), export=True)
+    module.add(_enter(cpu, execute, module.add(_match(cpu))), export=True)
+    return module
+
+
+def _word(base: Value, offset: Value | int = 0) -> Value:
+    return base.routine.load(Type.I64, 1, base, offset)
+
+
+def _run(cpu: target.Target, execute: str) -> Routine:
+    r = Routine("run", cpu)
+    self, args, _ = r.parameters(3)
+    plan, arguments = (r.call("PyBytes_AsString", _word(args, 8 * k)) for k in (0, 3))
+    r.result = r.call(execute, r.call("PyLong_AsVoidPtr", self), plan, args, arguments)
+    return r
+
+
+def _enter(cpu: target.Target, execute: str, match: str) -> Routine:
+    r = Routine("enter", cpu)
+    self, args, count = r.parameters(3)
+    bound, plan = r.call("PyLong_AsVoidPtr", self), r.call("PyBytes_AsString", _word(args))
+    arguments = r.stack(8 * MAX_ARGUMENTS)
+    wanted, dims = r.cell(plan + _TENSORS), r.cell(arguments + 8 * (count - 3))
+    with r.loop(3, count) as k, r.when(dims.value.ne(0)):
+        address = arguments + 8 * (k - 3)
+        dims.value = r.call(match, bound, _word(args, 8 * k), wanted.value, address, dims.value)
+        wanted.value += 8 * (4 + _word(wanted.value, 24))
+    result = r.cell(0)
+    with r.when(dims.value.ne(0)):
+        result.value = r.call(execute, bound, plan, args, arguments)
+    with r.otherwise():
+        r.call("PyErr_Clear")
+        result.value = r.call("PyLong_FromSsize_t", OTHER_TENSORS)
+    r.result = result.value
+    return r
+
+
+def _match(cpu: target.Target) -> Routine:
+    """Stores the tensor's `address`, and its dynamic sizes at `dims`. Gives their end, or 0."""
+    r = Routine("match", cpu)
+    bound, tensor, wanted, address, first_dim = r.parameters(5)
+    seen, end = r.stack(ctypes.sizeof(dlpack.Tensor)), r.cell(0)
+
+    def field(name: str) -> Value:
+        place = getattr(dlpack.Tensor, name)
+        return r.load(Type.I64 if place.size == 8 else Type.I32, 1, seen, place.offset).to(Type.I64)
+
+    with (
+        r.when(_word(tensor, _CLASS_OF_OBJECT).eq(_word(wanted))),
+        r.when(r.call(_word(bound, _READ_TENSOR), tensor, seen).to(Type.I32).eq(0)),
+        r.when(
+            field("device").eq(_word(wanted, 8))
+            & field("dtype").eq(_word(wanted, 16))
+            & (rank := field("rank")).eq(_word(wanted, 24))
+        ),
+    ):
+        fits, is_dense = r.cell(r.const(True, Type.BOOL)), r.cell(r.const(True, Type.BOOL))
+        count, dims = r.cell(1), r.cell(first_dim)
+        with r.loop(0, rank) as axis:
+            size, declared = _word(field("shape"), 8 * axis), _word(wanted, 32 + 8 * axis)
+            with r.when(declared.eq(DYNAMIC)):
+                r.store(size, dims.value)
+                dims.value += 8
+            fits.value &= declared.eq(DYNAMIC) | declared.eq(size)
+            back = 8 * (rank - 1 - axis)
+            size, stride = _word(field("shape"), back), _word(field("strides"), back)
+            is_dense.value &= size.eq(1) | stride.eq(count.value)
+            count.value *= size
+        r.store(field("data") + field("offset"), address)
+        fits.value &= count.value.eq(0) | (is_dense.value & field("data").ne(0))
+        # DLPack ignores the lazy sign of `z.conj().imag`, which is contiguous at this size only.
+        with r.when(fits.value & count.value.eq(1)):
+            answer = r.call("PyObject_CallOneArg", _word(bound, _IS_NEGATED), tensor)
+            fits.value = answer.ne(0) & answer.ne(_word(bound, _TRUE))
+            r.call("Py_DecRef", answer)
+        end.value = select(fits.value, dims.value, 0)
+    r.result = end.value
+    return r
+
+
+def _execute(cpu: target.Target, poll: str) -> Routine:
+    """Gives the status as a Python object, or 0 if a signal's handler has raised."""
+    r = Routine("execute", cpu)
+    bound, plan, args, arguments = r.parameters(4)
+    idle, entry = _word(args, 8), _word(plan, _ENTRY)
+    threads = r.call("PyLong_AsSsize_t", _word(args, 16)).min(pool.MAX_THREADS)
+    status, count = r.cell(NOT_RUN), r.call("PyList_Size", idle)
+    with r.when(entry.ne(0) & (count > 0)):
+        scratch = r.call("PyList_GetItem", idle, count - 1)
+        number = r.call("PyObject_GetAttr", scratch, _word(bound, _ADDRESS_NAME))
+        own = r.call("PyLong_AsVoidPtr", number)
+        r.call("Py_DecRef", number)
+        with r.when(
+            (_word(own, context.SHARED_BYTES) >= _word(plan, _SHARED_BYTES))
+            & (_word(own, context.STRIDE) >= _word(plan, _THREAD_BYTES))
+            & (_word(own, context.CONTEXTS) >= threads)
+        ):
+            r.call("Py_IncRef", scratch)
+            r.call("PyList_SetSlice", idle, count - 1, count, 0)
+            is_main = r.call("PyThread_get_thread_ident").eq(_word(bound, _MAIN_THREAD))
+            r.store(select(is_main, r.address_of(poll), 0), own, context.POLL)
+            r.store(_word(plan, _HOST), own, context.HOST)
+            saved = r.call("PyEval_SaveThread")
+            status.value = r.call(entry, own, arguments, threads)
+            r.call("PyEval_RestoreThread", saved)
+            r.call("PyList_Append", idle, scratch)
+            r.call("Py_DecRef", scratch)
+            with r.when(_word(own, context.RAISED).ne(0)):
+                r.call("PyErr_Restore", *(_word(own, context.RAISED + 8 * k) for k in range(3)))
+                r.store(0, own, context.RAISED)
+    result = r.cell(0)
+    with r.when(r.call("PyErr_Occurred").eq(0)):
+        result.value = r.call("PyLong_FromSsize_t", status.value)
+    r.result = result.value
+    return r
+
+
+def _poll(cpu: target.Target) -> Routine:
+    """Runs Python's signal handlers. What they raise waits until the kernel has stopped."""
+    r = Routine("poll", cpu)
+    own = r.param()
+    state = r.call("PyGILState_Ensure")
+    with r.when(r.call("PyErr_CheckSignals").to(Type.I32).ne(0)):
+        r.call("PyErr_Fetch", *(own + context.RAISED + 8 * k for k in range(3)))
+        r.atomic("store", own + context.STATUS, context.STOPPED)
+    r.call("PyGILState_Release", state)
+    return r
