@@ -18,6 +18,11 @@ def backend() -> str:
     return _choice("PYPTO_BACKEND", "cpu", "interpreter")
 
 
+def debug() -> bool:
+    """Whether a jit kernel runs as its Python does, with real values."""
+    return _choice("PYPTO_DEBUG", "0", "1") == "1"
+
+
 def cpu() -> str:
     """The widest instruction set that generated code may use."""
     return _choice("PYPTO_CPU", "native", "avx2", "baseline")

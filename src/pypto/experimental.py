@@ -8,6 +8,7 @@ from pypto.ir import scalar
 from pypto.ir.types import Type
 from pypto.language import ops
 from pypto.language.dtypes import DataType
+from pypto.language.observing import observed
 from pypto.language.ops import epilogue
 from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import factor
@@ -60,6 +61,7 @@ def _paged_rows(
     return check.result(Value(base).gather([row, column], valid), src.dtype)
 
 
+@observed
 def gather_in_ub(
     param: Tensor, indices: Tensor, block_table: Tensor, block_size: int, axis: int
 ) -> Tensor:
@@ -72,6 +74,7 @@ def gather_in_ub(
     return _paged_rows("gather_in_ub", param, indices, block_table, block_size, None)
 
 
+@observed
 def gather_in_l1(
     src: Tensor,
     indices: Tensor,
@@ -85,6 +88,7 @@ def gather_in_l1(
     return _paged_rows("gather_in_l1", src, indices, block_table, block_size, size)
 
 
+@observed
 def transposed_batchmatmul(tensor_a: Tensor, tensor_b: Tensor, out_dtype: DataType) -> Tensor:
     """`einsum("mbk,bkn->mbn")`, accumulated as in `matmul`. The result is fully valid."""
     op = "transposed_batchmatmul"
@@ -97,6 +101,7 @@ def transposed_batchmatmul(tensor_a: Tensor, tensor_b: Tensor, out_dtype: DataTy
     return epilogue.finish(op, product.window(product.shape), dtype, out_dtype, {}, 2)
 
 
+@observed
 def online_softmax(scores: Tensor, scale: float) -> list[Tensor]:
     """One block of a softmax along axis 0 of the FP32 `scores * scale`.
 
@@ -108,6 +113,7 @@ def online_softmax(scores: Tensor, scale: float) -> list[Tensor]:
     return [ops.cast(weights, DataType.DT_BF16), peak, ops.sum(weights, 0, keepdim=True)]
 
 
+@observed
 def online_softmax_update(
     previous_max: Tensor,
     previous_sum: Tensor,
@@ -123,6 +129,7 @@ def online_softmax_update(
     return [peak, total, ops.add(ops.mul(previous_output, old), ops.mul(current_output, new))]
 
 
+@observed
 def nop(in_tensors: Sequence[Tensor]) -> Tensor:
     """An INT32 `[1, 1]` token. It comes after `in_tensors` as all else does: in program order."""
     for x in check.sequence("nop", in_tensors):

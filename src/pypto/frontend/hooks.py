@@ -94,7 +94,7 @@ def branch(test: Any, mention: Thunk) -> Branch | _Decided:
     form = _form()
     if form is None or form.replays:
         return _Decided(form.decide(test._expr) if form else bool(test))
-    return Branch(form, test._expr, _variables(mention))
+    return form.branch(test._expr, _variables(mention))
 
 
 def iterate(iterable: Iterable[Any], mention: Thunk) -> Iterable[Any]:
@@ -140,11 +140,12 @@ def choose(test: Any, first: Thunk, second: Thunk) -> Any:
     if form is None or not _is_run_time(test):
         return first() if _truth(test) else second()
     cell = CellType(None)
-    fork = Branch(form, test._expr, {id(cell): ("(a conditional expression)", cell)})
-    fork.then()
-    a = cell.cell_contents = first()
-    fork.otherwise()
-    b = cell.cell_contents = second()
+    fork = form.branch(test._expr, {id(cell): ("(a conditional expression)", cell)})
+    a = b = None
+    if fork.then():
+        a = cell.cell_contents = first()
+    if fork.otherwise():
+        b = cell.cell_contents = second()
     fork.end()
     if is_integer(a) and is_integer(b):
         return SymbolicScalar.tenary(test, a, b)

@@ -56,6 +56,9 @@ class Structured(Explorer):
             variables |= assigned
         return (self._inlined if loop.count is ONE else self._carrying)(loop, variables)
 
+    def branch(self, condition: Expr, assigned: Variables) -> Branch:
+        return Branch(self, condition, assigned)
+
     def _inlined(self, loop: Loop, variables: Variables) -> Iterator[None]:
         """A loop of one trip is only a scope. Its counter, which nothing defines, reads as 0."""
         block = self.open(self.block)

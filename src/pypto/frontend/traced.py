@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pypto.error import FeError
 from pypto.ir import tile as ir
-from pypto.language import verification
+from pypto.language import observing, verification
 from pypto.language.enums import CompStage, RunMode
 from pypto.language.options import option
 from pypto.language.parameters import Parameter, Parameters
@@ -24,12 +24,13 @@ class Traced:
     simulates: bool
     tolerances: tuple[float, ...] | None  # relative and absolute, if verification is on
     goldens: verification.Goldens
+    runner: ir.Runner | None = None  # stands in for the back end, under a tool
 
     @staticmethod
     def finish(trace: Trace, name: str, parameters: Parameters) -> Traced:
         parameters.write_back()
         verifies = option("verify", "enable_pass_verify")
-        return Traced(
+        traced = Traced(
             trace.finish(name),
             parameters.declared,
             runs=option("host", "compile_stage") == CompStage.ALL_COMPLETE.value,
@@ -38,3 +39,6 @@ class Traced:
             tolerances=tuple(option("verify", "pass_verify_error_tol")) if verifies else None,
             goldens=verification.take_goldens(),
         )
+        if observing.observer:
+            observing.observer.finish(traced)
+        return traced

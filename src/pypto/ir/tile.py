@@ -30,7 +30,7 @@ class Position(NamedTuple):
     line: int
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Buffer:
     """Mutable memory: a parameter or a local.
 
@@ -77,7 +77,7 @@ class Ref:
         return Ref(self.buffer, (functools.reduce(scalar.divide, order, *exprs([size])), *dims))
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Node:
     position: Position | None = field(default=None, kw_only=True)
 
@@ -313,6 +313,10 @@ class Function:
     dims: tuple[Sym, ...]
     body: list[Node]
     callbacks: list[Callback] = field(default_factory=list)
+
+
+# Runs a function on the flat bytes of each parameter, given the values of its `dims`.
+Runner = Callable[[Function, Sequence[Array], Sequence[int]], None]
 
 
 def blocks(node: Node) -> tuple[list[Node], ...]:

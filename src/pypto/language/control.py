@@ -14,6 +14,7 @@ from pypto.ir.builder import Block, user_position
 from pypto.ir.expr import ONE, Expr
 from pypto.ir.prover import at_most
 from pypto.language import trace
+from pypto.language.observing import observed
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
 from pypto.language.symbolic_terms import Leaf, Term
 from pypto.language.trace import Trace
@@ -58,6 +59,10 @@ class Form(Trace, abc.ABC):
         """Learns that `block` runs only where `condition` holds."""
         if condition in self.loop_ends:
             self.last_trips[block] = self.loop_ends[condition]
+
+    def index_of_pass(self, index: Index, loop: Loop) -> Index:
+        """The index that the pass through `loop` which has just begun is to see."""
+        return index
 
     @abc.abstractmethod
     def passes(self, loop: Loop) -> Iterator[None]:
@@ -116,6 +121,7 @@ class LoopRange:
         return f"LoopRange({self._start}, {self._stop}, {self._step})"
 
 
+@observed
 def loop(
     *bounds: SymInt, idx_name: str | None = None, parallel: bool = False, **hints: object
 ) -> Iterator[SymbolicScalar]:
@@ -128,6 +134,7 @@ def loop(
     return map(operator.itemgetter(0), chunks)
 
 
+@observed
 def loop_unroll(
     *bounds: SymInt,
     unroll_list: Iterable[int] | None = None,
@@ -176,7 +183,7 @@ def _chunks(
         chunk.is_last, chunk.is_sequel = is_last, factor != factors[0]
         length = SymbolicScalar._of(stride) if stride.terms else stride.value
         for _ in now.passes(chunk):
-            yield index, length if now.scales_factors else factor
+            yield now.index_of_pass(index, chunk), length if now.scales_factors else factor
         position += count * stride
 
 

@@ -9,11 +9,13 @@ from pypto.error import FeError
 from pypto.ir.expr import Expr
 from pypto.language import dtypes, ops, trace, views
 from pypto.language.cells import Alias
+from pypto.language.observing import observed
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Origin
 
 
+@observed
 def read(tensor: Tensor, key: Any) -> Any:
     if _is_whole(key):
         return tensor
@@ -34,6 +36,7 @@ def read(tensor: Tensor, key: Any) -> Any:
     return box if len(kept) == len(shape) else views.reshape(box, kept)
 
 
+@observed
 def write(tensor: Tensor, key: Any, value: Any) -> None:
     if _is_whole(key):
         views.move(value, tensor)

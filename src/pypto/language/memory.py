@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from weakref import WeakSet
 
 from pypto.error import FeError
 from pypto.ir import scalar
@@ -63,7 +64,7 @@ class Storage:
         self.trace, self.ref, self.home = trace, ref, home
         self.size = scalar.product(ref.shape)
         self.version = 0  # counts the writes traced so far
-        self.loads: list[ir.Load] = []
+        self.loads: WeakSet[ir.Load] = WeakSet()
         self.assigned_only = home is not None  # it has one layout, and is only written whole
         self._scope = home.block if home and ref.buffer.size is None else trace.start.block
         if home:
@@ -130,7 +131,7 @@ class Slot:
         promise = inside and storage.assigned_only
         load = trace.builder.load(self.ref(), offsets, shape, valid, assigned=promise)
         assert isinstance(load, ir.Load)
-        storage.loads.append(load)
+        storage.loads.add(load)
         block: Block | None = trace.block
         while block is not None and block is not self._assigned:
             self.carried_round.add(block)
@@ -202,5 +203,5 @@ class Slot:
         other.carried_round |= self.carried_round
         for load in self.storage.loads:
             load.ref, load.assigned = other._ref, False
-        other.storage.loads += self.storage.loads
+        other.storage.loads |= self.storage.loads
         self.storage, self._ref = other.storage, other._ref

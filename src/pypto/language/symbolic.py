@@ -22,6 +22,9 @@ _INTEGERS = (int, np.integer, np.bool_)
 # Asked for the value of an expression that is no constant; a trace knows the path that it is on.
 assume: ContextVar[Callable[[Expr], int | None]] = ContextVar("assume", default=lambda _: None)
 
+# The same, for printing. It has an answer only while a kernel runs as it is traced.
+reveal: ContextVar[Callable[[Expr], int | None]] = ContextVar("reveal", default=lambda _: None)
+
 _free: dict[str, Sym] = {}
 
 
@@ -213,10 +216,12 @@ class SymbolicScalar:
         return self  # immutable, and a copy of a symbol would be another symbol
 
     def __repr__(self) -> str:
-        return str(self._term)
+        value = reveal.get()(self._expr)
+        return str(self._term if value is None else value)
 
     def __format__(self, spec: str) -> str:
-        return format(self._expr.value if spec and self.is_concrete() else str(self), spec)
+        value = reveal.get()(self._expr) if self._expr.terms else self._expr.value
+        return format(value if spec and value is not None else str(self), spec)
 
 
 symbolic_scalar = SymbolicScalar

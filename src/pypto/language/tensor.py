@@ -181,7 +181,9 @@ class Tensor(TensorMethods):
         raise FeError(TypeError("a tensor is not iterable; index it inside a pypto.loop"))
 
     def __repr__(self) -> str:
-        return f"Tensor({self.name!r}, {self._handle.type})"
+        cell = self._handle._cell
+        contents = cell.trace.contents(self._handle) if cell else ""
+        return f"Tensor({self.name!r}, {self._handle.type}{contents})"
 
     # What operations are built from
 

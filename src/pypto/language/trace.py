@@ -196,6 +196,10 @@ class Trace:
         }
         return scalar.substitute(e, self.bound | alike)
 
+    def contents(self, handle: Any) -> str:
+        """What to print after a tensor's type, where its data is known."""
+        return ""
+
     # The whole
 
     def enter(self) -> Callable[[], None]:

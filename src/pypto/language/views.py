@@ -17,6 +17,7 @@ from pypto.language.cells import Alias, Kind, Reference, Value
 from pypto.language.dtypes import DataType
 from pypto.language.handle import Handle
 from pypto.language.memory import Slot
+from pypto.language.observing import observed
 from pypto.language.ops import operands as check
 from pypto.language.ops.packing import pack_nibbles, unpack_nibbles
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
@@ -46,6 +47,7 @@ def _constants(shape: Sequence[Any], problem: str) -> list[int]:
         raise FeError(ValueError(f"{problem}, got {list(shape)}")) from None
 
 
+@observed
 def view(
     input: Tensor,
     shape: Sequence[SymInt] | None = None,
@@ -111,6 +113,7 @@ def _reinterpreted(input: Tensor, dtype: DataType) -> Tensor:
     return Tensor._of(unpack_nibbles(tile) if new == 4 != old else tile, dtype, input.format)
 
 
+@observed
 def assemble(*args: Any, parallel: bool = False, **named: Any) -> None:
     """`assemble(src, offsets, dst)` writes the valid region of `src` into `dst` at `offsets`.
 
@@ -124,6 +127,7 @@ def assemble(*args: Any, parallel: bool = False, **named: Any) -> None:
         _store("assemble", src, offsets, given[-1], None)
 
 
+@observed
 def atomic_add(src: Tensor, offsets: Sequence[SymInt], dst: Tensor) -> None:
     """Adds the valid region of `src` to `dst` at `offsets`. Overlapping additions all land."""
     _store("atomic_add", check.tensor("atomic_add", src, check.NUMBERS), offsets, dst, "add")
@@ -142,6 +146,7 @@ def _store(op: str, src: Tensor, offsets: object, dst: Tensor, combine: Combine 
     dst._target().slot().store(origin, tile, combine)
 
 
+@observed
 def move(source: Tensor, target: Tensor) -> None:
     if not isinstance(source, Tensor):
         raise FeError(TypeError(f"only a tensor can be moved into a tensor, not {source!r}"))
@@ -194,6 +199,7 @@ def _write_flat(source: Handle, target: Slot, kind: Kind) -> None:
     target.store([ZERO] * len(tile.shape), tile)
 
 
+@observed
 def reshape(
     input: Tensor,
     shape: Sequence[SymInt],
@@ -237,11 +243,13 @@ def _completed(shape: Sequence[Expr], count: Expr) -> list[Expr]:
     return [rest if size.value == -1 else size for size in shape]
 
 
+@observed
 def clone(input: Tensor) -> Tensor:
     """An independent copy."""
     return Tensor._of(check.tensor("clone", input)._tile(), input.dtype, input.format)
 
 
+@observed
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Inserts an axis of length 1 at `dim`, in the shape and in the valid shape."""
     tile = check.tensor("unsqueeze", input)._tile()

@@ -34,11 +34,12 @@ def compile_seconds() -> float:
 
 
 class Executable:
-    def __init__(self, function: ir.Function) -> None:
+    def __init__(self, function: ir.Function, runner: ir.Runner | None = None) -> None:
         if _switches.verify_ir():
             verifier.verify(function)
         self._function = function
-        self._target = target.current() if _switches.backend() == "cpu" else None
+        self._target = target.current() if _switches.backend() == "cpu" and not runner else None
+        self._interpret = runner or interpreter.run
         self._pack = struct.Struct(f"{len(function.params) + len(function.dims)}q").pack
         self._variants: dict[aliasing.Pattern, Variant] = {}
         self.latest: Variant | None = None
@@ -69,7 +70,7 @@ class Executable:
             for ref, start in zip(function.params, arguments)
         ]
         if self._target is None:
-            interpreter.run(function, [host.bytes_at(a, b - a) for a, b in spans], dims)
+            self._interpret(function, [host.bytes_at(a, b - a) for a, b in spans], dims)
             return
         pattern = aliasing.find(function.params, self.written, spans)
         if pattern not in self._variants:

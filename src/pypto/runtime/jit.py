@@ -131,12 +131,19 @@ class JitCallableWrapper:
             kept += closure
         values = {name: value for name, value in bound.arguments.items() if name not in parameters}
         with options.scope(**self._groups):
-            described = [self._backend, self._new_ir, repr(annotations), repr(parameters)]
+            described = [
+                self._backend,
+                debugs := _switches.debug(),
+                self._new_ir,
+                repr(annotations),
+                repr(parameters),
+            ]
             key = fingerprint([identity, described, options.settings(), values], kept)
             entry = cache.get(key)
             if entry is None or not all(capture.holds() for capture in entry.captures):
                 tensors = {n: arguments.declare(annotations[n], p) for n, p in parameters.items()}
-                traced, captures = trace_kernel(function, bound, tensors, new_ir=self._new_ir)
+                tracer = _deferring() if debugs else trace_kernel
+                traced, captures = tracer(function, bound, tensors, new_ir=self._new_ir)
                 entry = cache[key] = _Entry(Kernel(traced), captures + _ambient(), kept)
         while len(cache) > _CACHED_KERNELS:
             del cache[next(iter(cache))]
@@ -169,6 +176,12 @@ class JitCallableWrapper:
         for group in self._groups.values():
             builder.require_equal(builder.constant(group), group)
         return builder
+
+
+def _deferring() -> Callable[..., Any]:
+    from pypto.runtime.debugging import defer_kernel
+
+    return defer_kernel
 
 
 def _ambient() -> list[Capture]:

@@ -36,7 +36,7 @@ class Kernel:
         if traced.runs and traced.refusal:
             raise traced.refusal
         self.traced = traced
-        self.executable = Executable(traced.function) if traced.runs else None
+        self.executable = Executable(traced.function, traced.runner) if traced.runs else None
         self._timeline = reports.Timeline(traced.function.name)
 
     @functools.cached_property

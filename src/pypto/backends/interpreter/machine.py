@@ -1,7 +1,7 @@
 """The interpreter's state and statements. A tile's value is the array of its valid box."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 
 import numpy as np
 
@@ -23,8 +23,8 @@ class Machine:
         self.callbacks = function.callbacks
         self.syms: dict[Sym, int] = dict(zip(function.dims, dims, strict=True))
         self.vars: dict[ir.Var, int] = {}
-        self.tiles: dict[ir.Tile, Array] = {}
-        self.buffers = {
+        self.tiles: MutableMapping[ir.Tile, Array] = {}
+        self.buffers: MutableMapping[ir.Buffer, Array] = {
             ref.buffer: data.view(ref.buffer.dtype.numpy)
             for ref, data in zip(function.params, memory, strict=True)
         }

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from pypto.language.observing import observed
+
 F = TypeVar("F", bound=Callable[..., object])
 
 NAMES: list[str] = []
@@ -11,4 +13,4 @@ NAMES: list[str] = []
 def operation(function: F) -> F:
     """Exports a function as `pypto.<its name>`."""
     NAMES.append(function.__name__)
-    return function
+    return observed(function)

@@ -1,0 +1,30 @@
+"""Lets a tool see each call that a kernel makes to the language, and each finished trace."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+class Observer(Protocol):
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Makes the call. Calls that operations make to each other come here too."""
+
+    def finish(self, traced: Any) -> None:
+        """Gets the front end's result, and may give it a `runner`."""
+
+
+observer: Observer | None = None
+
+
+def observed(function: F) -> F:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> object:
+        if observer is None:
+            return function(*args, **kwargs)
+        return observer.call(function, args, kwargs)
+
+    return cast(F, call)

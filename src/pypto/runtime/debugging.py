@@ -1,0 +1,286 @@
+"""`PYPTO_DEBUG=1`: a jit kernel runs as its Python does.
+
+The front end builds the same nodes as ever, and the interpreter executes each as it is made. So
+every trip of a loop is traced afresh, a branch takes one side, and every value is known.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from pypto.backends.interpreter.machine import Machine
+from pypto.frontend import hooks, legacy, source, tracing
+from pypto.frontend.callees import Callees
+from pypto.frontend.captures import Capture
+from pypto.frontend.structured import Branch, Structured, Variables, get, put
+from pypto.frontend.traced import Traced
+from pypto.ir import scalar
+from pypto.ir import tile as ir
+from pypto.ir.builder import Block, Builder, N
+from pypto.ir.expr import ZERO, Expr, Sym
+from pypto.ir.types import Array
+from pypto.language import cells, observing, options, symbolic, trace
+from pypto.language.control import Index, Loop
+from pypto.language.guesses import Guesses
+from pypto.language.handle import Handle
+from pypto.language.ops import operands
+from pypto.language.ops.conversion import decoded
+from pypto.language.ops.value import Value
+from pypto.language.parameters import Parameters
+from pypto.language.symbolic import ConcreteInt, SymbolicScalar, to_expr
+from pypto.language.tensor import Tensor
+from pypto.language.trace import Mark, Point
+
+
+def defer_kernel(
+    kernel: Callable[..., Any],
+    arguments: inspect.BoundArguments,
+    tensors: Mapping[str, Tensor],
+    *,
+    new_ir: bool,
+) -> tuple[Traced, list[Capture]]:
+    """Like `trace_kernel`, but traces only the parameters. Each launch runs the body."""
+    if observing.observer:  # the checker needs the whole program
+        return tracing.trace_kernel(kernel, arguments, tensors, new_ir=new_ir)
+    body = inspect.unwrap(kernel)
+    found = source.find(body) if inspect.isfunction(body) else None
+    if found and not new_ir:
+        legacy.check(found, tensors)
+    kinds = {name: tensor._handle.type for name, tensor in tensors.items()}
+    settings, others = options.settings(), dict(arguments.arguments)
+    others |= dict.fromkeys(tensors)  # so that the first call's tensors are not kept
+
+    def run(_: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
+        form = Eager(memory, dims, new_ir=new_ir)
+        form.kernel = found.rewritten if found else None
+        fresh = {name: Tensor._holding(Handle(kind), name) for name, kind in kinds.items()}
+        call = inspect.BoundArguments(arguments.signature, others | fresh)
+        with options.Scope(settings), np.errstate(all="ignore"), form.entered():
+            parameters = Parameters(form)
+            for tensor in fresh.values():
+                parameters.add(tensor)
+            form.callees.adapt(kernel)(*call.args, **call.kwargs)
+            parameters.write_back()
+        if form.refusal:
+            raise form.refusal
+
+    outline = trace.Trace()
+    leave = outline.enter()
+    try:
+        parameters = Parameters(outline)
+        for tensor in tensors.values():
+            parameters.add(tensor)
+        for ref in outline.builder.params:  # the body may write any of them
+            rank = len(ref.shape)
+            nothing = outline.builder.splat(0, ref.buffer.dtype, [1] * rank, [0] * rank)
+            outline.builder.store(ref, [0] * rank, nothing)
+        traced = Traced.finish(outline, getattr(kernel, "__name__", "kernel"), parameters)
+    finally:
+        leave()
+    return dataclasses.replace(traced, runner=run), []
+
+
+class _Executing(Builder):
+    """Runs the nodes of `live` blocks at once, and keeps a value only as long as its node."""
+
+    def __init__(self, memory: Sequence[Array], dims: Sequence[int]) -> None:
+        super().__init__()
+        self.live = {self.root}
+        self.revisits = False
+        self._memory, self._sizes = iter(memory), dims
+        self.machine = Machine(ir.Function("", (), (), [], self.callbacks), [], [])
+        self.machine.tiles, self.machine.buffers = WeakKeyDictionary(), WeakKeyDictionary()
+
+    def parameter(self, *args: Any) -> ir.Ref:
+        ref = super().parameter(*args)
+        self.machine.syms |= zip(self.dims, self._sizes)
+        self.machine.buffers[ref.buffer] = next(self._memory).view(ref.buffer.dtype.numpy)
+        return ref
+
+    def emit(self, node: N) -> N:
+        if self.block not in self.live:
+            return super().emit(node)  # part of a loop or branch that one operation builds
+        # A local that outlives its block is declared again further out, and keeps its data.
+        exists = isinstance(node, ir.Declare) and node.ref.buffer in self.machine.buffers
+        if not (exists and self.revisits):
+            self.machine.execute(node)
+        return node
+
+
+class _Known(Guesses):
+    def __init__(self, form: Eager) -> None:
+        super().__init__()
+        self._form = form
+
+    def value(self, e: Expr) -> int:
+        return self._form.value(e)
+
+
+class _Forgetful(dict[object, Point]):
+    def __setitem__(self, key: object, value: Point) -> None:
+        pass
+
+
+class Eager(Structured):
+    """The jit form, without the need to look ahead."""
+
+    builder: _Executing
+
+    def __init__(self, memory: Sequence[Array], dims: Sequence[int], *, new_ir: bool) -> None:
+        self._mark = Mark()
+        super().__init__(Callees(hooks), new_ir=new_ir, replays=False)
+        self.builder = _Executing(memory, dims)
+        self.start, self.guesses, self.homes = self.here(), _Known(self), _Forgetful()
+        self._is_running = False  # afterwards the arguments' memory may be gone
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        leave, token = self.enter(), symbolic.reveal.set(self.value)
+        self._is_running = True
+        try:
+            yield
+            if self.depth:
+                raise self._left_early()
+        finally:
+            self._is_running = False
+            symbolic.reveal.reset(token)
+            leave()
+
+    # Nothing is placed anywhere: what would be added at an earlier point runs now.
+
+    def here(self) -> Point:
+        return Point(self.builder.block, self._mark)
+
+    mark = here
+
+    @contextmanager
+    def at(self, point: Point) -> Iterator[None]:
+        builder = self.builder
+        outer, builder.revisits = builder.revisits, True
+        try:
+            with builder.at(point.block if point.block in builder.live else builder.block):
+                yield
+        finally:
+            builder.revisits = outer
+
+    # Scalars stay symbols, since constants follow other rules, but each has one value for good.
+
+    def visible(self, e: Expr) -> Expr:
+        free = (sym for sym in e.syms if sym not in self.builder.home)
+        return scalar.substitute(e, {sym: self.bound.get(sym, ZERO) for sym in free})
+
+    def defined(self, e: Expr) -> Expr:
+        (sym,) = e.syms
+        self.builder.home[sym] = self.builder.root
+        return e
+
+    def spelling(self, e: Expr, *, versions: bool = False) -> Expr:
+        return e
+
+    def value(self, e: Expr) -> int:
+        return scalar.evaluate(self.visible(e), self.builder.machine.syms)
+
+    def _holding(self, sym: Sym, value: int) -> Expr:
+        self.builder.machine.syms[sym] = value
+        return self.defined(sym.expr)
+
+    # Control
+
+    def decide(self, condition: Expr) -> bool:
+        return self.value(condition) != 0
+
+    def branch(self, condition: Expr, assigned: Variables) -> Branch:
+        return _Taken(self.decide(condition), self.shared | assigned)
+
+    def passes(self, loop: Loop) -> Iterator[None]:
+        variables = dict(self.shared)
+        for assigned in self.iterating:
+            variables |= assigned
+        for trip in range(self.value(loop.count)):
+            self._holding(loop.counter, trip)
+            for name, cell in variables.values() if loop.body.repeats else ():
+                if isinstance(old := get(cell), int | SymbolicScalar):
+                    number = self._holding(Sym(name, wild=True), self.value(to_expr(old)))
+                    put(cell, SymbolicScalar._of(number))
+            # Blocks tell the front end which values cross into a loop, and so are rounded.
+            block = Block(self.block, repeats=True) if loop.body.repeats else self.block
+            self.builder.live.add(self.open(block))
+            yield
+            self.close(block)
+        _settle(variables)
+
+    def index_of_pass(self, index: Index, loop: Loop) -> Index:
+        trip = self.builder.machine.syms[loop.counter]
+        own = {loop.counter: self._holding(scalar.counter(loop.counter.name, loop.count), trip)}
+        fresh, first, last = (
+            type(x)._spelt(scalar.substitute(x._expr, own), x._term)
+            for x in (index, index._is_first, index._is_last)
+        )
+        assert isinstance(fresh, Index)
+        fresh._is_first, fresh._is_last = first, last
+        return fresh
+
+    # Printing
+
+    def contents(self, handle: Handle) -> str:
+        kind = handle.type
+        if not (self._is_running and kind.shape and trace.active() is self):
+            return ""
+        tile = cells.read(handle.cell, kind)
+        if kind.dtype in operands.MINIFLOATS:
+            tile = decoded(Value(tile), kind.dtype).tile
+        data = self.builder.machine.tiles[tile]
+        data = data.astype(np.float32) if tile.dtype.is_half else data
+        text = np.array2string(data, precision=4, separator=", ", prefix=" " * 7)
+        return f", valid {list(data.shape)},\n       {text}"
+
+
+class _Taken(Branch):
+    """An `if` of which one side runs."""
+
+    def __init__(self, outcome: bool, variables: Variables) -> None:
+        self._outcome, self._assigned = outcome, variables
+
+    def then(self) -> bool:
+        return self._outcome
+
+    def otherwise(self) -> bool:
+        return not self._outcome
+
+    def end(self) -> None:
+        _settle(self._assigned)
+
+
+def _settle(variables: Variables) -> None:
+    for _, cell in variables.values():
+        if type(value := get(cell)) in (int, ConcreteInt):
+            put(cell, _PathInt(value))
+
+
+def _as_scalar(function: Callable[[Any, Any], Any]) -> Any:
+    def method(self: int, other: Any) -> Any:
+        is_integer = isinstance(other, int | SymbolicScalar)
+        return function(SymbolicScalar(int(self)) if is_integer else int(self), other)
+
+    return method
+
+
+class _PathInt(ConcreteInt):
+    """An int that a loop or branch assigned. Compiled, it is a scalar if the paths disagree.
+
+    Only one path is seen here, so it serves as either.
+    """
+
+    __slots__ = ()
+    __lt__, __le__ = _as_scalar(operator.lt), _as_scalar(operator.le)
+    __gt__, __ge__ = _as_scalar(operator.gt), _as_scalar(operator.ge)
+    __eq__, __ne__ = _as_scalar(operator.eq), _as_scalar(operator.ne)
+    __hash__ = int.__hash__
