@@ -1,0 +1,103 @@
+"""Makes torch know the device, in two steps: its name on import, its operators on first use."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from torch_npu._device import dispatch, memory, patches, state
+
+is_named = False
+is_initialized = False
+is_wanted = False  # whether the program has shown that it is written for the device
+
+_libraries: list[torch.library.Library] = []  # their kernels go when they do
+_lock = threading.RLock()
+
+
+def library(namespace: str, kind: str = "IMPL") -> Any:
+    _libraries.append(torch.library.Library(namespace, kind))  # type: ignore[no-untyped-call]
+    return _libraries[-1]
+
+
+def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
+    """After a graph break, Dynamo would trace into any Python that an operator runs."""
+    frames: Any = eval_frame
+    skip = frames._FrameAction.SKIP
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def announce(module: ModuleType) -> None:
+    """Makes `module` `torch.npu`. Naming the device makes it torch's accelerator, so where that
+    is CUDA, the name waits until `torch.npu` or `Tensor.npu` is used."""
+    torch.npu = module  # type: ignore[attr-defined]
+    torch.Tensor.npu = _tensor_npu  # type: ignore[attr-defined]
+    torch.Tensor.is_npu = property(memory.is_npu)  # type: ignore[attr-defined]
+    torch.nn.Module.npu = _module_npu  # type: ignore[attr-defined]
+    # Counting comes first because, unlike asking, it does not spoil a later fork.
+    if not (torch.cuda.device_count() or torch.cuda.is_available()):
+        _name()
+
+
+def _name() -> None:
+    global is_named
+    if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise RuntimeError(f"torch has room for one external device, and '{taken}' has taken it")
+    module = vars(torch).pop("npu")
+    for owner, name in (torch.Tensor, "npu"), (torch.Tensor, "is_npu"), (torch.nn.Module, "npu"):
+        delattr(owner, name)  # torch insists on adding these itself
+    _setup_privateuseone_for_python_backend("npu", module, device_guard=_Guard())  # type: ignore[no-untyped-call]
+    torch.Tensor.npu = _tensor_npu  # type: ignore[attr-defined]
+    library("_").fallback(_fallback, "PrivateUse1")
+    library("_").fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    hide_from_dynamo(_fallback, _Guard.type_, initialize, memory._Charge.__del__)
+    patches.on_naming()
+    is_named = True
+
+
+def initialize() -> None:
+    global is_initialized, is_wanted
+    if is_initialized:
+        return
+    with _lock:
+        if is_initialized:
+            return
+        if not is_named:
+            _name()
+        from torch_npu._device import operators
+
+        operators.install()
+        patches.on_first_use()
+        is_initialized = is_wanted = True
+
+
+class _Guard(torch._C._acc.DeviceGuard):
+    def type_(self, _type: Any = torch._C._autograd.DeviceType.PrivateUse1) -> Any:
+        return _type
+
+
+def _fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    initialize()
+    return dispatch.fallback(op, *args, **kwargs)
+
+
+def _tensor_npu(
+    self: torch.Tensor, device: torch.types.Device = None, non_blocking: bool = False, **kwargs: Any
+) -> torch.Tensor:
+    """A copy on the device, or the tensor itself if it is there already."""
+    if not is_named:
+        initialize()
+    if memory.is_npu(self) and device in (None, "npu", torch.device("npu")):
+        return self.to(self.device, non_blocking=non_blocking, **kwargs)
+    return self.to(torch.device("npu", state.index_of(device)), non_blocking=non_blocking, **kwargs)
+
+
+def _module_npu(self: torch.nn.Module, device: torch.types.Device = None) -> torch.nn.Module:
+    return self._apply(lambda tensor: _tensor_npu(tensor, device))  # type: ignore[no-untyped-call,no-any-return]

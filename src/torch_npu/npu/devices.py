@@ -1,0 +1,157 @@
+"""Choosing and describing devices. All of them are this machine."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+import torch
+from torch.types import Device
+
+from torch_npu._device import memory, registration, state
+from torch_npu.npu.memory import mem_get_info
+
+__all__ = [
+    "config",
+    "current_device",
+    "device",
+    "device_count",
+    "get_amp_supported_dtype",
+    "get_device_limit",
+    "get_device_name",
+    "get_device_properties",
+    "get_soc_version",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "set_compile_mode",
+    "set_device",
+    "set_device_limit",
+    "set_option",
+    "synchronize",
+]
+
+
+@dataclass
+class _Config:
+    allow_internal_format: bool = False  # formats are only tags, so they are always allowed
+
+
+@dataclass(frozen=True)
+class _Chip:
+    name: str
+    soc_version: int
+    cube_core_num: int
+    vector_core_num: int
+
+
+@dataclass(frozen=True)
+class _Properties(_Chip):
+    total_memory: int
+
+
+config = _Config()
+_CHIPS = {
+    "DAV_1001": _Chip("Ascend910A", 101, 32, 32),
+    "DAV_2201": _Chip("Ascend910B1", 220, 24, 48),
+    "DAV_3510": _Chip("Ascend950", 260, 32, 64),
+}
+_limits: dict[int, dict[str, int]] = {}
+
+
+def is_available() -> bool:
+    """True once `pypto` or `torch_npu.testing` has been imported, or the device has been used.
+
+    Libraries import `torch_npu` wherever it is installed, and move to the npu if this is true.
+    """
+    return registration.is_wanted or "pypto" in sys.modules
+
+
+def is_initialized() -> bool:
+    return registration.is_initialized
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def device_count() -> int:
+    return memory.DEVICE_COUNT
+
+
+def current_device() -> int:
+    return state.selected.index
+
+
+def set_device(device: Device) -> None:
+    """Selects a device for this thread. A negative number changes nothing."""
+    registration.initialize()
+    if not (isinstance(device, int) and device < 0):
+        state.selected.index = state.index_of(device)
+
+
+class device:
+    """A context in which a device is selected."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        self._outer = current_device()
+        set_device(self._device)
+
+    def __exit__(self, *exception: object) -> None:
+        set_device(self._outer)
+
+
+def synchronize(device: Device = None) -> None:
+    """Returns at once: work is complete when its call returns."""
+
+
+def _chip() -> _Chip:
+    """The chip that `pypto.platform.npuarch` names."""
+    pypto = sys.modules.get("pypto")
+    return _CHIPS[pypto.platform.npuarch if pypto else "DAV_2201"]
+
+
+def get_device_name(device: Device = None) -> str:
+    return _chip().name
+
+
+def get_soc_version() -> int:
+    return _chip().soc_version
+
+
+def get_device_properties(device: Device = None) -> _Properties:
+    return _Properties(**vars(_chip()), total_memory=mem_get_info()[1])
+
+
+def limited(limits: dict[str, int], cube_num: int = -1, vector_num: int = -1) -> dict[str, int]:
+    """The core counts after storing new limits. They are only reported; -1 keeps a count."""
+    given = {"cube_core_num": cube_num, "vector_core_num": vector_num}
+    limits.update({name: count for name, count in given.items() if count != -1})
+    return {name: limits.get(name, getattr(_chip(), name)) for name in given}
+
+
+def set_device_limit(device: Device, cube_num: int = -1, vector_num: int = -1) -> None:
+    limited(_limits.setdefault(state.index_of(device), {}), cube_num, vector_num)
+
+
+def get_device_limit(device: Device) -> dict[str, int]:
+    return limited(_limits.get(state.index_of(device), {}))
+
+
+def set_compile_mode(jit_compile: bool = False) -> None:
+    """Has no effect."""
+
+
+def set_option(option: dict[str, object]) -> None:
+    """Has no effect."""
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]

@@ -1,0 +1,45 @@
+"""Each device has a generator of its own, so its draws leave the CPU's sequence alone."""
+
+import torch
+from torch.types import Device
+
+from torch_npu._device import memory, state
+
+__all__ = [
+    "get_rng_state",
+    "get_rng_state_all",
+    "initial_seed",
+    "manual_seed",
+    "manual_seed_all",
+    "set_rng_state",
+    "set_rng_state_all",
+]
+
+
+def manual_seed(seed: int) -> None:
+    state.generator(state.selected.index).manual_seed(int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    state.seed_all(int(seed))
+
+
+def initial_seed() -> int:
+    return state.generator(state.selected.index).initial_seed()
+
+
+def get_rng_state(device: Device = None) -> torch.Tensor:
+    return state.generator(state.index_of(device)).get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
+    state.generator(state.index_of(device)).set_state(new_state.cpu())
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state(index) for index in range(memory.DEVICE_COUNT)]
+
+
+def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
+    for index, new_state in enumerate(new_states):
+        set_rng_state(new_state, index)
