@@ -34,4 +34,7 @@ from pypto.language.verification import *
 from pypto.language.views import *
 from pypto.runtime import verify
 
+# Programs use the npu device without importing its package.
+import torch_npu as _torch_npu  # isort: skip
+
 tensor = Tensor

@@ -67,7 +67,9 @@ def _saturated(x: Tensor, dtype: DType) -> Tensor:
     if isinstance(dtype, torch.dtype) and not dtype.is_floating_point:
         limits = torch.iinfo(dtype)
         whole = x.nan_to_num(0).round()
-        return (whole.double() if limits.bits > 16 else whole).clamp(limits.min, limits.max).to(dtype)
+        return (
+            (whole.double() if limits.bits > 16 else whole).clamp(limits.min, limits.max).to(dtype)
+        )
     return npu_dtype_cast(x.clamp(-_largest(dtype), _largest(dtype)), dtype)
 
 

@@ -29,6 +29,7 @@ class Usage:
     peak: int = 0
 
 
+is_wanted = False  # whether the program has shown that it is written for the device
 usage = [Usage() for _ in range(DEVICE_COUNT)]
 
 
@@ -58,6 +59,8 @@ def device(index: int) -> torch.device:
 
 
 def device_storage(host: torch.UntypedStorage, index: int) -> Storage:
+    global is_wanted
+    is_wanted = True
     storage = _C._construct_storage_from_data_pointer(host.data_ptr(), device(index), host.nbytes())
     storage._host, storage._charge = host, _Charge(usage[index], host.nbytes())
     return storage

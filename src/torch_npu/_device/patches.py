@@ -1,9 +1,8 @@
 """Fills the gaps that torch leaves for a device written in Python: it has no allocator, no
-generators, no streams and one autograd thread. Several of them would crash the process."""
+generators and no streams. Several of them would crash the process."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +13,7 @@ from torch_npu._device import memory, registration, state
 _C: Any = torch._C
 
 
-def on_naming() -> None:
-    """What can be reached without a tensor on the device."""
+def apply() -> None:
     _patch_storage(torch.UntypedStorage)
     torch.Generator = _Generator  # type: ignore[misc,assignment]
     npu = torch.get_device_module("npu")
@@ -24,11 +22,8 @@ def on_naming() -> None:
     _C._accelerator_getDeviceIndex = npu.current_device
     _C._accelerator_setDeviceIndex = npu.set_device
     _C._accelerator_getMemoryInfo = npu.mem_get_info
+    torch.random._fork_rng_warned_already = True  # that saving 16 devices' states is slow
     _pin_by_copying()
-
-
-def on_first_use() -> None:
-    torch.autograd.Variable._execution_engine = _Engine()  # type: ignore[assignment]
 
 
 def _names_npu(device: object) -> bool:
@@ -80,13 +75,3 @@ def _pin_by_copying() -> None:
     if not torch.backends.cuda.is_built() or not torch.cuda.device_count():  # type: ignore[no-untyped-call]
         pin: Callable[..., torch.Tensor] = lambda tensor, device=None: tensor.clone()  # noqa: E731
         registration.library("aten").impl("_pin_memory", pin, "CPU")
-
-
-class _Engine(torch._C._ImperativeEngine):
-    """Runs backward passes on the caller's thread. Torch has a thread only for npu:0, and not
-    even that if a backward pass ran before the device was named."""
-
-    @functools.wraps(torch._C._ImperativeEngine.run_backward)
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.set_multithreading_enabled(False):
-            return super().run_backward(*args, **kwargs)

@@ -11,11 +11,10 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from torch_npu._device import dispatch, memory, patches, state
+from torch_npu._device import autograd, dispatch, memory, patches, state
 
 is_named = False
 is_initialized = False
-is_wanted = False  # whether the program has shown that it is written for the device
 
 _libraries: list[torch.library.Library] = []  # their kernels go when they do
 _lock = threading.RLock()
@@ -53,17 +52,17 @@ def _name() -> None:
     module = vars(torch).pop("npu")
     for owner, name in (torch.Tensor, "npu"), (torch.Tensor, "is_npu"), (torch.nn.Module, "npu"):
         delattr(owner, name)  # torch insists on adding these itself
-    _setup_privateuseone_for_python_backend("npu", module, device_guard=_Guard())  # type: ignore[no-untyped-call]
+    _setup_privateuseone_for_python_backend("npu", module, device_guard=autograd.Guard())  # type: ignore[no-untyped-call]
     torch.Tensor.npu = _tensor_npu  # type: ignore[attr-defined]
     library("_").fallback(_fallback, "PrivateUse1")
     library("_").fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    hide_from_dynamo(_fallback, _Guard.type_, initialize, memory._Charge.__del__)
-    patches.on_naming()
+    hide_from_dynamo(_fallback, autograd.Guard.type_, initialize, memory._Charge.__del__)
+    patches.apply()
     is_named = True
 
 
 def initialize() -> None:
-    global is_initialized, is_wanted
+    global is_initialized
     if is_initialized:
         return
     with _lock:
@@ -74,13 +73,8 @@ def initialize() -> None:
         from torch_npu._device import operators
 
         operators.install()
-        patches.on_first_use()
-        is_initialized = is_wanted = True
-
-
-class _Guard(torch._C._acc.DeviceGuard):
-    def type_(self, _type: Any = torch._C._autograd.DeviceType.PrivateUse1) -> Any:
-        return _type
+        torch.autograd.Variable._execution_engine = autograd.Engine()
+        is_initialized = True
 
 
 def _fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:

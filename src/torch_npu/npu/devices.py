@@ -64,7 +64,7 @@ def is_available() -> bool:
 
     Libraries import `torch_npu` wherever it is installed, and move to the npu if this is true.
     """
-    return registration.is_wanted or "pypto" in sys.modules
+    return memory.is_wanted or "pypto" in sys.modules
 
 
 def is_initialized() -> bool:
@@ -86,6 +86,7 @@ def current_device() -> int:
 def set_device(device: Device) -> None:
     """Selects a device for this thread. A negative number changes nothing."""
     registration.initialize()
+    memory.is_wanted = True
     if not (isinstance(device, int) and device < 0):
         state.selected.index = state.index_of(device)
 

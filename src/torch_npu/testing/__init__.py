@@ -1,5 +1,5 @@
 """Helpers for tests that compare the npu with the CPU."""
 
-from torch_npu._device import registration as _registration
+from torch_npu import npu as _npu
 
-_registration.initialize()
+_npu.set_device(_npu.current_device())  # which makes the device available
