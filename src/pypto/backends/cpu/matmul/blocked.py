@@ -29,7 +29,7 @@ def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine
     )
     kernels = {rows: module.add(_micro_kernel(dot, rows, target)) for rows in range(2, ROWS + 1, 2)}
     r = Routine("blocked", target)
-    own, c, c_stride, a, a_stride, b, b_stride, m, n, k = r.parameters(10)
+    own, c, c_stride, a, a_stride, b, b_stride, m, n, k, resumes = r.parameters(11)
     size, depth = product.stored.size, _DEPTH * dot.group
     k_stride, n_stride = (size, b_stride) if product.transposed else (b_stride, size)
     packed_a, packed_b = own + context.PACKED_A, own + context.PACKED_B
@@ -44,7 +44,7 @@ def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine
             for count in range(ROWS - 2, 0, -2):
                 kernel = select(rows <= count, r.address_of(kernels[count]), kernel)
             corner, units = c + row * c_stride + 4 * column, ceil(length, dot.group)
-            r.call(kernel, corner, c_stride, packed_a, packed_b, rows, width, units, first)
+            r.call(kernel, corner, c_stride, packed_a, packed_b, rows, width, units, first | resumes)
     return r
 
 
@@ -74,7 +74,8 @@ def _pack_columns(dot: Dot, stored: Type, target: Target) -> Routine:
         columns = operands.Columns(dot, stored, b, stride, n, k, first)
         into = _panel(packed, first & -width) + (first & width - 1) * 4
         with r.loop(0, k, columns.step) as at:
-            columns.prefetch(at)
+            with r.when((at * stored.size & LINE - 1).eq(0)):
+                columns.prefetch(at)
             for number, unit in enumerate(columns.units(at)):
                 r.store(unit, into + at * (4 * width // dot.group), 4 * width * number)
     return r
@@ -96,12 +97,7 @@ def _micro_kernel(dot: Dot, height: int, target: Target) -> Routine:
                 for offset, total in zip(offsets, cells):
                     total.value = r.load(dot.total, lanes, line, offset)
                     r.prefetch(line, offset + 4 * width)
-        with r.loop(0, units) as unit:
-            right = [r.load(dot.total, lanes, panel + at, unit * (4 * width)) for at in offsets]
-            for row, cells in zip(numbers, totals):
-                left = r.load(dot.total, 1, a, 4 * unit + row * _PITCH).splat(lanes)
-                for total, vector in zip(cells, right):
-                    total.value = dot.step(total.value, left, vector)
+        dot.accumulate(totals, [a + row * _PITCH for row in numbers], panel, units)
         for row, line, cells in zip(numbers, lines, totals):
             for offset, total in zip(offsets, cells):
                 if dot.biased:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from pypto.backends.cpu.conversions import convert
 from pypto.backends.cpu.loop import Value, fma
+from pypto.backends.cpu.loop.builder import Cell
+from pypto.backends.cpu.loop.values import Operand
 from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
 
@@ -24,6 +26,19 @@ class Dot:
     step: Callable[[Value, Value, Value], Value]
     # The instruction wants B unsigned. It gets B + 128, and A's row sums take the excess back.
     biased: bool = False
+
+    def accumulate(
+        self, totals: Sequence[Sequence[Cell]], a: Sequence[Value], b: Value, units: Operand
+    ) -> None:
+        """Adds to each row of totals the product of a packed row of A and a packed panel of B."""
+        r, lanes, vectors = b.routine, b.routine.target.lanes, len(totals[0])
+        with r.loop(0, r.lift(units) * 4, 4) as at:
+            starts = (b + 4 * lanes * number for number in range(vectors))
+            right = [r.load(self.total, lanes, start, at * (lanes * vectors)) for start in starts]
+            for row, cells in zip(a, totals):
+                left = r.load(self.total, 1, row, at).splat(lanes)
+                for total, vector in zip(cells, right):
+                    total.value = self.step(total.value, left, vector)
 
     def members(self, x: Value, stored: Type) -> Value:
         """Elements of the type `stored`, as they stand in units."""

@@ -19,7 +19,7 @@ def call(frame: Frame, node: nests.Matmul) -> None:
     r, arguments = frame.routine, [frame.context]
     for matrix in node.c, node.a, node.b:
         arguments += [frame.address(matrix.buffer, matrix.offset), frame.integer(matrix.stride)]
-    arguments += map(frame.integer, (node.m, node.n, node.k))
+    arguments += [*map(frame.integer, (node.m, node.n, node.k)), r.const(0)]
     many, few = (Product(node.dtype, node.stored, node.transposed, x).name for x in (False, True))
     streams = scalar.less_equal(node.m, streamed.MAX_ROWS)
     if streams.value is not None:
@@ -37,8 +37,8 @@ def build(product: Product, target: Target) -> Module:
     alone = module.add(route.build(module, product, dots.choose(product.dtype, target), target))
     task = module.add(_task(alone, product, target))
     r = Routine(product.name, target)
-    own, *arguments = r.parameters(10)
-    m, n, k = arguments[-3:]
+    own, *arguments = r.parameters(11)
+    m, n, k = arguments[-4:-1]
     threads = r.load(Type.I64, 1, own, context.THREADS)
     with r.when((m > 0) & (n > 0)):
         with r.when((threads > 1) & ((m + 4) * n * k >= WORTH_THREADS)):
@@ -48,7 +48,7 @@ def build(product: Product, target: Target) -> Module:
             columns = columns.min(4 * blocked.COLUMNS if product.streamed else blocked.COLUMNS)
             rows = ceil(m, ceil(wanted, ceil(n, columns))).max(8 * blocked.ROWS)
             rows = ceil(rows, blocked.ROWS) * blocked.ROWS
-            job = r.stack(8 * 11)
+            job = r.stack(8 * 12)
             for slot, word in enumerate([*arguments, rows, columns]):
                 r.store(word, job, 8 * slot)
             count = ceil(m, rows) * ceil(n, columns)
@@ -62,8 +62,8 @@ def build(product: Product, target: Target) -> Module:
 def _task(alone: str, product: Product, target: Target) -> Routine:
     r = Routine("task", target)
     job, own, start, stop = r.parameters(4)
-    c, c_stride, a, a_stride, b, b_stride, m, n, k, rows, columns = (
-        r.load(Type.I64, 1, job, 8 * slot) for slot in range(11)
+    c, c_stride, a, a_stride, b, b_stride, m, n, k, resumes, rows, columns = (
+        r.load(Type.I64, 1, job, 8 * slot) for slot in range(12)
     )
     with r.loop(start, stop) as index:
         row, column = index / ceil(n, columns) * rows, index % ceil(n, columns) * columns
@@ -73,6 +73,6 @@ def _task(alone: str, product: Product, target: Target) -> Routine:
             *(c + row * c_stride + 4 * column, c_stride),
             *(a + row * a_stride, a_stride),
             *(b + column * (b_stride if product.transposed else product.stored.size), b_stride),
-            *((m - row).min(rows), (n - column).min(columns), k),
+            *((m - row).min(rows), (n - column).min(columns), k, resumes),
         )
     return r

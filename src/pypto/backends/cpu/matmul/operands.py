@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pypto.backends.cpu.conversions import carrier
 from pypto.backends.cpu.loop import Routine, Value, select
+from pypto.backends.cpu.loop.values import Operand
 from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
@@ -93,17 +94,19 @@ class Columns:
         for word in _transposed(rows):
             yield from self.dot.of_word(word, self.stored)
 
-    def prefetch(self, at: Value, share: int = 0, shares: int = 1) -> None:
-        """Asks for one step's worth of the next columns, in address order if they have no gaps."""
-        lanes, size = self.lanes, self.stored.size
+    def prefetch(self, at: Value, place: Operand = 0, vectors: int = 1) -> None:
+        """Asks for a line of each column that will stand here in the next group of `vectors`.
+
+        If that group has no gaps, it is asked for in address order, which memory serves faster.
+        """
+        r, size, group = self.r, self.stored.size, self.lanes * vectors
         dense = self.stride.eq(self.k * size)
-        following = self.start + select(dense | (self.columns > lanes), lanes * self.stride, 0)
-        address = following + at * select(dense, self.r.const(lanes * size), size)
-        pitch = select(dense, 4 * lanes, self.stride)
-        address += pitch * (share * lanes // shares)
-        for _ in range(lanes // shares):
-            self.r.prefetch(address)
-            address += pitch
+        following = self.start + select(dense | (self.columns > group), group * self.stride, 0)
+        linear = at * (group * size) + r.lift(place) * self.lanes * (LINE - self.stride)
+        address = following + select(dense, linear, at * size)
+        for _ in range(self.lanes):
+            r.prefetch(address)
+            address += select(dense, LINE, self.stride)
 
 
 def _transposed(rows: Sequence[Value]) -> list[Value]:
