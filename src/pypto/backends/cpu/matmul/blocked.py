@@ -70,12 +70,12 @@ def _pack_columns(dot: Dot, stored: Type, target: Target) -> Routine:
     r = Routine("pack_b", target)
     packed, b, stride, n, k = r.parameters(5)
     width = operands.panel(target)
+    ahead = operands.Ahead(b + target.lanes * stride, stride, n - target.lanes, k * stored.size)
     with r.loop(0, (n + width - 1) & -width, target.lanes) as first:
         columns = operands.Columns(dot, stored, b, stride, n, k, first)
         into = _panel(packed, first & -width) + (first & width - 1) * 4
         with r.loop(0, k, columns.step) as at:
-            with r.when((at * stored.size & LINE - 1).eq(0)):
-                columns.prefetch(at)
+            ahead.ask(target.lanes * columns.step * stored.size // LINE)
             for number, unit in enumerate(columns.units(at)):
                 r.store(unit, into + at * (4 * width // dot.group), 4 * width * number)
     return r

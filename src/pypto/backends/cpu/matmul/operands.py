@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from pypto.backends.cpu.conversions import carrier
 from pypto.backends.cpu.loop import Routine, Value, select
-from pypto.backends.cpu.loop.values import Operand
 from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
@@ -94,19 +93,25 @@ class Columns:
         for word in _transposed(rows):
             yield from self.dot.of_word(word, self.stored)
 
-    def prefetch(self, at: Value, place: Operand = 0, vectors: int = 1) -> None:
-        """Asks for a line of each column that will stand here in the next group of `vectors`.
 
-        If that group has no gaps, it is asked for in address order, which memory serves faster.
-        """
-        r, size, group = self.r, self.stored.size, self.lanes * vectors
-        dense = self.stride.eq(self.k * size)
-        following = self.start + select(dense | (self.columns > group), group * self.stride, 0)
-        linear = at * (group * size) + r.lift(place) * self.lanes * (LINE - self.stride)
-        address = following + select(dense, linear, at * size)
-        for _ in range(self.lanes):
-            r.prefetch(address)
-            address += select(dense, LINE, self.stride)
+class Ahead:
+    """Asks for `rows` rows of `length` bytes in address order, which memory serves fastest."""
+
+    def __init__(self, start: Value, stride: Value, rows: Value, length: Value) -> None:
+        # Rows without gaps are one row, and whatever follows them is likely to be wanted next.
+        dense = stride.eq(length)
+        self.stride, self.length = stride, select(dense, 2**62, length)
+        self.last = start + (rows - 1) * stride
+        self.row, self.at = start.routine.cell(start), start.routine.cell(0)
+
+    def ask(self, lines: int) -> None:
+        row, at = self.row, self.at
+        for _ in range(lines // 2):
+            for line in 0, LINE:
+                row.value.routine.prefetch(row.value + at.value, line)
+            more = at.value + 2 * LINE < self.length
+            row.value = select(more, row.value, (row.value + self.stride).min(self.last))
+            at.value = select(more, at.value + 2 * LINE, 0)
 
 
 def _transposed(rows: Sequence[Value]) -> list[Value]:

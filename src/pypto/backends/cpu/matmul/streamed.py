@@ -76,10 +76,11 @@ def _along_k(dot: Dot, stored: Type, target: Target) -> Routine:
     lanes, depth = target.lanes, LINE // stored.size
     staged, count = r.stack(8 * lanes * depth // dot.group), depth // dot.group
     tallest = 8 if target.registers == 32 else 6
+    ahead = operands.Ahead(b + 2 * lanes * b_stride, b_stride, n - 2 * lanes, k * stored.size)
     with r.loop(0, n, 2 * lanes) as column, r.loop(0, k, depth) as first:
         with r.loop(0, 2) as side:
             columns = operands.Columns(dot, stored, b, b_stride, n, k, column + side * lanes)
-            columns.prefetch(first, side, 2)
+            ahead.ask(lanes)
             with r.loop(0, depth, columns.step) as at:
                 into = staged + at * (8 * lanes // dot.group) + side * (4 * lanes)
                 for number, unit in enumerate(columns.units(first + at)):
