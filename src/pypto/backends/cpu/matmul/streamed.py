@@ -18,7 +18,7 @@ from pypto.ir.types import Type
 MAX_ROWS = 32
 _PACKED_BYTES = 256 * 1024  # of A, which stays in the second-level cache
 _TOTALS_BYTES = 16 * 1024  # of C, which stays in the first
-_ROWS_AHEAD = 16
+_ROWS_AHEAD = 32
 _UNITS = 4  # of B, held in registers
 
 
@@ -76,7 +76,9 @@ def _along_k(dot: Dot, stored: Type, target: Target) -> Routine:
     lanes, depth = target.lanes, LINE // stored.size
     staged, count = r.stack(8 * lanes * depth // dot.group), depth // dot.group
     tallest = 8 if target.registers == 32 else 6
-    ahead = operands.Ahead(b + 2 * lanes * b_stride, b_stride, n - 2 * lanes, k * stored.size)
+    ahead = operands.Ahead(b, b_stride, n, k * stored.size)
+    with r.loop(0, k, depth):
+        ahead.ask(2 * lanes)
     with r.loop(0, n, 2 * lanes) as column, r.loop(0, k, depth) as first:
         with r.loop(0, 2) as side:
             columns = operands.Columns(dot, stored, b, b_stride, n, k, column + side * lanes)
