@@ -25,7 +25,7 @@ def debug() -> bool:
 
 def cpu() -> str:
     """The widest instruction set that generated code may use."""
-    return _choice("PYPTO_CPU", "native", "avx2", "baseline")
+    return _choice("PYPTO_CPU", "native", "avx512", "avx2", "baseline")
 
 
 def cache_dir() -> Path:

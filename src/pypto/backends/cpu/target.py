@@ -1,6 +1,8 @@
 """The processor that code is generated for."""
 
+import ctypes
 import functools
+import sys
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
@@ -32,12 +34,21 @@ def current() -> Target:
     return _host(_switches.cpu())
 
 
+def _grants_tiles() -> bool:
+    """Linux lets a process use AMX only once it has asked, and may refuse."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    linux = sys.platform == "linux"
+    return linux and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
 @functools.cache
 def _host(limit: str) -> Target:
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     offered = dict(llvm.get_host_cpu_features())
     x86 = triple.startswith("x86_64")
-    if x86 and limit != "native":
+    if offered.get("amx-tile") and not (limit == "native" and _grants_tiles()):
+        offered = {name: present and "amx" not in name for name, present in offered.items()}
+    if x86 and limit in ("avx2", "baseline"):
         cpu, allowed = ("x86-64-v3", _AVX2) if limit == "avx2" else ("x86-64", _BASELINE)
         offered = {name: present and name in allowed for name, present in offered.items()}
     features = tuple(f"{'+' if offered[name] else '-'}{name}" for name in sorted(offered))

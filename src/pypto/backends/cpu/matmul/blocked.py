@@ -3,104 +3,120 @@
 Packed B is a series of panels, each of them one row of units after another.
 """
 
+from contextlib import nullcontext
+from itertools import chain
+
 from pypto.backends.cpu import context
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.matmul import operands
+from pypto.backends.cpu.matmul import amx, operands
 from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.matmul.operands import LINE, ceil
 from pypto.backends.cpu.matmul.product import Product
 from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
 
-ROWS = 6  # of the micro-kernel
 COLUMNS = 256  # of a block of B, which stays in the second-level cache
 _DEPTH = 256  # of a block, in units
 _PITCH = 4 * _DEPTH + LINE  # of packed A
-_PANEL_UNITS = _DEPTH + 1  # the spare row keeps panels out of each other's cache sets
+_PANEL = _DEPTH + 1  # units; the spare row keeps panels out of each other's cache sets
 _ROWS_AHEAD = 16
+
+
+def heights(dot: Dot) -> range:
+    """The numbers of rows that have a micro-kernel."""
+    return range(amx.SIDE, amx.ROWS + 1, amx.SIDE) if dot.tiled else range(2, 7, 2)
 
 
 def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine:
     """The product on one thread."""
+    width, step = (amx.COLUMNS, amx.SIDE) if dot.tiled else (operands.panel(target), 1)
+    pack = _pack_columns if product.transposed else _pack_rows
     pack_a = module.add(operands.pack_a(dot, target))
-    pack_b = module.add(
-        (_pack_columns if product.transposed else _pack_rows)(dot, product.stored, target)
-    )
-    kernels = {rows: module.add(_micro_kernel(dot, rows, target)) for rows in range(2, ROWS + 1, 2)}
+    pack_b = module.add(pack(dot, product.stored, width, target))
+    micro_kernel = amx.micro_kernel if dot.tiled else _micro_kernel
+    kernels = {x: module.add(micro_kernel(dot, x, _PITCH, _PANEL, target)) for x in heights(dot)}
     r = Routine("blocked", target)
     own, c, c_stride, a, a_stride, b, b_stride, m, n, k, resumes = r.parameters(11)
-    size, depth = product.stored.size, _DEPTH * dot.group
+    size, depth, tallest = product.stored.size, _DEPTH * dot.group, max(kernels)
     k_stride, n_stride = (size, b_stride) if product.transposed else (b_stride, size)
     packed_a, packed_b = own + context.PACKED_A, own + context.PACKED_B
-    # An empty sum takes one step too, which writes the zeros.
-    with r.loop(0, n, COLUMNS) as column, r.loop(0, k.max(1), depth) as first:
-        width, length = (n - column).min(COLUMNS), (k - first).min(depth)
-        r.call(pack_b, packed_b, b + first * k_stride + column * n_stride, b_stride, width, length)
-        with r.loop(0, m, ROWS) as row:
-            rows, source = (m - row).min(ROWS), a + row * a_stride + first * dot.dtype.size
-            r.call(pack_a, packed_a, _PITCH, source, a_stride, rows, length, dot.group)
-            kernel = r.address_of(kernels[ROWS])
-            for count in range(ROWS - 2, 0, -2):
-                kernel = select(rows <= count, r.address_of(kernels[count]), kernel)
-            corner, units = c + row * c_stride + 4 * column, ceil(length, dot.group)
-            r.call(kernel, corner, c_stride, packed_a, packed_b, rows, width, units, first | resumes)
+    with (
+        amx.configured(r) if dot.tiled else nullcontext(),
+        r.loop(0, n, COLUMNS) as column,
+        r.loop(0, k.max(1), depth) as first,  # an empty sum takes one step, which writes zeros
+    ):
+        columns, length = (n - column).min(COLUMNS), (k - first).min(depth)
+        units = ceil(length, step * dot.group) * step
+        block = b + first * k_stride + column * n_stride
+        r.call(pack_b, packed_b, block, b_stride, columns, length, units)
+        with r.loop(0, m, tallest) as row:
+            rows, source = (m - row).min(tallest), a + row * a_stride + first * dot.dtype.size
+            r.call(pack_a, packed_a, _PITCH, source, a_stride, rows, length, step * dot.group)
+            kernel = r.address_of(kernels[tallest])
+            for height in reversed(heights(dot)[:-1]):
+                kernel = select(rows <= height, r.address_of(kernels[height]), kernel)
+            corner, begun = c + row * c_stride + 4 * column, first | resumes
+            r.call(kernel, corner, c_stride, packed_a, packed_b, rows, columns, units, begun)
     return r
 
 
-def _panel(packed: Value, column: Value) -> Value:
-    return packed + column * (4 * _PANEL_UNITS)
-
-
-def _pack_rows(dot: Dot, stored: Type, target: Target) -> Routine:
+def _pack_rows(dot: Dot, stored: Type, width: int, target: Target) -> Routine:
     r = Routine("pack_b", target)
-    packed, b, stride, n, k = r.parameters(5)
-    width, count = operands.panel(target), 4
-    with r.loop(0, k, count) as first, r.loop(0, n, width) as column:
-        rows = operands.Rows(dot, stored, b, stride, k, first, count)
-        into = _panel(packed, column) + first * (4 * width // dot.group)
-        for number, vector in enumerate(
-            x for unit in rows.units(column, width, n, _ROWS_AHEAD) for x in unit
-        ):
+    packed, b, stride, n, k, units = r.parameters(6)
+    with r.loop(0, units * dot.group, 4) as first, r.loop(0, n, width) as column:
+        rows = operands.Rows(dot, stored, b, stride, k, first, 4)
+        into = packed + column * (4 * _PANEL) + first * (4 * width // dot.group)
+        for number, vector in enumerate(chain(*rows.units(column, width, n, _ROWS_AHEAD))):
             r.store(vector, into, 4 * target.lanes * number)
     return r
 
 
-def _pack_columns(dot: Dot, stored: Type, target: Target) -> Routine:
+def _pack_columns(dot: Dot, stored: Type, width: int, target: Target) -> Routine:
     r = Routine("pack_b", target)
-    packed, b, stride, n, k = r.parameters(5)
-    width = operands.panel(target)
-    ahead = operands.Ahead(b + target.lanes * stride, stride, n - target.lanes, k * stored.size)
-    with r.loop(0, (n + width - 1) & -width, target.lanes) as first:
+    packed, b, stride, n, k, units = r.parameters(6)
+    lanes = target.lanes
+    ahead = operands.Ahead(b + lanes * stride, stride, n - lanes, k * stored.size)
+    with r.loop(0, (n + width - 1) & -width, lanes) as first:
         columns = operands.Columns(dot, stored, b, stride, n, k, first)
-        into = _panel(packed, first & -width) + (first & width - 1) * 4
-        with r.loop(0, k, columns.step) as at:
-            ahead.ask(target.lanes * columns.step * stored.size // LINE)
+        into = packed + (first & -width) * (4 * _PANEL) + (first & width - 1) * 4
+        with r.loop(0, units * dot.group, columns.step) as at:
+            ahead.ask(lanes * columns.step * stored.size // LINE)
             for number, unit in enumerate(columns.units(at)):
                 r.store(unit, into + at * (4 * width // dot.group), 4 * width * number)
     return r
 
 
-def _micro_kernel(dot: Dot, height: int, target: Target) -> Routine:
+def _micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target) -> Routine:
     """The product of packed A and B, in `height` rows of C or one fewer."""
     r = Routine("micro_kernel", target)
     c, stride, a, b, rows, n, units, resumes = r.parameters(8)
     lanes, width = target.lanes, operands.panel(target)
-    offsets = range(0, 4 * width, 4 * lanes)
     # A missing last row repeats the one before.
     numbers = [*map(r.const, range(height - 1)), rows - 1]
-    with r.loop(0, n, width) as column:
-        lines, panel = [c + 4 * column + row * stride for row in numbers], _panel(b, column)
+
+    def multiply(column: Value, right: Value, offsets: range) -> None:
+        lines = [c + 4 * column + row * stride for row in numbers]
         totals = [[r.cell(r.const(0, dot.total, lanes)) for _ in offsets] for _ in numbers]
         with r.when(resumes.ne(0)):
             for line, cells in zip(lines, totals):
                 for offset, total in zip(offsets, cells):
                     total.value = r.load(dot.total, lanes, line, offset)
-                    r.prefetch(line, offset + 4 * width)
-        dot.accumulate(totals, [a + row * _PITCH for row in numbers], panel, units)
+                    if offset % LINE == 0:
+                        r.prefetch(line, offset + 4 * width)
+        dot.accumulate(totals, [a + row * pitch for row in numbers], right, width, units)
         for row, line, cells in zip(numbers, lines, totals):
             for offset, total in zip(offsets, cells):
                 if dot.biased:
-                    total.value += r.load(Type.I32, 1, a, row * _PITCH + _PITCH - LINE)
+                    total.value += r.load(Type.I32, 1, a, row * pitch + pitch - LINE)
                 r.store(total.value, line, offset)
+
+    # A last panel that is at least half empty goes a vector at a time.
+    narrow = height == heights(dot)[-1]
+    wide = (n + width // 2 - 1) & -width if narrow else n
+    with r.loop(0, wide, width) as column:
+        multiply(column, b + column * (4 * depth), range(0, 4 * width, 4 * lanes))
+    if narrow:
+        with r.loop(wide, n, lanes) as column:
+            multiply(column, b + wide * (4 * depth - 4) + 4 * column, range(1))
     return r

@@ -26,15 +26,21 @@ class Dot:
     step: Callable[[Value, Value, Value], Value]
     # The instruction wants B unsigned. It gets B + 128, and A's row sums take the excess back.
     biased: bool = False
+    tiled: bool = False  # the matrix unit takes the place of `step`
 
     def accumulate(
-        self, totals: Sequence[Sequence[Cell]], a: Sequence[Value], b: Value, units: Operand
+        self,
+        totals: Sequence[Sequence[Cell]],
+        a: Sequence[Value],
+        b: Value,
+        width: int,
+        units: Operand,
     ) -> None:
-        """Adds to each row of totals the product of a packed row of A and a packed panel of B."""
+        """Adds to each row of totals the product of a packed row of A and B, `width` units wide."""
         r, lanes, vectors = b.routine, b.routine.target.lanes, len(totals[0])
         with r.loop(0, r.lift(units) * 4, 4) as at:
             starts = (b + 4 * lanes * number for number in range(vectors))
-            right = [r.load(self.total, lanes, start, at * (lanes * vectors)) for start in starts]
+            right = [r.load(self.total, lanes, start, at * width) for start in starts]
             for row, cells in zip(a, totals):
                 left = r.load(self.total, 1, row, at).splat(lanes)
                 for total, vector in zip(cells, right):
@@ -86,14 +92,18 @@ def _zipped(a: Value, b: Value) -> Value:
 
 
 def choose(dtype: Type, target: Target) -> Dot:
+    if dtype is Type.BF16 and target.has("amx-bf16"):
+        return Dot(dtype, Type.F32, 2, bf16_dot, tiled=True)
     if dtype is Type.I8:
+        if target.has("amx-int8"):
+            return Dot(dtype, Type.I32, 4, byte_dot, tiled=True)
         if target.has("avx512vnni" if target.lanes == 16 else "avxvnni"):
             return Dot(dtype, Type.I32, 4, byte_dot, biased=True)
         if target.is_x86:
             return Dot(dtype, Type.I32, 2, pair_dot)
         return Dot(dtype, Type.I32, 1, lambda total, a, b: total + a * b)
-    # Processors with AMX run the BF16 dot product at a lower rate than plain FMA.
-    if dtype is Type.BF16 and target.has("avx512bf16") and not target.has("amx-bf16"):
+    # Processors built for AMX run the BF16 dot product at a lower rate than plain FMA.
+    if dtype is Type.BF16 and target.has("avx512bf16") and not target.cpu.endswith("rapids"):
         return Dot(dtype, Type.F32, 2, bf16_dot)
     return Dot(dtype, Type.F32, 1, lambda total, a, b: fma(a, b, total))
 

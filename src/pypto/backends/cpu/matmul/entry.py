@@ -9,10 +9,11 @@ from pypto.backends.cpu.matmul.operands import ceil
 from pypto.backends.cpu.matmul.product import Product
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, scalar
+from pypto.ir.expr import ZERO
 from pypto.ir.types import Type
 
 WORTH_THREADS = 2**19  # multiplications
-_STRIP = 64  # columns, the fewest that a thread takes
+_STRIP, _BAND = 64, 48  # the fewest columns and rows that a thread takes
 
 
 def call(frame: Frame, node: nests.Matmul) -> None:
@@ -22,6 +23,8 @@ def call(frame: Frame, node: nests.Matmul) -> None:
     arguments += [*map(frame.integer, (node.m, node.n, node.k)), r.const(0)]
     many, few = (Product(node.dtype, node.stored, node.transposed, x).name for x in (False, True))
     streams = scalar.less_equal(node.m, streamed.MAX_ROWS)
+    if dots.choose(node.dtype, r.target).tiled:
+        streams = ZERO  # the matrix unit is so fast that packing is all the work
     if streams.value is not None:
         r.call(few if streams.value else many, *arguments)
         return
@@ -34,7 +37,8 @@ def call(frame: Frame, node: nests.Matmul) -> None:
 def build(product: Product, target: Target) -> Module:
     """`matmul(context, c, c_stride, a, a_stride, b, b_stride, m, n, k)`, with strides in bytes."""
     module, route = Module(), streamed if product.streamed else blocked
-    alone = module.add(route.build(module, product, dots.choose(product.dtype, target), target))
+    dot = dots.choose(product.dtype, target)
+    alone, height = module.add(route.build(module, product, dot, target)), blocked.heights(dot)[-1]
     task = module.add(_task(alone, product, target))
     r = Routine(product.name, target)
     own, *arguments = r.parameters(11)
@@ -46,8 +50,8 @@ def build(product: Product, target: Target) -> Module:
             wanted = (1 if product.streamed and not product.transposed else 4) * threads
             columns = (ceil(n, wanted) + _STRIP - 1) & -_STRIP
             columns = columns.min(4 * blocked.COLUMNS if product.streamed else blocked.COLUMNS)
-            rows = ceil(m, ceil(wanted, ceil(n, columns))).max(8 * blocked.ROWS)
-            rows = ceil(rows, blocked.ROWS) * blocked.ROWS
+            rows = ceil(m, ceil(wanted, ceil(n, columns))).max(_BAND)
+            rows = ceil(rows, height) * height
             job = r.stack(8 * 12)
             for slot, word in enumerate([*arguments, rows, columns]):
                 r.store(word, job, 8 * slot)

@@ -40,7 +40,7 @@ class Rows:
         self.b, self.stride, self.k, self.first, self.count = b, stride, k, first, count
         self.lanes = self.r.target.lanes
 
-    def units(self, column: Value, width: int, n: Value, ahead: int) -> list[list[Value]]:
+    def units(self, column: Value, width: int, n: Value, ahead: Value | int) -> list[list[Value]]:
         """For each unit, the vectors of `width` columns. Asks for the rows `ahead` of these."""
         r, stored, size = self.r, self.stored, self.stored.size
         corner = self.b + self.first * self.stride + column * size

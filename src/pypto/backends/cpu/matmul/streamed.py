@@ -18,7 +18,7 @@ from pypto.ir.types import Type
 MAX_ROWS = 32
 _PACKED_BYTES = 256 * 1024  # of A, which stays in the second-level cache
 _TOTALS_BYTES = 16 * 1024  # of C, which stays in the first
-_ROWS_AHEAD = 32
+_BYTES_AHEAD = 8 * 1024
 _UNITS = 4  # of B, held in registers
 
 
@@ -52,11 +52,12 @@ def _along_n(dot: Dot, stored: Type, target: Target) -> Routine:
     c, c_stride, a, pitch, b, b_stride, m, n, k = r.parameters(9)
     lanes, width, count = target.lanes, operands.panel(target), _UNITS * dot.group
     columns = (_TOTALS_BYTES // 4 / m & -width).max(width)
+    ahead = (_BYTES_AHEAD // stored.size / columns.min(n)).max(4 * _UNITS).min(64)
     offsets = range(0, 4 * width, 4 * lanes)
     with r.loop(0, n, columns) as start, r.loop(0, k, count) as first:
         rows = operands.Rows(dot, stored, b, b_stride, k, first, count)
         with r.loop(start, (start + columns).min(n), width) as column:
-            units = rows.units(column, width, n, _ROWS_AHEAD)
+            units = rows.units(column, width, n, ahead)
             with r.loop(0, m) as row:
                 line = c + 4 * column + row * c_stride
                 lefts = a + first * (4 // dot.group) + row * pitch
@@ -95,7 +96,7 @@ def _along_k(dot: Dot, stored: Type, target: Target) -> Routine:
                 [r.cell(r.load(dot.total, lanes, line, at)) for at in (0, 4 * lanes)]
                 for line in lines
             ]
-            dot.accumulate(totals, lefts, staged, count)
+            dot.accumulate(totals, lefts, staged, 2 * lanes, count)
             for line, cells in zip(lines, totals):
                 for side, total in enumerate(cells):
                     r.store(total.value, line, 4 * lanes * side)
