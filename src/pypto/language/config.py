@@ -27,6 +27,7 @@ _config: dict[str, Any] = {
 }
 _pass_defaults: dict[PassConfigKey, bool] = {}
 _pass_configs: dict[tuple[str, str, PassConfigKey], bool] = {}
+revision = 0  # of the defaults, for launches to check
 
 
 def set_global_config(key: str, value: Any) -> None:
@@ -35,7 +36,8 @@ def set_global_config(key: str, value: Any) -> None:
     if name not in schema.GROUPS.get(group, ()):
         _config[key] = copy.deepcopy(value)
     elif (stored := schema.checked(group, name, value)) is not None:
-        defaults[group, name] = stored
+        global revision
+        defaults[group, name], revision = stored, revision + 1
 
 
 def get_global_config(key: str) -> Any:

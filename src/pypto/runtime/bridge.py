@@ -71,7 +71,7 @@ def note_main_thread() -> None:
 def builtins() -> Builtins:
     cpu = target.current()
     library = linker.resident(f"bridge {sys.version}", cpu, lambda: _build(cpu)).library
-    _bound[:4] = id(sys.intern("address")), dlpack.READ_TENSOR, id(torch.Tensor.is_neg), id(True)
+    _bound[:4] = [id(sys.intern("address")), dlpack.READ_TENSOR, id(torch.Tensor.is_neg), id(True)]
     note_main_thread()
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
         ("PyCFunction_NewEx", ctypes.pythonapi)

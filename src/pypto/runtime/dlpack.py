@@ -81,7 +81,7 @@ def adopt(array: Any, what: str = "") -> torch.Tensor:
     # Checked first, since a negative stride ends the process in torch.
     if not _is_contiguous(Tensor.from_address(address)):
         raise not_contiguous(what, "numpy.ascontiguousarray, or its like")
-    tensor = torch.from_dlpack(capsule)
+    tensor = torch.utils.dlpack.from_dlpack(capsule)
     tensor = tensor.view(dtype) if dtype else tensor
     if flags & (_READ_ONLY | _COPIED):
         vars(tensor)["_pypto_read_only"] = True

@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 import torch
 
 from pypto import _switches
-from pypto.error import FeError, boundary
+from pypto.error import FeError, for_user
 from pypto.frontend import hooks, source
 from pypto.frontend.captures import Capture, captured, is_plain
 from pypto.frontend.signature import Signature, check_tensors
 from pypto.frontend.tracing import trace_kernel
-from pypto.language import options, trace
+from pypto.language import config, options, trace
 from pypto.language.enums import RunMode
 from pypto.language.parameters import Parameter
 from pypto.language.platform import platform
@@ -65,11 +65,22 @@ class JitCallableWrapper:
             _ = found.rewritten
         executable.warm_up()
 
-    @boundary(FeError)
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        for launch in self._launchers:
-            if launch(args, kwargs):
-                return
+        try:
+            for launch in self._launchers:
+                if launch(args, kwargs):
+                    return
+            self._call(args, kwargs)
+        except Exception as caught:
+            # As `boundary` does, whose own frame would add a fifth to a small launch.
+            error = for_user(caught, FeError)
+            shown = error.__traceback__
+            try:
+                raise error  # noqa: B904
+            finally:
+                error.__traceback__ = shown
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if trace.active() and any(isinstance(arg, Tensor) for arg in args):
             check_tensors(self._signature, args, kwargs)
             hooks.call(self._function)(*args, **kwargs)
@@ -79,7 +90,8 @@ class JitCallableWrapper:
         with trace.lock():
             key, entry, own = self._entry(bound, parameters)
             builder = self._guards(args, kwargs, bound, parameters, tensors)
-            builder.require_captures([*entry.captures, *own])
+            captures = [*entry.captures, *own]
+            builder.require_captures(c for c in captures if c.holder is not options.defaults)
             cache = builder.constant(self._kernel_module_cache)
             builder.require(f"{cache}[{builder.constant(key)}] is {builder.constant(entry)}")
         entry.kernel.launch(tensors)
@@ -173,6 +185,7 @@ class JitCallableWrapper:
             if name not in parameters and default is not declared.empty and not is_plain(default):
                 builder.require_value(builder.constant(default), default)
         builder.require_equal(f"{builder.constant(options.settings)}()", options.settings())
+        builder.require_equal(f"{builder.constant(config)}.revision", config.revision)
         for group in self._groups.values():
             builder.require_equal(builder.constant(group), group)
         return builder

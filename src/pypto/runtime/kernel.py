@@ -73,7 +73,7 @@ class Kernel:
 
     def _observed_run(
         self,
-        tensors: Sequence[torch.Tensor],
+        tensors: tuple[torch.Tensor, ...],
         formats: Sequence[TileOpFormat] | None,
         written: Sequence[torch.Tensor],
     ) -> None:

@@ -1,6 +1,6 @@
 """Generates the function that serves repeated calls: a straight line of checks, then the launch.
 
-Python objects are checked in Python. Tensors are checked by native code, which goes on to the kernel.
+Python objects are checked in Python, and tensors by native code that goes on to the kernel.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from types import CellType, CodeType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -166,11 +166,11 @@ class LauncherBuilder:
             tensors=", ".join(self._tensors),
             written="".join(f"{name}, " for name in written),
         )
-        exec(_compiled(text), self._constants)
-        launcher: Launcher = self._constants["launch"]
-        return launcher
+        # The interpreter specialises code for one set of globals, so each gets a copy.
+        return FunctionType(_compiled(text).replace(), self._constants)
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled(text: str) -> CodeType:
-    return compile(text, f"{__file__}:generated", "exec")
+    module = compile(text, f"{__file__}:generated", "exec")
+    return next(part for part in module.co_consts if isinstance(part, CodeType))
