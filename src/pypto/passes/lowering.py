@@ -6,27 +6,30 @@ read the buffer written are saved.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, expr
 from pypto.ir.types import Type
-from pypto.passes import dependence, effects, fusion, matmuls
+from pypto.passes import dependence, effects, fusion
 from pypto.passes.elements import Elements, Place, Point, indexed
 from pypto.passes.storage import Storage, resized, whole
 
+# A back end's way to compute a matmul. It says where the result is.
+Multiply = Callable[[Storage, ir.Matmul], Place]
 
-def run(function: ir.Function, panel: int) -> nests.Program:
-    lowering = _Lowering(function, panel)
+
+def run(function: ir.Function, multiply: Multiply) -> nests.Program:
+    lowering = _Lowering(function, multiply)
     lowering.block(function.body)
     own = (*lowering.storage.locals, *lowering.globals)
     return nests.Program(function.name, function.params, function.dims, own, lowering.storage.out)
 
 
 class _Lowering:
-    def __init__(self, function: ir.Function, panel: int) -> None:
-        self.panel = panel
+    def __init__(self, function: ir.Function, multiply: Multiply) -> None:
+        self.multiply = multiply
         self.storage = Storage()
         self.effects = effects.Effects()
         self.private = self.effects.private(function)
@@ -193,7 +196,7 @@ class _Lowering:
             case ir.Sort():
                 storage.settle(node, self.sorted(node))
             case ir.Matmul():
-                storage.settle(node, matmuls.lower(storage, node, self.panel))
+                storage.settle(node, self.multiply(storage, node))
             case ir.Reinterpret():
                 place = storage.addressed(node.operands[0], rows=True)
                 length = scalar.divide(

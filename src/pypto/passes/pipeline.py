@@ -1,5 +1,6 @@
 """The passes, in order."""
 
+import functools
 from collections.abc import Callable
 
 from pypto import _switches
@@ -13,6 +14,7 @@ from pypto.passes import (
     dead_code,
     forwarding,
     lowering,
+    matmuls,
     merging,
     widening,
     zeroing,
@@ -36,8 +38,8 @@ _NEST_PASSES: tuple[Callable[[nests.Program], nests.Program], ...] = (
 )
 
 
-def lower(function: ir.Function, pattern: aliasing.Pattern, panel: int) -> nests.Program:
-    """`panel` is the number of columns that the back end's matmul writes at a time."""
+def simplify(function: ir.Function, pattern: aliasing.Pattern) -> ir.Function:
+    """The passes that every code generator starts with."""
     check = _switches.verify_ir()
     function = aliasing.apply(function, pattern)
     for tile_pass in _TILE_PASSES:
@@ -46,7 +48,15 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, panel: int) -> nests
         function = tile_pass(function)
     if check:
         verifier.verify(function)
-    program = lowering.run(function, panel)
+    return function
+
+
+def lower(function: ir.Function, pattern: aliasing.Pattern, panel: int) -> nests.Program:
+    """`panel` is the number of columns that the back end's matmul writes at a time."""
+    check = _switches.verify_ir()
+    program = lowering.run(
+        simplify(function, pattern), functools.partial(matmuls.lower, panel=panel)
+    )
     for nest_pass in _NEST_PASSES:
         if check:
             nest_verifier.verify(program)
