@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-all lint bench setup
+.PHONY: chat demo test test-all lint bench setup
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+
+chat: $(READY)
+	$(BIN)/python examples/llama/generate.py $(or $(ARGS),--prompt "Why is the sky blue?")
 
 test: $(READY)
 	$(BIN)/pytest -n 2
