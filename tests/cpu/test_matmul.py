@@ -77,7 +77,7 @@ def test_the_avx512_layouts_multiply_exactly(monkeypatch, dtype, transposed):
 
 
 def emulated_tiles(r, name, tiles, *memory):
-    """Intel's pseudo-code. Tiles live in the routine's frame, which each micro-kernel starts anew."""
+    """Intel's pseudo-code. Tiles live in the routine's frame, as no value outlives a call."""
     if not tiles:
         return
     if not hasattr(r, "tiles"):

@@ -31,7 +31,7 @@ class Binary:
 
 
 def generate(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> kernel.Kernel:
-    program = pipeline.lower(function, pattern, operands.panel(target))
+    program = pipeline.lower(function, pattern, operands.spill(target))
     return kernel.generate(program, pattern, aliasing.written(function), target)
 
 

@@ -40,7 +40,7 @@ def configured(r: Routine) -> Iterator[None]:
 
 
 def micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target) -> Routine:
-    """Up to `height` rows of C, from rows of A `pitch` bytes apart and panels `depth` units long."""
+    """Up to `height` rows of C, from rows of A `pitch` bytes apart and panels of `depth` units."""
     r = Routine("micro_kernel", target)
     c, c_stride, a, b, rows, n, units, resumes = r.parameters(8)
     multiply = "tdpbf16ps" if dot.dtype is Type.BF16 else "tdpbssd"

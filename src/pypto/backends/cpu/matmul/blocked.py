@@ -64,10 +64,12 @@ def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine
 def _pack_rows(dot: Dot, stored: Type, width: int, target: Target) -> Routine:
     r = Routine("pack_b", target)
     packed, b, stride, n, k, units = r.parameters(6)
+    ahead = operands.Ahead(b + _ROWS_AHEAD * stride, stride, k - _ROWS_AHEAD, n * stored.size)
     with r.loop(0, units * dot.group, 4) as first, r.loop(0, n, width) as column:
+        ahead.ask(4 * width * stored.size // LINE)
         rows = operands.Rows(dot, stored, b, stride, k, first, 4)
         into = packed + column * (4 * _PANEL) + first * (4 * width // dot.group)
-        for number, vector in enumerate(chain(*rows.units(column, width, n, _ROWS_AHEAD))):
+        for number, vector in enumerate(chain(*rows.units(column, width, n))):
             r.store(vector, into, 4 * target.lanes * number)
     return r
 

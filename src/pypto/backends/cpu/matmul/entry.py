@@ -13,6 +13,7 @@ from pypto.ir.expr import ZERO
 from pypto.ir.types import Type
 
 WORTH_THREADS = 2**19  # multiplications
+_SMALL = 128 * 128  # elements of B
 _STRIP, _BAND = 64, 48  # the fewest columns and rows that a thread takes
 
 
@@ -23,8 +24,10 @@ def call(frame: Frame, node: nests.Matmul) -> None:
     arguments += [*map(frame.integer, (node.m, node.n, node.k)), r.const(0)]
     many, few = (Product(node.dtype, node.stored, node.transposed, x).name for x in (False, True))
     streams = scalar.less_equal(node.m, streamed.MAX_ROWS)
-    if dots.choose(node.dtype, r.target).tiled:
-        streams = ZERO  # the matrix unit is so fast that packing is all the work
+    small = streams.value is None and node.n.hi * node.k.hi <= _SMALL
+    # A second routine must be worth compiling, and beside the matrix unit packing is all the work.
+    if small or dots.choose(node.dtype, r.target).tiled:
+        streams = ZERO
     if streams.value is not None:
         r.call(few if streams.value else many, *arguments)
         return

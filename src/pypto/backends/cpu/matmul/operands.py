@@ -16,6 +16,11 @@ def panel(target: Target) -> int:
     return target.lanes * (4 if target.registers == 32 else 2)
 
 
+def spill(target: Target) -> int:
+    """Rows of C are written up to the next multiple of this many columns."""
+    return 4 * target.lanes
+
+
 def ceil(a: Value, b: Value | int) -> Value:
     return (a + b - 1) / b
 
@@ -40,8 +45,8 @@ class Rows:
         self.b, self.stride, self.k, self.first, self.count = b, stride, k, first, count
         self.lanes = self.r.target.lanes
 
-    def units(self, column: Value, width: int, n: Value, ahead: Value | int) -> list[list[Value]]:
-        """For each unit, the vectors of `width` columns. Asks for the rows `ahead` of these."""
+    def units(self, column: Value, width: int, n: Value) -> list[list[Value]]:
+        """For each unit, the vectors of `width` columns."""
         r, stored, size = self.r, self.stored, self.stored.size
         corner = self.b + self.first * self.stride + column * size
         staged = r.stack(self.count * width * size)
@@ -51,11 +56,8 @@ class Rows:
             edge = part(stored, width, corner + row * self.stride, live)
             r.store(edge, staged, row * (width * size))
         at, step = select(inside, corner, staged), select(inside, self.stride, width * size)
-        later = select(self.first + ahead < self.k, ahead * self.stride, 0)
         rows = []
         for _ in range(self.count):
-            for line in range(0, width * size, LINE):
-                r.prefetch(at + later, line)
             rows.append(r.load(carrier(stored), width, at))
             at += step
         group = self.dot.group
@@ -106,7 +108,7 @@ class Ahead:
 
     def ask(self, lines: int) -> None:
         row, at = self.row, self.at
-        for _ in range(lines // 2):
+        for _ in range(-(-lines // 2)):
             for line in 0, LINE:
                 row.value.routine.prefetch(row.value + at.value, line)
             more = at.value + 2 * LINE < self.length

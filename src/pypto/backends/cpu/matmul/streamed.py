@@ -3,7 +3,8 @@
 Time is then that of reading B, which is prefetched while the dots run. Totals stay in C.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack
 
 from pypto.backends.cpu import context
 from pypto.backends.cpu.loop import Routine, Value, select
@@ -19,7 +20,10 @@ MAX_ROWS = 32
 _PACKED_BYTES = 256 * 1024  # of A, which stays in the second-level cache
 _TOTALS_BYTES = 16 * 1024  # of C, which stays in the first
 _BYTES_AHEAD = 8 * 1024
-_UNITS = 4  # of B, held in registers
+_STRIP_BYTES = 2048  # of a row of B
+_UNITS = 16  # along K, in a staged block
+
+_Rows = tuple[Value, Value]  # the address of the first, and the stride
 
 
 def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine:
@@ -29,13 +33,14 @@ def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine
     r = Routine("streamed", target)
     own, c, c_stride, a, a_stride, b, b_stride, m, n, k, resumes = r.parameters(11)
     lanes, packed = target.lanes, own + context.PACKED_A
+    written = (n + operands.spill(target) - 1) & -operands.spill(target)
     depth = (_PACKED_BYTES // 4 / m & -LINE) * dot.group
     with r.loop(0, k.max(1), depth) as first:
         length = (k - first).min(depth)
         # An odd number of lines spreads the rows over the cache's sets.
         pitch = ((length + LINE - 1) & -LINE) * (4 // dot.group) + LINE | LINE
         r.call(pack_a, packed, pitch, a + first * dot.dtype.size, a_stride, m, length, LINE)
-        with r.loop(0, m) as row, r.loop(0, 4 * n, 4 * lanes) as offset:
+        with r.loop(0, m) as row, r.loop(0, 4 * written, 4 * lanes) as offset:
             old = r.load(dot.total, lanes, c + row * c_stride, offset)
             total = select((first | resumes).eq(0), 0, old)
             if dot.biased:
@@ -47,82 +52,95 @@ def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine
 
 
 def _along_n(dot: Dot, stored: Type, target: Target) -> Routine:
-    """A few rows of B wait in registers while the rows of A pass."""
+    """Goes down strips of B, whose totals fit the first cache. A single row stages nothing."""
     r = Routine("sweep", target)
     c, c_stride, a, pitch, b, b_stride, m, n, k = r.parameters(9)
-    lanes, width, count = target.lanes, operands.panel(target), _UNITS * dot.group
-    columns = (_TOTALS_BYTES // 4 / m & -width).max(width)
-    ahead = (_BYTES_AHEAD // stored.size / columns.min(n)).max(4 * _UNITS).min(64)
-    offsets = range(0, 4 * width, 4 * lanes)
-    with r.loop(0, n, columns) as start, r.loop(0, k, count) as first:
-        rows = operands.Rows(dot, stored, b, b_stride, k, first, count)
-        with r.loop(start, (start + columns).min(n), width) as column:
-            units = rows.units(column, width, n, ahead)
-            with r.loop(0, m) as row:
-                line = c + 4 * column + row * c_stride
-                lefts = a + first * (4 // dot.group) + row * pitch
-                totals = [r.load(dot.total, lanes, line, offset) for offset in offsets]
-                for number, unit in enumerate(units):
-                    left = r.load(dot.total, 1, lefts, 4 * number).splat(lanes)
-                    totals = [dot.step(total, left, right) for total, right in zip(totals, unit)]
-                for offset, total in zip(offsets, totals):
-                    r.store(total, line, offset)
+    lanes, depth, size = target.lanes, _UNITS * dot.group, stored.size
+    width, offsets = 4 * lanes, range(0, 16 * lanes, 4 * lanes)
+    staged = r.stack(4 * width * _UNITS)
+
+    def units(
+        ahead: operands.Ahead, first: Value, column: Value
+    ) -> Iterator[tuple[Value, list[Value]]]:
+        """The rows of a block, from inside a loop."""
+        with r.loop(0, _UNITS, 4 // dot.group) as unit:
+            ahead.ask(4 * width * size // LINE)
+            rows = operands.Rows(dot, stored, b, b_stride, k, first + unit * dot.group, 4)
+            for number, vectors in enumerate(rows.units(column, width, n)):
+                yield unit + number, vectors
+
+    strip = (_TOTALS_BYTES // 4 / m & -width).max(width).min(_STRIP_BYTES // size)
+    with r.loop(0, n, strip) as start:
+        stop = (start + strip).min(n)
+        ahead = operands.Ahead(b + start * size, b_stride, k, (stop - start) * size)
+        with r.loop(0, (depth * size * (stop - start)).max(_BYTES_AHEAD), 2 * LINE):
+            ahead.ask(2)
+        with r.loop(0, k, depth) as first, r.loop(start, stop, width) as column:
+            line, left = c + 4 * column, a + first * (4 // dot.group)
+            with r.when(m.eq(1)):
+                totals = [r.cell(r.load(dot.total, lanes, line, at)) for at in offsets]
+                for unit, vectors in units(ahead, first, column):
+                    factor = r.load(dot.total, 1, left, 4 * unit).splat(lanes)
+                    for total, vector in zip(totals, vectors):
+                        total.value = dot.step(total.value, factor, vector)
+                for at, total in zip(offsets, totals):
+                    r.store(total.value, line, at)
+            with r.otherwise():
+                for unit, vectors in units(ahead, first, column):
+                    for at, vector in zip(offsets, vectors):
+                        r.store(vector, staged + unit * (4 * width), at)
+                _multiply(dot, (line, c_stride), (left, pitch), staged, m, width, _UNITS)
     return r
 
 
 def _along_k(dot: Dot, stored: Type, target: Target) -> Routine:
-    """A cache line from each of two vectors of columns is transposed, and then used by all rows."""
+    """Transposes a cache line of each of a few columns at a time."""
     r = Routine("sweep", target)
     c, c_stride, a, pitch, b, b_stride, m, n, k = r.parameters(9)
-    lanes, depth = target.lanes, LINE // stored.size
-    staged, count = r.stack(8 * lanes * depth // dot.group), depth // dot.group
-    tallest = 8 if target.registers == 32 else 6
+    width, depth = min(4 * target.lanes, 32), LINE // stored.size
+    staged, count = r.stack(4 * width * depth // dot.group), depth // dot.group
     ahead = operands.Ahead(b, b_stride, n, k * stored.size)
-    with r.loop(0, k, depth):
-        ahead.ask(2 * lanes)
-    with r.loop(0, n, 2 * lanes) as column, r.loop(0, k, depth) as first:
-        with r.loop(0, 2) as side:
-            columns = operands.Columns(dot, stored, b, b_stride, n, k, column + side * lanes)
-            ahead.ask(lanes)
+    with r.loop(0, k * (width // 2), depth):
+        ahead.ask(2)
+    with r.loop(0, n, width) as column, r.loop(0, k, depth) as first:
+        with r.loop(0, width, target.lanes) as side:
+            columns = operands.Columns(dot, stored, b, b_stride, n, k, column + side)
+            ahead.ask(target.lanes)
             with r.loop(0, depth, columns.step) as at:
-                into = staged + at * (8 * lanes // dot.group) + side * (4 * lanes)
+                into = staged + at * (4 * width // dot.group) + 4 * side
                 for number, unit in enumerate(columns.units(first + at)):
-                    r.store(unit, into, 8 * lanes * number)
-
-        def multiply(rows: Sequence[Value]) -> None:
-            lines = [c + 4 * column + row * c_stride for row in rows]
-            lefts = [a + first * (4 // dot.group) + row * pitch for row in rows]
-            totals = [
-                [r.cell(r.load(dot.total, lanes, line, at)) for at in (0, 4 * lanes)]
-                for line in lines
-            ]
-            dot.accumulate(totals, lefts, staged, 2 * lanes, count)
-            for line, cells in zip(lines, totals):
-                for side, total in enumerate(cells):
-                    r.store(total.value, line, 4 * lanes * side)
-
-        _in_groups(m, tallest, multiply)
+                    r.store(unit, into, 4 * width * number)
+        left = a + first * (4 // dot.group)
+        _multiply(dot, (c + 4 * column, c_stride), (left, pitch), staged, m, width, count)
     return r
 
 
-def _in_groups(m: Value, tallest: int, body: Callable[[Sequence[Value]], None]) -> None:
-    """Covers the rows by groups of even height. A missing last row repeats the one before."""
-    r, row = m.routine, m.routine.cell(0)
+def _multiply(dot: Dot, c: _Rows, a: _Rows, b: Value, m: Value, width: int, units: int) -> None:
+    """Adds the product with a staged block, by groups of an even number of rows."""
+    r, lanes, registers = m.routine, m.routine.target.lanes, m.routine.target.registers
+    tallest, row = 8 if (registers, width) == (32, 2 * lanes) else 6, r.cell(0)
 
-    def choose(left: Value, height: int) -> None:
-        def run() -> None:
-            first = row.value
-            body([*(first + i for i in range(height - 1)), (first + height).min(m) - 1])
-            row.value = first + height
-
-        if height == tallest:
-            return run()
-        # Two rows alone would wait for each dot's result, so the last two groups are made even.
-        with r.when((left <= height) | ((left > tallest) & (left <= 2 * height))):
-            run()
-        with r.otherwise():
-            choose(left, height + 2)
+    def group(height: int) -> None:
+        # A missing last row repeats the one before.
+        rows = [*(row.value + i for i in range(height - 1)), (row.value + height).min(m) - 1]
+        span = width if (height + 1) * width // lanes < registers else width // 2
+        offsets = range(0, 4 * span, 4 * lanes)
+        with r.loop(0, 4 * width, 4 * span) as part:
+            lines = [c[0] + part + i * c[1] for i in rows]
+            totals = [[r.cell(r.load(dot.total, lanes, x, at)) for at in offsets] for x in lines]
+            dot.accumulate(totals, [a[0] + i * a[1] for i in rows], b + part, width, units)
+            for line, cells in zip(lines, totals):
+                for at, total in zip(offsets, cells):
+                    r.store(total.value, line, at)
+        row.value += height
 
     with r.repeat() as again:
-        choose(m - row.value, 2)
+        with ExitStack() as branches:
+            left = m - row.value
+            for height in range(2, tallest, 2):
+                # Short groups wait for each dot's result, so the last two are made even.
+                with r.when((left <= height) | ((left > tallest) & (left <= 2 * height))):
+                    group(height)
+                branches.enter_context(r.otherwise())
+            group(tallest)
         again(row.value < m)
