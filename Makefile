@@ -30,4 +30,5 @@ setup: $(READY)
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement requirements.txt --editable .
+	$(BIN)/python -m compileall -q src
 	touch $@

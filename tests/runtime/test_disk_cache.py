@@ -10,7 +10,7 @@ from pypto.backends.cpu import compiler, target
 from pypto.runtime import disk_cache, linker
 
 SCRIPT = """
-import pypto, torch
+import pypto, sys, torch
 from pypto.runtime import linker
 
 @pypto.jit
@@ -21,6 +21,8 @@ def kernel(x: pypto.Tensor([pypto.DYNAMIC, 64]), w: pypto.Tensor(), out: pypto.T
 x, w, out = torch.randn(100, 64), torch.randn(64, 64), torch.empty(100, 4)
 kernel(x, w, out)
 torch.testing.assert_close(out, (x @ w).topk(4).values, rtol=1e-4, atol=1e-4)
+kernel(x.bfloat16(), w.bfloat16(), out.bfloat16())
+assert "ml_dtypes" not in sys.modules, "it is slow to import"
 print(linker.statistics.compilations)
 """
 

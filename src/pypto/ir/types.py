@@ -2,10 +2,10 @@
 
 import enum
 import functools
+import importlib
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -23,14 +23,14 @@ class Type(enum.Enum):
     U32 = ("u", 4, np.uint32)
     U64 = ("u", 8, np.uint64)
     F16 = ("f", 2, np.float16)
-    BF16 = ("f", 2, ml_dtypes.bfloat16)
+    BF16 = ("f", 2, None)
     F32 = ("f", 4, np.float32)
     F64 = ("f", 8, np.float64)
 
-    def __init__(self, kind: str, size: int, numpy: type) -> None:
+    def __init__(self, kind: str, size: int, numpy: type | None) -> None:
         self.kind = kind
         self.size = size
-        self.numpy: np.dtype[Any] = np.dtype(numpy)
+        self._numpy = numpy
         self.is_float = kind == "f"
         self.is_integer = kind in "iu"
         # 16-bit floats are only stored, selected, converted and multiplied as matrices.
@@ -42,10 +42,15 @@ class Type(enum.Enum):
         return self.name.lower()
 
     @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """Compiling never asks this of BF16, since importing `ml_dtypes` takes most of a second."""
+        return np.dtype(self._numpy or importlib.import_module("ml_dtypes").bfloat16)
+
+    @functools.cached_property
     def limits(self) -> tuple[float, float]:
         """The lowest and the highest finite value."""
         if self.is_float:
-            highest = float(ml_dtypes.finfo(self.numpy).max)  # type: ignore[no-untyped-call]
+            highest = _bfloat(0x7F7F) if self is Type.BF16 else float(np.finfo(self.numpy).max)
             return -highest, highest
         if self is Type.BOOL:
             return 0, 1
@@ -56,6 +61,8 @@ class Type(enum.Enum):
         """The constant of this type for `value`: floats round, integers truncate and wrap."""
         if self is Type.BOOL:
             return bool(value)
+        if self is Type.BF16:
+            return _bfloat(self.half_bits(value))
         if self.is_float:
             with np.errstate(over="ignore"):
                 wide = np.array(float(value), np.float32 if self.is_half else self.numpy)
@@ -64,3 +71,18 @@ class Type(enum.Enum):
         if isinstance(value, float) and not math.isfinite(value):
             return 0 if math.isnan(value) else high if value > 0 else low
         return (int(value) - low) % (1 << 8 * self.size) + low
+
+    def half_bits(self, value: float) -> int:
+        """The encoding of `value`, rounded to FP32 and then to this 16-bit float."""
+        with np.errstate(over="ignore"):
+            wide = np.array(float(value), np.float32)
+            if self is Type.F16:
+                return int(wide.astype(np.float16).view(np.uint16))
+        bits = int(wide.view(np.uint32))
+        if math.isnan(value):
+            return bits >> 16 & 0x8000 | 0x7FC0
+        return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+def _bfloat(bits: int) -> float:
+    return float(np.uint32(bits << 16).view(np.float32))

@@ -5,8 +5,6 @@ import operator
 from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
 
-import numpy as np
-
 from pypto.backends.cpu import elementwise
 from pypto.backends.cpu.conversions import carrier, convert
 from pypto.backends.cpu.frames import Names
@@ -98,8 +96,7 @@ class Points:
     def _value(self, node: nests.Value) -> Value:
         match node:
             case nests.Const() if node.dtype.is_half:
-                bits = np.array(node.number, node.dtype.numpy).view(np.uint16)
-                return self.r.const(int(bits), Type.U16)
+                return self.r.const(node.dtype.half_bits(node.number), Type.U16)
             case nests.Const():
                 return self.r.const(node.number, node.dtype)
             case nests.Index():

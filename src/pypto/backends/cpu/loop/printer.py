@@ -4,8 +4,6 @@ import functools
 import struct
 from collections.abc import Iterable
 
-import numpy as np
-
 from pypto import _switches
 from pypto.backends.cpu.loop import verifier
 from pypto.backends.cpu.loop.builder import Routine
@@ -91,7 +89,7 @@ def _type(value: Value) -> str:
 
 def _literal(number: float, dtype: Type) -> str:
     if dtype.is_half:
-        bits = int(np.array(number, dtype.numpy).view(np.uint16))
+        bits = dtype.half_bits(number)
         return f"0x{'H' if dtype is Type.F16 else 'R'}{bits:04X}"
     if dtype.is_float:
         return "0x" + struct.pack(">d", number).hex()
