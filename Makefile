@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: chat demo test test-all lint bench setup
+.PHONY: chat demo test test-all lint cpp-test bench setup
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ test: $(READY)
 
 test-all: $(READY)
 	$(BIN)/pytest -n 2 --all
+
+cpp-test: $(READY)
+	tests/cpp/run "$(CURDIR)/$(BIN)/python" "$$SRC" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ from importlib import metadata
 import llvmlite.binding as llvm
 import torch
 
-from pypto import _switches
+from pypto import _switches, cpp
 from pypto.backends.cpu import target
 from pypto.tools import terminal
 
@@ -15,10 +15,18 @@ _NOTABLE = "avx2 fma f16c avxvnni avx512f avx512vnni avx512bf16 amx-bf16 neon do
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--cmake-dir", action="store_true", help="print only the folder for find_package(OpenPTO)"
+    )
+    parser.add_argument(
+        "--include-dir", action="store_true", help="print only the folder of the C++ headers"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.cmake_dir or options.include_dir:
+        print(cpp.CMAKE_DIR if options.cmake_dir else cpp.INCLUDE_DIR)
+        return 0
     try:
         cpu, backend = target.current(), _switches.backend()
     except ValueError as error:

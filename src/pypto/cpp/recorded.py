@@ -1,0 +1,64 @@
+"""Runs what a C++ program has recorded."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from pypto.frontend.traced import Traced
+from pypto.language import dtypes
+from pypto.language.tensor import Tensor
+from pypto.passes import aliasing
+from pypto.runtime.executable import Executable
+
+
+class Recorded:
+    def __init__(
+        self, traced: Traced, tensors: Sequence[Tensor], pairs: Sequence[tuple[Tensor, Tensor]]
+    ) -> None:
+        self._traced = traced
+        self._names, self._ids = [x.name for x in tensors], [x.id for x in tensors]
+        sources = {output.id: source.id for output, source in pairs}
+        self._leaders = [self._ids.index(sources.get(id, id)) for id in self._ids]
+
+    def describe(self) -> list[object]:
+        """The name, and a row for each of `openpto::Parameter`."""
+        traced = self._traced
+        if traced.refusal:
+            raise traced.refusal
+        columns = zip(
+            self._names,
+            self._ids,
+            self._leaders,
+            aliasing.written(traced.function),
+            traced.parameters,
+        )
+        rows = [
+            [*row, p.dtype, dtypes.bits(p.dtype), [-1 if n is None else n for n in p.shape]]
+            for *row, p in columns
+        ]
+        return [traced.function.name, rows]
+
+    def load(self, words: Sequence[int]) -> str | None:
+        return None
+
+    @functools.cached_property
+    def _executable(self) -> Executable:
+        return Executable(self._traced.function)
+
+    def run(self, words: Sequence[int], contents: Sequence[bytes]) -> list[bytes]:
+        """Runs in this process, on copies that overlap as the program's buffers do."""
+        copies: dict[int, np.ndarray] = {}
+        addresses, sizes = words[: len(contents)], [len(data) for data in contents]
+        arena, origin, end = np.empty(sum(sizes) + 64 * len(sizes), np.uint8), 0, 0
+        used = 0
+        for k in sorted(range(len(contents)), key=addresses.__getitem__):
+            if addresses[k] >= end:
+                origin = addresses[k] - used - -used % 64
+            end = max(end, addresses[k] + sizes[k])
+            used = end - origin
+            copies[k] = arena[addresses[k] - origin :][: sizes[k]]
+            copies[k][:] = np.frombuffer(contents[k], np.uint8)
+        ordered = [copies[k] for k in range(len(contents))]
+        self._executable([*(copy.ctypes.data for copy in ordered), *words[len(contents) :]])
+        return [copy.tobytes() for copy in ordered]

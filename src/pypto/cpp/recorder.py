@@ -1,0 +1,150 @@
+"""FUNCTION, LOOP and IF, on top of the recording form."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pypto
+from pypto.cpp.recorded import Recorded
+from pypto.frontend.recording import Function
+from pypto.language import control, trace
+from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
+from pypto.language.tensor import Tensor
+
+Pairs = Sequence[tuple[Tensor, Tensor]]
+
+
+@dataclass
+class _Open:
+    """A FUNCTION whose block is running."""
+
+    name: str
+    parameters: list[Tensor]
+    pairs: Pairs
+    function: Function | None = None
+    # Only a loop can trace both sides of an IF. One outside any has the block run again inside one.
+    needs_loop: bool = False
+    passes: Iterator[SymbolicScalar] | None = None
+
+
+@dataclass
+class _Loop:
+    range: control.LoopRange
+    passes: Iterator[SymbolicScalar]
+    index: SymbolicScalar | None = None
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._open: _Open | None = None
+        self._loops: list[_Loop] = []
+        self._last: Recorded | None = None
+
+    def begin(self, name: str, inputs: list[Tensor], outputs: list[Tensor], pairs: Pairs) -> None:
+        if self._open:
+            raise RuntimeError(f"FUNCTION {name} is inside FUNCTION {self._open.name}")
+        if stranger := next((x for _, x in pairs if x.id not in [y.id for y in inputs]), None):
+            raise ValueError(f"each pair is {{output, input}}, but {stranger!r} is no input")
+        self._last = None
+        self._enter(_Open(name, [*inputs, *outputs], pairs))
+
+    def _enter(self, now: _Open) -> None:
+        # A tensor that is listed twice is one parameter, and its other place takes the same buffer.
+        ids = [x.id for x in now.parameters]
+        own = [x if ids.index(x.id) == k else x.copy(x.name) for k, x in enumerate(now.parameters)]
+        now.function = pypto.function(now.name, *own).__enter__()
+        self._open, self._loops = now, []
+        try:
+            for output, source in now.pairs:
+                if output.id not in ids:
+                    output._handle = _laid_over(output, source)._handle
+            if now.needs_loop:
+                next(passes := control.loop(1))
+                now.passes = passes
+        except BaseException:
+            self.abandon()
+            raise
+
+    def end(self, may_repeat: bool) -> bool:
+        """Whether the block must run again."""
+        now = self._open
+        if now is None or now.function is None:
+            raise RuntimeError("this FUNCTION was begun by a compiler that has died")
+        try:
+            if now.needs_loop and not may_repeat:
+                raise RuntimeError("a FUNCTION that has an IF cannot be left by `return`")
+            if now.needs_loop and now.passes is None:
+                self.abandon()
+                self._enter(now)
+                return True
+            if now.passes and next(now.passes, None) is not None:
+                return True
+            now.function.__exit__(None, None, None)
+        except BaseException:
+            self.abandon()
+            raise
+        self._open = None
+        assert now.function._traced
+        self._last = Recorded(now.function._traced, now.parameters, now.pairs)
+        return False
+
+    def abandon(self) -> None:
+        self._open = None
+        pypto._controller.reset()
+
+    def reset(self) -> None:
+        if self._open:
+            raise RuntimeError("config::Reset cannot be called inside a FUNCTION")
+        self._last = None
+        pypto.reset_options()
+
+    def last(self) -> list[object]:
+        if self._last is None:
+            raise RuntimeError("no FUNCTION has been recorded")
+        return [self._last, *self._last.describe()]
+
+    def loop(self, name: str, begin: SymInt, end: SymInt, step: SymInt, parallel: bool) -> _Loop:
+        if self._open is None:
+            raise RuntimeError("a LOOP must be inside a FUNCTION")
+        passes = control.loop(begin, end, step, idx_name=name, parallel=parallel)
+        self._loops.append(_Loop(control.LoopRange(begin, end, step), passes))
+        return self._loops[-1]
+
+    def advance(self, loop: _Loop) -> SymbolicScalar | None:
+        index = loop.index = next(loop.passes, None)
+        if index is None:
+            self._loops = [other for other in self._loops if other is not loop]
+        return index
+
+    def decide(self, condition: SymInt) -> bool:
+        test, now = control.cond(condition), self._open
+        if now and not trace.current().depth and not SymbolicScalar(condition).is_concrete():
+            now.needs_loop = True
+            return False
+        return bool(test)
+
+    def is_begin(self, index: SymInt, begin: SymInt) -> SymbolicScalar:
+        loop = self._loop_of(index)
+        if loop and to_expr(begin) is to_expr(loop.range.begin()):
+            return control.is_loop_begin(index)
+        return SymbolicScalar(SymbolicScalar(index) == begin)
+
+    def is_end(self, index: SymInt, end: SymInt) -> SymbolicScalar:
+        loop = self._loop_of(index)
+        if loop is None:
+            raise ValueError(f"IsLoopEnd needs the index of a LOOP itself, not {index}")
+        if to_expr(end) is to_expr(loop.range.end()):
+            return control.is_loop_end(index)
+        step = loop.range.step()
+        return SymbolicScalar.tenary(step > 0, step + index >= end, step + index <= end)
+
+    def _loop_of(self, index: SymInt) -> _Loop | None:
+        return next((loop for loop in self._loops if loop.index is index), None)
+
+
+def _laid_over(output: Tensor, source: Tensor) -> Tensor:
+    if output.is_empty():
+        return pypto.reshape(source, source.shape, inplace=True)
+    if output.dtype is not source.dtype:
+        raise ValueError(f"{output!r} cannot share memory with {source!r}, of another dtype")
+    is_static = all(isinstance(size, int) for size in output.shape)
+    return pypto.reshape(source, output.shape if is_static else source.shape, inplace=True)
