@@ -89,6 +89,7 @@ class Elements:
     ) -> None:
         self.memory, self.indices, self.divisible, self.root = memory, indices, divisible, root
         self._known: dict[tuple[ir.Tile, Point], nests.Value] = {}
+        self.computed: list[ir.Tile] = []  # as opposed to fetched
 
     def read(self, tile: ir.Tile, point: Point, inside: Sequence[bool] = ()) -> nests.Value:
         """An element, or zero outside the valid box. `inside` excuses axes from the check."""
@@ -118,6 +119,7 @@ class Elements:
             return _zero(tile.dtype)
         if tile in self.memory.places:
             return self.memory.places[tile].fetch(tile.dtype, point)
+        self.computed.append(tile)
         match tile:
             case ir.Splat() if isinstance(tile.value, Expr):
                 return nests.Index(tile.dtype, tile.value)

@@ -8,7 +8,7 @@ read the buffer written are saved.
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
-from pypto.ir import nests, scalar
+from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, expr
 from pypto.ir.types import Type
@@ -153,7 +153,8 @@ class _Lowering:
         shared |= {
             b for b in self.private[node] if b in self.buffers and self.buffers[b].size is None
         }
-        with self.storage.loop(node.index, node.count, dependence.obstacle(node, shared) is None):
+        remarks.note("loop", node.position, obstacle := dependence.obstacle(node, shared))
+        with self.storage.loop(node.index, node.count, obstacle is None):
             self.owners.append((node, {}, self.storage.locals))
             self.nested(node.body)
             self.owners.pop()

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from pypto import _switches
-from pypto.ir import nest_verifier, nests, verifier
+from pypto.ir import nest_verifier, nests, remarks, verifier
 from pypto.ir import tile as ir
 from pypto.passes import (
     aliasing,
@@ -46,6 +46,7 @@ def simplify(function: ir.Function, pattern: aliasing.Pattern) -> ir.Function:
         if check:
             verifier.verify(function)
         function = tile_pass(function)
+        remarks.note("pass", None, (tile_pass.__module__, function))
     if check:
         verifier.verify(function)
     return function
@@ -57,10 +58,12 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, panel: int) -> nests
     program = lowering.run(
         simplify(function, pattern), functools.partial(matmuls.lower, panel=panel)
     )
+    remarks.note("pass", None, (lowering.__name__, program))
     for nest_pass in _NEST_PASSES:
         if check:
             nest_verifier.verify(program)
         program = nest_pass(program)
+        remarks.note("pass", None, (nest_pass.__module__, program))
     if check:
         nest_verifier.verify(program)
     return program

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from pypto.ir import nests, scalar
+from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Int, Sym, expr, exprs
 from pypto.ir.prover import at_most
@@ -101,7 +101,7 @@ class Storage:
         indices = {axis.index: k for k, axis in axes.items()}
         divisible = {index for index, k in indices.items() if splits and k != along}
         try:
-            output = compute(Elements(self, indices.keys(), divisible, root), point)
+            output = compute(elements := Elements(self, indices.keys(), divisible, root), point)
         except Split as split:
             k = indices[split.index]
             (lo, hi), found = ranges[k], []
@@ -112,6 +112,7 @@ class Storage:
                     shape, piece, compute, root=root, along=along, splits=splits - 1
                 )
             return found
+        remarks.note("nest", self.position, elements.computed)
         position = None if along is None else list(axes).index(along)
         return [nests.Nest(tuple(axes.values()), (output,), position)]
 

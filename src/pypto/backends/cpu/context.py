@@ -16,6 +16,7 @@ FUEL, POLLED = 64, 72
 # The rest is the Python runtime's own.
 SHARED_BYTES, CONTEXTS = 80, 88  # what this scratch has room for
 RAISED = 96  # three words: the exception of a signal's handler
+PROFILE = 120  # where this thread counts, in a profiled kernel
 HEADER_BYTES = 128
 
 # Packed operands of a matmul, then the locals of parallel loops.

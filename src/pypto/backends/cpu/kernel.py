@@ -6,8 +6,8 @@ parameter and then each dynamic axis. It returns one of the statuses in `context
 
 import functools
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
 from pypto.backends.cpu import arena, context, costs, nest
@@ -17,7 +17,7 @@ from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.matmul import entry as matmul
 from pypto.backends.cpu.routines import checkpoint
 from pypto.backends.cpu.target import Target
-from pypto.ir import nests, scalar
+from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.types import Type
@@ -36,10 +36,18 @@ class Kernel:
     thread_bytes: int
 
 
+# A profiler's code around that of each node, and of the whole program.
+Probe = Callable[[Frame, ir.Node | nests.Program], AbstractContextManager[object]]
+
+
 def generate(
-    program: nests.Program, pattern: aliasing.Pattern, written: Sequence[bool], target: Target
+    program: nests.Program,
+    pattern: aliasing.Pattern,
+    written: Sequence[bool],
+    target: Target,
+    probe: Probe = lambda frame, node: nullcontext(),
 ) -> Kernel:
-    generator = _Generator(program, target)
+    generator = _Generator(program, target, probe)
     r = Routine(ENTRY, target)
     own, arguments, threads = r.parameters(3)
     frame = Frame(r, own, arguments)
@@ -49,7 +57,7 @@ def generate(
     expected = _aliases_match(frame, program.params, given, pattern, written)
     r.store(threads, own, context.THREADS)
     r.store(select(expected, r.const(context.DONE), context.OTHER_ALIASES), own, context.STATUS)
-    with r.when(expected):
+    with r.when(expected), probe(frame, program):
         generator.scope(frame, program.locals, program.body)
     if target.is_x86:
         r.fence()
@@ -77,8 +85,8 @@ def _aliases_match(
 
 
 class _Generator:
-    def __init__(self, program: nests.Program, target: Target) -> None:
-        self.target, self.module = target, Module()
+    def __init__(self, program: nests.Program, target: Target, probe: Probe) -> None:
+        self.target, self.module, self.probe = target, Module(), probe
         (self.shared, self.own), self.costs = arena.plan(program), costs.Costs()
         nodes = list(ir.walk(program.body))
         read = {access.buffer for node in nodes for access in nests.fetches(node)}
@@ -101,7 +109,7 @@ class _Generator:
     def block(self, frame: Frame, nodes: Sequence[ir.Node]) -> None:
         r = frame.routine
         with ExitStack() as allocations:
-            for node in nodes:
+            for node in self.probed(frame, nodes):
                 match node:
                     case nests.Nest():
                         self.nest(frame, node)
@@ -122,6 +130,11 @@ class _Generator:
                             self.block(frame, node.then)
                         with r.otherwise():
                             self.block(frame, node.otherwise)
+
+    def probed(self, frame: Frame, nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
+        for node in nodes:
+            with self.probe(frame, node):
+                yield node
 
     def nest(self, frame: Frame, node: nests.Nest) -> None:
         axes = (axis for k, axis in enumerate(node.axes) if k != node.along)
@@ -181,6 +194,7 @@ class _Generator:
         r, count = frame.routine, frame.integer(node.count)
         cost = max(self.costs.of_block(node.body), 1)
         least = max(-(-costs.WORTH_THREADS // cost), 2)
+        remarks.note("threads", node.position, (node, least))
         if not node.parallel or node.count.hi < least:
             self.iterations(frame, node, r.const(0), count)
             return

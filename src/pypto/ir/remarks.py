@@ -1,0 +1,39 @@
+"""What the compiler decided, for tools to show. Unless one listens, nothing is kept."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple
+
+from pypto.ir.tile import Position
+
+Kind = Literal[
+    "pass",  # its name and its result
+    "nest",  # the tiles that are computed in one loop nest
+    "loop",  # why the iterations must run in order, or None
+    "threads",  # a loop of the final program, and how many iterations are worth sharing out
+]
+
+
+class Remark(NamedTuple):
+    kind: Kind
+    position: Position | None
+    detail: Any
+
+
+_heard: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
+
+
+def note(kind: Kind, position: Position | None, detail: object) -> None:
+    if (heard := _heard.get()) is not None:
+        heard.append(Remark(kind, position, detail))
+
+
+@contextmanager
+def listening() -> Iterator[list[Remark]]:
+    heard: list[Remark] = []
+    token = _heard.set(heard)
+    try:
+        yield heard
+    finally:
+        _heard.reset(token)
