@@ -141,6 +141,7 @@ class Matmul(Node):
     m: Expr
     n: Expr
     k: Expr
+    resumes: bool = False  # the sums go on from what is in `c`
 
 
 @dataclass(eq=False, slots=True)

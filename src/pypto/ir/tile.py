@@ -187,6 +187,7 @@ class Matmul(Tile):
     """`a @ b` over the shorter of the two valid K, with batch axes of capacity 1 stretched.
 
     A is F32, F16 or BF16, giving F32, or I8, giving I32. B has one of A's `FACTORS`.
+    Only `passes.staging` adds a third operand: a matmul, used by nothing else, whose sum goes on.
     """
 
 

@@ -16,6 +16,7 @@ from pypto.passes import (
     lowering,
     matmuls,
     merging,
+    staging,
     widening,
     zeroing,
 )
@@ -24,6 +25,7 @@ _TILE_PASSES: tuple[Callable[[ir.Function], ir.Function], ...] = (
     # First, since everything after it sees through variables and first iterations.
     forwarding.run,
     widening.run,
+    staging.run,
     dead_code.run,
     copies.run,
     # After dead loads are gone, since only a read makes zeros necessary.
@@ -38,11 +40,15 @@ _NEST_PASSES: tuple[Callable[[nests.Program], nests.Program], ...] = (
 )
 
 
-def simplify(function: ir.Function, pattern: aliasing.Pattern) -> ir.Function:
-    """The passes that every code generator starts with."""
+def simplify(
+    function: ir.Function, pattern: aliasing.Pattern, *, paged: bool = False
+) -> ir.Function:
+    """The passes that every code generator starts with. `paged` adds `staging`."""
     check = _switches.verify_ir()
     function = aliasing.apply(function, pattern)
     for tile_pass in _TILE_PASSES:
+        if tile_pass is staging.run and not paged:
+            continue
         if check:
             verifier.verify(function)
         function = tile_pass(function)
@@ -56,7 +62,7 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, panel: int) -> nests
     """`panel` is the number of columns that the back end's matmul writes at a time."""
     check = _switches.verify_ir()
     program = lowering.run(
-        simplify(function, pattern), functools.partial(matmuls.lower, panel=panel)
+        simplify(function, pattern, paged=True), functools.partial(matmuls.lower, panel=panel)
     )
     remarks.note("pass", None, (lowering.__name__, program))
     for nest_pass in _NEST_PASSES:

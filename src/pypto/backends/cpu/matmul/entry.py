@@ -21,7 +21,7 @@ def call(frame: Frame, node: nests.Matmul) -> None:
     r, arguments = frame.routine, [frame.context]
     for matrix in node.c, node.a, node.b:
         arguments += [frame.address(matrix.buffer, matrix.offset), frame.integer(matrix.stride)]
-    arguments += [*map(frame.integer, (node.m, node.n, node.k)), r.const(0)]
+    arguments += [*map(frame.integer, (node.m, node.n, node.k)), r.const(int(node.resumes))]
     many, few = (Product(node.dtype, node.stored, node.transposed, x).name for x in (False, True))
     streams = scalar.less_equal(node.m, streamed.MAX_ROWS)
     small = streams.value is None and node.n.hi * node.k.hi <= _SMALL
@@ -38,16 +38,16 @@ def call(frame: Frame, node: nests.Matmul) -> None:
 
 
 def build(product: Product, target: Target) -> Module:
-    """`matmul(context, c, c_stride, a, a_stride, b, b_stride, m, n, k)`, with strides in bytes."""
+    """`matmul(context, c, c_stride, a, a_stride, b, b_stride, m, n, k, resumes)`."""
     module, route = Module(), streamed if product.streamed else blocked
     dot = dots.choose(product.dtype, target)
     alone, height = module.add(route.build(module, product, dot, target)), blocked.heights(dot)[-1]
     task = module.add(_task(alone, product, target))
     r = Routine(product.name, target)
     own, *arguments = r.parameters(11)
-    m, n, k = arguments[-4:-1]
+    m, n, k, resumes = arguments[-4:]
     threads = r.load(Type.I64, 1, own, context.THREADS)
-    with r.when((m > 0) & (n > 0)):
+    with r.when((m > 0) & (n > 0) & ((k > 0) | resumes.eq(0))):
         with r.when((threads > 1) & ((m + 4) * n * k >= WORTH_THREADS)):
             # Columns are cut first: each cut of the rows reads B again, which costs more.
             wanted = (1 if product.streamed and not product.transposed else 4) * threads
