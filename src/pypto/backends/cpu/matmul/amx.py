@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pypto.backends.cpu.loop import Routine, Value, select
+from pypto.backends.cpu.matmul import prefetch
 from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
@@ -42,7 +43,7 @@ def configured(r: Routine) -> Iterator[None]:
 def micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target) -> Routine:
     """Up to `height` rows of C, from rows of A `pitch` bytes apart and panels of `depth` units."""
     r = Routine("micro_kernel", target)
-    c, c_stride, a, b, rows, n, units, resumes = r.parameters(8)
+    c, c_stride, a, b, rows, n, units, resumes, cursor, share = r.parameters(10)
     multiply = "tdpbf16ps" if dot.dtype is Type.BF16 else "tdpbssd"
     # Tiles are always whole, so a short block of C passes through the stack.
     staged, whole = r.stack(height * 2 * _ROW_BYTES), rows.eq(height)
@@ -54,7 +55,7 @@ def micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target) 
             line = r.load(dot.total, COLUMNS, source, row * source_stride)
             r.store(line, into, row * into_stride)
 
-    with r.loop(0, n, COLUMNS) as column:
+    with prefetch.resumed(cursor) as ahead, r.loop(0, n, COLUMNS) as column:
         corner, panel = c + 4 * column, b + column * (4 * depth)
         first = select(whole, corner, staged)
         places = [first + stride * (i * SIDE) + j * _ROW_BYTES for i, j in totals]
@@ -75,6 +76,7 @@ def micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target) 
                     right = panel + j * _ROW_BYTES + unit * (4 * COLUMNS)
                     instruction(r, "tileloaddt164", (_B + j,), right, r.const(4 * COLUMNS))
                 instruction(r, multiply, (tile, _A + i, _B + j))
+            ahead.ask_bytes(share * SIDE / units.max(1))
         for tile, place in enumerate(places):
             instruction(r, "tilestored64", (tile,), place, stride)
         copy(staged, stride, corner, c_stride)

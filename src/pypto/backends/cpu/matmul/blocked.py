@@ -9,7 +9,7 @@ from itertools import chain
 from pypto.backends.cpu import context
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.matmul import amx, operands
+from pypto.backends.cpu.matmul import amx, operands, prefetch
 from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.matmul.operands import LINE, ceil
 from pypto.backends.cpu.matmul.product import Product
@@ -50,21 +50,31 @@ def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine
         units = ceil(length, step * dot.group) * step
         block = b + first * k_stride + column * n_stride
         r.call(pack_b, packed_b, block, b_stride, columns, length, units)
+        # The next block is fetched while this one is multiplied, a share with each panel.
+        deeper = first + depth < k
+        next_first = select(deeper, first + depth, 0)
+        next_column = select(deeper, column, column + COLUMNS)
+        extents = (k - next_first).min(depth), (n - next_column).min(COLUMNS)
+        lines, across = extents[::-1] if product.transposed else extents
+        start = b + next_first * k_stride + next_column * n_stride
+        cursor = prefetch.over(start, b_stride, lines, across * size).saved(r.stack(LINE))
+        share = lines * across * size / (ceil(m, tallest) * ceil(columns, width))
         with r.loop(0, m, tallest) as row:
             rows, source = (m - row).min(tallest), a + row * a_stride + first * dot.dtype.size
             r.call(pack_a, packed_a, _PITCH, source, a_stride, rows, length, step * dot.group)
             kernel = r.address_of(kernels[tallest])
             for height in reversed(heights(dot)[:-1]):
                 kernel = select(rows <= height, r.address_of(kernels[height]), kernel)
-            corner, begun = c + row * c_stride + 4 * column, first | resumes
-            r.call(kernel, corner, c_stride, packed_a, packed_b, rows, columns, units, begun)
+            corner = c + row * c_stride + 4 * column
+            shape = rows, columns, units, first | resumes
+            r.call(kernel, corner, c_stride, packed_a, packed_b, *shape, cursor, share)
     return r
 
 
 def _pack_rows(dot: Dot, stored: Type, width: int, target: Target) -> Routine:
     r = Routine("pack_b", target)
     packed, b, stride, n, k, units = r.parameters(6)
-    ahead = operands.Ahead(b + _ROWS_AHEAD * stride, stride, k - _ROWS_AHEAD, n * stored.size)
+    ahead = prefetch.over(b + _ROWS_AHEAD * stride, stride, k - _ROWS_AHEAD, n * stored.size)
     with r.loop(0, units * dot.group, 4) as first, r.loop(0, n, width) as column:
         ahead.ask(4 * width * stored.size // LINE)
         rows = operands.Rows(dot, stored, b, stride, k, first, 4)
@@ -78,7 +88,7 @@ def _pack_columns(dot: Dot, stored: Type, width: int, target: Target) -> Routine
     r = Routine("pack_b", target)
     packed, b, stride, n, k, units = r.parameters(6)
     lanes = target.lanes
-    ahead = operands.Ahead(b + lanes * stride, stride, n - lanes, k * stored.size)
+    ahead = prefetch.over(b + lanes * stride, stride, n - lanes, k * stored.size)
     with r.loop(0, (n + width - 1) & -width, lanes) as first:
         columns = operands.Columns(dot, stored, b, stride, n, k, first)
         into = packed + (first & -width) * (4 * _PANEL) + (first & width - 1) * 4
@@ -92,7 +102,7 @@ def _pack_columns(dot: Dot, stored: Type, width: int, target: Target) -> Routine
 def _micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target) -> Routine:
     """The product of packed A and B, in `height` rows of C or one fewer."""
     r = Routine("micro_kernel", target)
-    c, stride, a, b, rows, n, units, resumes = r.parameters(8)
+    c, stride, a, b, rows, n, units, resumes, cursor, share = r.parameters(10)
     lanes, width = target.lanes, operands.panel(target)
     # A missing last row repeats the one before.
     numbers = [*map(r.const, range(height - 1)), rows - 1]
@@ -116,7 +126,8 @@ def _micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target)
     # A last panel that is at least half empty goes a vector at a time.
     narrow = height == heights(dot)[-1]
     wide = (n + width // 2 - 1) & -width if narrow else n
-    with r.loop(0, wide, width) as column:
+    with prefetch.resumed(cursor) as ahead, r.loop(0, wide, width) as column:
+        ahead.ask_bytes(share)
         multiply(column, b + column * (4 * depth), range(0, 4 * width, 4 * lanes))
     if narrow:
         with r.loop(wide, n, lanes) as column:

@@ -96,26 +96,6 @@ class Columns:
             yield from self.dot.of_word(word, self.stored)
 
 
-class Ahead:
-    """Asks for `rows` rows of `length` bytes in address order, which memory serves fastest."""
-
-    def __init__(self, start: Value, stride: Value, rows: Value, length: Value) -> None:
-        # Rows without gaps are one row, and whatever follows them is likely to be wanted next.
-        dense = stride.eq(length)
-        self.stride, self.length = stride, select(dense, 2**62, length)
-        self.last = start + (rows - 1) * stride
-        self.row, self.at = start.routine.cell(start), start.routine.cell(0)
-
-    def ask(self, lines: int) -> None:
-        row, at = self.row, self.at
-        for _ in range(-(-lines // 2)):
-            for line in 0, LINE:
-                row.value.routine.prefetch(row.value + at.value, line)
-            more = at.value + 2 * LINE < self.length
-            row.value = select(more, row.value, (row.value + self.stride).min(self.last))
-            at.value = select(more, at.value + 2 * LINE, 0)
-
-
 def _transposed(rows: Sequence[Value]) -> list[Value]:
     """A square of words. Each stage is one shuffle instruction for each vector."""
     lanes = len(rows)

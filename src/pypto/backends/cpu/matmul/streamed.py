@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pypto.backends.cpu import context
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.matmul import operands
+from pypto.backends.cpu.matmul import operands, prefetch
 from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.matmul.operands import LINE
 from pypto.backends.cpu.matmul.product import Product
@@ -60,7 +60,7 @@ def _along_n(dot: Dot, stored: Type, target: Target) -> Routine:
     staged = r.stack(4 * width * _UNITS)
 
     def units(
-        ahead: operands.Ahead, first: Value, column: Value
+        ahead: prefetch.Ahead, first: Value, column: Value
     ) -> Iterator[tuple[Value, list[Value]]]:
         """The rows of a block, from inside a loop."""
         with r.loop(0, _UNITS, 4 // dot.group) as unit:
@@ -72,9 +72,8 @@ def _along_n(dot: Dot, stored: Type, target: Target) -> Routine:
     strip = (_TOTALS_BYTES // 4 / m & -width).max(width).min(_STRIP_BYTES // size)
     with r.loop(0, n, strip) as start:
         stop = (start + strip).min(n)
-        ahead = operands.Ahead(b + start * size, b_stride, k, (stop - start) * size)
-        with r.loop(0, (depth * size * (stop - start)).max(_BYTES_AHEAD), 2 * LINE):
-            ahead.ask(2)
+        ahead = prefetch.over(b + start * size, b_stride, k, (stop - start) * size)
+        ahead.ask_bytes((depth * size * (stop - start)).max(_BYTES_AHEAD))
         with r.loop(0, k, depth) as first, r.loop(start, stop, width) as column:
             line, left = c + 4 * column, a + first * (4 // dot.group)
             with r.when(m.eq(1)):
@@ -99,9 +98,8 @@ def _along_k(dot: Dot, stored: Type, target: Target) -> Routine:
     c, c_stride, a, pitch, b, b_stride, m, n, k = r.parameters(9)
     width, depth = min(4 * target.lanes, 32), LINE // stored.size
     staged, count = r.stack(4 * width * depth // dot.group), depth // dot.group
-    ahead = operands.Ahead(b, b_stride, n, k * stored.size)
-    with r.loop(0, k * (width // 2), depth):
-        ahead.ask(2)
+    ahead = prefetch.over(b, b_stride, n, k * stored.size)
+    ahead.ask_bytes(k * (width * stored.size))
     with r.loop(0, n, width) as column, r.loop(0, k, depth) as first:
         with r.loop(0, width, target.lanes) as side:
             columns = operands.Columns(dot, stored, b, b_stride, n, k, column + side)
