@@ -27,6 +27,10 @@ def instruction(r: Routine, name: str, tiles: tuple[int, ...], *memory: Value) -
     r.effect("instruction", Type.I64, 0, operands, f"llvm.x86.{name}")
 
 
+def multiplication(dot: Dot) -> str:
+    return "tdpbf16ps" if dot.dtype is Type.BF16 else "tdpbssd"
+
+
 @contextmanager
 def configured(r: Routine) -> Iterator[None]:
     """Torch shares our threads, so tiles are set up on each call and released after it."""
@@ -44,7 +48,6 @@ def micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target) 
     """Up to `height` rows of C, from rows of A `pitch` bytes apart and panels of `depth` units."""
     r = Routine("micro_kernel", target)
     c, c_stride, a, b, rows, n, units, resumes, cursor, share = r.parameters(10)
-    multiply = "tdpbf16ps" if dot.dtype is Type.BF16 else "tdpbssd"
     # Tiles are always whole, so a short block of C passes through the stack.
     staged, whole = r.stack(height * 2 * _ROW_BYTES), rows.eq(height)
     stride = select(whole, c_stride, 2 * _ROW_BYTES)
@@ -75,7 +78,7 @@ def micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target) 
                     # B is read once, and the hint keeps it from pushing A out of the first cache.
                     right = panel + j * _ROW_BYTES + unit * (4 * COLUMNS)
                     instruction(r, "tileloaddt164", (_B + j,), right, r.const(4 * COLUMNS))
-                instruction(r, multiply, (tile, _A + i, _B + j))
+                instruction(r, multiplication(dot), (tile, _A + i, _B + j))
             ahead.ask_bytes(share * SIDE / units.max(1))
         for tile, place in enumerate(places):
             instruction(r, "tilestored64", (tile,), place, stride)
