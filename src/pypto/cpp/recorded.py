@@ -1,15 +1,25 @@
 """Runs what a C++ program has recorded."""
 
 import functools
+import os
+import shlex
+import subprocess
+import tempfile
 from collections.abc import Sequence
 
 import numpy as np
 
+from pypto import _switches
+from pypto.backends.cpu.standalone import processors
+from pypto.export import files
+from pypto.ir import scalar
 from pypto.frontend.traced import Traced
 from pypto.language import dtypes
 from pypto.language.tensor import Tensor
 from pypto.passes import aliasing
 from pypto.runtime.executable import Executable
+
+_ENTRY = "openpto_run"
 
 
 class Recorded:
@@ -39,8 +49,25 @@ class Recorded:
         ]
         return [traced.function.name, rows]
 
-    def load(self, words: Sequence[int]) -> str | None:
-        return None
+    def load(self, words: Sequence[int]) -> tuple[str, str] | None:
+        """A shared library for a launch on these addresses and sizes, and its entry's name.
+
+        The program deletes the file. None means that the kernel can run only in this process.
+        """
+        function = self._traced.function
+        if not self._traced.runs or function.callbacks or _switches.backend() != "cpu":
+            return None
+        sizes = dict(zip(function.dims, words[len(function.params) :]))
+        spans = [
+            (at, at + scalar.evaluate(x.bytes, sizes)) for x, at in zip(function.params, words)
+        ]
+        pattern = aliasing.find(function.params, aliasing.written(function), spans)
+        code = files.object_code(function, pattern, processors.named("native"), _ENTRY, None)
+        return _linked(code), _ENTRY
+
+    def export(self, stem: str, target: str) -> None:
+        pairs = [(leader, k) for k, leader in enumerate(self._leaders) if leader != k]
+        files.write(self._traced, self._names, pairs, stem, target, None)
 
     @functools.cached_property
     def _executable(self) -> Executable:
@@ -60,5 +87,21 @@ class Recorded:
             copies[k] = arena[addresses[k] - origin :][: sizes[k]]
             copies[k][:] = np.frombuffer(contents[k], np.uint8)
         ordered = [copies[k] for k in range(len(contents))]
-        self._executable([*(copy.ctypes.data for copy in ordered), *words[len(contents) :]])
+        if self._traced.runs:
+            self._executable([*(copy.ctypes.data for copy in ordered), *words[len(contents) :]])
         return [copy.tobytes() for copy in ordered]
+
+
+def _linked(code: bytes) -> str:
+    linker = shlex.split(os.environ.get("CC") or "cc")
+    with tempfile.NamedTemporaryFile(suffix=".o") as source:
+        source.write(code)
+        source.flush()
+        library = source.name.removesuffix(".o") + ".so"
+        command = [*linker, "-shared", "-pthread", source.name, "-o", library, "-lm"]
+        try:
+            subprocess.run(command, check=True, capture_output=True, text=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            text = f"cannot link the kernel with {linker[0]}: {getattr(error, 'stderr', error)}"
+            raise RuntimeError(f"{text}\nhelp: set CC to a C compiler") from None
+    return library

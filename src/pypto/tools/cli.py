@@ -13,6 +13,7 @@ from pypto.tools import terminal
 
 COMMANDS = {
     "info": "show versions, the processor and the settings in force",
+    "export": "compile a kernel to an object file and a C header",
     "cache": "show or clear the compiled kernels on disk",
 }
 

@@ -21,6 +21,9 @@ def _initialise() -> None:
 @functools.cache
 def _machine(target: Target) -> Any:
     _initialise()
+    if target.triple != llvm.get_process_triple():
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, ",".join(target.features), opt=2, reloc="pic", codemodel="small"
     )
@@ -32,8 +35,8 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def _parse(text: str, target: Target) -> Any:
-    module = llvm.parse_assembly(text, llvm.create_context())
+def _parse(text: str, target: Target, context: Any = None) -> Any:
+    module = llvm.parse_assembly(text, context or llvm.create_context())
     module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
     module.verify()
     return module
@@ -42,6 +45,23 @@ def _parse(text: str, target: Target) -> Any:
 def object_code(text: str, target: Target) -> bytes:
     """Runs the code generator alone. IR passes would triple the time and gain nothing."""
     return bytes(_machine(target).emit_object(_parse(text, target)))
+
+
+def linked_object_code(texts: Iterable[str], target: Target, exports: Mapping[str, str]) -> bytes:
+    """One object in which only the functions in `exports` are visible, under their new names."""
+    context = llvm.create_context()
+    module, *others = (_parse(text, target, context) for text in texts)
+    for other in others:
+        module.link_in(other)
+    for function in module.functions:
+        if not function.is_declaration and function.name not in exports:
+            function.linkage, function.name = "internal", f"openpto.{function.name}"
+    for old, new in exports.items():
+        for variable in module.global_variables:
+            variable.name += "." * (variable.name == new)
+        module.get_function(old).name = new
+    llvm.initialize_native_asmparser()  # for inline assembly
+    return bytes(_machine(target).emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:
