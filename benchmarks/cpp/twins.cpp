@@ -1,0 +1,32 @@
+// The kernels of examples/cpp behind a C interface, so that twins.py can call them on its tensors.
+#include <chrono>
+#include <cstdio>
+
+#include "kernels.h"
+
+static std::vector<openpto::Kernel> kernels;
+
+extern "C" int record(const char *name, const int64_t *n) try {
+    std::string which = name;
+    kernels.push_back(which == "softmax"       ? RecordSoftmax(n[0])
+                      : which == "matmul_fp32" ? RecordMatmul(n[0], n[1])
+                                               : RecordPagedAttention(n[0], {n[1], n[2], n[3], n[4]}, n[5]));
+    return static_cast<int>(kernels.size()) - 1;
+} catch (const Error &error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return -1;
+}
+
+// Gives the seconds that one run takes, or -1.
+extern "C" double run(int kernel, unsigned char **data, const int64_t *bytes, int threads) try {
+    std::vector<openpto::Buffer> buffers;
+    for (size_t k = 0; k < kernels.at(kernel).Parameters().size(); ++k) {
+        buffers.emplace_back(data[k], bytes[k]);
+    }
+    auto start = std::chrono::steady_clock::now();
+    kernels[kernel].Run(buffers, threads);
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+} catch (const Error &error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return -1;
+}
