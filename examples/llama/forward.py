@@ -54,12 +54,12 @@ def add_product(stream: Tensor, x: Tensor, matrix: Matrix, layer) -> None:
         stream[0:, slab * SLAB :] = old + matrix.times(x, layer, slab)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The rotary embedding of one head, which pairs each element of one half with the other's."""
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, start) -> None:
+    """Writes the rotary embedding of one head, which pairs its halves, from column `start` on."""
     count, half = x.valid_shape[0], x.shape[1] // 2
     a, b = rows(x, count, half), rows(x, count, half, half)
-    turned = pypto.concat([a * cos - b * sin, b * cos + a * sin], -1)
-    return rows(turned, count)
+    out[0:, start:] = pypto.cast(a * cos - b * sin, out.dtype)
+    out[0:, start + half :] = pypto.cast(b * cos + a * sin, out.dtype)
 
 
 def attend(q: Tensor, positions: Tensor, length, keys: Tensor, values: Tensor, page_row) -> Tensor:
@@ -149,34 +149,33 @@ def forward(
         for slab in pypto.loop(qkv.count):
             projected[0:, slab * SLAB :] = qkv.times(x, layer, slab)
 
-        # The heads that share a KV head become neighbouring rows, so that one matmul serves them.
-        queries = pypto.tensor([kv_heads, TOKENS, group * dim], dtype)
+        rotated = pypto.tensor([TOKENS, (heads + kv_heads) * dim], dtype)
+        for at in pypto.loop(0, rotated.shape[1], dim):
+            rotate(rows(projected, count, dim, at), cos, sin, rotated, at)
         for h in pypto.loop(kv_heads):
-            for member in pypto.loop(group):
-                q = rotate(rows(projected, count, dim, (h * group + member) * dim), cos, sin)
-                queries[h, 0:, member * dim :] = pypto.cast(q, dtype)
-            k = rotate(rows(projected, count, dim, (heads + h) * dim), cos, sin)
-            v = rows(projected, count, dim, (heads + kv_heads + h) * dim)
+            k = rows(rotated, count, dim, (heads + h) * dim)
+            v = pypto.cast(rows(projected, count, dim, (heads + kv_heads + h) * dim), dtype)
             first = pypto.full([1, 1], (layer * kv_heads + h) * capacity, DT_INT32)
-            pypto.scatter_update(keys, -2, rows(slots, count) + first, pypto.cast(k, dtype))
-            pypto.scatter_update(values, -2, rows(slots, count) + first, pypto.cast(v, dtype))
+            pypto.scatter_update(keys, -2, rows(slots, count) + first, k)
+            pypto.scatter_update(values, -2, rows(slots, count) + first, v)
 
-        queries = pypto.reshape(queries, [kv_heads * TOKENS * group, dim], inplace=True)
+        queries = rows(rotated, count, heads * dim)
         mixed = pypto.tensor([TOKENS, heads * dim], dtype)
         for task in pypto.loop(runs.shape[0] * kv_heads, parallel=True):
             run, h = task // kv_heads, task % kv_heads
             start, size, sequence = runs[run, 0], runs[run, 1], runs[run, 2]
-            height, live = QUERIES * group, size * group
-            at = [(h * TOKENS + start) * group, 0]
-            q = pypto.view(queries, [height, dim], at, valid_shape=[live, dim])
+            # The heads that share a KV head become neighbouring rows: one matmul serves them all.
+            width, height, live = group * dim, QUERIES * group, size * group
+            q = pypto.view(queries, [QUERIES, width], [start, h * width], valid_shape=[size, width])
+            q = pypto.reshape(q, [height, dim], valid_shape=[live, dim])
             own = pypto.view(row_positions, [height, 1], [start * group, 0], valid_shape=[live, 1])
 
             def page_row(j, h=h, sequence=sequence):
                 return (layer * kv_heads + h) * capacity + block_table[sequence, j] * PAGE
 
             result = attend(q, own, positions[start, 0] + size, keys, values, page_row)
-            result = pypto.reshape(result, [QUERIES, group * dim], valid_shape=[size, group * dim])
-            mixed[start:, h * group * dim :] = pypto.cast(result, dtype)
+            result = pypto.reshape(result, [QUERIES, width], valid_shape=[size, width])
+            mixed[start:, h * width :] = pypto.cast(result, dtype)
         return rows(mixed, count)
 
     def gated(x, layer):

@@ -123,6 +123,7 @@ def check(seed):
             (pipeline, "_NEST_PASSES", (*pipeline._NEST_PASSES, observe)),
             (blocking, "BLOCK_BYTES", rng.choice([64, 512, blocking.BLOCK_BYTES])),
             (pipeline.zeroing, "LAZY_BYTES", rng.choice([0, math.inf])),
+            (pipeline.zeroing, "PARTIAL_BYTES", 0),
             (kernel, "STREAM_BYTES", rng.choice([0, kernel.STREAM_BYTES])),
             (costs, "WORTH_THREADS", 1),
             (costs, "WORTH_A_CHUNK", 1),

@@ -135,6 +135,26 @@ def test_a_local_is_zeroed_only_if_an_unwritten_part_may_be_read(plan, pages, ze
     assert torch.equal(out, torch.cat([x] * pages + [0 * x] * (4 - pages)) + 1)
 
 
+def test_a_large_local_is_zeroed_where_it_is_read_and_can_be_filled_in_parallel(plan):
+    def kernel(x: Tensor([DYNAMIC, 256]), at: Tensor(), out: Tensor([2, DYNAMIC, 256])):
+        for layer in pypto.loop(2):
+            staged = pypto.tensor([1024, 256], FP32)
+            for i in pypto.loop(2, parallel=True):
+                staged[0:, at[layer, i] :] = pypto.view(x, [1024, 64], [0, 0])
+            out[layer, 0:, :] = pypto.view(
+                staged, [1024, 256], [0, 0], valid_shape=[x.shape[0], 256]
+            )
+
+    x, at = torch.randn(5, 256), torch.tensor([[0, 128], [64, 192]], dtype=torch.int32)
+    program = plan(kernel, x, at, out := torch.empty(2, 5, 256))
+    part, zeros = x[:, :64], torch.zeros(5, 64)
+    assert torch.equal(out[0], torch.cat([part, zeros] * 2, 1))
+    assert torch.equal(out[1], torch.cat([zeros, part] * 2, 1))
+    assert all(loop.parallel for loop in of_kind(program, nests.For))
+    (fill,) = (x for x in of_kind(program, nests.Nest) if x.outputs[0] in zero_fills(program))
+    assert set(program.dims) & fill.axes[0].hi.syms
+
+
 def test_an_unused_placeholder_costs_nothing(plan):
     def kernel(x: Tensor([DYNAMIC, 8]), out: Tensor()):
         t = pypto.tensor([x.shape[0] * 8, 8], FP32)

@@ -4,7 +4,9 @@ After this pass a `Declare` only marks the start of a lifetime.
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pypto.ir import scalar
@@ -16,6 +18,8 @@ from pypto.passes.effects import Effects
 
 # A local this large, declared in a loop, is zeroed only as far as it is used.
 LAZY_BYTES = 256 * 1024
+# One this large is zeroed only inside the box that is read, as far as that is known in time.
+PARTIAL_BYTES = 32 * 1024
 _MAX_BOXES = 8
 
 
@@ -32,7 +36,17 @@ class _Unwritten(NamedTuple):
     written: tuple[_Box, ...] = ()
 
 
+class _Reach(NamedTuple):
+    """A box around all that is read of a declaration's zeros, known before `first_use`."""
+
+    first_use: ir.Node
+    box: _Box
+    unknown: set[int]  # axes along which it had to take everything
+
+
 _State = dict[ir.Buffer, _Unwritten]
+# The declarations and assignments whose zeros may be read, with the accesses that show it.
+_Needed = dict[ir.Node, list[ir.Load | ir.Store]]
 
 
 def run(function: ir.Function) -> ir.Function:
@@ -44,10 +58,17 @@ def run(function: ir.Function) -> ir.Function:
         elif isinstance(node, ir.Load) and (buffer := node.ref.buffer) in exposed:
             starts[buffer] = ir.Declare(ir.Ref(buffer, exprs([buffer.size or 0])))
     body = [*starts.values(), *function.body]
-    needed: set[ir.Node] = set()
-    _flow(body, {}, needed)
-    needed -= _allocations(body, set())
-    marks = _lazy_marks(body, needed)
+    readers: _Needed = {}
+    _flow(body, {}, readers)
+    needed = readers.keys() - _allocations(body, set())
+    reaches = dict(_reaches(body, {node: readers[node] for node in needed}))
+    marks = _lazy_marks(body, needed, reaches)
+    early: dict[ir.Node, list[ir.Node]] = {}
+    for declaration, (first_use, (ref, starts, stops), _) in reaches.items():
+        if ref.buffer not in marks:
+            needed.remove(declaration)
+            extents = [scalar.maximum(stop - start, 0) for start, stop in zip(starts, stops)]
+            early.setdefault(first_use, []).extend(_zero(ref, starts, extents))
 
     def expand(node: ir.Node) -> list[ir.Node]:
         ref: ir.Ref | None = getattr(node, "ref", None)
@@ -61,10 +82,14 @@ def run(function: ir.Function) -> ir.Function:
             return [padded, dataclasses.replace(node, value=padded)]
         return [node]
 
-    return dataclasses.replace(function, body=rewriting.expanded(body, expand))
+    def rebuilt(block: Sequence[ir.Node]) -> list[ir.Node]:
+        parts = ((*early.get(x, ()), *expand(rewriting.with_blocks(x, rebuilt))) for x in block)
+        return [node for part in parts for node in part]
+
+    return dataclasses.replace(function, body=rebuilt(body))
 
 
-def _flow(block: Sequence[ir.Node], state: _State, needed: set[ir.Node]) -> _State:
+def _flow(block: Sequence[ir.Node], state: _State, needed: _Needed) -> _State:
     """Adds to `needed` each declaration or assignment whose zeros may be read."""
     for node in block:
         match node:
@@ -89,23 +114,29 @@ def _flow(block: Sequence[ir.Node], state: _State, needed: set[ir.Node]) -> _Sta
 
 
 def _access(
-    node: ir.Load | ir.Store | ir.Scatter, state: _Unwritten, needed: set[ir.Node]
+    node: ir.Load | ir.Store | ir.Scatter, state: _Unwritten, needed: _Needed
 ) -> _Unwritten:
     declarations = {origin for origin in state.origins if isinstance(origin, ir.Declare)}
     if isinstance(node, ir.Scatter):
         return state  # it leaves the valid box as it is, and a later load decides
-    valid = node.valid if isinstance(node, ir.Load) else node.value.valid
-    box = _Box(node.ref, node.offsets, tuple(a + b for a, b in zip(node.offsets, valid)))
+    box = _touched(node)
     if isinstance(node, ir.Load):
         if not any(_contains(written, box) for written in state.written):
-            needed |= declarations if node.assigned else state.origins
+            for origin in declarations if node.assigned else state.origins:
+                needed.setdefault(origin, []).append(node)
         return state
-    needed |= state.origins - declarations  # the valid box may grow over the padding
+    for origin in state.origins - declarations:  # the valid box may grow over the padding
+        needed.setdefault(origin, []).append(node)
     if node.combine:
         return state
     for written in state.written:
         box = _extended(written, box) or box
     return state._replace(written=(*state.written, box)[-_MAX_BOXES:])
+
+
+def _touched(node: ir.Load | ir.Store) -> _Box:
+    valid = node.valid if isinstance(node, ir.Load) else node.value.valid
+    return _Box(node.ref, node.offsets, tuple(a + b for a, b in zip(node.offsets, valid)))
 
 
 def _contains(outer: _Box, inner: _Box) -> bool:
@@ -175,15 +206,74 @@ def _zero(ref: ir.Ref, offsets: Sequence[Expr], valid: Sequence[Expr]) -> list[i
     return [zeros, ir.Store(ref, tuple(offsets), zeros)]
 
 
-def _lazy_marks(body: Sequence[ir.Node], needed: set[ir.Node]) -> dict[ir.Buffer, ir.Var]:
+def _reaches(block: Sequence[ir.Node], needed: _Needed) -> Iterator[tuple[ir.Node, _Reach]]:
+    for number, node in enumerate(block):
+        for inner in ir.blocks(node):
+            yield from _reaches(inner, needed)
+        if isinstance(node, ir.Declare) and node in needed:
+            large = (node.ref.buffer.size or 0) * node.ref.buffer.dtype.size >= PARTIAL_BYTES
+            if large and (reach := _reach(node.ref, needed[node], block[number + 1 :])):
+                yield node, reach
+
+
+def _reach(
+    ref: ir.Ref, readers: Sequence[ir.Load | ir.Store], rest: Sequence[ir.Node]
+) -> _Reach | None:
+    """`rest` is what follows the declaration in its block."""
+
+    def uses(statement: ir.Node) -> bool:
+        return any(x.ref.buffer is ref.buffer for x in ir.walk([statement]) if hasattr(x, "ref"))
+
+    rest = list(itertools.dropwhile(lambda statement: not uses(statement), rest))
+    later = set(ir.walk(rest))
+    if not all(reader in later and reader.ref == ref for reader in readers):
+        return None
+    boxes, too_late = list(map(_touched, readers)), set(map(ir.defined, later))
+    starts, stops, unknown = [ZERO] * len(ref.shape), list(ref.shape), set()
+    for axis, size in enumerate(ref.shape):
+        lows, highs = zip(*dict.fromkeys((box.starts[axis], box.stops[axis]) for box in boxes))
+        if len(lows) > _MAX_BOXES or any(e.wraps or e.syms & too_late for e in lows + highs):
+            unknown.add(axis)
+        else:
+            starts[axis] = scalar.clamp(functools.reduce(scalar.minimum, lows), 0, size)
+            stops[axis] = scalar.clamp(functools.reduce(scalar.maximum, highs), 0, size)
+    return _Reach(rest[0], _Box(ref, tuple(starts), tuple(stops)), unknown)
+
+
+def _longest_axis(ref: ir.Ref) -> int:
+    return max(range(len(ref.shape)), key=lambda axis: ref.shape[axis].const)
+
+
+def _fills(node: ir.Load | ir.Store) -> bool:
+    """Whether it initialises a whole slab across the longest axis."""
+    return (
+        isinstance(node, ir.Store)
+        and not node.combine
+        and all(
+            node.offsets[axis] is ZERO and at_most(size, node.value.valid[axis])
+            for axis, size in enumerate(node.ref.shape)
+            if axis != _longest_axis(node.ref)
+        )
+    )
+
+
+def _lazy_marks(
+    body: Sequence[ir.Node], needed: set[ir.Node], reaches: dict[ir.Node, _Reach]
+) -> dict[ir.Buffer, ir.Var]:
     """For each lazily zeroed buffer, how far along its longest axis it is initialised."""
     loops = (node for node in ir.walk(body) if isinstance(node, ir.For))
+    # A mark orders the loops that move it, so it must save something: zeros that a store
+    # replaces, or those beyond a reach that is not known in time.
+    stores = (node for node in ir.walk(body) if isinstance(node, ir.Store))
+    piecemeal = {store.ref.buffer for store in stores if not _fills(store)}
+    known = {x for x, reach in reaches.items() if _longest_axis(reach.box.ref) not in reach.unknown}
     layouts = {
         node.ref.buffer: node.ref
         for loop in loops
         for node in ir.walk(loop.body)
         if isinstance(node, ir.Declare)
         and node in needed
+        and not (node in known and node.ref.buffer in piecemeal)
         and (node.ref.buffer.size or 0) * node.ref.buffer.dtype.size >= LAZY_BYTES
     }
     for node in ir.walk(body):
@@ -197,15 +287,11 @@ def _zero_lazily(node: ir.Node, ref: ir.Ref, mark: ir.Var) -> list[ir.Node]:
     if not isinstance(node, ir.Load | ir.Store):
         return [ir.SetVar(mark, ZERO)]
     valid = node.valid if isinstance(node, ir.Load) else node.value.valid
-    axes = range(len(valid))
-    axis = max(axes, key=lambda k: ref.shape[k].const)
+    axes, axis = range(len(valid)), _longest_axis(ref)
     size, start = ref.shape[axis], node.offsets[axis]
     stop = scalar.clamp(start + valid[axis], 0, size)
-    # A store that spans the other axes initialises its own slab.
-    spans = (node.offsets[k] is ZERO and at_most(ref.shape[k], valid[k]) for k in axes if k != axis)
-    fills = isinstance(node, ir.Store) and not node.combine and all(spans)
     ready = Sym(mark.name, 0, size.const)
-    missing = scalar.clamp((start if fills else stop) - ready.expr, 0, size)
+    missing = scalar.clamp((start if _fills(node) else stop) - ready.expr, 0, size)
     offsets = [ready.expr * (ONE if k == axis else ZERO) for k in axes]
     zeros = _zero(ref, offsets, [missing if k == axis else ref.shape[k] for k in axes])
     return [ir.GetVar(ready, mark), *zeros, ir.SetVar(mark, scalar.maximum(ready.expr, stop))]
