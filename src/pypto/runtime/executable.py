@@ -14,7 +14,7 @@ from pypto.ir import tile as ir
 from pypto.ir.builder import Builder
 from pypto.ir.types import Type
 from pypto.passes import aliasing
-from pypto.runtime import bridge, host, linker, threads
+from pypto.runtime import bridge, hooks, host, linker, threads
 
 
 @functools.cache
@@ -74,7 +74,7 @@ class Executable:
             return
         pattern = aliasing.find(function.params, self.written, spans)
         if pattern not in self._variants:
-            loaded = linker.kernel(function, pattern, self._target)
+            loaded = (hooks.load_kernel or linker.kernel)(function, pattern, self._target)
             self._variants[pattern] = Variant(loaded, function.callbacks)
         self.latest = variant = self._variants[pattern]
         if not variant.run(self._pack(*arguments)):

@@ -1,11 +1,34 @@
 """How other packages take part in launches. Setting a hook takes effect at the next launch."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from pypto.backends.cpu.target import Target
+from pypto.frontend.captures import Capture
+from pypto.frontend.traced import Traced
+from pypto.ir.tile import Function
+from pypto.passes.aliasing import Pattern
+from pypto.runtime.linker import Loaded
+
 FormatReader = Callable[[torch.Tensor], bool]
 Observer = Callable[[Callable[[], None], Sequence[torch.Tensor]], None]
+
+
+class Tracing(NamedTuple):
+    """A jit function has just been traced, under these circumstances."""
+
+    function: Callable[..., Any]
+    traced: Traced
+    arguments: dict[str, Any]  # with a `Parameter` for each tensor
+    settings: dict[tuple[str, str], Any]
+    captures: list[Capture]
+
+
+# For the command-line tools, which set them before a program starts.
+on_trace: Callable[[Tracing], None] | None = None
+load_kernel: Callable[[Function, Pattern, Target], Loaded] | None = None  # in the linker's place
 
 is_nz: FormatReader | None = None
 observer: Observer | None = None

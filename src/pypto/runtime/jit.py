@@ -13,7 +13,8 @@ import torch
 
 from pypto import _switches
 from pypto.error import FeError, for_user
-from pypto.frontend import hooks, source
+from pypto.frontend import source
+from pypto.frontend.hooks import call as inlined
 from pypto.frontend.captures import Capture, captured, is_plain
 from pypto.frontend.signature import Signature, check_tensors
 from pypto.frontend.tracing import trace_kernel
@@ -22,7 +23,7 @@ from pypto.language.enums import RunMode
 from pypto.language.parameters import Parameter
 from pypto.language.platform import platform
 from pypto.language.tensor import Tensor
-from pypto.runtime import arguments, executable
+from pypto.runtime import arguments, executable, hooks
 from pypto.runtime.fingerprints import fingerprint
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.launcher import Launcher, LauncherBuilder, is_ready
@@ -83,7 +84,7 @@ class JitCallableWrapper:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if trace.active() and any(isinstance(arg, Tensor) for arg in args):
             check_tensors(self._signature, args, kwargs)
-            hooks.call(self._function)(*args, **kwargs)
+            inlined(self._function)(*args, **kwargs)
             return
         bound = self._signature.bind(args, kwargs)
         tensors, parameters = self._bind(bound)
@@ -157,6 +158,9 @@ class JitCallableWrapper:
                 tracer = _deferring() if debugs else trace_kernel
                 traced, captures = tracer(function, bound, tensors, new_ir=self._new_ir)
                 entry = cache[key] = _Entry(Kernel(traced), captures + _ambient(), kept)
+                if hooks.on_trace:
+                    facts = parameters | values, options.settings(), entry.captures
+                    hooks.on_trace(hooks.Tracing(function, traced, *facts))
         while len(cache) > _CACHED_KERNELS:
             del cache[next(iter(cache))]
         return key, entry, captured(function) if isinstance(function, FunctionType) else []

@@ -46,7 +46,8 @@ class Loaded:
 
 def kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Loaded:
     description = f"{pattern}\n{printer.text(function)}"
-    return _load(description, target, lambda: compiler.compile_kernel(function, pattern, target))
+    found = binary(description, target, lambda: compiler.compile_kernel(function, pattern, target))
+    return link(found, lambda name: routine(name, target))
 
 
 @functools.cache
@@ -56,7 +57,8 @@ def routine(name: str, target: Target) -> Loaded:
 
 def resident(name: str, target: Target, build: Callable[[], Module]) -> Loaded:
     """Code that is never unloaded, even at exit, when workers may still be spinning in it."""
-    loaded = _load(name, target, lambda: compiler.compile_module(build(), target))
+    found = binary(name, target, lambda: compiler.compile_module(build(), target))
+    loaded = link(found, lambda name: routine(name, target))
     keep_for_ever(loaded)
     return loaded
 
@@ -77,18 +79,26 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _load(description: str, target: Target, build: Callable[[], compiler.Binary]) -> Loaded:
+def binary(
+    description: str, target: Target, build: Callable[[], compiler.Binary]
+) -> compiler.Binary:
     with lock:
         key = disk_cache.key(description, target)
-        if (binary := disk_cache.load(key)) is None:
+        if (found := disk_cache.load(key)) is None:
             start = time.perf_counter()
             with _collector_paused():
-                binary = build()
+                found = build()
             statistics.compilations += 1
             statistics.seconds += time.perf_counter() - start
-            disk_cache.save(key, binary)
-        used = {name: routine(name, target) for name in binary.routines}
+            disk_cache.save(key, found)
+        return found
+
+
+def link(found: compiler.Binary, resolve: Callable[[str], Loaded]) -> Loaded:
+    """`resolve` gives each routine that the code calls, and keeps it alive."""
+    with lock:
+        used = {name: resolve(name) for name in found.routines}
         imports = {name: loaded.library[name] for name, loaded in used.items()}
         uses_threads = "fork_join" in used or any(x.uses_threads for x in used.values())
-        library = llvm.Library(binary.code, binary.exports, imports)
-        return Loaded(library, binary.shared_bytes, binary.thread_bytes, uses_threads)
+        library = llvm.Library(found.code, found.exports, imports)
+        return Loaded(library, found.shared_bytes, found.thread_bytes, uses_threads)

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from pypto.tools import terminal
 
 COMMANDS = {
+    "profile": "run a program, and show the time of each kernel and of each line",
+    "explain": "run a program, and show what the compiler made of each line",
     "info": "show versions, the processor and the settings in force",
     "export": "compile a kernel to an object file and a C header",
     "cache": "show or clear the compiled kernels on disk",

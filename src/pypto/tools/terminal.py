@@ -1,10 +1,14 @@
 """What the subcommands print: colour, tables and quantities."""
 
+import io
 import os
 import sys
-from collections.abc import Sequence
-from typing import Literal, TextIO
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, TextIO, TypeVar
 
+T = TypeVar("T")
 Style = Literal["bold", "dim", "red", "green", "yellow", "cyan"]
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
@@ -32,6 +36,29 @@ def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip()
         for row in rows
     ]
+
+
+def duration(nanoseconds: float) -> str:
+    for unit, scale in ("s", 1e9), ("ms", 1e6):
+        if nanoseconds >= scale:
+            return f"{nanoseconds / scale:.2f} {unit}"
+    return f"{nanoseconds / 1e3:.2f} us"
+
+
+@contextmanager
+def output(path: str | None, default: T) -> Iterator[TextIO | T]:
+    """A bad path is refused before the work, and an old file is replaced only after it."""
+    if path is None:
+        yield default
+        return
+    file = Path(path).absolute()  # the program may change folder
+    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise CommandError(f"cannot write {path!r}")
+    yield (text := io.StringIO())
+    try:
+        file.write_text(text.getvalue(), encoding="utf-8")
+    except OSError as error:
+        raise CommandError(f"cannot write {path!r}: {error.strerror}") from None
 
 
 def size(count: float) -> str:

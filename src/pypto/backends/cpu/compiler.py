@@ -30,9 +30,14 @@ class Binary:
     thread_bytes: int = 0
 
 
-def generate(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> kernel.Kernel:
+def generate(
+    function: ir.Function,
+    pattern: aliasing.Pattern,
+    target: Target,
+    probe: kernel.Probe = kernel.no_probe,
+) -> kernel.Kernel:
     program = pipeline.lower(function, pattern, operands.spill(target))
-    return kernel.generate(program, pattern, aliasing.written(function), target)
+    return kernel.generate(program, pattern, aliasing.written(function), target, probe)
 
 
 def compile_kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Binary:

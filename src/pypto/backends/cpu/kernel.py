@@ -40,12 +40,16 @@ class Kernel:
 Probe = Callable[[Frame, ir.Node | nests.Program], AbstractContextManager[object]]
 
 
+def no_probe(frame: Frame, node: object) -> AbstractContextManager[object]:
+    return nullcontext()
+
+
 def generate(
     program: nests.Program,
     pattern: aliasing.Pattern,
     written: Sequence[bool],
     target: Target,
-    probe: Probe = lambda frame, node: nullcontext(),
+    probe: Probe = no_probe,
 ) -> Kernel:
     generator = _Generator(program, target, probe)
     r = Routine(ENTRY, target)

@@ -1,0 +1,1 @@
+"""What `openpto profile` and `openpto explain` are made of."""

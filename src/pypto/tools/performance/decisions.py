@@ -1,0 +1,134 @@
+"""Puts the compiler's remarks on a kernel into words, by source line."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from pypto.ir import nests
+from pypto.ir import tile as ir
+from pypto.ir.remarks import Remark
+from pypto.tools.performance import listing
+from pypto.tools.performance.listing import line_of
+
+_FREE = (ir.Load, ir.Splat, ir.Iota, ir.Window, ir.Reshape, ir.Transpose)
+_REDUCTIONS = {"add": "sum", "mul": "product", "min": "minimum", "max": "maximum"}
+
+
+class Decisions:
+    def __init__(self, remarks: Sequence[Remark]) -> None:
+        self.passes = [x.detail for x in remarks if x.kind == "pass"]
+        first, *_, self.program = (x for _, x in self.passes if isinstance(x, nests.Program))
+        self._obstacles: dict[ir.Position, list[str | None]] = defaultdict(list)
+        self._least: dict[ir.Node, int] = dict(x.detail for x in remarks if x.kind == "threads")
+        # For each line, the lines whose loop nests do its work, and the operations that they do.
+        self._fused: dict[ir.Position, dict[ir.Position, dict[str, None]]] = defaultdict(dict)
+        for kind, position, detail in remarks:
+            if kind == "loop":
+                self._obstacles[line_of(position)].append(detail)
+            for tile in detail if kind == "nest" else ():
+                if not isinstance(tile, _FREE):
+                    name = tile.op if isinstance(tile, ir.Map) else type(tile).__name__.lower()
+                    hosts = self._fused[line_of(tile.position)]
+                    hosts.setdefault(line_of(position), {})[name] = None
+        self._merged = dict(self._mergers(first))
+
+    def _mergers(self, first: nests.Program) -> Iterator[tuple[ir.Position, ir.Position]]:
+        """A line that has lost its nests has them in the last nest before it."""
+        kept, host = set(_working_lines(self.program.body)), None
+        for line in _working_lines(first.body):
+            if line in kept:
+                host = line
+            elif host:
+                yield line, host
+
+    def hosts(self, line: ir.Position) -> set[ir.Position]:
+        """The other lines whose time includes work of this one."""
+        found = {*self._fused.get(line, ()), *{line}.intersection(self._merged)}
+        return {self._merged.get(host, host) for host in found} - {line}
+
+    def guests(self) -> list[ir.Position]:
+        return [line for line in {*self._fused, *self._merged} if self.hosts(line)]
+
+    def notes(self) -> dict[ir.Position, list[str]]:
+        found: dict[ir.Position, dict[str, None]] = defaultdict(dict)
+        for line, text in (*self._loops(), *self._work()):
+            found[line][text] = None
+        return {line: list(found[line]) for line in sorted(found) if line.file}
+
+    def _loops(self) -> Iterator[tuple[ir.Position, str]]:
+        left = dict(self._obstacles)
+        for node in _usual(self.program.body):
+            if not isinstance(node, nests.For):
+                continue
+            line = line_of(node.position)
+            left.pop(line, None)
+            if not node.parallel:
+                for obstacle in filter(None, self._obstacles.get(line, ())):
+                    yield line, f"sequential: {obstacle}"
+            elif line in self._obstacles:
+                yield line, self._threads(node, "iterations")
+            else:
+                others = set(_working_lines(node.body))
+                others |= {x for x in self.guests() if self.hosts(x) & others}
+                company = f" with {listing.lines(others - {line}, line)}" * (len(others) > 1)
+                yield line, f"runs in blocks{company}; {self._threads(node, 'blocks')}"
+        for line, obstacles in left.items():
+            if not any(obstacles):
+                yield line, "parallel: joined with the loop around it"
+
+    def _threads(self, loop: nests.For, parts: str) -> str:
+        if loop.count.hi < (least := self._least.get(loop, 2)):
+            return f"independent {parts}, but too little work for threads"
+        return f"parallel: threads share the {parts}" + (
+            f", if there are {least} or more" if loop.count.lo < least else ""
+        )
+
+    def _work(self) -> Iterator[tuple[ir.Position, str]]:
+        for line, hosts in self._fused.items():
+            for host, operations in hosts.items():
+                names = ", ".join(operations)
+                if host == line:
+                    yield line, f"{'fused in one' if len(operations) > 1 else 'a'} loop: {names}"
+                else:
+                    yield line, f"fused into {listing.lines([host], line)}: {names}"
+        for line, host in self._merged.items():
+            yield line, f"merged into the loop of {listing.lines([host], line)}"
+        for node in _usual(self.program.body):
+            line = line_of(node.position)
+            if isinstance(node, nests.Matmul):
+                yield (
+                    line,
+                    f"matmul of {node.dtype}: m, n, k = {listing.shape([node.m, node.n, node.k])}",
+                )
+            elif isinstance(node, nests.Sort):
+                yield line, "a sort of each row"
+            elif isinstance(node, nests.Allocate):
+                yield line, f"allocates {node.ref.buffer.name} from the heap"
+            elif isinstance(node, nests.Nest):
+                yield from ((line, text) for out in node.outputs if (text := self._output(out)))
+
+    def _output(self, out: nests.Output) -> str:
+        name = out.target.buffer.name
+        if out.mode != "store":
+            return f"a {'running ' * (out.mode == 'scan')}{_REDUCTIONS[out.combine or 'add']}"
+        if any(out.target.buffer is ref.buffer for ref in self.program.params):
+            return f"{'scatters into' if out.target.lookups else 'writes'} {name}"
+        if isinstance(out.value, nests.Access) and not out.value.lookups:
+            return f"copies from {out.value.buffer.name}"
+        return "a fill" if isinstance(out.value, nests.Const) else ""
+
+
+def _usual(block: Sequence[ir.Node]) -> Iterator[ir.Node]:
+    """Leaves out the copies that a matmul falls back on if a view leaves its tensor."""
+    for node in block:
+        yield node
+        blocks = ir.blocks(node)
+        if isinstance(node, ir.If) and [type(x) for x in node.then] == [nests.Matmul]:
+            is_fallback = all(x.position == node.position for x in node.otherwise)
+            blocks = blocks[:1] if is_fallback else blocks
+        for inner in blocks:
+            yield from _usual(inner)
+
+
+def _working_lines(block: Sequence[ir.Node]) -> list[ir.Position]:
+    kinds = (nests.Nest, nests.Sort, nests.Matmul)
+    return [line_of(node.position) for node in ir.walk(block) if isinstance(node, kinds)]

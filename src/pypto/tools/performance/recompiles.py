@@ -1,0 +1,107 @@
+"""Says why a kernel was compiled again."""
+
+import inspect
+import reprlib
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from pypto.frontend.captures import MISSING, captured, is_plain
+from pypto.ir import tile as ir
+from pypto.language.parameters import Parameter
+from pypto.passes.aliasing import Pattern
+from pypto.runtime.fingerprints import fingerprint
+from pypto.runtime.hooks import Tracing
+from pypto.tools.terminal import printable
+
+_COMPARED = 64  # of a function's latest traces
+
+
+class _Fact(NamedTuple):
+    identity: object
+    text: str
+    value: Any  # kept alive, since the identity may be its address
+
+
+_Facts = dict[str, _Fact]
+
+
+class History:
+    def __init__(self) -> None:
+        self._facts: dict[object, list[_Facts]] = defaultdict(list)
+        self._reasons: dict[ir.Function, list[str]] = {}
+        self._patterns: dict[ir.Function, Pattern] = {}
+
+    def traced(self, tracing: Tracing) -> None:
+        """Compares it with the most similar of the same source's earlier traces."""
+        body = inspect.unwrap(tracing.function)
+        earlier, facts = self._facts[getattr(body, "__code__", id(body))], _facts(tracing)
+        if earlier:
+            changes = min((_changes(old, facts) for old in earlier[::-1][:_COMPARED]), key=len)
+            self._reasons[tracing.traced.function] = changes or [
+                "the function was defined again, or its kernel had been forgotten"
+            ]
+        earlier.append(facts)
+
+    def reasons(self, function: ir.Function, pattern: Pattern) -> list[str]:
+        """For compiling `function` now. There are none the first time."""
+        if (first := self._patterns.setdefault(function, pattern)) == pattern:
+            return self._reasons.get(function, [])
+        return [f"{_aliases(function, pattern)}; before, {_aliases(function, first)}"]
+
+
+def _facts(tracing: Tracing) -> _Facts:
+    facts = {f"argument {name}": _fact(value) for name, value in tracing.arguments.items()}
+    facts |= {f"option {'.'.join(key)}": _fact(value) for key, value in tracing.settings.items()}
+    own = captured(tracing.function) if inspect.isfunction(tracing.function) else []
+    for capture in {(id(x.holder), x.key): x for x in (*own, *tracing.captures)}.values():
+        key, value = capture.key, capture.value
+        name = f"the default of {'.'.join(map(str, key))}" if isinstance(key, tuple) else str(key)
+        while name in facts:
+            name += "'"
+        if capture.contents is not None or is_plain(value):
+            facts[name] = _fact(value)
+        else:
+            facts[name] = _Fact(id(value), "unset" if value is MISSING else "", value)
+    return facts
+
+
+def _fact(value: Any) -> _Fact:
+    text = reprlib.repr(value)
+    if isinstance(value, Parameter):
+        shape = ", ".join("?" if size is None else str(size) for size in value.shape)
+        text = f"{value.dtype.name}[{shape}]" + " NZ" * value.format.name.endswith("NZ")
+    return _Fact(value if isinstance(value, Parameter) else fingerprint(value, []), text, value)
+
+
+def _changes(old: _Facts, new: _Facts) -> list[str]:
+    found, unset = [], _Fact(None, "unset", None)
+    for name in old | new:
+        before, now = old.get(name, unset), new.get(name, unset)
+        # What only one of the traces happened to read is an effect, not a cause.
+        is_read_by_one = None in (before.identity, now.identity) and not name.startswith("option")
+        if before.identity == now.identity or is_read_by_one:
+            continue
+        is_shown = before.text and now.text and before.text != now.text
+        text = f"{name} was {before.text}, and is {now.text}" if is_shown else f"{name} has changed"
+        found.append(printable(text) + _advice(before.value, now.value))
+    return found
+
+
+def _advice(before: object, now: object) -> str:
+    if isinstance(before, Parameter) and isinstance(now, Parameter):
+        axes = [k for k, (a, b) in enumerate(zip(before.shape, now.shape)) if a != b]
+        if axes and len(before.shape) == len(now.shape):
+            return f" (annotating axis {axes[0]} as pypto.DYNAMIC would allow any size)"
+    return ""
+
+
+def _aliases(function: ir.Function, pattern: Pattern) -> str:
+    groups = defaultdict(list)
+    for ref, leader in zip(function.params, pattern.leaders):
+        groups[leader].append(ref.buffer.name)
+    texts = [
+        f"{' and '.join(names)} {'overlap' if leader in pattern.ragged else 'are the same memory'}"
+        for leader, names in groups.items()
+        if len(names) > 1
+    ]
+    return printable(", ".join(texts)) or "no arguments share memory"

@@ -1,0 +1,115 @@
+import re
+import textwrap
+
+import pytest
+
+from pypto.tools import cli
+
+PRELUDE = """\
+import pypto, torch
+from pypto import DYNAMIC, Tensor
+"""
+
+
+@pytest.fixture
+def explain(tmp_path, capsys):
+    """The report on a program."""
+
+    def run(program, *options):
+        (path := tmp_path / "k.py").write_text(PRELUDE + textwrap.dedent(program))
+        assert cli.main(["explain", *options, str(path)]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def notes(report, source):
+    (found,) = re.findall(rf"k\.py:\d+  {re.escape(source)}.*\n((?: {{6}}.*\n)+)", report)
+    return [line.strip() for line in found.splitlines()]
+
+
+CHAIN = """
+    @pypto.jit
+    def chain(x: Tensor([DYNAMIC, 512]), out: Tensor([DYNAMIC, 512])):
+        for row in pypto.loop(0, x.shape[0], 4):
+            scaled = x[row : row + 4, :] * 2.0
+            grown = pypto.exp(scaled)
+            out[row:, :] = grown + 1.0
+
+    chain(x := torch.randn(9, 512), out := torch.empty(9, 512))
+    torch.testing.assert_close(out, (x * 2).exp() + 1)
+"""
+
+
+def test_a_fused_chain(explain):
+    report = explain(CHAIN)
+    assert report.startswith("chain(x: f32[?, 512], out: f32[?, 512])\n")
+    assert notes(report, "for row")[0].startswith("parallel: threads share the iterations")
+    assert notes(report, "scaled =") == ["fused into line 9: mul"]
+    assert notes(report, "grown =") == ["fused into line 9: exp"]
+    assert notes(report, "out[row")[:2] == ["a loop: add", "writes out"]
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("total = total * x[i : i + 1, :]", "total is carried"),
+        ("out[i + 1 :, :] = out[i : i + 1, :] * 2.0", "iterations may touch the same part of out"),
+    ],
+)
+def test_a_sequential_loop(explain, body, reason):
+    report = explain(f"""
+        @pypto.jit
+        def steps(x: Tensor([DYNAMIC, 8]), out: Tensor([DYNAMIC, 8])):
+            total = x[0:1, :] + 1.0
+            for i in pypto.loop(x.shape[0]):
+                {body}
+            out[0:, :] = total
+
+        steps(torch.ones(5, 8), torch.ones(5, 8))
+    """)
+    assert notes(report, "for i") == [f"sequential: {reason}"]
+
+
+def test_each_recompilation_has_its_reason(explain):
+    report = explain("""
+        SCALE = 2.0
+
+        @pypto.jit
+        def scale(x: Tensor(), out: Tensor(), shift: float = 0.0):
+            out[:] = x * SCALE + shift
+
+        x, out = torch.ones(2, 8), torch.ones(2, 8)
+        scale(x, out)
+        scale(x, out)
+        scale(x, x)
+        scale(x, out, shift=1.0)
+        scale(x, torch.ones(3, 8)[:2])
+        with pypto.options(pass_options={"enable_slice": True}):
+            scale(x, out)
+        SCALE = 3.0
+        scale(x, out)
+        scale(x[:1], out[:1])
+    """)
+    advice = " (annotating axis 0 as pypto.DYNAMIC would allow any size)"
+    assert re.findall("compiled again: (.*)", report) == [
+        "x and out are the same memory; before, no arguments share memory",
+        "argument shift was 0.0, and is 1.0",
+        "option pass.enable_slice was unset, and is True",
+        "SCALE was 2.0, and is 3.0",
+        f"argument x was DT_FP32[2, 8], and is DT_FP32[1, 8]{advice}",
+        f"argument out was DT_FP32[2, 8], and is DT_FP32[1, 8]{advice}",
+    ]
+
+
+def test_the_ir_and_the_assembly_on_request(explain, tmp_path):
+    assert explain(CHAIN, "--ir", "--asm", "-o", str(tmp_path / "report")) == ""
+    report = (tmp_path / "report").read_text()
+    titles = re.findall(r"^--- (?:after )?(\w+)", report, re.MULTILINE)
+    assert titles[0] == "tracing" and titles[-1] == "assembly"
+    assert titles.index("forwarding") < titles.index("lowering") < titles.index("blocking")
+    assert "op=exp" in report and re.search(r"^_?kernel:", report, re.MULTILINE)
+
+
+def test_a_name_that_matches_nothing(explain):
+    assert explain(CHAIN, "-k", "other").startswith("No kernel named 'other'")
