@@ -225,7 +225,7 @@ def scatter_update_(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -
         for k, size in enumerate(updates.shape[: axis + 1])
     ]
     places[axis] = places[axis] + indices.reshape(-1, *[1] * axis)
-    return data.index_put_(places, updates)
+    return data.index_put_(tuple(places), updates)
 
 
 def scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:

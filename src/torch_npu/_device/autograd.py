@@ -38,7 +38,7 @@ class Engine(torch._C._ImperativeEngine):
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         try:
             with torch.autograd.set_multithreading_enabled(False):
-                return super().run_backward(*args, **kwargs)  # type: ignore[misc]
+                return super().run_backward(*args, **kwargs)
         except Exception:
             if _interrupted.error is None:
                 raise

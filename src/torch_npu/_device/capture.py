@@ -40,7 +40,7 @@ class Recording:
     def undo(self) -> None:
         for storage, saved in self._saved.values():
             if saved is not None and saved.nbytes():
-                storage[: saved.nbytes()].copy_(saved)  # type: ignore[no-untyped-call]
+                storage[: saved.nbytes()].copy_(saved)
         self._saved.clear()
 
     def replay(self) -> None:

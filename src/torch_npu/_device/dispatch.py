@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from torch_npu._device import memory, state
 
 Function = Callable[..., Any]
+_C: Any = torch._C
 
 
 class Operator:
@@ -81,7 +82,18 @@ class Operator:
         return op(*args, **kwargs)
 
 
-_C: Any = torch._C
+def with_out(function: Function) -> Function:
+    """The `out=` form of a function. An `out` that does not suit is for torch to complain about."""
+
+    def into(*args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if result is NotImplemented or result.dtype != out.dtype:
+            return NotImplemented
+        if result.shape != out.shape:
+            return NotImplemented if out.numel() else out.resize_(result.shape).copy_(result)
+        return out.copy_(result)
+
+    return into
 
 
 def _number(value: complex, dtype: torch.dtype | None, is_weak: bool) -> torch.Tensor:

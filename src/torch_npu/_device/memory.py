@@ -132,7 +132,7 @@ def _blank(dtype: torch.dtype, index: int) -> torch.Tensor:
     # Torch makes tensors only for index 0, but takes any index from a DLPack capsule.
     capsule = _C._to_dlpack(torch.empty(0, dtype=dtype, device=HOST))
     address = _capsule_pointer(capsule, b"dltensor") + _DLPACK_DEVICE_OFFSET
-    (ctypes.c_int32 * 2).from_address(address)[:] = _DLPACK_EXTENSION_DEVICE, index
+    (ctypes.c_int32 * 2).from_address(address)[:] = [_DLPACK_EXTENSION_DEVICE, index]
     return _C._from_dlpack(capsule)  # type: ignore[no-any-return]
 
 

@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from torch_npu._device import dispatch, memory, registration, state
+from torch_npu._device import (
+    composites,
+    dispatch,
+    memory,
+    products,
+    quirks,
+    registration,
+    scatters,
+    state,
+)
 
 _C: Any = torch._C
 aten = torch.ops.aten
@@ -32,7 +41,7 @@ def install() -> None:
     kernels: dict[str, Callable[..., Any]] = {
         name: _lazily(name) for name in (*_with_cpu_kernels(), *_WHOLE)
     }
-    for name, function in _own().items():
+    for name, function in (products.KERNELS | quirks.KERNELS | scatters.KERNELS).items():
         kernels[name] = _lazily(name, function)
     for name in _VIEWS:
         kernels[name] = functools.partial(overload(name)._handle.redispatch_boxed, memory.CPU_KEYS)
@@ -48,15 +57,16 @@ def install() -> None:
         library.impl(name, kernel, "PrivateUse1")
     for key in "Conjugate", "Negative":
         library.impl("_copy_from", torch.library.fallthrough_kernel, key)
-    for key in "PrivateUse1", "AutogradPrivateUse1":
-        library.impl("_has_compatible_shallow_copy_type", _are_interchangeable, key)
+    for name, kernel in composites.KERNELS.items():
+        library.impl(name, kernel, "PrivateUse1")
+        library.impl(name, kernel, "AutogradPrivateUse1")
+    for name in *composites.LOWERED, *composites.WIDENED:
+        kernel = composites.autocasting(overload(name), name in composites.LOWERED)
+        library.impl(name, kernel, "AutocastPrivateUse1")
     registration.hide_from_dynamo(
-        kernels["_to_copy"], _set, _set_whole, _set_like, _item, _copy_from, _are_interchangeable
+        *(kernels["_to_copy"], _set, _set_whole, _set_like, _item, _copy_from),
+        *(kernel, *composites.KERNELS.values()),
     )
-
-
-def _own() -> dict[str, dispatch.Function]:
-    return {}
 
 
 def overload(name: str) -> Any:
@@ -114,8 +124,3 @@ def _set_whole(tensor: torch.Tensor, storage: Any) -> Any:
 def _set_like(tensor: torch.Tensor, model: torch.Tensor) -> Any:
     storage = model.untyped_storage()
     return _set(tensor, storage, int(model.storage_offset()), model.shape, model.stride())
-
-
-def _are_interchangeable(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Lets `p.data = p.data.npu()` work, so that `Module.to` keeps its parameter objects."""
-    return all(x.layout is torch.strided and x.device.type in ("cpu", "npu") for x in (a, b))

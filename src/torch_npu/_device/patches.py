@@ -15,7 +15,7 @@ _C: Any = torch._C
 
 def apply() -> None:
     _patch_storage(torch.UntypedStorage)
-    torch.Generator = _Generator  # type: ignore[misc,assignment]
+    torch.Generator = _Generator  # type: ignore[misc]
     npu = torch.get_device_module("npu")
     _C._accelerator_synchronizeDevice = lambda index: None
     _C._accelerator_isAllocatorInitialized = lambda: False

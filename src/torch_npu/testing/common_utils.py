@@ -27,7 +27,7 @@ def set_npu_device() -> str:
 def create_common_tensor(
     item: Sequence[Any], minValue: float, maxValue: float, device: torch.types.Device = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Equal random tensors on the CPU and the npu. `item` is a NumPy dtype, a format and a shape."""
+    """A random tensor and its copy on the npu. `item` is a NumPy dtype, a format and a shape."""
     dtype, format, shape = item[:3]
     on_cpu = torch.from_numpy(np.asarray(np.random.uniform(minValue, maxValue, shape), dtype))
     on_npu = on_cpu.to(get_npu_device() if device is None else device)

@@ -82,7 +82,7 @@ class TestCase(expecttest.TestCase):
         text = f"{off} of {x.size} elements differ by more than {bound}"
         self._check(off <= x.size * bound, text, message)
 
-    def assertEqual(
+    def assertEqual(  # type: ignore[override]
         self,
         x: Any,
         y: Any,
@@ -93,9 +93,8 @@ class TestCase(expecttest.TestCase):
         msg: str = "",
     ) -> None:
         """Compares tensors, numbers and containers of them, with the absolute tolerance `prec`."""
-        if isinstance(prec, str):
-            prec, message = None, prec
-        prec, message = self.precision if prec is None else prec, message or msg
+        message = prec if isinstance(prec, str) else message or msg
+        prec = self.precision if prec is None or isinstance(prec, str) else prec
         settings = prec, message, allow_inf, exact_dtype
         x, y = (torch.tensor(v) if _is_numeric_array(v) else v for v in (x, y))
         if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor):

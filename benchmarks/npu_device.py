@@ -1,0 +1,43 @@
+"""Operators on the npu device against the same calls on CPU tensors, timed in turns."""
+
+import statistics
+import time
+
+import torch
+
+import torch_npu  # noqa: F401
+
+LARGE = (31, 43, 41, 97)
+
+
+def cases():
+    data, source = torch.randn(LARGE).half(), torch.randn(LARGE).half()
+    index = torch.randint(0, 30, LARGE)
+    yield "scatter, FP16 [31, 43, 41, 97], dim 0", torch.scatter, (data, 0, index, source)
+    yield "scatter of a number, the same", torch.scatter, (data, 0, index, 10)
+    yield "gather, the same", torch.gather, (data, 0, index)
+    rows, columns = torch.randn(4096, 1024), torch.randint(0, 1024, (4096, 256))
+    yield "scatter_add, FP32 [4096, 1024], dim 1", torch.scatter_add, (rows, 1, columns, rows)
+    a, b = torch.randn(128, 1024).bfloat16(), torch.randn(1024, 1024).bfloat16()
+    yield "linear, BF16 128 x 1024 x 1024", torch.nn.functional.linear, (a, b)
+    yield "add, FP32 [8, 8]", torch.add, (torch.randn(8, 8), torch.randn(8, 8))
+    yield "add, FP32 [4096, 1024]", torch.add, (rows, rows)
+
+
+def main():
+    print(f"{'':40}{'CPU, ms':>10}{'npu, ms':>10}{'ratio':>8}")
+    for name, function, on_cpu in cases():
+        on_npu = [x.npu() if torch.is_tensor(x) else x for x in on_cpu]
+        torch.testing.assert_close(function(*on_npu).cpu(), function(*on_cpu), rtol=0.02, atol=1e-3)
+        times = [], []
+        for _ in range(21):
+            for arguments, seconds in zip((on_cpu, on_npu), times):
+                start = time.perf_counter()
+                function(*arguments)
+                seconds.append(time.perf_counter() - start)
+        cpu, npu = map(statistics.median, times)
+        print(f"{name:40}{cpu * 1e3:10.3f}{npu * 1e3:10.3f}{cpu / npu:8.2f}")
+
+
+if __name__ == "__main__":
+    main()
