@@ -2,8 +2,8 @@
 
 # ruff: noqa: F401, F403
 # These two are imported first, so that the classes can take their names afterwards.
-import pypto.symbolic_scalar
-import pypto.tensor
+import pypto.symbolic_scalar as _symbolic_scalar
+import pypto.tensor as _tensor
 from pypto import (
     _controller,
     converter,

@@ -95,7 +95,6 @@ def test_a_named_axis_is_the_first_of_its_name():
         (([[0.0] * 8] * 4,), {}, "torch tensor"),
         ((torch.zeros(4, 8), torch.zeros(1)), {}, "not annotated"),
         ((torch.zeros(32),), {}, "shape"),
-        ((torch.zeros(4, 8, 1),), {}, "shape"),
         ((torch.zeros(4, 9),), {}, "does not match the shape"),
         ((torch.zeros(4, 8).half(),), {}, "does not match the dtype"),
         ((torch.zeros(8, 4).T,), {}, "not all tensors are contiguous"),

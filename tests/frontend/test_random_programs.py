@@ -102,6 +102,8 @@ class Writer:
                 pick(["a = b", "b = a", "a, b = b, a", "n, k = k, n", "n += 1"]),
                 f"{pick('nk')} = {self.integer()}",
                 f"if False: {pick('abpqmnk')} = None",
+                f"held[{pick('01')}] = held[{pick('01')}] + {pick('abpqm')}",
+                f"emit(held[{pick('01')}], 0, log, count)",
             ]
         return pick(options)
 
@@ -129,11 +131,12 @@ class Writer:
         self.lines += [
             "def body(x, log, count):",
             "    a, b, p, q, m = row(x, 0, 4), row(x, 1, 3), row(x, 2, 4), blank(), row(x, 3, 2)",
-            "    n, k = 0, at(x, 3)",
+            "    n, k, held = 0, at(x, 3), [row(x, 4, 4)] * 2",
         ]
         for _ in range(3):
             self.block(1)
         self.lines += [f"    emit({t}, {n}, log, count)" for t, n in zip("abpqm", "nknkn")]
+        self.lines.append("    emit(held[0] + held[1], 0, log, count)")
         return "\n".join(self.lines) + "\n"
 
 

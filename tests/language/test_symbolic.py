@@ -6,10 +6,11 @@ import random
 import numpy as np
 import pytest
 
+from pypto.frontend.numbers import ConcreteInt
 from pypto.ir import scalar
 from pypto.ir.expr import Sym, expr
 from pypto.language.enums import SatStatus
-from pypto.language.symbolic import ConcreteInt, SymbolicScalar, assume, free_symbol
+from pypto.language.symbolic import SymbolicScalar, assume, free_symbol
 
 S = SymbolicScalar
 

@@ -9,10 +9,12 @@ from typing import Any
 
 from pypto.error import FeError
 from pypto.frontend.names import Conflict, Deferred, is_integer
-from pypto.frontend.structured import Branch, Structured, Variables
+from pypto.frontend.numbers import ConcreteInt
+from pypto.frontend.structured import Branch, Structured
+from pypto.frontend.targets import Targets, mentioned
 from pypto.language import trace
 from pypto.language.dtypes import DT_BOOL
-from pypto.language.symbolic import ConcreteInt, SymbolicScalar
+from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 
 Thunk = Callable[[], Any]
@@ -23,11 +25,6 @@ _CONTAINERS = (range, list, tuple, dict, set, str)
 def _form() -> Structured | None:
     now = trace.active()
     return now if isinstance(now, Structured) else None
-
-
-def _variables(mention: Thunk) -> Variables:
-    """The variables that a lambda mentions."""
-    return {id(c): (n, c) for n, c in zip(mention.__code__.co_freevars, mention.__closure__ or ())}
 
 
 def _is_run_time(value: object) -> bool:
@@ -63,7 +60,7 @@ def assigned(value: Any) -> Any:
 
 def share(mention: Thunk) -> None:
     if form := _form():
-        form.shared |= _variables(mention)
+        form.shared |= mentioned(mention)
 
 
 def call(function: Any) -> Any:
@@ -88,26 +85,26 @@ class _Decided:
         pass
 
 
-def branch(test: Any, mention: Thunk) -> Branch | _Decided:
+def branch(test: Any, *targets: Any) -> Branch | _Decided:
     if not _is_run_time(test):
         return _Decided(_truth(test))
     form = _form()
-    if form is None or form.replays:
+    if form is None or (form.replays and form.is_on_path):
         return _Decided(form.decide(test._expr) if form else bool(test))
-    return form.branch(test._expr, _variables(mention))
+    return form.branch(test._expr, Targets(*targets).variables)
 
 
-def iterate(iterable: Iterable[Any], mention: Thunk) -> Iterable[Any]:
+def iterate(iterable: Iterable[Any], *targets: Any) -> Iterable[Any]:
     form = _form()
     if form is None or isinstance(iterable, _CONTAINERS):
         return iterable
-    return _items(form, iter(iterable), _variables(mention))
+    return _items(form, iter(iterable), Targets(*targets))
 
 
-def _items(form: Structured, iterator: Iterator[Any], variables: Variables) -> Iterator[Any]:
+def _items(form: Structured, iterator: Iterator[Any], targets: Targets) -> Iterator[Any]:
     """Tells any run-time loop that begins, however deeply wrapped, what the body assigns."""
     while True:
-        form.iterating.append(variables)
+        form.iterating.append(targets)
         try:
             item = next(iterator)
         except StopIteration:
@@ -140,8 +137,9 @@ def choose(test: Any, first: Thunk, second: Thunk) -> Any:
     if form is None or not _is_run_time(test):
         return first() if _truth(test) else second()
     cell = CellType(None)
-    fork = form.branch(test._expr, {id(cell): ("(a conditional expression)", cell)})
-    a = b = None
+    fork = form.branch(test._expr, lambda: {id(cell): ("(a conditional expression)", cell)})
+    a: Any = None
+    b: Any = None
     if fork.then():
         a = cell.cell_contents = first()
     if fork.otherwise():

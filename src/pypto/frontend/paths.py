@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 
 from pypto.error import FeError
 from pypto.frontend.merging import Decision, Merger, Tracing, diverged
+from pypto.frontend.survivors import Survivors
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import PACKAGE_DIR, Block, user_position
 from pypto.ir.expr import Expr
 from pypto.language.control import Form, Loop
-from pypto.language.handle import Handle, Retypings, join
-from pypto.language.tensor import Tensor
-from pypto.language.trace import Point
+from pypto.language.handle import Retypings
 
 MAX_PATHS = 1024  # through one loop
 
@@ -44,13 +43,13 @@ class Explorer(Form):
         self._open_paths: list[Path] = []
 
     def passes(self, loop: Loop) -> Iterator[None]:
-        names, retypings = Names(user_frame()), Retypings(self)
+        survivors, retypings = Survivors(self, user_frame(), loop.count), Retypings(self)
         loop.open()
         paths: list[Path] = []
         script: list[bool] = []
         while script or not paths:
             if len(paths) == MAX_PATHS:
-                text = f"the conditions in this loop make more than {MAX_PATHS} paths"
+                text = f"the conditions in this loop make more than the limit of {MAX_PATHS} paths"
                 raise FeError(ValueError(f"{text}\nhelp: split the loop, or use @pypto.jit"))
             paths.append(path := Path(Block(loop.body), script))
             self.paths.add(self.open(path.block))
@@ -62,20 +61,28 @@ class Explorer(Form):
             if len(path.decisions) < len(script):
                 raise diverged(paths[-2].decisions[len(script) - 1].position)
             retypings.end_side(end)
-            if path.decisions:
-                names.end_path(end)
+            survivors.end_path(end, is_only=not path.decisions)
             script = path.successor()
         tracings = [Tracing(path.decisions, deque(path.block.nodes)) for path in paths]
         loop.body.nodes += self._merger.merge(tracings)
         loop.close()
         retypings.join(loop.body)
+        survivors.end_loop(self.here())
         if len(paths) > 1:
-            names.end_loop(self.here())
             self.forks.update(path.block for path in paths)
+
+    @property
+    def nesting(self) -> int:
+        return self.depth + sum(len(path.decisions) - 1 for path in self._open_paths)
+
+    @property
+    def is_on_path(self) -> bool:
+        """Whether a condition here can have the body of a loop run again."""
+        return bool(self._open_paths) and self._open_paths[-1].block is self.block
 
     def decide(self, condition: Expr) -> bool:
         condition = scalar.truth(condition)
-        if not self._open_paths or self._open_paths[-1].block is not self.block:
+        if not self.is_on_path:
             if condition.value is not None:
                 return condition.value != 0
             text = "pypto.cond on a run-time value must be inside a loop"
@@ -89,6 +96,7 @@ class Explorer(Form):
         ]:
             if key in candidate.known:
                 return candidate.known[key]
+        self.check_nesting()
         outcome = len(path.decisions) < len(path.script) and path.script[len(path.decisions)]
         for key in (condition, spelling):
             path.known |= {key: outcome, 1 - key: not outcome}
@@ -109,37 +117,3 @@ def user_frame() -> FrameType:
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_DIR):
         frame = frame.f_back
     return frame
-
-
-class Names:
-    """The tensor variables of the function that holds a loop.
-
-    Each path makes its own tensors, and Python keeps only the latest. Their names tell which of
-    them belong together.
-    """
-
-    def __init__(self, frame: FrameType) -> None:
-        self._frame = frame
-        self._top = self._tensors()
-        self._made: dict[str, list[tuple[Tensor, Point, Handle]]] = {}
-
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: x for name, x in self._frame.f_locals.items() if isinstance(x, Tensor)}
-
-    def end_path(self, end: Point) -> None:
-        made = {name: x for name, x in self._tensors().items() if x._handle.made_in(end.block)}
-        for name, tensor in made.items():
-            self._made.setdefault(name, []).append((tensor, end, tensor._handle.twin()))
-        for name, tensor in made.items():
-            if name in self._top:  # the next path begins with what the name meant at the top
-                tensor._handle = self._top[name]._handle
-
-    def end_loop(self, after: Point) -> None:
-        seen: dict[int, Sequence[int]] = {}
-        for name, made in self._made.items():
-            tensor, _, latest = made[-1]
-            lineage = [other.id for other, _, _ in made]
-            if seen.setdefault(tensor.id, lineage) == lineage:
-                tensor._handle = join(name, [(end, handle) for _, end, handle in made], after)
-            else:
-                tensor._handle = latest  # it has two names that differ on another path

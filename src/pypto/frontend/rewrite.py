@@ -39,6 +39,20 @@ def _assigned(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
+def _routes(nodes: Iterable[ast.AST]) -> set[tuple[str | None, ...]]:
+    """The items and attributes that are assigned: each a variable, and the steps from there."""
+    routes = set()
+    for node in own_nodes(nodes):
+        if isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            steps: list[str | None] = []
+            while isinstance(node, ast.Subscript | ast.Attribute):
+                steps.insert(0, node.attr if isinstance(node, ast.Attribute) else None)
+                node = node.value
+            if isinstance(node, ast.Name):
+                routes.add((node.id, *steps))
+    return routes
+
+
 def _declared(nodes: Iterable[ast.AST], *kinds: type[ast.Nonlocal | ast.Global]) -> set[str]:
     return {name for node in nodes if isinstance(node, kinds) for name in node.names}
 
@@ -109,6 +123,14 @@ class _Rewriter(ast.NodeTransformer):
     def _own(self, nodes: Iterable[ast.AST]) -> set[str]:
         return _assigned(nodes) - self._scope.outer_names
 
+    def _targets(self, nodes: Sequence[ast.AST]) -> list[ast.expr]:
+        """What `targets.Targets` is told of the statements of a loop or a branch."""
+        routes, own = sorted(_routes(nodes), key=repr), self._own(nodes)
+        used = {n.id for root in nodes for n in ast.walk(root) if isinstance(n, ast.Name)}
+        constants: list[Any] = [tuple(routes), tuple(sorted(used - own))]
+        roots = {str(route[0]) for route in routes}
+        return [_mention(own), _mention(roots), *map(ast.Constant, constants)]
+
     # Scopes
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
@@ -147,9 +169,9 @@ class _Rewriter(ast.NodeTransformer):
         if self._scope.is_class:
             return self.generic_visit(node)
         name, place = next(self._temporaries), node.test
-        mention = _mention(self._own([*node.body, *node.orelse]))
+        targets = self._targets([*node.body, *node.orelse])
         statements = [
-            _set(name, _hook("branch", self.visit(node.test), mention)),
+            _set(name, _hook("branch", self.visit(node.test), *targets)),
             ast.If(_method(name, "then"), self._block(node.body), []),
             ast.If(_method(name, "otherwise"), self._block(node.orelse) or [ast.Pass()], []),
             ast.Expr(_method(name, "end")),
@@ -159,8 +181,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_For(self, node: ast.For) -> ast.AST | list[ast.stmt]:
         if self._scope.is_class:
             return self.generic_visit(node)
-        mention = _mention(self._own([node.target, *node.body]))
-        node.iter = _at(node.iter, _hook("iterate", self.visit(node.iter), mention))
+        targets = self._targets([node.target, *node.body])
+        node.iter = _at(node.iter, _hook("iterate", self.visit(node.iter), *targets))
         node.target = self.visit(node.target)
         return self._loop(node)
 

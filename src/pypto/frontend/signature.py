@@ -38,7 +38,7 @@ class Annotation:
         axes = [axis for axis in declared if axis is not ...]
         if any(axis is ... for axis in declared[:-1]):
             raise FeError(ValueError(f"`...` must come last in the shape of parameter '{name}'"))
-        is_open = len(axes) < len(declared) or all(isinstance(a, StatusType) for a in axes)
+        is_open = not axes or any(a is ... or isinstance(a, StatusType) for a in declared)
         return Annotation(name, tuple(axes), is_open, dtype, format)
 
     def is_dynamic(self, k: int) -> bool:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from types import CellType, CodeType, FrameType
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 from pypto.error import FeError
 from pypto.frontend.callees import Callees
-from pypto.frontend.names import UNBOUND, Carried, Leftover, Merged, Side, alike, is_integer
+from pypto.frontend.carrying import Carried, Leftover
+from pypto.frontend.names import UNBOUND, Merged, Side, alike, is_integer
+from pypto.frontend.numbers import ConcreteInt
 from pypto.frontend.paths import Explorer, user_frame
+from pypto.frontend.picks import Pick, is_candidate
+from pypto.frontend.targets import Targets, Variables, get, put
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Block, user_position
@@ -17,34 +21,22 @@ from pypto.ir.expr import ONE, Expr
 from pypto.ir.prover import at_most
 from pypto.language.control import Index, Loop
 from pypto.language.handle import Retypings
-from pypto.language.symbolic import ConcreteInt, SymbolicScalar
+from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 
-# Python's variables, by the identity of the cells that hold them.
-Variables = dict[int, tuple[str, CellType]]
 
-
-def get(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return UNBOUND
-
-
-def put(cell: CellType, value: Any) -> None:
-    cell.cell_contents = value
-    if value is UNBOUND:
-        del cell.cell_contents
+class Replay(FeError):
+    """A kernel of the older dialect does what only that dialect's own rules give a meaning."""
 
 
 class Structured(Explorer):
     def __init__(self, callees: Callees, *, new_ir: bool, replays: bool) -> None:
         super().__init__()
-        self.callees, self.scales_factors = callees, new_ir
+        self.callees, self.new_ir, self.scales_factors = callees, new_ir, new_ir
         self.replays = replays  # follows the recording form's rules, with `cond` implied
         self.kernel: CodeType | None = None
         self.shared: Variables = {}  # those that any call may assign, through `nonlocal`
-        self.iterating: list[Variables] = []  # for each `for` that is asking for its next item
+        self.iterating: list[Targets] = []  # for each `for` that is asking for its next item
 
     def passes(self, loop: Loop) -> Iterator[None]:
         if self.replays:
@@ -52,11 +44,13 @@ class Structured(Explorer):
         if not self.iterating:
             return self._unrewritten(loop)
         variables = dict(self.shared)
-        for assigned in self.iterating:
-            variables |= assigned
-        return (self._inlined if loop.count is ONE else self._carrying)(loop, variables)
+        for targets in self.iterating:
+            variables |= targets.variables()
+        if loop.count is ONE:
+            return self._inlined(loop, variables)
+        return self._carrying(loop, variables, self.iterating[-1].others)
 
-    def branch(self, condition: Expr, assigned: Variables) -> Branch:
+    def branch(self, condition: Expr, assigned: Callable[[], Variables]) -> Branch:
         return Branch(self, condition, assigned)
 
     def _inlined(self, loop: Loop, variables: Variables) -> Iterator[None]:
@@ -78,7 +72,7 @@ class Structured(Explorer):
             if get(cell) is leftover:
                 put(cell, value)
 
-    def _carrying(self, loop: Loop, variables: Variables) -> Iterator[None]:
+    def _carrying(self, loop: Loop, variables: Variables, others: Sequence[str]) -> Iterator[None]:
         before, retypings = self.mark(), Retypings(self)
         loop.open()
         names = []
@@ -97,6 +91,12 @@ class Structured(Explorer):
             carried.connect()
         retypings.end_side(end)
         retypings.join(loop.body)
+        for _, _, carried in names:
+            if carried.is_carried and not self.new_ir:
+                raise Replay(f"the variable '{carried.name}' is carried round this loop")
+            if carried.borrowed:
+                _refuse_aliases(carried.name, carried.borrowed.tensor, others)
+                carried.borrowed.give_back()
         for (cell, original, carried), final in zip(names, finals):
             is_skipped = at_most(loop.count, 0) and not carried.is_vacant
             if carried.is_kept(final.value) or final.value is original or is_skipped:
@@ -136,17 +136,29 @@ class Structured(Explorer):
                 raise FeError(RuntimeError(f"{text}\nhelp: {advice}"))
 
 
+def _refuse_aliases(name: str, tensor: Tensor, others: Sequence[str]) -> None:
+    """While a tensor's memory carries a name, the loop cannot see the tensor itself."""
+    values = user_frame().f_locals
+    for other in others:
+        if getattr(value := values.get(other), "result", value) is tensor:
+            text = f"this loop changes '{name}' both in place and by assignment, and uses '{other}'"
+            advice = f"write `{name}[:] = ...` throughout, or begin with a clone"
+            raise FeError(ValueError(f"{text}, which began as the same tensor\nhelp: {advice}"))
+
+
 class Branch:
     """An `if` on a run-time value. Rewritten code calls the three methods in turn."""
 
-    def __init__(self, form: Structured, condition: Expr, assigned: Variables) -> None:
-        self._form, self._position = form, user_position()
+    def __init__(
+        self, form: Structured, condition: Expr, assigned: Callable[[], Variables]
+    ) -> None:
+        self._form, self._position, self._assigned = form, user_position(), assigned
         self._condition = scalar.truth(form.visible(condition))
-        self._variables = list((form.shared | assigned).values())
-        self._before = [get(cell) for _, cell in self._variables]
+        self._variables = form.shared | assigned()
+        self._before = {key: get(cell) for key, (_, cell) in self._variables.items()}
         self._blocks = Block(form.block), Block(form.block)
         self._retypings = Retypings(form)
-        self._left: list[list[tuple[Any, Side]]] = []
+        self._left: list[dict[Hashable, tuple[Any, Side]]] = []
         form.note(self._condition, self._blocks[0])
         form.note(1 - self._condition, self._blocks[1])
 
@@ -156,7 +168,8 @@ class Branch:
 
     def otherwise(self) -> bool:
         self._close(self._blocks[0])
-        for (_, cell), old in zip(self._variables, self._before):
+        for key, old in self._before.items():
+            _, cell = self._variables[key]
             if isinstance(old, Carried) and get(cell) is not old:
                 old.hint = get(cell)
             # In a loop of one trip the dead side may read what the live one sets for it.
@@ -172,11 +185,18 @@ class Branch:
             ir.If(self._condition, then.nodes, otherwise.nodes, position=self._position)
         )
         self._retypings.join()
-        for (name, cell), (a, first), (b, second) in zip(self._variables, *self._left):
-            put(cell, a if a is b else Merged(name, [first, second], form.here()))
+        for key, (a, first) in self._left[0].items():
+            (name, cell), (b, second) = self._variables[key], self._left[1][key]
+            if a is b:
+                put(cell, a)
+            elif is_candidate(first) and is_candidate(second):
+                put(cell, Pick(name, [first, second], form.here(), self._condition))
+            else:
+                put(cell, Merged(name, [first, second], form.here()))
 
     def _close(self, block: Block) -> None:
         end = self._form.close(block)
-        values = [get(cell) for _, cell in self._variables]
-        self._left.append([(value, Side.of(end, value)) for value in values])
+        self._variables |= self._assigned()  # with the items that have just got a tensor
+        values = {key: get(cell) for key, (_, cell) in self._variables.items()}
+        self._left.append({key: (value, Side.of(end, value)) for key, value in values.items()})
         self._retypings.end_side(end)

@@ -12,7 +12,7 @@ from pypto.error import FeError
 from pypto.frontend import hooks, legacy, source
 from pypto.frontend.callees import Callees
 from pypto.frontend.captures import Capture
-from pypto.frontend.structured import Structured
+from pypto.frontend.structured import Replay, Structured
 from pypto.frontend.traced import Traced
 from pypto.language.handle import CONFLICT
 from pypto.language.parameters import Parameters
@@ -42,9 +42,10 @@ def trace_kernel(
         try:
             return attempt(replays=False)
         except FeError as error:
-            if new_ir or CONFLICT not in str(error):
+            if new_ir or not (isinstance(error, Replay) or CONFLICT in str(error)):
                 raise
-        # The older dialect traces each path by itself, so there a name's type may depend on it.
+        # The older dialect traces each path by itself, so a name's type may depend on it, and
+        # assignment carries nothing round a loop.
         return attempt(replays=True)
     except Exception as error:
         if found and not new_ir:

@@ -21,6 +21,7 @@ from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.enums import TileOpFormat
 from pypto.language.memory import Slot, Storage
+from pypto.language.symbolic_terms import fold
 from pypto.language.trace import Point, Trace
 
 
@@ -153,6 +154,8 @@ class Value(Cell):
 class Alias(Cell):
     """Memory that exists already. A `move` into an alias of a parameter writes the parameter."""
 
+    is_reshape = False  # whether an in-place reshape made it
+
     def __init__(self, trace: Trace, kind: Kind, home: Point, memory: Slot) -> None:
         super().__init__(trace, kind, home)
         self.memory = self.slots[kind.layout] = memory
@@ -170,6 +173,10 @@ class Alias(Cell):
 class Reference(Alias):
     """A value that reads as some memory, since copying that would cost too much."""
 
+    def __init__(self, trace: Trace, kind: Kind, home: Point, memory: Slot) -> None:
+        super().__init__(trace, kind, home, memory if memory.extents else memory.twin())
+        self.points = [home]  # where it is assigned
+
 
 Sources = Sequence[tuple[Point, Cell | None, Kind]]
 
@@ -183,12 +190,25 @@ class Joined(Cell):
         self.is_choice = all(type(cell) is Alias and cell.in_parameter for _, cell, _ in sources)
 
     def _initialise(self, slot: Slot) -> None:
+        if not self.kind.is_static:
+            super()._initialise(slot)
+        # Thousands of joins may lead up to this one: too many to recurse.
+        fold((self.home, self), _unmade, self._make)
         for point, cell, kind in self.sources:
             with self.trace.at(point):
                 value = read(cell, kind) if cell else None
                 if value and value.shape != self.kind.capacity:
                     value = self.trace.builder.reshape(value, self.kind.capacity)
                 slot.assign(value)
+
+    def _make(self, source: tuple[Point, Joined], _: object) -> None:
+        point, cell = source
+        with self.trace.at(point):
+            cell.slot(cell.kind)
+
+
+def _unmade(source: tuple[Point, Joined]) -> list[tuple[Point, Joined]]:
+    return [(at, x) for at, x, _ in source[1].sources if isinstance(x, Joined) and not x.slots]
 
 
 def read(cell: Cell, kind: Kind, *, wide: bool = False) -> Tile:

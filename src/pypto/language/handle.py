@@ -98,7 +98,7 @@ class Handle:
 
     def slot(self) -> Slot:
         """The memory to write part of the value in."""
-        if isinstance(self.cell, Reference) and self.kind.is_static:
+        if isinstance(cell := self.cell, Reference) and self.kind.is_static and not cell.is_reshape:
             self._detach()
         return self._variable(self.kind)
 
@@ -117,11 +117,15 @@ class Handle:
     def _detach(self) -> None:
         """Gives a reference memory of its own."""
         cell, kind = self.cell, self.kind
-        reader, loop = cell.last_reader, cell.trace.loop_inside(cell.home.block)
-        if not kind.is_static or (loop and loop.encloses(reader)):
+        assert isinstance(cell, Reference)
+        loop, reads = cell.trace.loop_inside(cell.home.block), list(cell.memory.loads)
+        is_carried = loop and loop.encloses(cell.last_reader)
+        if not kind.is_static or (is_carried and cell.memory.extents):
             text = f"this {kind} refers to other memory, and cannot be changed in a loop or branch"
             raise FeError(ValueError(f"{text}\nhelp: use a clone of it, or of a view of it"))
-        self._cell = Joined(cell.trace, kind, cell.home, [(cell.home, cell, kind)])
+        self._cell = Joined(cell.trace, kind, cell.home, [(at, cell, kind) for at in cell.points])
+        if is_carried:
+            self._cell.slot(kind).take_over(cell.memory, reads)
 
     def alias(self, shape: Sequence[Expr]) -> Handle:
         """The same memory under another shape."""
@@ -134,6 +138,7 @@ class Handle:
         slot.set_valid(shape)
         alias = (Reference if isinstance(cell, Reference) else Alias)(now, kind, now.here(), slot)
         alias.is_choice = cell.is_choice
+        alias.is_reshape = cell.is_reshape if isinstance(cell, Reference) else True
         return Handle(kind, alias)
 
     def move(self, source: Handle) -> None:
@@ -145,7 +150,7 @@ class Handle:
         if (is_reference and self.storage is source.storage) or (
             source._is_borrowed and (at_home or cell.is_blank)
         ):
-            self.denote(kind, Reference(now, kind, cell.home, source.cell.slot(kind)))
+            self._refer_to(source, anew=at_home)
             return
         is_blank = source.cell.is_blank and now.follows(source.cell.home.block)
         value = None if is_blank else source.read()
@@ -158,12 +163,24 @@ class Handle:
         else:
             self._assign(kind, value)
 
+    def _refer_to(self, source: Handle, anew: bool) -> None:
+        old, kind = self.cell, source.kind
+        now = old.trace
+        new = Reference(now, kind, now.here() if anew else old.home, source.cell.slot(kind))
+        new.is_reshape = isinstance(source.cell, Alias) and source.cell.is_reshape
+        if not anew:
+            new.points = [*(old.points if isinstance(old, Reference) else []), now.here()]
+        self.denote(kind, new)
+
     @property
     def _is_borrowed(self) -> bool:
-        """Whether this is dynamic, and just another way to see memory that has its own name."""
+        """Whether a move should not copy this: it is memory that has its own name, and either
+        dynamic or a parameter's."""
         cell = self.cell
-        if self.kind.is_static or not isinstance(cell, Alias):
+        if not isinstance(cell, Alias):
             return False
+        if self.kind.is_static:
+            return cell.is_reshape and cell.in_parameter and not cell.is_choice
         return isinstance(cell, Reference) or cell.memory.shape != cell.memory.storage.ref.shape
 
     def _assign(self, kind: Kind, value: Tile | None) -> None:
@@ -208,6 +225,13 @@ def join(
             return last.twin()
     elif len(written) == 1 and not kind.is_static:
         return last.twin()
+    now = trace.current()
+    is_sized_at_launch = not kind.is_static and kind.count.syms.issubset(now.builder.dims)
+    if is_sized_at_launch and all(handle.type.matches(kind) for handle in written):
+        before = sides[0][0]  # its memory has to exist on each side
+        while before.block is not home.block:
+            before = now.opened[before.block]
+        return joined(kind, sides, before)
     if not (kind.is_static and all(fits(handle.type, kind) for handle in written)):
         kind = _conflict(name, [handle.type for handle in written])
     return joined(kind, sides, home)

@@ -57,6 +57,21 @@ class Register:
         return e
 
 
+def merged(trace: Trace, name: str, sides: Sequence[tuple[Point, Expr]], after: Point) -> Expr:
+    """The integer from whichever of the points was passed last before `after`."""
+    values = []
+    for point, value in sides:
+        with trace.at(point):
+            values.append(trace.visible(value))
+    lows, highs = zip(*(value.interval for value in values))
+    register = Register(trace, name, after, min(lows), max(highs))
+    for (point, _), value in zip(sides, values):
+        with trace.at(point):
+            register.set(value)
+    with trace.at(after):
+        return register.get()
+
+
 class Storage:
     """A buffer: a parameter, or a local that was declared at `home`."""
 
@@ -109,6 +124,7 @@ class Slot:
             Register(self._trace, "the valid shape", home, 0, size.const) for size in shape if home
         ]
         self.carried_round: set[Block] = set()  # loops in which a read may see an earlier trip
+        self.loads: WeakSet[ir.Load] = WeakSet()
         self._assigned: Block | None = None
         # A store grows the valid box, which matters only once something partly valid is assigned.
         self._is_partial = False
@@ -132,6 +148,7 @@ class Slot:
         load = trace.builder.load(self.ref(), offsets, shape, valid, assigned=promise)
         assert isinstance(load, ir.Load)
         storage.loads.add(load)
+        self.loads.add(load)
         block: Block | None = trace.block
         while block is not None and block is not self._assigned:
             self.carried_round.add(block)
@@ -197,11 +214,19 @@ class Slot:
         size = self._trace.visible(self.storage.size)
         return Slot(self.storage, self._ref.reshaped(size, shape[1:]), shape, home)
 
+    def twin(self) -> Slot:
+        """The same memory, fully valid, with a record of its own of what reads it."""
+        return Slot(self.storage, self._ref, self.shape)
+
+    def take_over(self, slot: Slot, loads: Sequence[ir.Load]) -> None:
+        """Makes past reads of another slot read this one."""
+        self.storage.expose()
+        self.carried_round |= slot.carried_round
+        for load in loads:
+            load.ref, load.assigned = self._ref, False
+        self.storage.loads.update(loads)
+
     def redirect(self, other: Slot) -> None:
         """Makes every read of this slot, the past ones too, a read of `other`'s memory."""
-        other.storage.expose()
-        other.carried_round |= self.carried_round
-        for load in self.storage.loads:
-            load.ref, load.assigned = other._ref, False
-        other.storage.loads |= self.storage.loads
+        other.take_over(self, list(self.storage.loads))
         self.storage, self._ref = other.storage, other._ref

@@ -21,11 +21,23 @@ _INTEGERS = (int, np.integer, np.bool_)
 
 # Asked for the value of an expression that is no constant; a trace knows the path that it is on.
 assume: ContextVar[Callable[[Expr], int | None]] = ContextVar("assume", default=lambda _: None)
+# Gives a symbol for an expression. Nesting without end would overflow the compiler's stack.
+abbreviate: ContextVar[Callable[[Expr], Expr] | None] = ContextVar("abbreviate", default=None)
+
+_MAX_DEPTH = 32
+_SMALL = 64  # terms up to this size are worth simplifying, to see whether they are constants
 
 # The same, for printing. It has an answer only while a kernel runs as it is traced.
 reveal: ContextVar[Callable[[Expr], int | None]] = ContextVar("reveal", default=lambda _: None)
 
 _free: dict[str, Sym] = {}
+
+
+class Quotient(float):
+    """What `/` makes of a scalar that has become a Python int: as an integer it is `whole`."""
+
+    __slots__ = ("whole",)
+    whole: int
 
 
 def free_symbol(name: str) -> Sym:
@@ -41,6 +53,8 @@ def to_expr(value: object) -> Expr:
     """The IR expression of a scalar, or of a Python or NumPy integer."""
     if isinstance(value, SymbolicScalar):
         return value._expr
+    if isinstance(value, Quotient):
+        return expr(value.whole)
     if not isinstance(value, _INTEGERS):
         kind = type(value).__name__
         raise TypeError(f"expected an int or a SymbolicScalar, got the {kind} {value!r}")
@@ -65,7 +79,10 @@ def _apply(op: str, *operands: object) -> SymbolicScalar:
     folds = None not in values or (op in ("&&", "||") and values != [None, None])
     if folds and result.value is not None:
         return SymbolicScalar._of(result)
-    return SymbolicScalar._spelt(result, Term(op, *terms))
+    term = Term(op, *terms)
+    if term.depth > _MAX_DEPTH and result.terms and (name := abbreviate.get()):
+        return SymbolicScalar._of(name(result))
+    return SymbolicScalar._spelt(result, term)
 
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[[S, SymInt], SymbolicScalar]:
@@ -116,6 +133,10 @@ class SymbolicScalar:
         scalar._expr, scalar._term = e, term
         return scalar
 
+    def _become(self, e: Expr) -> None:
+        """Changes this object, for whoever holds it."""
+        self._expr, self._term = e, Leaf(e)
+
     __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
     __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
     __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
@@ -160,8 +181,11 @@ class SymbolicScalar:
 
     def is_symbol(self) -> bool:
         """Whether this is a bare name."""
-        term = self._term
-        return isinstance(term, Leaf) and (bool(term.name) or isinstance(term.expr.atom, Sym))
+        if not isinstance(term := self._term, Leaf):
+            return False
+        if isinstance(atom := term.expr.atom, Sym):  # not a dynamic axis, nor an element
+            return is_free(atom) or str(term).isidentifier()
+        return bool(term.name)
 
     def is_expression(self) -> bool:
         """Whether this is neither a literal nor a bare name."""
@@ -182,12 +206,15 @@ class SymbolicScalar:
         Only this may pick a branch while compiling: programs count on `n == -1` being an error
         for a dynamic axis, and on both sides of `i == 0` being traced in a loop of one trip.
         """
-        if self._term.value is not None or not self.is_concrete():
-            return self._term.value
-        return symbolic_simplify.simplify(self._term, is_free).value
+        term = self._term
+        if isinstance(term, Leaf) or not (self.is_concrete() or term.size <= _SMALL):
+            return term.value
+        return symbolic_simplify.simplify(term, lambda _: False).value
 
     def __bool__(self) -> bool:
-        value = assume.get()(self._expr) if self._expr.terms else self._literal()
+        value = self._literal()
+        if value is None and self._expr.terms:
+            value = assume.get()(self._expr)
         if value is None:
             text = f"{self} is not concrete: its value is known only at run time"
             advice = "branch with `if pypto.cond(...)`, and combine conditions with &, | and ~"
@@ -226,39 +253,3 @@ class SymbolicScalar:
 
 symbolic_scalar = SymbolicScalar
 SymInt: TypeAlias = int | SymbolicScalar
-
-
-def _closed(operator: Callable[..., Any]) -> Any:
-    def method(*operands: object) -> object:
-        result = operator(*operands)
-        return result if result is NotImplemented else ConcreteInt(result)
-
-    return method
-
-
-class ConcreteInt(int):
-    """A Python int that keeps the methods of the concrete scalar that it came from."""
-
-    __slots__ = ()
-
-    __add__, __radd__ = _closed(int.__add__), _closed(int.__radd__)
-    __sub__, __rsub__ = _closed(int.__sub__), _closed(int.__rsub__)
-    __mul__, __rmul__ = _closed(int.__mul__), _closed(int.__rmul__)
-    __floordiv__, __rfloordiv__ = _closed(int.__floordiv__), _closed(int.__rfloordiv__)
-    __mod__, __rmod__ = _closed(int.__mod__), _closed(int.__rmod__)
-    __neg__ = _closed(int.__neg__)
-
-    def min(self, other: SymInt) -> SymbolicScalar:
-        return _apply("min", self, other)
-
-    def max(self, other: SymInt) -> SymbolicScalar:
-        return _apply("max", self, other)
-
-    def is_concrete(self) -> bool:
-        return True
-
-    def concrete(self) -> int:
-        return int(self)
-
-    def as_variable(self) -> None:
-        pass

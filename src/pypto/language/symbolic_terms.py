@@ -53,10 +53,13 @@ spellings: WeakKeyDictionary[Atom, str] = WeakKeyDictionary()
 class Term:
     """One of the operations in `MEANING`, applied to `args`."""
 
-    __slots__ = ("args", "op")
+    __slots__ = ("args", "depth", "op", "size")
 
     def __init__(self, op: str, *args: Term) -> None:
         self.op, self.args = op, args
+        self.size: int = min(1 + sum(arg.size for arg in args), _MAX_TEXT)
+        # How deeply the IR nests it, where sums and products are flat.
+        self.depth: int = max(arg.depth for arg in args) + (op not in ("+", "-", "*", "neg"))
 
     @property
     def value(self) -> int | None:
@@ -85,6 +88,7 @@ class Leaf(Term):
 
     def __init__(self, e: Expr, name: str | None = None) -> None:
         self.op, self.args, self.expr, self.name = "leaf", (), e, name
+        self.size, self.depth = 1, 0
 
     @property
     def value(self) -> int | None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import Any, NoReturn, TypeAlias
 
 from pypto import language
 from pypto.error import FeError
 from pypto.ir import scalar
-from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, expr, exprs
+from pypto.ir.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, exprs
 from pypto.ir.tile import Ref, Tile
 from pypto.language import dtypes, trace
 from pypto.language.cells import Alias, Cell, Kind, Reference, Value, View
@@ -43,6 +43,8 @@ class Tensor(TensorMethods):
     _declared: tuple[Sequence[Axis], DataType | None, TileOpFormat | None] = ((), None, None)
     _torch: Any = None  # the tensor that `from_torch` wrapped
     _policies: frozenset[CachePolicy] = frozenset()
+    # Each keeps another tensor equal to this one, and takes the ids of those that are so already.
+    _followers: Sequence[Callable[[set[int]], None]] = ()
 
     def __init__(
         self,
@@ -231,30 +233,54 @@ class Tensor(TensorMethods):
             self._handle, cell.written = cell.origin._target(), True
         return self._handle
 
+    def _changed(self, visited: set[int] | None = None) -> None:
+        """Ends a write through this tensor."""
+        for follow in self._followers:
+            follow({self.id, *(visited or ())})
+
     def _storage(self) -> Ref:
         """The memory to store into. Later reads of the tensor and its aliases see that."""
         return self._target().slot().target()
 
     def _parameter_ref(self) -> Ref | None:
         """The memory, if this is a parameter, an in-place reshape of one, or a view of it all."""
-        cell = self._handle.cell
-        while isinstance(cell, StandIn) and cell.origin:
-            cell = cell.origin._handle.cell
-        if isinstance(cell, Value) and cell.viewed:
-            base, kind, offsets = cell.viewed
-            whole = kind.shape == cell.kind.shape == cell.initial.valid and set(offsets) == {ZERO}
-            if whole and isinstance(base, Alias) and base.in_parameter:
-                cell = Reference(cell.trace, cell.kind, cell.home, base.memory)
-                self._target().denote(cell.kind, cell)
+        cell, (memory, is_whole) = self._origin_cell(), self._viewed_parameter()
+        if memory and is_whole is ONE:
+            cell = Reference(cell.trace, cell.kind, cell.home, memory)
+            self._target().denote(cell.kind, cell)
         if not (isinstance(cell, Alias) and cell.in_parameter):
             return None
         self._target()
         return cell.memory.target()
 
+    def _origin_cell(self) -> Cell:
+        cell = self._handle.cell
+        while isinstance(cell, StandIn) and cell.origin:
+            cell = cell.origin._handle.cell
+        return cell
+
+    def _viewed_parameter(self) -> tuple[Slot | None, Expr]:
+        """The parameter that this is a view of, and the condition that it is all of that."""
+        cell = self._origin_cell()
+        if not (isinstance(cell, Value) and cell.viewed):
+            return None, ZERO
+        base, kind, offsets = cell.viewed
+        if not (isinstance(base, Alias) and base.in_parameter):
+            return None, ZERO
+        found = [*kind.shape, *cell.initial.valid, *offsets]
+        wanted = [*cell.kind.shape, *cell.kind.shape, *[ZERO] * len(offsets)]
+        is_whole = scalar.logical_and(*map(scalar.equal, found, wanted))
+        return base.memory, cell.trace.visible(is_whole)
+
     def _base(self) -> tuple[Tile, Sequence[Expr]]:
         """All of the tensor that this is a view of, and where the view begins in it."""
         base, kind, origin = self._underlying()
-        return Handle(kind, base).read(), [base.trace.visible(offset) for offset in origin]
+        origin = [base.trace.visible(offset) for offset in origin]
+        if not isinstance(base, Alias):
+            return Handle(kind, base).read(), origin
+        slot = base.slot(kind)  # its storage, and not its shape, bounds the first axis
+        stored = Kind(kind.dtype, slot.ref().shape)
+        return slot.load([0] * self.dim, stored.capacity, stored.shape, inside=False), origin
 
     def _underlying(self) -> View:
         cell = self._handle.cell

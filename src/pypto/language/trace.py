@@ -13,16 +13,22 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Block, Builder, user_position
 from pypto.ir.expr import ZERO, Expr, Sym
+from pypto.ir.types import Type
 from pypto.language import options, symbolic
 from pypto.language.guesses import Guesses
 from pypto.language.symbolic import SymInt
+
+MAX_OPERATIONS = 300_000  # nodes of the tile IR; most operations of the language are one to five
+MAX_NESTING = 100  # run-time loops and branches inside one another
+
+N = TypeVar("N", bound=ir.Node)
 
 
 @dataclass(eq=False, slots=True)
@@ -49,14 +55,27 @@ class _Construct(NamedTuple):
     position: ir.Position | None
 
 
+class _Builder(Builder):
+    count = 0
+
+    def emit(self, node: N) -> N:
+        self.count += 1
+        if self.count > MAX_OPERATIONS:
+            text = f"this kernel is past the limit of {MAX_OPERATIONS:,} traced operations"
+            advice = "Python's loops are unrolled; repeat the work with pypto.loop"
+            raise FeError(ValueError(f"{text}\nhelp: {advice}"))
+        return super().emit(node)
+
+
 class Trace:
     """One run of a kernel's Python code. Each front end is a subclass."""
 
     def __init__(self) -> None:
-        self.builder = Builder()
+        self.builder: Builder = _Builder()
         self.start = self.here()
         self.guesses = Guesses()
         self.bound: dict[Sym, Expr] = {}  # the free symbols that name a dynamic axis
+        self.promised: dict[Sym, Callable[[], Expr]] = {}  # symbols that are bound when first used
         self.opened: dict[Block, Point] = {}  # the point just before each block
         self.homes: dict[object, Point] = {}  # where each symbol, local and variable was made
         self.paths: set[Block] = set()  # blocks that each hold one tracing of a loop's body
@@ -133,8 +152,29 @@ class Trace:
     def depth(self) -> int:
         return len(self._constructs)
 
+    @property
+    def nesting(self) -> int:
+        """How many loops and branches of the IR will enclose the current block."""
+        return self.depth
+
+    def check_nesting(self) -> None:
+        if self.nesting >= MAX_NESTING:
+            text = f"run-time loops and branches are nested past the limit of {MAX_NESTING}"
+            raise FeError(ValueError(f"{text}\nnote: each `elif` nests in the branch before it"))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        """Emits what is to happen only where `condition` is not zero."""
+        condition, outer = self.visible(condition), self.block
+        with self.builder.at(Block(outer)) as then:
+            revisited, self.revisited = self.revisited, None
+            yield
+            self.revisited = revisited
+        self.builder.branch(condition, then, Block(outer))
+
     def open(self, block: Block) -> Block:
         """Enters a loop's body or a side of a branch, which is a scope for options too."""
+        self.check_nesting()
         scope = options.scope().__enter__()
         self._constructs.append(_Construct(block, self.block, scope, user_position()))
         self.opened.setdefault(block, self.here())
@@ -171,7 +211,9 @@ class Trace:
 
     def _recall(self, sym: Sym) -> Expr:
         if (home := self.builder.home.get(sym)) is None:
-            return self.visible(self.bound.get(sym, ZERO))
+            if sym in self.promised:
+                self.bound[sym] = self.promised.pop(sym)()
+            return self.visible(self.bound[sym]) if sym in self.bound else self._unbound(sym)
         self.check_reachable(home, f"the scalar {sym.name}")
         if sym not in self._escaped:
             var = self._escaped[sym] = ir.Var(sym.name, sym.lo, sym.hi)
@@ -179,6 +221,19 @@ class Trace:
             with self.at(self.homes[var]):
                 self.builder.set(var, sym.expr)
         return self.defined(self.builder.get(self._escaped[sym], Origin(sym, 0)))
+
+    def _unbound(self, sym: Sym) -> Expr:
+        """A symbol that nothing defines is 0, but not while compiling: it fixes no shape."""
+        if sym.upper or not sym.lo <= 0 <= sym.hi:
+            return ZERO
+        with self.at(self.start):
+            self.builder.emit(ir.GetVar(sym, ir.Var(sym.name, 0, 0)))
+            return self.defined(sym.expr)
+
+    def _abbreviation(self, e: Expr) -> Expr:
+        # By way of a tile, since the passes would put a variable's value back in its place.
+        tile = self.builder.splat(self.visible(e), Type.I64, [1])
+        return self.defined(self.builder.extract(tile, "scalar"))
 
     def defined(self, e: Expr) -> Expr:
         """Notes that the latest node defines the symbol `e`."""
@@ -209,14 +264,16 @@ class Trace:
         held = lock()
         held.acquire()
         _thread.trace = self
-        token = symbolic.assume.set(self.guesses.value)
+        assume = symbolic.assume.set(self.guesses.value)
+        abbreviate = symbolic.abbreviate.set(self._abbreviation)
 
         def leave() -> None:
             if self._constructs:
                 self._constructs[0].scope.__exit__()
             _thread.trace = None
             held.release()
-            symbolic.assume.reset(token)
+            symbolic.assume.reset(assume)
+            symbolic.abbreviate.reset(abbreviate)
 
         return leave
 

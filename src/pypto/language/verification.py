@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from pypto.error import PyptoRtError, VerifyError
-from pypto.ir.builder import Block
 from pypto.ir.types import Array
 from pypto.language import dtypes, options, trace
 from pypto.language.dtypes import DataType
@@ -59,10 +58,9 @@ def _on_host(
         return
     types = [tensor.dtype for tensor in tensors]
     tiles, values = [tensor._tile() for tensor in tensors], [trace.integer(x) for x in scalars]
-    builder, condition = trace.builder(), trace.integer(cond)
-    with builder.at(Block(builder.block)) as then:
+    builder = trace.builder()
+    with trace.current().when(trace.integer(cond)):
         builder.host_call(lambda xs, ns: action(list(map(_as_torch, xs, types)), ns), tiles, values)
-    builder.branch(condition, then, Block(builder.block))
 
 
 def _as_torch(array: Array, dtype: DataType) -> torch.Tensor:

@@ -144,6 +144,7 @@ def _store(op: str, src: Tensor, offsets: object, dst: Tensor, combine: Combine 
         raise RuntimeError(f"{op} needs one format, but writes {src.format} to {dst.format}")
     origin, tile = _integers(f"the offsets of {op}", offsets, dst.dim), src._tile()
     dst._target().slot().store(origin, tile, combine)
+    dst._changed()
 
 
 @observed
@@ -155,6 +156,7 @@ def move(source: Tensor, target: Tensor) -> None:
         return
     if not handle.is_parameter:
         handle.move(source._handle)
+        target._changed()
     elif handle.storage is not source._handle.storage:
         converted = source if source.dtype is target.dtype else ops.cast(source, target.dtype)
         _write_parameter(converted._handle, handle.slot(), handle.kind)

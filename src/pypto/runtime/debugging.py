@@ -20,7 +20,9 @@ from pypto.backends.interpreter.machine import Machine
 from pypto.frontend import hooks, legacy, source, tracing
 from pypto.frontend.callees import Callees
 from pypto.frontend.captures import Capture
-from pypto.frontend.structured import Branch, Structured, Variables, get, put
+from pypto.frontend.numbers import ConcreteInt
+from pypto.frontend.structured import Branch, Structured
+from pypto.frontend.targets import Variables, get, put
 from pypto.frontend.traced import Traced
 from pypto.ir import scalar
 from pypto.ir import tile as ir
@@ -35,7 +37,7 @@ from pypto.language.ops import operands
 from pypto.language.ops.conversion import decoded
 from pypto.language.ops.value import Value
 from pypto.language.parameters import Parameters
-from pypto.language.symbolic import ConcreteInt, SymbolicScalar, to_expr
+from pypto.language.symbolic import SymbolicScalar, to_expr
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Mark, Point
 
@@ -197,13 +199,13 @@ class Eager(Structured):
     def decide(self, condition: Expr) -> bool:
         return self.value(condition) != 0
 
-    def branch(self, condition: Expr, assigned: Variables) -> Branch:
-        return _Taken(self.decide(condition), self.shared | assigned)
+    def branch(self, condition: Expr, assigned: Callable[[], Variables]) -> Branch:
+        return _Taken(self.decide(condition), self.shared | assigned())
 
     def passes(self, loop: Loop) -> Iterator[None]:
         variables = dict(self.shared)
-        for assigned in self.iterating:
-            variables |= assigned
+        for targets in self.iterating:
+            variables |= targets.variables()
         for trip in range(self.value(loop.count)):
             self._holding(loop.counter, trip)
             for name, cell in variables.values() if loop.body.repeats else ():
@@ -247,7 +249,7 @@ class _Taken(Branch):
     """An `if` of which one side runs."""
 
     def __init__(self, outcome: bool, variables: Variables) -> None:
-        self._outcome, self._assigned = outcome, variables
+        self._outcome, self._variables = outcome, variables
 
     def then(self) -> bool:
         return self._outcome
@@ -256,7 +258,7 @@ class _Taken(Branch):
         return not self._outcome
 
     def end(self) -> None:
-        _settle(self._assigned)
+        _settle(self._variables)
 
 
 def _settle(variables: Variables) -> None:

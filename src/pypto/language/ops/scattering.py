@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from pypto.ir import scalar
-from pypto.ir.expr import Expr, Int
+from pypto.ir.builder import Block
+from pypto.ir.expr import ZERO, Expr, Int
 from pypto.ir.tile import UNBOUNDED, Combine, Ref
 from pypto.language.dtypes import DataType
+from pypto.language.memory import Slot
 from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import constant
 from pypto.language.ops.operands import ANY, INTEGERS, NUMBERS, Operand, Scalar
@@ -42,6 +44,17 @@ def _updated(x: Value, write: Callable[[Ref], None]) -> Value:
     builder().assign(ref, x.tile)
     write(ref)
     return Value(builder().load(ref, [0] * x.rank, x.shape, x.valid, assigned=True))
+
+
+def _write_through(memory: Slot, is_whole: Expr, write: Callable[[Ref], None], copy: Ref) -> None:
+    """Updates the copy of a view, and its parameter too if the view turns out to be all of it."""
+    build, sizes = builder(), [size.const for size in copy.shape]
+    with build.at(Block(build.block)) as whole:
+        write(memory.target())
+        build.assign(copy, memory.load([0] * len(sizes), sizes, sizes, inside=False))
+    with build.at(Block(build.block)) as part:
+        write(copy)
+    build.branch(is_whole, whole, part)
 
 
 def _agree(a: Sequence[SymInt], b: Sequence[SymInt]) -> bool:
@@ -128,6 +141,7 @@ def index_add_(
 ) -> Tensor:
     """`index_add` into the memory of `input`, which it returns."""
     _adder("index_add_", input, dim, index, source, alpha)(input._storage())
+    input._changed()
     return input
 
 
@@ -170,6 +184,7 @@ def index_put_(
     places += [rows.iota(axis) for axis in range(1, rows.rank)]
     valid = [functools.reduce(scalar.minimum, (x.valid[0] for x in lists)), *rows.valid[1:]]
     _write(input._storage(), places, rows, valid, "add" if accumulate else None)
+    input._changed()
 
 
 @operation
@@ -208,6 +223,9 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
         return input._reference(ref, input)
     x = check.read(op, input, dynamic=True)
     if UNBOUNDED not in x.shape:
+        memory, is_whole = input._viewed_parameter()
+        if memory and is_whole is not ZERO:
+            write = functools.partial(_write_through, memory, is_whole, write)
         return check.result(_updated(x, write), input.dtype)
     private = check.materialised(x, input.dtype)
     write(private._storage())
