@@ -24,7 +24,7 @@ def limit(row: dict) -> float:
 
 def table(rows: list[dict]) -> str:
     lines = [
-        "| Workload | Class | Compile, s | Ours, ms | Best PyTorch, ms | Ratio | Rate | Of the limit |",
+        "| Workload | Class | Compile, s | Ours, ms | PyTorch, ms | Ratio | Rate | Of the limit |",
         "|---|---|--:|--:|--:|--:|--:|--:|",
     ]
     for row in rows:
@@ -56,7 +56,7 @@ def chart(rows: list[dict]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + 60}" height="{height}"'
         ' font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{LEFT}" y="22" font-weight="bold">Speed over the best PyTorch (line: equal)</text>',
+        f'<text x="{LEFT}" y="22" font-weight="bold">Speed over the best PyTorch</text>',
         *parts,
         f'<path d="M{even} {2 * ROW - 6}V{height - ROW}" stroke="black" stroke-dasharray="3"/>',
         "</svg>\n",

@@ -1,13 +1,16 @@
 import argparse
+import dataclasses
 import faulthandler
 import os
 import sys
 import traceback
 from collections import Counter
+from unittest import mock
 
 import torch
 
 from generator import bugs, harness, programs
+from pypto.backends.cpu import target
 
 
 def main():
@@ -16,10 +19,14 @@ def main():
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--plant", choices=bugs.BUGS, help="a bug that should be found")
     parser.add_argument("--keep-going", action="store_true", help="list all failing seeds")
+    parser.add_argument("--lanes", type=int, choices=[4, 8, 16], help="plan for such registers")
     args = parser.parse_args()
     os.environ["PYPTO_VERIFY_IR"] = "1"
     faulthandler.enable()
     torch.set_num_threads(3)
+    if args.lanes:
+        other = dataclasses.replace(target.current(), lanes=args.lanes)
+        mock.patch.object(target, "current", lambda: other).start()
     if args.plant:
         bugs.BUGS[args.plant].start()
     seen, failures = Counter(), 0

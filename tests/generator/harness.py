@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from generator import programs
-from pypto.backends.cpu import context, costs, kernel
+from pypto.backends.cpu import context, costs, kernel, prefetching, versions
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.types import Type
@@ -125,6 +125,8 @@ def check(seed):
             (pipeline.zeroing, "LAZY_BYTES", rng.choice([0, math.inf])),
             (pipeline.zeroing, "PARTIAL_BYTES", 0),
             (kernel, "STREAM_BYTES", rng.choice([0, kernel.STREAM_BYTES])),
+            (versions, "MIN_POINTS", rng.choice([2, 2, versions.MIN_POINTS])),
+            (prefetching, "MIN_POINTS", 2),
             (costs, "WORTH_THREADS", 1),
             (costs, "WORTH_A_CHUNK", 1),
             # The cache's key knows nothing of these patches.

@@ -96,7 +96,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "asinh": _library(np.arcsinh),
     "acosh": _library(np.arccosh),
     "atanh": _library(np.arctanh),
-    "erf": _library(np.vectorize(math.erf, otypes=[np.float64])),
+    "erf": _library(np.vectorize(math.erf, otypes=[np.float64]), cost=30),
     "erfc": _library(np.vectorize(math.erfc, otypes=[np.float64])),
     "pow": _library(np.power, 2, cost=170),
     "atan2": _library(np.arctan2, 2),

@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
@@ -18,7 +18,7 @@ from pypto.passes import rewriting
 
 Member: TypeAlias = nests.Nest | nests.Sort
 
-BLOCK_BYTES = 32 * 1024
+BLOCK_BYTES = 16 * 1024
 _MIN_COLUMNS = 64  # when it is the vectorised axis that is cut
 
 
@@ -174,21 +174,14 @@ def _row_wise(uses: Sequence[_Use]) -> bool:
 
 def _moved(node: Member, shrunk: dict[ir.Buffer, tuple[ir.Buffer, Expr]]) -> ir.Node:
     """`node` with each buffer of `shrunk` replaced by one that starts at the given offset."""
-    done: dict[nests.Value, Any] = {}
 
-    def move(value: nests.Value) -> Any:
-        if value not in done:
-            done[value] = value
-            if isinstance(value, nests.Apply):
-                done[value] = nests.Apply(value.dtype, value.op, tuple(map(move, value.operands)))
-            elif isinstance(value, nests.Access):
-                buffer, start = shrunk.get(value.buffer, (value.buffer, ZERO))
-                lookups = tuple(x._replace(place=move(x.place)) for x in value.lookups)
-                offset = value.offset - start
-                done[value] = nests.Access(value.dtype, buffer, offset, value.limits, lookups)
-        return done[value]
+    def move(value: nests.Value) -> nests.Value:
+        if not (isinstance(value, nests.Access) and value.buffer in shrunk):
+            return value
+        buffer, start = shrunk[value.buffer]
+        return dataclasses.replace(value, buffer=buffer, offset=value.offset - start)
 
+    moved = rewriting.Rewriter(move)
     if isinstance(node, nests.Sort):
-        return dataclasses.replace(node, keys=move(node.keys), result=move(node.result))
-    outputs = (out._replace(target=move(out.target), value=move(out.value)) for out in node.outputs)
-    return dataclasses.replace(node, outputs=tuple(outputs))
+        return dataclasses.replace(node, keys=moved(node.keys), result=moved(node.result))
+    return moved.nest(node)

@@ -15,7 +15,7 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, Int, Sym
 from pypto.ir.prover import at_most
 from pypto.ir.types import Type
-from pypto.passes import reshapes
+from pypto.passes import reshapes, simplifying
 
 Point = tuple[Expr, ...]
 
@@ -60,6 +60,15 @@ def unproved(point: Sequence[Expr], sizes: Sequence[Expr]) -> tuple[nests.Limit,
     )
 
 
+def limited(value: nests.Value, limits: Sequence[nests.Limit]) -> nests.Value:
+    """`value` where the limits hold, and zero elsewhere."""
+    if not limits:
+        return value
+    tests: list[nests.Value] = [nests.Within(Type.BOOL, limit) for limit in limits]
+    test = functools.reduce(lambda a, b: nests.Apply(Type.BOOL, "and", (a, b)), tests)
+    return nests.Apply(value.dtype, "select", (test, value, _zero(value.dtype)))
+
+
 class Memory(Protocol):
     places: dict[ir.Tile, Place]
 
@@ -95,12 +104,8 @@ class Elements:
         """An element, or zero outside the valid box. `inside` excuses axes from the check."""
         value = self.element(tile, point)
         axes = [axis for axis in range(len(point)) if not (inside and inside[axis])]
-        limits = unproved([point[axis] for axis in axes], [tile.valid[axis] for axis in axes])
-        if not limits:
-            return value
-        tests: list[nests.Value] = [nests.Within(Type.BOOL, limit) for limit in limits]
-        test = functools.reduce(lambda a, b: nests.Apply(Type.BOOL, "and", (a, b)), tests)
-        return nests.Apply(tile.dtype, "select", (test, value, _zero(tile.dtype)))
+        sizes = [tile.valid[axis] for axis in axes]
+        return limited(value, unproved([point[axis] for axis in axes], sizes))
 
     def stretched(self, tile: ir.Tile, user: ir.Tile | ir.Scatter, point: Point) -> nests.Value:
         """An operand, for an element inside its user's valid box."""
@@ -151,8 +156,6 @@ class Elements:
         raise AssertionError(f"{type(tile).__name__} should be in memory")
 
     def _map(self, tile: ir.Map, operands: tuple[nests.Value, ...]) -> nests.Value:
-        if tile.op == "convert" and operands[0].dtype is tile.dtype:
-            return operands[0]
         # Index arithmetic stays affine, so that a gather by it is an ordinary strided read.
         parts = [e for e in map(_integer, operands) if e is not None]
         if tile.op in _AFFINE and tile.dtype.is_integer and len(parts) == len(operands):
@@ -160,7 +163,7 @@ class Elements:
             linear = tile.op != "mul" or any(self.indices.isdisjoint(part.syms) for part in parts)
             if linear and max(low, -(2**56)) <= e.lo and e.hi <= min(high, 2**56):
                 return nests.Index(tile.dtype, e)
-        return nests.Apply(tile.dtype, tile.op, operands)
+        return simplifying.apply(tile.dtype, tile.op, operands)
 
     def _concat(self, tile: ir.Concat, point: Point) -> nests.Value:
         axis, i = tile.axis, point[tile.axis]

@@ -1,9 +1,12 @@
-"""Rebuilding blocks, for passes that replace single statements."""
+"""Rebuilding blocks and values, for passes that replace single ones."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
+from pypto.ir.expr import Expr, Sym
 
 
 def with_blocks(node: ir.Node, rebuild: Callable[[list[ir.Node]], list[ir.Node]]) -> ir.Node:
@@ -22,3 +25,43 @@ def expanded(
     """`block` with each node, innermost first, replaced by the nodes that `expand` gives."""
     nodes = (with_blocks(node, lambda inner: expanded(inner, expand)) for node in block)
     return [new for node in nodes for new in expand(node)]
+
+
+class Rewriter:
+    """Rebuilds values from the leaves up, with `change` applied to each. Sharing is kept."""
+
+    def __init__(self, change: Callable[[nests.Value], nests.Value]) -> None:
+        self._change = change
+        self._done: dict[nests.Value, nests.Value] = {}
+
+    def __call__(self, value: nests.Value) -> Any:
+        if value not in self._done:
+            new = value
+            if isinstance(value, nests.Apply):
+                new = nests.Apply(value.dtype, value.op, tuple(map(self, value.operands)))
+            elif isinstance(value, nests.Access) and value.lookups:
+                lookups = tuple(x._replace(place=self(x.place)) for x in value.lookups)
+                new = dataclasses.replace(value, lookups=lookups)
+            self._done[value] = self._change(new)
+        return self._done[value]
+
+    def nest(self, nest: nests.Nest) -> nests.Nest:
+        outputs = (x._replace(target=self(x.target), value=self(x.value)) for x in nest.outputs)
+        return dataclasses.replace(nest, outputs=tuple(outputs))
+
+
+def substituted(value: nests.Value, values: Mapping[Sym, Expr]) -> nests.Value:
+    """A step for a `Rewriter`: `value` with symbols replaced in its own expressions."""
+
+    def limit(old: nests.Limit) -> nests.Limit:
+        return nests.Limit(*(scalar.substitute(e, values) for e in old))
+
+    match value:
+        case nests.Index():
+            return nests.Index(value.dtype, scalar.substitute(value.expr, values))
+        case nests.Within():
+            return nests.Within(value.dtype, limit(value.limit))
+        case nests.Access():
+            offset, limits = scalar.substitute(value.offset, values), map(limit, value.limits)
+            return dataclasses.replace(value, offset=offset, limits=tuple(limits))
+    return value

@@ -77,12 +77,15 @@ class Storage:
         self, shape: Sequence[int], ranges: Sequence[Range], keep: int | None = None
     ) -> tuple[dict[int, nests.Axis], Point]:
         """The axes that vary, by position, and a point of the box."""
-        axes = {
-            k: self.axis(len(shape) - k, shape[k], lo, hi)
-            for k, (lo, hi) in enumerate(ranges)
-            if k == keep or lo.value is None or hi - lo is not ONE
-        }
-        return axes, tuple(axes[k].index.expr if k in axes else r[0] for k, r in enumerate(ranges))
+        axes, point = {}, []
+        for k, (lo, hi) in enumerate(ranges):
+            # The last axis counts from 0, so that equally long pieces of a row can be merged.
+            start = (lo.value or 0) * (k == len(shape) - 1)
+            if k == keep or lo.value is None or hi - lo is not ONE:
+                capacity = max(min(shape[k], hi.hi) - start, 1) if start else shape[k]
+                axes[k] = self.axis(len(shape) - k, capacity, lo - start, hi - start)
+            point.append(axes[k].index.expr + start if k in axes else lo)
+        return axes, tuple(point)
 
     def covering(
         self,

@@ -64,11 +64,11 @@ def run(function: ir.Function) -> ir.Function:
     reaches = dict(_reaches(body, {node: readers[node] for node in needed}))
     marks = _lazy_marks(body, needed, reaches)
     early: dict[ir.Node, list[ir.Node]] = {}
-    for declaration, (first_use, (ref, starts, stops), _) in reaches.items():
+    for declaration, (first_use, (ref, lows, highs), _) in reaches.items():
         if ref.buffer not in marks:
             needed.remove(declaration)
-            extents = [scalar.maximum(stop - start, 0) for start, stop in zip(starts, stops)]
-            early.setdefault(first_use, []).extend(_zero(ref, starts, extents))
+            extents = [scalar.maximum(stop - start, 0) for start, stop in zip(lows, highs)]
+            early.setdefault(first_use, []).extend(_zero(ref, lows, extents))
 
     def expand(node: ir.Node) -> list[ir.Node]:
         ref: ir.Ref | None = getattr(node, "ref", None)

@@ -1,9 +1,14 @@
 """Conversions between element types. In registers, a 16-bit float is its bits."""
 
+import operator
+
 import numpy as np
 
+from pypto.backends.cpu import shuffles
 from pypto.backends.cpu.loop import Value, select
 from pypto.ir.types import Type
+
+_SUBNORMAL = 0x90  # of either sign, as a class of floats in LLVM
 
 
 def carrier(dtype: Type) -> Type:
@@ -16,7 +21,7 @@ def convert(x: Value, source: Type, target: Type) -> Value:
     if source is target:
         return x
     if source is Type.BF16:
-        return (x.to(Type.U32) << 16).bitcast(Type.F32)
+        return _from_bf16(x)
     if source is Type.F16:
         return _from_f16(x)
     if target is Type.BF16:
@@ -30,11 +35,38 @@ def convert(x: Value, source: Type, target: Type) -> Value:
     return x.to(target)
 
 
+def _from_bf16(x: Value) -> Value:
+    r = x.routine
+    if r.target.lanes != 8 or not r.target.has("avx2") or x.lanes < 8:
+        return (x.to(Type.U32) << 16).bitcast(Type.F32)
+    # A load fills both halves of a register at no cost, and then one shuffle does for two steps.
+    picks = [k // 4 * 2 + k % 2 if k & 2 else 32 for k in range(32)]
+    control = r.iota(32, Type.U8).shuffle(picks, 0x80)
+    doubled = (shuffles.joined([part] * 2).bitcast(Type.U8) for part in shuffles.split(x, 8))
+    parts = [r.instruction("llvm.x86.avx2.pshuf.b", Type.U8, 32, y, control) for y in doubled]
+    return shuffles.joined([part.bitcast(Type.F32) for part in parts])
+
+
 def _to_bf16(x: Value) -> Value:
-    """By hand, because the processors' own instructions flush subnormals."""
+    r = x.routine
+    if not r.target.has("avx512bf16") or x.lanes < r.target.lanes:
+        return _rounded_by_hand(x)
+    # The instruction would flush subnormals, which are rare enough for a branch.
+    result = r.cell(narrow_natively(x))
+    flags = r.instruction("llvm.is.fpclass", Type.BOOL, x.lanes, x, r.const(_SUBNORMAL, Type.I32))
+    with r.when(flags.fold(operator.or_, 16).mask_bits().ne(0)):
+        result.value = _rounded_by_hand(x)
+    return result.value
+
+
+def narrow_natively(x: Value) -> Value:
+    return x.to(Type.BF16).bitcast(Type.U16)
+
+
+def _rounded_by_hand(x: Value) -> Value:
     bits = x.bitcast(Type.U32)
     rounded = bits + 0x7FFF + (bits >> 16 & 1)
-    return (select(x.ne(x), 0x7FC00000, rounded) >> 16).to(Type.U16)
+    return (select(x.ne(x), 0xFFFFFFFF, rounded) >> 16).to(Type.U16)
 
 
 def _converts_f16(x: Value) -> bool:
@@ -70,6 +102,16 @@ def _to_integer(x: Value, target: Type) -> Value:
     exact = ceiling == high
     if not exact:
         ceiling = float(np.nextafter(x.dtype.numpy.type(ceiling), x.dtype.numpy.type(0)))
-    inside = select(x.ne(x), 0, x.max(low).min(ceiling))
-    result = inside.to(Type.I32 if target.size < 4 else target).to(target)
+    rounds = (x.op, x.attr) == ("intrinsic", "rint") and target.size <= 4 and target is not Type.U32
+    if rounds and x.dtype is Type.F32:
+        (x,) = x.args
+    inside = select(x.ne(x), 0, x).max(low).min(ceiling)
+    if rounds and x.dtype is Type.F32:
+        result = x.routine.instruction("llvm.lrint", Type.I32, x.lanes, inside)
+    else:
+        result = inside.to(Type.I32 if target.size < 4 else target)
+    if target.size < 4 and x.lanes > 1:
+        # This needless clamp lets LLVM narrow with the saturating packs, which cost less.
+        result = result.max(low).min(high)
+    result = result.to(target)
     return result if exact else select(x > ceiling, high, result)

@@ -26,6 +26,10 @@ def _length(extent: Expr, capacity: int) -> int:
     return min(bound, capacity)
 
 
+def points(node: nests.Nest | nests.Sort) -> int:
+    return math.prod(_length(x.hi - x.lo, x.capacity) for x in node.axes)
+
+
 class Costs:
     def __init__(self) -> None:
         self._known: dict[ir.Node, int] = {}
@@ -41,11 +45,10 @@ class Costs:
     def _estimate(self, node: ir.Node) -> int:
         match node:
             case nests.Nest() | nests.Sort():
-                points = math.prod(_length(x.hi - x.lo, x.capacity) for x in node.axes)
                 if isinstance(node, nests.Sort):
-                    return 4 * points * _length(node.length.hi, node.length.capacity)
+                    return 4 * points(node) * _length(node.length.hi, node.length.capacity)
                 work = schedule.cost([*nests.operands(node), *nests.targets(node)])
-                return 20 + points * (work + 4) // 16
+                return 20 + points(node) * (work + 4) // 16
             case nests.Matmul():
                 m, n, k = (min(max(e.hi, 0), 2**20) for e in (node.m, node.n, node.k))
                 return (m + 4) * n * k // 16

@@ -36,6 +36,13 @@ def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], 
     return extreme
 
 
+def extreme_of_three(op: str, a: Value, b: Value, c: Value) -> Value:
+    """Of floats. One comparison finds a NaN in either of `b` and `c`."""
+    pick = Value.min if op == "min" else Value.max
+    picked = bits(pick(pick(b, c), a))
+    return (picked | -b.binary("unordered", c).to(picked.dtype)).bitcast(a.dtype)
+
+
 def _abs(x: Value) -> Value:
     if x.dtype.is_float:
         return fabs(x)

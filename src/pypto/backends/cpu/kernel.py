@@ -6,15 +6,17 @@ parameter and then each dynamic axis. It returns one of the statuses in `context
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
-from pypto.backends.cpu import arena, context, costs, nest
+from pypto.backends.cpu import arena, context, costs, nest, prefetching, versions
 from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.matmul import entry as matmul
+from pypto.backends.cpu.nest import Hints
 from pypto.backends.cpu.routines import checkpoint
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, remarks, scalar
@@ -92,6 +94,7 @@ class _Generator:
     def __init__(self, program: nests.Program, target: Target, probe: Probe) -> None:
         self.target, self.module, self.probe = target, Module(), probe
         (self.shared, self.own), self.costs = arena.plan(program), costs.Costs()
+        self.ahead = prefetching.plan(program, self.costs)
         nodes = list(ir.walk(program.body))
         read = {access.buffer for node in nodes for access in nests.fetches(node)}
         read |= {b for node in nodes if isinstance(node, nests.Matmul) for b in nests.buffers(node)}
@@ -151,8 +154,21 @@ class _Generator:
                 for out in node.outputs
                 if (large := self.is_large_output(out)) is not ZERO
             }
-            if callee := nest.generate(node, frame, streams):
-                frame.routine.call(self.module.add(callee.routine), *callee.arguments)
+            hints = Hints(streams, self.ahead.get(node, ()))
+            margins, usual = versions.usual(node)
+            if not margins:
+                self.version(frame, usual, hints)
+                return
+            with frame.routine.when(
+                functools.reduce(operator.or_, map(frame.integer, margins)) >= 0
+            ):
+                self.version(frame, usual, hints)
+            with frame.routine.otherwise():
+                self.version(frame, node, Hints())
+
+    def version(self, frame: Frame, node: nests.Nest, hints: Hints) -> None:
+        if callee := nest.generate(node, frame, hints):
+            frame.routine.call(self.module.add(callee.routine), *callee.arguments)
 
     def is_large_output(self, out: nests.Output) -> Expr:
         size = self.write_only.get(out.target.buffer)

@@ -1,16 +1,19 @@
 """Generates the loops of a nest."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
-from pypto.backends.cpu import elementwise, schedule
+from pypto.backends.cpu import elementwise, schedule, shuffles
 from pypto.backends.cpu.frames import Callee, Frame, Names
 from pypto.backends.cpu.loop import Cell, Value, select
+from pypto.backends.cpu.maths.floats import bits
 from pypto.backends.cpu.points import Lanes, Points
 from pypto.ir import nests, primitives
 from pypto.ir import tile as ir
-from pypto.ir.prover import at_most
+from pypto.passes import simplifying
 
 _SCALAR = Lanes(1, 1)
 
@@ -20,47 +23,51 @@ def scalar_value(frame: Frame, value: nests.Value) -> Value:
     return Points(frame, plan, {}, _SCALAR).value(value)
 
 
-def generate(nest: nests.Nest, frame: Frame, streams: dict[ir.Buffer, Value]) -> Callee | None:
+class Hints(NamedTuple):
+    """What the surroundings of a nest know about its memory."""
+
+    streams: Mapping[ir.Buffer, Value] = {}  # whether to write each past the caches
+    ahead: Sequence[nests.Access] = ()  # to prefetch, over the same box
+
+
+def generate(nest: nests.Nest, frame: Frame, hints: Hints) -> Callee | None:
     """The routine to call. A single point is computed in `frame` itself instead."""
-    plan = schedule.choose(nest, frame.routine.target.lanes)
+    plan = schedule.choose(nest, frame.routine.target.lanes, hints.ahead)
     if not plan.extents:
         points = Points(frame, plan, {}, _SCALAR)
         for out in nest.outputs:
             points.write(out.target, points.value(out.value), out.combine)
         return None
     callee = Callee("nest", frame)
-    _Loops(nest, plan, callee, {b: callee.passed(flag).ne(0) for b, flag in streams.items()}).emit()
+    streams = {buffer: callee.passed(flag).ne(0) for buffer, flag in hints.streams.items()}
+    _Loops(nest, plan, callee, hints._replace(streams=streams)).emit()
     return callee
 
 
 class _Loops:
     """Independent loops, then the vector loop, then the loop that combines if that is another."""
 
-    def __init__(
-        self,
-        nest: nests.Nest,
-        plan: schedule.Schedule,
-        names: Names,
-        streams: dict[ir.Buffer, Value],
-    ) -> None:
+    def __init__(self, nest: nests.Nest, plan: schedule.Schedule, names: Names, hints: Hints):
         self.nest, self.plan, self.names, self.r = nest, plan, names, names.routine
-        # Only long runs that the innermost loop writes in order fill whole cache lines.
-        long = plan.along in (None, plan.vector) and not at_most(plan.extents[-1], 32)
-        self.streams = streams if long else {}
+        # Only runs that the innermost loop writes in order fill whole cache lines.
+        self.streams = hints.streams if plan.along in (None, plan.vector) else {}
+        self.ahead = hints.ahead
         self.indices: dict[int, Value] = {}
         self.combining = [out for out in nest.outputs if out.mode != "store"]
         self.constant = set(nests.buffers(nest)) - {out.target.buffer for out in nest.outputs}
+        self.woven = _alternating(nest, plan)
 
     def emit(self) -> None:
         plan = self.plan
         with ExitStack() as loops:
             for k, extent in enumerate(plan.extents):
-                if k not in (plan.along, plan.vector):
+                if k not in (plan.along, plan.vector, plan.row):
                     loops.enter_context(self.loop(k, 0, self.names.integer(extent), 1))
-            if plan.vector is not None and plan.vector == plan.along:
-                self.across_lanes(plan.vector)
-            else:
-                for lanes in self.vectors():
+            for rows in self.rows():
+                if plan.vector is not None and plan.vector == plan.along:
+                    self.across_lanes(plan.vector, rows)
+                    continue
+                for lanes in self.vectors(rows):
                     self.body(lanes, []) if plan.along is None else self.per_lane(plan.along, lanes)
 
     @contextmanager
@@ -70,7 +77,20 @@ class _Loops:
             yield index
             del self.indices[k]
 
-    def vectors(self, totals: Sequence[Cell] = ()) -> Iterator[Lanes]:
+    def rows(self) -> Iterator[int]:
+        """Opens the loop over groups of rows, then one over those left, and yields inside each."""
+        k, rows = self.plan.row, self.plan.rows
+        if k is None:
+            yield 1
+            return
+        extent = self.names.integer(self.plan.extents[k])
+        with self.loop(k, 0, whole := extent & -rows, rows):
+            yield rows
+        if extent.constant is None or extent.constant != whole.constant:
+            with self.loop(k, whole, extent, 1):
+                yield 1
+
+    def vectors(self, rows: int, totals: Sequence[Cell] = ()) -> Iterator[Lanes]:
         """Opens the main part of the vector loop and then its tail, and yields inside each."""
         k, width = self.plan.vector, self.plan.lanes
         if k is None:
@@ -80,17 +100,18 @@ class _Loops:
         whole = extent & -width
         if whole.constant != 0:
             with self.loop(k, 0, whole, width):
-                yield Lanes(width, width)
+                yield Lanes(width, width, rows)
         if width == 1 or extent.constant == whole.constant is not None:
             return
         if extent.constant is not None:
             left = extent.constant - whole.constant
             with self.loop(k, whole, extent, width):
-                yield Lanes(1 << (left - 1).bit_length(), left)
+                yield Lanes(width if rows > 1 else 1 << (left - 1).bit_length(), left, rows)
         else:
             width = min(width, self.r.target.lanes)
             for out, total in zip(self.combining, totals):
-                total.value = total.value.fold(functools.partial(_combined, out), width)
+                if out.mode == "reduce":
+                    total.value = total.value.fold(functools.partial(_combined, out), width)
             with self.loop(k, whole, extent, width) as index:
                 yield Lanes(width, extent - index)
 
@@ -105,12 +126,23 @@ class _Loops:
             usual, finite = (
                 primitives.identity(out.combine, dtype, empty=e) for e in (False, True)
             )
-            first = self.r.const(usual, dtype, width)
+            lanes = width
+            if along == self.plan.vector and out.mode == "scan":
+                lanes = 1
+            elif along == self.plan.vector and width == self.plan.lanes > self.r.target.lanes:
+                lanes //= 2 if _checks_for_nan(out) else 1
+            first = self.r.const(usual, dtype, lanes)
             totals.append(self.r.cell(first if usual == finite else select(empty, finite, first)))
         return totals
 
     def body(self, lanes: Lanes, totals: Sequence[Cell]) -> None:
         points, cells = self.points(lanes), iter(totals)
+        if isinstance(lanes.active, int):
+            for access in self.ahead:
+                points.prefetch(access)
+        if self.woven and isinstance(lanes.active, int):
+            points.weave(self.woven, self.streams.get(self.woven[0].target.buffer))
+            return
         for out in self.nest.outputs:
             value = points.value(out.value)
             if out.mode == "store":
@@ -118,23 +150,37 @@ class _Loops:
                 continue
             assert out.combine
             total, neutral = next(cells), primitives.identity(out.combine, value.dtype)
-            if self.plan.along == self.plan.vector:
-                value = select(points.mask, value.splat(lanes.width), neutral)
-                value = value.resize(total.value.lanes, neutral)
-            total.value = _combined(out, total.value, value)
+            if self.plan.along != self.plan.vector:
+                total.value = _combined(out, total.value, value)
+                if out.mode == "scan":
+                    points.write(out.target, total.value)
+                continue
+            value = select(points.mask, value.splat(lanes.total), neutral)
             if out.mode == "scan":
-                points.write(out.target, total.value)
+                sums = shuffles.scanned(value, neutral, functools.partial(_combined, out))
+                points.write(out.target, _combined(out, total.value, sums))
+                total.value = _combined(out, total.value, sums.shuffle([sums.lanes - 1]))
+            elif value.lanes > total.value.lanes:
+                total.value = elementwise.extreme_of_three(
+                    out.combine, total.value, *shuffles.split(value, total.value.lanes)
+                )
+            else:
+                value = value.resize(total.value.lanes, neutral)
+                total.value = _combined(out, total.value, value)
 
-    def across_lanes(self, along: int) -> None:
-        totals = self.start(along, self.plan.lanes)
-        for lanes in self.vectors(totals):
+    def across_lanes(self, along: int, rows: int) -> None:
+        totals = self.start(along, rows * self.plan.lanes)
+        for lanes in self.vectors(rows, totals):
             self.body(lanes, totals)
         for out, total in zip(self.combining, totals):
-            result = total.value.fold(functools.partial(_combined, out))
-            self.points(_SCALAR).write(out.target, result)
+            if out.mode == "reduce":
+                results = shuffles.folded_rows(total.value, rows, functools.partial(_combined, out))
+                column = dataclasses.replace(self.plan, vector=self.plan.row, row=None)
+                points = Points(self.names, column, dict(self.indices), Lanes(rows, rows))
+                points.write(out.target, results)
 
     def per_lane(self, along: int, lanes: Lanes) -> None:
-        totals = self.start(along, lanes.width)
+        totals = self.start(along, lanes.total)
         with self.loop(along, 0, self.names.integer(self.plan.extents[along]), 1):
             self.body(lanes, totals)
         for out, total in zip(self.combining, totals):
@@ -142,6 +188,33 @@ class _Loops:
                 self.points(lanes).write(out.target, total.value)
 
 
+def _alternating(nest: nests.Nest, plan: schedule.Schedule) -> list[nests.Output]:
+    """The outputs in order of address, if together they write consecutive elements."""
+    outputs = sorted(nest.outputs, key=lambda out: out.target.offset.const)
+    first, count = outputs[0].target, len(outputs)
+    fit = count in (2, 4) and plan.step(first.offset).value == count * first.dtype.size
+    fit = fit and all(access.buffer is not first.buffer for access in nests.fetches(nest))
+    return outputs * all(
+        fit
+        and (target.buffer, target.dtype) == (first.buffer, first.dtype)
+        and target.offset is first.offset + k * first.dtype.size
+        and not (combine or target.limits or target.lookups)
+        for k, (target, _, combine, _) in enumerate(outputs)
+    )
+
+
+def _of_magnitudes(out: nests.Output) -> bool:
+    """Magnitudes are ordered like their bits, with NaN on top and a negative start below all."""
+    is_abs = simplifying.operand_of(out.value, "abs") is not None
+    return out.combine == "max" and out.value.dtype.is_float and is_abs
+
+
+def _checks_for_nan(out: nests.Output) -> bool:
+    return out.combine in ("min", "max") and out.value.dtype.is_float and not _of_magnitudes(out)
+
+
 def _combined(out: nests.Output, a: Value, b: Value) -> Value:
     assert out.combine
+    if _of_magnitudes(out):
+        return bits(a).max(bits(b)).bitcast(a.dtype)
     return elementwise.apply(out.combine, a.dtype, a.dtype, a, b)

@@ -1,26 +1,38 @@
 """Generates the reads, arithmetic and writes of a nest at one vector of points."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from pypto.backends.cpu import elementwise
+from pypto.backends.cpu import elementwise, shuffles
 from pypto.backends.cpu.conversions import carrier, convert
 from pypto.backends.cpu.frames import Names
 from pypto.backends.cpu.loop import Value, select
+from pypto.backends.cpu.patches import Patch
 from pypto.backends.cpu.schedule import Schedule
 from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr
 from pypto.ir.types import Type
 
+LINE = 64  # bytes
+
 
 class Lanes(NamedTuple):
-    """A vector of `width` points, of which the first `active` exist."""
+    """A vector of points: `rows` rows of `width`, of which the first `active` exist.
+
+    Several rows are taken only where no access needs a check, and `active` is known.
+    """
 
     width: int
     active: int | Value
+    rows: int = 1
+
+    @property
+    def total(self) -> int:
+        return self.rows * self.width
 
 
 class _Location(NamedTuple):
@@ -59,10 +71,19 @@ class Points:
         return sum(self._terms(e), start=self.names.integer(self.schedule.linear[e].base))
 
     def _spread(self, e: Expr, first: Value) -> Value:
-        if (step := self.schedule.step(e)) is ZERO:
-            return first
-        lanes = self.r.iota(self.lanes.width, first.dtype)
-        return lanes * self.names.integer(step).to(first.dtype) + first
+        places = [divmod(k, self.lanes.width) for k in range(self.lanes.total)]
+        for axis, step in (1, self.schedule.step(e)), (0, self.schedule.row_step(e)):
+            if step is not ZERO:
+                picks = [place[axis] for place in places]
+                first = (
+                    self._numbers(picks, first.dtype) * self.names.integer(step).to(first.dtype)
+                    + first
+                )
+        return first
+
+    def _numbers(self, picks: list[int], dtype: Type) -> Value:
+        lanes = self.r.iota(len(picks), dtype)
+        return lanes if picks == list(range(len(picks))) else lanes.shuffle(picks)
 
     def _within(self, limit: nests.Limit) -> Value:
         first, size = self._first(limit.place), self.names.integer(limit.size)
@@ -81,10 +102,11 @@ class Points:
     @functools.cached_property
     def mask(self) -> Value:
         """Which lanes exist."""
-        width, active = self.lanes
+        width, active, _ = self.lanes
         if isinstance(active, int) and active == width:
             return self.r.const(True, Type.BOOL)
-        return self.r.iota(width, Type.I32) < self.r.lift(active).min(width).to(Type.I32)
+        columns = self._numbers([k % width for k in range(self.lanes.total)], Type.I32)
+        return columns < self.r.lift(active).min(width).to(Type.I32)
 
     # Values
 
@@ -115,11 +137,24 @@ class Points:
 
     # Memory
 
-    def _locate(self, access: nests.Access) -> _Location:
-        step, width = self.schedule.step(access.offset), self.lanes.width
+    def _address(self, access: nests.Access) -> tuple[Value, Value]:
+        """Of the first lane, but for lookups: a base, and what the innermost loop adds."""
         *outer, offset = self._terms(access.offset) or [self.r.const(0)]
         base = self.names.address(access.buffer, self.schedule.linear[access.offset].base)
-        base = sum(outer, start=base)
+        return sum(outer, start=base), offset
+
+    def _patch(self, access: nests.Access) -> Patch | None:
+        width, active, rows = self.lanes
+        if access.limits or access.lookups or isinstance(active, Value):
+            return None
+        down = self.schedule.row_step(access.offset) if rows > 1 else ZERO
+        across = self.schedule.step(access.offset) if width > 1 else ZERO
+        integer = self.names.integer
+        return Patch(rows, width, active, integer(down), integer(across), access.dtype.size)
+
+    def _locate(self, access: nests.Access) -> _Location:
+        step, width = self.schedule.step(access.offset), self.lanes.width
+        base, offset = self._address(access)
         edges = [x for x in access.limits if width > 1 and self.schedule.step(x.place) is not ZERO]
         allowed = _all(
             self.r.const(True, Type.BOOL),
@@ -146,14 +181,28 @@ class Points:
         return select(allowed, base, harmless), offset & -allowed.to(Type.I64)
 
     def _read(self, access: nests.Access) -> Value:
-        r, where = self.r, self._locate(access)
         dtype = Type.U8 if access.dtype is Type.BOOL else carrier(access.dtype)
-        load = functools.partial(r.load, dtype, invariant=access.buffer in self.constant)
-        at, (width, active) = self._redirected(where, r.zeros()), self.lanes
+        load = functools.partial(self.r.load, dtype, invariant=access.buffer in self.constant)
+        if patch := self._patch(access):
+            base, offset = self._address(access)
+            value = patch.read(lambda lanes, extra: load(lanes, *_moved(base, offset, extra)))
+        else:
+            value = self._read_with_checks(access, dtype, load)
+        return value.ne(0) if access.dtype is Type.BOOL else value
+
+    def _read_with_checks(
+        self, access: nests.Access, dtype: Type, load: Callable[..., Value]
+    ) -> Value:
+        r, where = self.r, self._locate(access)
+        at, (width, active, _) = self._redirected(where, r.zeros()), self.lanes
         if where.lanes == 1 or where.offset.lanes > 1:
             value = load(where.lanes, *at)
         elif isinstance(active, Value):
-            value = load(width, *at, mask=_all(self.mask, map(self._within, where.edges)))
+            mask = _all(self.mask, map(self._within, where.edges))
+            cell = r.cell(r.const(0, dtype, width))
+            for needed in _masks(mask, dtype):
+                cell.value = load(width, *at, mask=needed)
+            value = cell.value
         elif not where.edges:
             value = load(active, *at).resize(width)
         else:
@@ -171,7 +220,7 @@ class Points:
             with r.otherwise():
                 cell.value = load(width, *at, mask=_all(mask, map(self._within, where.edges)))
             value = cell.value
-        return value.ne(0) if access.dtype is Type.BOOL else value
+        return value
 
     def write(
         self,
@@ -181,27 +230,85 @@ class Points:
         stream: Value | None = None,
     ) -> None:
         """If `stream` holds at run time, whole aligned vectors go past the caches."""
-        r, dtype, (width, active) = self.r, access.dtype, self.lanes
+        r, dtype, (width, active, _) = self.r, access.dtype, self.lanes
         if combine:
             wide = Type.F32 if dtype.is_half else dtype
             old, new = (convert(x, dtype, wide) for x in (self.value(access), value))
             value = convert(elementwise.apply(combine, wide, wide, old, new), wide, dtype)
-        where = self._locate(access)
-        self._memory[access.buffer, access.offset, dtype] = value
         self._values.pop(access, None)
-        data = (value.to(Type.U8) if dtype is Type.BOOL else value).splat(width)
+        self._memory.pop(key := (access.buffer, access.offset, dtype), None)
+        data = self._stored(value)
+        if patch := self._patch(access):
+            self._memory[key] = value
+            base, offset = self._address(access)
+            patch.write(lambda x, extra: _store(x, *_moved(base, offset, extra), stream), data)
+            return
+        where = self._locate(access)
         at = where[:2] if where.allowed.constant else self._redirected(where, r.stack(8 * width))
         if width == 1 or where.offset.lanes > 1:
             r.store(data, *at)
-        elif isinstance(active, Value):
-            r.store(data, *at, mask=self.mask)
-        elif stream is None or active < width:
-            r.store(data.resize(active), *at)
+        elif isinstance(active, Value) or where.edges:
+            for mask in _masks(_all(self.mask, map(self._within, where.edges)), dtype):
+                r.store(data, *at, mask=mask)
         else:
-            with r.when(stream & (where.base & min(width * dtype.size, 64) - 1).eq(0)):
-                r.stream(data, *at)
-            with r.otherwise():
-                r.store(data, *at)
+            _store(data.resize(active), *at, stream if where.allowed.constant else None)
+
+    def _stored(self, value: Value) -> Value:
+        return (value.to(Type.U8) if value.dtype is Type.BOOL else value).splat(self.lanes.total)
+
+    def weave(self, outputs: Sequence[nests.Output], stream: Value | None) -> None:
+        """Writes unchecked outputs whose elements alternate in memory, as whole vectors."""
+        first, count = outputs[0].target, len(outputs)
+        patch, (base, offset) = self._patch(first), self._address(first)
+        assert patch
+        data = shuffles.woven([self._stored(self.value(out.value)) for out in outputs])
+        across = self.r.const(patch.size)
+        patch = patch._replace(
+            width=patch.width * count, active=patch.active * count, across=across
+        )
+        patch.write(lambda x, extra: _store(x, *_moved(base, offset, extra), stream), data)
+
+    def prefetch(self, access: nests.Access) -> None:
+        """Asks for the lines of a contiguous access, wherever they are."""
+        (width, _, rows), size = self.lanes, access.dtype.size
+        if self.schedule.step(access.offset).value != size or (access.lookups and rows > 1):
+            return
+        base, offset = self._locate(access)[:2]
+        down = self.schedule.row_step(access.offset)
+        if down.value == width * size:
+            width, rows = rows * width, 1
+        for row, line in itertools.product(range(rows), range(0, width * size, LINE)):
+            if base.lanes == 1:
+                self.r.prefetch(*_moved(base, offset + line, self.names.integer(down) * row))
+
+
+def _masks(mask: Value, dtype: Type) -> Iterator[Value | None]:
+    """Where a masked access takes a branch for each lane, one branch first tries to do without."""
+    r = mask.routine
+    if r.target.has("avx512bw") or (r.target.has("avx") and dtype.size >= 4):
+        yield mask
+        return
+    with r.when((~mask).mask_bits().eq(0)):
+        yield None
+    with r.otherwise():
+        yield mask
+
+
+def _moved(base: Value, offset: Value, extra: Value) -> tuple[Value, Value]:
+    """A constant becomes part of the instruction. Anything else leaves the loop with the base."""
+    return (base + extra, offset) if extra.constant is None else (base, offset + extra)
+
+
+def _store(data: Value, base: Value, offset: Value, stream: Value | None) -> None:
+    r, size = data.routine, data.lanes * data.dtype.size
+    if stream is None or size < LINE // 2 or size & size - 1:
+        r.store(data, base, offset)
+        return
+    alignment = min(size, 4 * r.target.lanes)
+    with r.when(stream & (base + offset & alignment - 1).eq(0)):
+        r.stream(data, base, offset)
+    with r.otherwise():
+        r.store(data, base, offset)
 
 
 def _below(place: Value, size: Value) -> Value:

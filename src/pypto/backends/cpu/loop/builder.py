@@ -124,7 +124,7 @@ class Routine:
         self.effect("store", value.dtype, 0, (self.pointer(base, offset), value, *masks))
 
     def stream(self, value: Value, base: Value, offset: Operand = 0) -> None:
-        """Stores past the caches, at an address aligned to the vector. See `fence`."""
+        """Stores past the caches, at an address aligned to a register. See `fence`."""
         self.effect("stream", value.dtype, 0, (self.pointer(base, offset), value))
 
     def fence(self) -> None:

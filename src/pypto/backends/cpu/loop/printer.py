@@ -26,6 +26,7 @@ _BINARY = {
     "ne": ("icmp ne", "icmp ne", "fcmp une"),
     "lt": ("icmp slt", "icmp ult", "fcmp olt"),
     "le": ("icmp sle", "icmp ule", "fcmp ole"),
+    "unordered": ("", "", "fcmp uno"),
 }
 _FLOATS = {Type.F16: "half", Type.BF16: "bfloat", Type.F32: "float", Type.F64: "double"}
 _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
@@ -226,7 +227,8 @@ class _Printer:
                 picks = f"<{value.lanes} x i32> zeroinitializer"
                 return f"shufflevector {kind} {one}, {kind} poison, {picks}"
             case "shuffle" if value.lanes == 1:
-                return f"extractelement {self.typed(args[0])}, i32 {value.attr[0]}"
+                source, lane = divmod(value.attr[0], args[0].lanes)
+                return f"extractelement {self.as_vector(args[source])}, i32 {lane}"
             case "shuffle":
                 picks = f"<{value.lanes} x i32> <{', '.join(f'i32 {k}' for k in value.attr)}>"
                 return f"shufflevector {', '.join(map(self.as_vector, args))}, {picks}"
@@ -270,8 +272,8 @@ class _Printer:
                 mask = self.list(args[2:]) or f"<{args[1].lanes} x i1> splat (i1 true)"
                 return f"call void @llvm.masked.{name}({self.list(args[1::-1])}, {mask})"
             case "stream":
-                size = args[1].lanes * value.dtype.size
-                return f"store {self.list(args[::-1])}, align {min(size, 64)}, !nontemporal !0"
+                size = min(args[1].lanes * value.dtype.size, 4 * self.routine.target.lanes)
+                return f"store {self.list(args[::-1])}, align {size}, !nontemporal !0"
             case "fence":
                 return "call void @llvm.x86.sse.sfence()"
             case "prefetch":

@@ -25,7 +25,13 @@ _FOLD: dict[str, Callable[[int, int], int]] = {
     "xor": operator.xor,
 }
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0, "div": 1}
-_COMPARE = {"eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le}
+_COMPARE: dict[str, Callable[[float, float], bool]] = {
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+    "unordered": lambda a, b: a != a or b != b,
+}
 
 
 @dataclass(eq=False, slots=True)

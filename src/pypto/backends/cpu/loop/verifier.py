@@ -7,7 +7,7 @@ from pypto.ir.verifier import require
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "rem", "neg", "intrinsic")
 _BITWISE = ("and", "or", "xor", "shl", "shr")
-_COMPARISONS = ("eq", "ne", "lt", "le")
+_COMPARISONS = ("eq", "ne", "lt", "le", "unordered")
 
 
 def verify(routine: Routine) -> None:

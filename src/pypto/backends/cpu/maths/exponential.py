@@ -2,12 +2,14 @@
 
 import math
 
+from pypto.backends.cpu import shuffles
 from pypto.backends.cpu.loop import Value, fma, select
 from pypto.backends.cpu.maths.floats import (
     FRACTION_BITS,
     bits,
     clamp,
     copysign,
+    fabs,
     polynomial,
     rounder,
 )
@@ -31,8 +33,17 @@ def _power_of_two(rounded: Value) -> Value:
 
 def _scaled(x: Value, rounded: Value) -> Value:
     """`x * 2**n`, in two steps so that subnormal and infinite results come out right."""
+    if x.routine.target.has("avx512f") and x.lanes >= 16:
+        parts = (shuffles.split(y, 16) for y in (x, rounded - _TWICE_BIASED))
+        return shuffles.joined(list(map(scale_natively, *parts)))
     half = bits(rounded) >> 1
     return x * (half << 23).bitcast(Type.F32) * (bits(rounded) - half << 23).bitcast(Type.F32)
+
+
+def scale_natively(x: Value, n: Value) -> Value:
+    every, as_usual = x.routine.const(-1, Type.I16), x.routine.const(4, Type.I32)
+    name = "llvm.x86.avx512.mask.scalef.ps.512"
+    return x.routine.instruction(name, Type.F32, 16, x, n, x, every, as_usual)
 
 
 def _reduce(x: Value, offset: float) -> tuple[Value, Value]:
@@ -47,6 +58,20 @@ def _expm1_near_zero(r: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
+    r, lanes = x.routine, x.routine.target.lanes
+    if x.lanes < 2 * lanes or r.target.has("avx512f"):
+        return _any_exp(x)
+    # Where every result is a normal number, a third of the work falls away. The bits are the same.
+    result, largest = r.cell(x), bits(fabs(x)).fold(Value.max, lanes)
+    with r.when((largest > bits(x.like(86).resize(lanes))).mask_bits().eq(0)):
+        rounded, rest = _reduce(x, rounder(Type.F32))
+        result.value = (bits(polynomial(rest, *_EXP)) + (bits(rounded) << 23)).bitcast(Type.F32)
+    with r.otherwise():
+        result.value = _any_exp(x)
+    return result.value
+
+
+def _any_exp(x: Value) -> Value:
     rounded, r = _reduce(clamp(x, -150, 89), _TWICE_BIASED)
     return _scaled(polynomial(r, *_EXP), rounded)
 

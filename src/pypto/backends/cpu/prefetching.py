@@ -1,0 +1,83 @@
+"""Has each iteration of a loop ask for the input of the next one.
+
+A row is read in its first pass, and the hardware cannot guess that the next is wanted while later
+passes work in the cache. The time for memory would be added to that for arithmetic.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from pypto.backends.cpu import costs
+from pypto.ir import nests, scalar
+from pypto.ir import tile as ir
+from pypto.ir.expr import Expr, Sym
+from pypto.passes import rewriting
+
+# Elements that an iteration reads. Fewer are not worth it, and more would not stay in the cache.
+MIN_POINTS, _MAX_POINTS = 256, 64 * 1024
+_MAX_STREAMS = 4
+
+
+def plan(program: nests.Program, cost: costs.Costs) -> dict[ir.Node, list[nests.Access]]:
+    """For some nests, the accesses to prefetch at each of their points."""
+    params = {ref.buffer: ref.bytes for ref in program.params}
+    found: dict[ir.Node, dict[object, nests.Access]] = {}
+    for loop in ir.walk(program.body):
+        if isinstance(loop, ir.For):
+            for carrier, access in _wanted(loop, params, cost):
+                key = access if access.lookups else (access.buffer, access.offset)
+                found.setdefault(carrier, {})[key] = access
+    return {nest: list(accesses.values())[:_MAX_STREAMS] for nest, accesses in found.items()}
+
+
+def _wanted(
+    loop: ir.For, params: Mapping[ir.Buffer, Expr], cost: costs.Costs
+) -> Iterator[tuple[nests.Nest, nests.Access]]:
+    """The requests go into the slowest nest of the same shape, which has most time to hide them."""
+    alike: dict[object, list[nests.Nest]] = {}
+    lets = 0
+    for node in loop.body:
+        lets += isinstance(node, nests.Let)
+        if isinstance(node, nests.Nest) and MIN_POINTS <= costs.points(node) <= _MAX_POINTS:
+            alike.setdefault((lets, *(axis.capacity for axis in node.axes)), []).append(node)
+    for group in alike.values():
+        if carriers := [x for x in group if x.axes and not x.outputs[0].target.lookups]:
+            carrier = max(carriers, key=cost.of)
+            for reader in group:
+                for access in nests.fetches(reader):
+                    if later := _next(access, reader, carrier, loop.index, params):
+                        yield carrier, later
+
+
+def _next(
+    access: nests.Access,
+    reader: nests.Nest,
+    carrier: nests.Nest,
+    index: Sym,
+    params: Mapping[ir.Buffer, Expr],
+) -> nests.Access | None:
+    """`access` in the next iteration and in the indices of `carrier`, if it is a run that moves."""
+    column = reader.axes[-1].index
+    reads = [x for x in nests.values([access]) if isinstance(x, nests.Access)]
+    if access.offset.split(column)[0].value != access.dtype.size:
+        return None
+    if any(x.buffer not in params or (x is not access and column in x.offset.syms) for x in reads):
+        return None
+    now, later = {}, {index: index.expr + 1}
+    for old, new in zip(reader.axes, carrier.axes):
+        step = new.index.expr - new.lo
+        now[old.index] = step + old.lo
+        later[old.index] = step + scalar.substitute(old.lo, {index: index.expr + 1})
+    if all(scalar.substitute(x.offset, later) is scalar.substitute(x.offset, now) for x in reads):
+        return None
+
+    def moved(value: nests.Value) -> nests.Value:
+        value = rewriting.substituted(value, later)
+        if not isinstance(value, nests.Access):
+            return value
+        # There may be no next iteration, so nothing that was proved about an index still holds.
+        room = scalar.maximum(params[value.buffer] - value.dtype.size + 1, 0)
+        return dataclasses.replace(value, limits=(nests.Limit(value.offset, room),))
+
+    ahead: nests.Access = rewriting.Rewriter(moved)(access)
+    return dataclasses.replace(ahead, limits=())
