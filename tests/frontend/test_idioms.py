@@ -1,5 +1,7 @@
 """The patterns that real kernels are made of, in every front end."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from forms import FORMS, run
@@ -7,9 +9,18 @@ from torch.testing import assert_close
 
 import pypto
 from pypto import DT_FP32, cond, is_loop_begin, is_loop_end, loop, view
+from pypto.tools.checker import check
 
-pytestmark = pytest.mark.usefixtures("backend")
 every_form = pytest.mark.parametrize("form", FORMS)
+
+
+@pytest.fixture(autouse=True, params=["interpreter", "cpu", "debugged", "checked"])
+def way(request, monkeypatch):
+    """The checker must find no error in any of these."""
+    monkeypatch.setenv("PYPTO_BACKEND", "cpu" if request.param == "cpu" else "interpreter")
+    monkeypatch.setenv("PYPTO_DEBUG", str(int(request.param == "debugged")))
+    with check() if request.param == "checked" else nullcontext():
+        yield
 
 
 def ints(*values):
@@ -43,7 +54,7 @@ def test_moving_a_declaration_makes_state_unwritten_again(form):
         for i in loop(3):
             acc[:] = pypto.tensor([1, 8], DT_FP32)
             for _ in loop(2):
-                acc[:] = acc + x[i : i + 1]
+                acc[:] = acc + x[i : i + 1]  # openpto: ignore[read-before-write]
             out[i:, :] = acc
 
     x, out = torch.randn(3, 8), torch.empty(3, 8)
@@ -195,7 +206,7 @@ def test_a_view_is_a_mere_base_for_a_paged_gather(form):
         base = view(kv, [4, 8], [0, 0], valid_shape=[2, 4])
         for _ in loop(2):
             rows = pypto.experimental.gather_in_ub(base, index, table, 4, -2)
-            out[:] = pypto.reshape(rows, [1, 24])
+            out[:] = pypto.reshape(rows, [1, 24])  # openpto: ignore[padding-read]
 
     kv, out = torch.randn(16, 4), torch.empty(1, 24)
     run(form, body, kv, ints([1, 6, 4]), ints([3, 2]), out)

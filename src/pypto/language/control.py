@@ -193,11 +193,13 @@ def _index(op: str, index: object) -> Index:
     return index
 
 
+@observed
 def is_loop_begin(scalar: SymInt) -> SymbolicScalar:
     """Whether the loop that this index belongs to is in its first iteration."""
     return _index("is_loop_begin", scalar)._is_first
 
 
+@observed
 def is_loop_end(scalar: SymInt) -> SymbolicScalar:
     """Whether the loop that this index belongs to is in its last iteration."""
     return _index("is_loop_end", scalar)._is_last

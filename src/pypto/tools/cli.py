@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pypto.tools import terminal
 
 COMMANDS = {
+    "check": "run a program, and report the mistakes in its kernels",
     "profile": "run a program, and show the time of each kernel and of each line",
     "explain": "run a program, and show what the compiler made of each line",
     "info": "show versions, the processor and the settings in force",

@@ -35,15 +35,13 @@ def run(options: argparse.Namespace) -> int:
     with terminal.output(options.output, sys.stdout) as out:
         explainer = _Explainer(options, out)
         executable.warm_up()
-        try:
-            with (
-                mock.patch.object(hooks, "on_trace", explainer.history.traced),
-                mock.patch.object(hooks, "load_kernel", explainer.load),
-                mock.patch.object(observing, "observer", Namer()),
-            ):
-                status = script.run(options)
-        except KeyboardInterrupt:
-            status = 130
+        with (
+            mock.patch.object(hooks, "on_trace", explainer.history.traced),
+            mock.patch.object(hooks, "load_kernel", explainer.load),
+            mock.patch.object(observing, "observer", Namer()),
+            terminal.progress(lambda: terminal.counted(len(explainer.reports), "kernel")),
+        ):
+            status = script.run(options)
         named = f" named {options.kernel!r}" if options.kernel else ""
         nothing = f"No kernel{named} was compiled for the CPU back end."
         print("\n\n".join(explainer.reports) or nothing, file=out)

@@ -27,11 +27,11 @@ def run(options: argparse.Namespace) -> int:
     with terminal.output(options.output, None) as out:
         timeline = Timeline() if out else None
         profiler = Profiler(timeline)
-        try:
-            with profiler.installed():
-                status = script.run(options)
-        except KeyboardInterrupt:
-            status = 130
+        with (
+            profiler.installed(),
+            terminal.progress(lambda: terminal.counted(len(profiler.profiles), "kernel")),
+        ):
+            status = script.run(options)
         print(*_report(profiler.profiles), sep="\n")
         if timeline and out:
             timeline.write(profiler.names, out)

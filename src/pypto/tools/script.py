@@ -62,6 +62,8 @@ def _status(name: str, is_module: bool) -> int:
             return int(stop.code or 0)
         print(stop.code, file=sys.stderr)
         return 1
+    except KeyboardInterrupt:  # what has been found so far is still worth a report
+        return 130
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):

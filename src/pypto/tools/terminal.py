@@ -3,7 +3,8 @@
 import io
 import os
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, TextIO, TypeVar
@@ -59,6 +60,27 @@ def output(path: str | None, default: T) -> Iterator[TextIO | T]:
         file.write_text(text.getvalue(), encoding="utf-8")
     except OSError as error:
         raise CommandError(f"cannot write {path!r}: {error.strerror}") from None
+
+
+@contextmanager
+def progress(describe: Callable[[], str], seconds: float = 5) -> Iterator[None]:
+    """On a terminal, says now and then how far the work has got."""
+    done, stream = threading.Event(), sys.stderr
+
+    def tell() -> None:
+        while not done.wait(seconds):
+            print(paint(f"openpto: so far {describe()}", "dim", stream), file=stream)
+
+    if stream.isatty():
+        threading.Thread(target=tell, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count} {noun}{plural * (count != 1)}"
 
 
 def size(count: float) -> str:
