@@ -3,14 +3,15 @@
 import json
 import math
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from forward import SLAB
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
@@ -37,14 +38,29 @@ def locate(model: str, *, weights: bool = True) -> Path:
     """The folder `model`, or else a copy of the hub's repository of that name."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder
-    patterns = ["*config.json", "tokenizer.json", "chat_template.jinja"]
-    patterns += ["model*.safetensors"] if weights else []
     try:
         with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
-            return Path(snapshot_download(model, allow_patterns=patterns))
+            return _download(model, weights)
     except Exception as error:  # the client raises those of its HTTP library too
         why = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise Refusal(f"model {model!r} is not a folder, nor on the hub: {why}") from error
+
+
+def _download(model: str, weights: bool) -> Path:
+    """Asks for each file by name, as transformers does: not every mirror lists a repository."""
+    for name in "config.json", "tokenizer.json", "tokenizer_config.json":
+        folder = Path(hf_hub_download(model, name)).parent
+    for name in "generation_config.json", "chat_template.jinja":
+        with suppress(EntryNotFoundError):
+            hf_hub_download(model, name)
+    if weights:
+        try:
+            hf_hub_download(model, "model.safetensors")
+        except EntryNotFoundError:
+            index = read_json(Path(hf_hub_download(model, "model.safetensors.index.json")))
+            for name in sorted(set(index["weight_map"].values())):
+                hf_hub_download(model, name)
+    return folder
 
 
 def read_json(path: Path) -> dict:
