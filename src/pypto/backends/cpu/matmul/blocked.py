@@ -123,13 +123,13 @@ def _micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target)
                     total.value += r.load(Type.I32, 1, a, row * pitch + pitch - LINE)
                 r.store(total.value, line, offset)
 
-    # A last panel that is at least half empty goes a vector at a time.
+    # A last panel that is at least half empty takes half the work.
     narrow = height == heights(dot)[-1]
     wide = (n + width // 2 - 1) & -width if narrow else n
     with prefetch.resumed(cursor) as ahead, r.loop(0, wide, width) as column:
         ahead.ask_bytes(share)
         multiply(column, b + column * (4 * depth), range(0, 4 * width, 4 * lanes))
     if narrow:
-        with r.loop(wide, n, lanes) as column:
-            multiply(column, b + wide * (4 * depth - 4) + 4 * column, range(1))
+        with r.when(wide < n):
+            multiply(wide, b + wide * (4 * depth), range(0, 2 * width, 4 * lanes))
     return r

@@ -57,6 +57,8 @@ class Dot:
 
     def of_rows(self, rows: Sequence[Value], stored: Type) -> Value:
         """A vector of B's units, from `group` rows along N."""
+        if stored is Type.I8 and self.total is Type.F32:
+            return self._of_bytes([row.to(Type.I32) for row in rows])[0]
         parts = [self.members(row, stored) for row in rows]
         while len(parts) > 1:
             parts = [_zipped(a, b) for a, b in zip(parts[::2], parts[1::2])]
@@ -70,7 +72,10 @@ class Dot:
             return [self.of_bits(word << 16), self.of_bits(word & 0xFFFF0000)]
         if stored is Type.F16:
             return [self.members((word >> shift).to(Type.U16), stored) for shift in (0, 16)]
-        elements = [word << 24 - 8 * byte >> 24 for byte in range(4)]
+        return self._of_bytes([word << 24 - 8 * byte >> 24 for byte in range(4)])
+
+    def _of_bytes(self, elements: Sequence[Value]) -> list[Value]:
+        """Units, from neighbours along K that each fill an I32 lane."""
         elements = [x.to(self.total).bitcast(Type.U32) for x in elements]
         if self.group == 1:
             return [self.of_bits(x) for x in elements]

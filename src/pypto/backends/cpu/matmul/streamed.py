@@ -56,39 +56,46 @@ def _along_n(dot: Dot, stored: Type, target: Target) -> Routine:
     r = Routine("sweep", target)
     c, c_stride, a, pitch, b, b_stride, m, n, k = r.parameters(9)
     lanes, depth, size = target.lanes, _UNITS * dot.group, stored.size
-    width, offsets = 4 * lanes, range(0, 16 * lanes, 4 * lanes)
-    staged = r.stack(4 * width * _UNITS)
+    widest = 4 * lanes
+    staged = r.stack(4 * widest * _UNITS)
 
-    def units(
-        ahead: prefetch.Ahead, first: Value, column: Value
-    ) -> Iterator[tuple[Value, list[Value]]]:
-        """The rows of a block, from inside a loop."""
-        with r.loop(0, _UNITS, 4 // dot.group) as unit:
-            ahead.ask(4 * width * size // LINE)
-            rows = operands.Rows(dot, stored, b, b_stride, k, first + unit * dot.group, 4)
-            for number, vectors in enumerate(rows.units(column, width, n)):
-                yield unit + number, vectors
+    def block(ahead: prefetch.Ahead, first: Value, column: Value, width: int) -> None:
+        def units() -> Iterator[tuple[Value, list[Value]]]:
+            """The rows of the block, from inside a loop."""
+            count = max(4, 2 * LINE // (width * size))  # as many bytes as one request fetches
+            with r.loop(0, _UNITS, count // dot.group) as unit:
+                ahead.ask(count * width * size // LINE)
+                rows = operands.Rows(dot, stored, b, b_stride, k, first + unit * dot.group, count)
+                for number, vectors in enumerate(rows.units(column, width, n)):
+                    yield unit + number, vectors
 
-    strip = (_TOTALS_BYTES // 4 / m & -width).max(width).min(_STRIP_BYTES // size)
+        line, left = c + 4 * column, a + first * (4 // dot.group)
+        offsets = range(0, 4 * width, 4 * lanes)
+        with r.when(m.eq(1)):
+            totals = [r.cell(r.load(dot.total, lanes, line, at)) for at in offsets]
+            for unit, vectors in units():
+                factor = r.load(dot.total, 1, left, 4 * unit).splat(lanes)
+                for total, vector in zip(totals, vectors):
+                    total.value = dot.step(total.value, factor, vector)
+            for at, total in zip(offsets, totals):
+                r.store(total.value, line, at)
+        with r.otherwise():
+            for unit, vectors in units():
+                for at, vector in zip(offsets, vectors):
+                    r.store(vector, staged + unit * (4 * width), at)
+            _multiply(dot, (line, c_stride), (left, pitch), staged, m, width, _UNITS)
+
+    strip = (_TOTALS_BYTES // 4 / m & -widest).max(widest).min(_STRIP_BYTES // size)
     with r.loop(0, n, strip) as start:
         stop = (start + strip).min(n)
         ahead = prefetch.over(b + start * size, b_stride, k, (stop - start) * size)
         ahead.ask_bytes((depth * size * (stop - start)).max(_BYTES_AHEAD))
-        with r.loop(0, k, depth) as first, r.loop(start, stop, width) as column:
-            line, left = c + 4 * column, a + first * (4 // dot.group)
-            with r.when(m.eq(1)):
-                totals = [r.cell(r.load(dot.total, lanes, line, at)) for at in offsets]
-                for unit, vectors in units(ahead, first, column):
-                    factor = r.load(dot.total, 1, left, 4 * unit).splat(lanes)
-                    for total, vector in zip(totals, vectors):
-                        total.value = dot.step(total.value, factor, vector)
-                for at, total in zip(offsets, totals):
-                    r.store(total.value, line, at)
-            with r.otherwise():
-                for unit, vectors in units(ahead, first, column):
-                    for at, vector in zip(offsets, vectors):
-                        r.store(vector, staged + unit * (4 * width), at)
-                _multiply(dot, (line, c_stride), (left, pitch), staged, m, width, _UNITS)
+        wide = (stop + widest // 2 - 1) & -widest
+        with r.loop(0, k, depth) as first:
+            with r.loop(start, wide, widest) as column:
+                block(ahead, first, column, widest)
+            with r.when(wide < stop):
+                block(ahead, first, wide, widest // 2)
     return r
 
 
