@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import linecache
 import subprocess
 import sys
 
@@ -467,6 +468,27 @@ def test_a_function_without_source_is_refused_where_it_needs_it(statement):
     body = without_source(f"def body(x):\n t, n = x, 0\n for i in pypto.loop(3):\n  {statement}")
     with pytest.raises(FeError, match=r"source .*not available"):
         jit(body, torch.zeros(1))
+
+
+def test_a_notebooks_cells_have_source_and_may_be_run_again(monkeypatch):
+    namespace = {"pypto": pypto}
+
+    def cell(text):
+        """As IPython runs one: under a name that only `linecache` knows."""
+        name = f"<ipython-input-{hash(text)}>"
+        monkeypatch.setitem(linecache.cache, name, (len(text), None, text.splitlines(True), name))
+        exec(compile(text, name, "exec"), namespace)
+
+    cell("def step(n, i):\n    if i > 1:\n        n += i\n    return n")
+    cell(
+        "@pypto.jit\ndef kernel(x: pypto.Tensor()):\n    n = 0\n"
+        "    for i in pypto.loop(4):\n        n = step(n, i)\n    x[0] = n"
+    )
+    namespace["kernel"](x := ints(0))
+    assert x.item() == 5
+    cell("def step(n, i):\n    if i < 3:\n        n += i\n    return n")
+    namespace["kernel"](x)
+    assert x.item() == 3
 
 
 def test_a_program_given_on_the_command_line_has_source(backend):

@@ -183,6 +183,7 @@ def scaled(x):
     [
         lambda patch: patch.setitem(globals(), "SCALE", 6.0),
         lambda patch: patch.setitem(globals(), "scaled", lambda x: x * 6.0),
+        lambda patch: patch.setattr(scaled, "__code__", (lambda x: x * 6.0).__code__),
         lambda patch: patch.setitem(SETTINGS, "scale", 6.0),
         lambda patch: patch.setattr(holder, "scale", 6.0),
         lambda patch: SIZES.extend([0, 0]),

@@ -327,3 +327,13 @@ def test_numpy_integers_and_tuples_serve_as_sizes():
         return filled.expand_clone((np.int64(2), 3)).sum(np.int32(-1)) + pypto.zeros(np.int64(2))
 
     assert run(made).tolist() == [6, 0]
+
+
+def test_subnormals_survive():
+    def body(x):
+        column = pypto.transpose(x, 0, 1)
+        return x + x, x * 0.5, x.sum(-1), x.amax(-1), x.sqrt(), column @ pypto.ones(1, 1)
+
+    x = torch.tensor([[2.0**-149, 2.0**-140, 3 * 2.0**-130]])
+    wanted = x + x, x * 0.5, x.sum(-1), x.amax(-1), x.sqrt(), x.T
+    assert [y.tolist() for y in run(body, data(x))] == [y.tolist() for y in wanted]

@@ -75,3 +75,18 @@ def test_the_first_word_of_a_counter_may_be_anything():
 
     for numbers in run(body):
         assert_same(numbers, [0.2800094, 0.6868674], atol=1e-7)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dtype", ["INT64", "DOUBLE"])
+def test_64_bit_values_sort_by_both_their_words(dtype, descending):
+    x = torch.randint(-3, 3, (2, 70)) * 2**32 + torch.randint(4, (2, 70)) * 2**30
+    if dtype == "DOUBLE":
+        x = x.double() * 2**-20 + 2**30 * x.sign()
+        x[0, :4] = torch.tensor([torch.nan, -0.0, -torch.inf, 0.0])
+    order, (_, best) = (
+        run(lambda x: pypto.argsort(x, -1, descending), data(x, dtype)),
+        run(lambda x: pypto.topk(x, 9, largest=descending), data(x, dtype)),
+    )
+    wanted = x.argsort(dim=-1, descending=descending, stable=True)
+    assert (order.tolist(), best.tolist()) == (wanted.tolist(), wanted[:, :9].tolist())

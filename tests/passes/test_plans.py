@@ -163,3 +163,16 @@ def test_an_unused_placeholder_costs_nothing(plan):
 
     program = plan(kernel, torch.randn(4, 8), torch.empty(4, 8))
     assert [type(node) for node in program.body] == [nests.Nest]
+
+
+def test_a_scatter_that_is_moved_back_copies_nothing(plan):
+    def kernel(slots: Tensor(), rows: Tensor(), cache: Tensor(), out: Tensor()):
+        local = Tensor([512, 8], FP32)
+        for i in pypto.loop(3):
+            local.move(pypto.scatter_update(local, -2, slots + i, rows))
+            cache.scatter_(0, pypto.full([1, 8], i, pypto.DT_INT32), rows)
+        out[:] = local
+
+    slots = torch.zeros(1, 1, dtype=torch.int32)
+    program = plan(kernel, slots, torch.ones(1, 8), *torch.zeros(2, 512, 8))
+    assert scratch(program) < 2 * 512 * 8

@@ -40,7 +40,8 @@ class Callees:
 
     def captures(self) -> list[Capture]:
         """What they depend on, as it is now: the trace itself may have changed some of it."""
-        return [capture for function in self._called for capture in captures.captured(function)]
+        read = [capture for function in self._called for capture in captures.captured(function)]
+        return read + list(map(captures.code_of, self._called[1:]))  # the first is the kernel
 
     def adapt(self, callee: Any) -> Any:
         if isinstance(callee, FunctionType):

@@ -61,9 +61,23 @@ class Capture:
         return now is self.value and (self.contents is None or repr(now) == repr(self.contents))
 
 
+class _Code(dict[str, CodeType]):
+    """Looks up a function's code, which tools that reload modules replace in place."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
+
+    def __missing__(self, key: str) -> CodeType:
+        return self._function.__code__
+
+
+def code_of(function: FunctionType) -> Capture:
+    return Capture(_Code(function), "code", function.__code__)
+
+
 def lookup(holder: Mapping[Any, Any] | CellType, key: Any) -> Any:
     if not isinstance(holder, CellType):
-        return holder.get(key, MISSING)
+        return holder[key] if isinstance(holder, _Code) else holder.get(key, MISSING)
     try:
         return holder.cell_contents
     except ValueError:

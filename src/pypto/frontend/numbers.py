@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from pypto.language.symbolic import Quotient, SymbolicScalar
+from pypto.language.symbolic import Quotient, SymbolicScalar, to_expr
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -23,7 +23,7 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
         if not (isinstance(a, int | Quotient) and isinstance(b, int | Quotient)):
             return result
         try:
-            whole = operation(SymbolicScalar(a), SymbolicScalar(b)).concrete()
+            whole = operation(*(SymbolicScalar._of(to_expr(x)) for x in (a, b))).concrete()
         except ValueError:  # as integers they divide by zero, or are too large
             return result
         quotient = _Quotient(result)

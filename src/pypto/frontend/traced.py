@@ -20,6 +20,7 @@ class Traced:
 
     function: ir.Function
     parameters: list[Parameter]
+    copies: dict[int, ir.Buffer]  # the locals that stand for the 4-bit parameters
     runs: bool
     refusal: FeError | None
     simulates: bool
@@ -34,6 +35,7 @@ class Traced:
         traced = Traced(
             trace.finish(name),
             parameters.declared,
+            {k: copy.ref.buffer for k, copy in parameters.unpacked.items()},
             runs=option("host", "compile_stage") == CompStage.ALL_COMPLETE.value,
             refusal=trace.refusal,
             simulates=option("runtime", "run_mode") == RunMode.SIM

@@ -37,7 +37,7 @@ class Parameters:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self.declared: list[Parameter] = []
-        self._unpacked: list[tuple[ir.Ref, Storage]] = []
+        self.unpacked: dict[int, Storage] = {}  # by the position of the parameter
         self._holders: list[tuple[int, Tensor]] = []  # parameters that were declared empty
 
     def add(self, tensor: Tensor) -> None:
@@ -90,8 +90,8 @@ class Parameters:
         copy = builder.local(tensor.name, ref.buffer.dtype, [*shape[:-1], bytes_per_row * 2])
         builder.declare(copy)
         self._convert(ref, copy, _CHUNK, unpack_nibbles)
-        self._unpacked.append((ref, Storage(self._trace, copy)))
-        return self._unpacked[-1][1]
+        memory = self.unpacked[len(builder.params) - 1] = Storage(self._trace, copy)
+        return memory
 
     def write_back(self) -> None:
         """Ends the kernel by storing the parameters that it has worked on copies of."""
@@ -103,9 +103,9 @@ class Parameters:
                 tile = pack_nibbles(tile) if tensor.dtype in NIBBLES else tile
                 ref = builder.params[position] = builder.local(tensor.name, tile.dtype, tile.shape)
                 builder.store(ref, [0] * tensor.dim, tile)
-        for ref, copy in self._unpacked:
+        for position, copy in self.unpacked.items():
             if copy.version:
-                self._convert(copy.ref, ref, 2 * _CHUNK, pack_nibbles)
+                self._convert(copy.ref, builder.params[position], 2 * _CHUNK, pack_nibbles)
 
     def _convert(
         self, source: ir.Ref, target: ir.Ref, step: int, convert: Callable[[ir.Tile], ir.Tile]

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from pypto.ir import tile as ir
 from pypto.passes import rewriting
@@ -33,13 +32,17 @@ def risky_pairs(is_written: Sequence[bool]) -> Iterator[tuple[int, int]]:
     return ((a, b) for a, b in pairs if is_written[a] or is_written[b])
 
 
+def overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
+    return a[0] < b[1] and b[0] < a[1]
+
+
 def find(
     params: Sequence[ir.Ref], is_written: Sequence[bool], spans: Sequence[tuple[int, int]]
 ) -> Pattern:
     """The pattern of a launch whose parameters lie at these (start, stop) addresses."""
     leaders = list(range(len(params)))
     for a, b in risky_pairs(is_written):
-        if spans[a][0] < spans[b][1] and spans[b][0] < spans[a][1]:
+        if overlap(spans[a], spans[b]):
             joined = leaders[a], leaders[b]
             leaders = [min(joined) if leader in joined else leader for leader in leaders]
     kinds = [(span[0], ref.buffer.dtype) for span, ref in zip(spans, params)]
@@ -50,19 +53,10 @@ def find(
 def apply(function: ir.Function, pattern: Pattern) -> ir.Function:
     """Makes each group one buffer, or marks its members volatile."""
     buffers = [ref.buffer for ref in function.params]
-    new: dict[Any, Any] = {}
+    new: dict[ir.Buffer, ir.Buffer] = {}
     for buffer, leader in zip(buffers, pattern.leaders):
         if leader in pattern.ragged:
             new[buffer] = dataclasses.replace(buffer, volatile=True)
         elif buffers[leader] is not buffer:
             new[buffer] = buffers[leader]
-    if not new:
-        return function
-
-    def rename(node: ir.Node) -> list[ir.Node]:
-        new[node] = ir.remapped(node, lambda thing: new.get(thing, thing))
-        return [new[node]]
-
-    params = tuple(ir.Ref(new.get(ref.buffer, ref.buffer), ref.shape) for ref in function.params)
-    body = rewriting.expanded(function.body, rename)
-    return dataclasses.replace(function, params=params, body=body)
+    return rewriting.renamed(function, new) if new else function

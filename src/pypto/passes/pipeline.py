@@ -17,6 +17,7 @@ from pypto.passes import (
     matmuls,
     merging,
     staging,
+    updates,
     widening,
     zeroing,
 )
@@ -27,6 +28,7 @@ _TILE_PASSES: tuple[Callable[[ir.Function], ir.Function], ...] = (
     widening.run,
     staging.run,
     dead_code.run,
+    updates.run,
     copies.run,
     # After dead loads are gone, since only a read makes zeros necessary.
     zeroing.run,

@@ -27,6 +27,18 @@ def expanded(
     return [new for node in nodes for new in expand(node)]
 
 
+def renamed(function: ir.Function, buffers: Mapping[ir.Buffer, ir.Buffer]) -> ir.Function:
+    """`function` with other buffers in the place of some."""
+    new: dict[Any, Any] = dict(buffers)
+
+    def rename(node: ir.Node) -> list[ir.Node]:
+        new[node] = ir.remapped(node, lambda thing: new.get(thing, thing))
+        return [new[node]]
+
+    params = tuple(ir.Ref(new.get(ref.buffer, ref.buffer), ref.shape) for ref in function.params)
+    return dataclasses.replace(function, params=params, body=expanded(function.body, rename))
+
+
 class Rewriter:
     """Rebuilds values from the leaves up, with `change` applied to each. Sharing is kept."""
 

@@ -14,8 +14,8 @@ import torch
 from pypto import _switches
 from pypto.error import FeError, for_user
 from pypto.frontend import source
-from pypto.frontend.hooks import call as inlined
 from pypto.frontend.captures import Capture, captured, is_plain
+from pypto.frontend.hooks import call as inlined
 from pypto.frontend.signature import Signature, check_tensors
 from pypto.frontend.tracing import trace_kernel
 from pypto.language import config, options, trace
@@ -77,7 +77,7 @@ class JitCallableWrapper:
             error = for_user(caught, FeError)
             shown = error.__traceback__
             try:
-                raise error  # noqa: B904
+                raise error
             finally:
                 error.__traceback__ = shown
 

@@ -20,6 +20,7 @@ from pypto.language.views import NIBBLES
 from pypto.runtime import dlpack, hooks, reports
 from pypto.runtime.arguments import ND, NZ, seen_shape, stored_shape
 from pypto.runtime.executable import Executable
+from pypto.runtime.nibbles import SharedCopies
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Kernel:
             raise traced.refusal
         self.traced = traced
         self.executable = Executable(traced.function, traced.runner) if traced.runs else None
+        self._shared_copies = SharedCopies(traced) if traced.copies else None
         self._timeline = reports.Timeline(traced.function.name)
 
     @functools.cached_property
@@ -87,7 +89,7 @@ class Kernel:
 
     def _run(self, tensors: Sequence[torch.Tensor], formats: Sequence[TileOpFormat] | None) -> None:
         assert self.executable
-        traced, addresses, dims = self.traced, [], []
+        traced, executable, spans, dims = self.traced, self.executable, [], []
         stagings: dict[tuple[int, ...], _Staging] = {}
         outputs: dict[int, _Staging] = {}
         for k, (parameter, tensor) in enumerate(zip(traced.parameters, tensors)):
@@ -110,9 +112,11 @@ class Kernel:
                 if self.written[k]:
                     outputs[id(staging)] = staging
                 tensor = staging.memory
-            addresses.append(tensor.data_ptr())
+            spans.append((tensor.data_ptr(), tensor.data_ptr() + size))
+        if self._shared_copies:
+            executable = self._shared_copies.executable(executable, spans)
         start = time.perf_counter()
-        self.executable([*addresses, *dims])
+        executable([*(address for address, _ in spans), *dims])
         seconds = time.perf_counter() - start
         for staging in outputs.values():
             staging.original.copy_(staging.mirror)

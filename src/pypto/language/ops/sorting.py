@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pypto.ir import scalar
 from pypto.ir.expr import expr
 from pypto.ir.types import Type
-from pypto.language.dtypes import DataType, storage
+from pypto.language.dtypes import DataType
 from pypto.language.enums import TopKAlgo
 from pypto.language.ops import operands as check
 from pypto.language.ops.minifloats import INFINITY, magnitude_bits
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from pypto.language.symbolic import SymInt
     from pypto.language.tensor import Tensor
 
-_SORTABLE = frozenset(dtype for dtype in NUMBERS if storage(dtype).size <= 4)
 _LOWEST_KEY, _HIGHEST_KEY = -(2**31), 2**31 - 1
 _RUN = 32
 
@@ -35,6 +34,19 @@ def _keys(x: Value, descending: bool = True) -> Value:
     return keys if descending else ~keys
 
 
+def _order(x: Value, count: int, descending: bool) -> Value:
+    """The positions of the first `count` elements of the last axis, in a stable sort."""
+    if x.type.size < 8:
+        return _keys(x, descending).sort(count)
+    if x.type.is_float:
+        magnitude = x.eq(x).select(abs(x).bitcast(Type.I64), 2**63 - 1)
+        x = (x < 0).select(-magnitude, magnitude)
+    # By the low words, and then by the high ones.
+    last, high = x.rank - 1, (x >> 32).to(Type.U32 if x.type is Type.U64 else Type.I32)
+    first = _keys(x.to(Type.U32), descending).sort(x.shape[last])
+    return first.take(last, _keys(high.take(last, first), descending).sort(count))
+
+
 @operation
 def topk(
     input: Tensor,
@@ -47,13 +59,13 @@ def topk(
 
     Of equal elements the earlier wins. If there are too few, the worst value and 0 follow them.
     """
-    x = check.read("topk", input, _SORTABLE)
+    x = check.read("topk", input, NUMBERS)
     last, count = x.rank - 1, check.integer("topk", k)
     if dim is not None and check.axis("topk", dim, x.rank) != last:
         raise RuntimeError(f"topk works only along the last axis, but got dim {dim}")
     if count < 0:
         raise RuntimeError(f"topk needs a k that is not negative, but got {count}")
-    positions = _keys(x, largest).sort(min(count, x.shape[last]))
+    positions = _order(x, min(count, x.shape[last]), largest)
     low, high = (-math.inf, math.inf) if x.type.is_float else x.type.limits
     shape, valid = [*x.shape[:last], count], [*x.valid[:last], expr(count)]
     values = filled(x.take(last, positions), shape, valid, low if largest else high)
@@ -66,10 +78,10 @@ def topk(
 @operation
 def argsort(input: Tensor, dim: int | None = None, descending: bool = False) -> Tensor:
     """The INT32 positions that sort the valid elements along `dim`, stably."""
-    x = check.read("argsort", input, _SORTABLE)
+    x = check.read("argsort", input, NUMBERS)
     last = x.rank - 1
     axis = last if dim is None else check.axis("argsort", dim, x.rank)
-    positions = _keys(x.swap(axis, last), descending).sort(x.shape[axis])
+    positions = _order(x.swap(axis, last), x.shape[axis], descending)
     return check.result(positions.swap(axis, last).window(x.shape, x.valid), DataType.DT_INT32)
 
 
