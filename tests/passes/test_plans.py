@@ -41,6 +41,16 @@ def zero_fills(program):
     return [out for out in outputs if isinstance(out.value, nests.Const)]
 
 
+def test_a_flattened_table_is_gathered_from_in_place(plan):
+    def kernel(x: Tensor([DYNAMIC] * 3), index: Tensor(), out: Tensor()):
+        flat = pypto.reshape(x, [x.shape[0] * x.shape[1] * x.shape[2]], inplace=True)
+        out[:] = pypto.index_select(flat, 0, index)
+
+    x, out = torch.randn(2, 3, 4), torch.empty(3)
+    assert not of_kind(plan(kernel, x, torch.tensor([23, 24, 5]), out), nests.Allocate)
+    assert out.tolist() == [x[1, 2, 3], 0, x[0, 1, 1]]
+
+
 def test_a_chain_of_maps_and_views_is_one_nest_without_temporaries(plan):
     def kernel(x: Tensor(), out: Tensor()):
         y = pypto.exp(pypto.transpose(x, 0, 1)[2:10, :])

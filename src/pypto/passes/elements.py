@@ -149,11 +149,20 @@ class Elements:
             case ir.Reshape():
                 return self._reshape(tile, point)
             case ir.Gather():
-                source, *indices = tile.operands
-                place = self.memory.addressed(source)
-                places = [self.stretched(index, tile, point) for index in indices]
-                return indexed(place, source.dtype, source.valid, places)
+                return self._gather(tile, point)
         raise AssertionError(f"{type(tile).__name__} should be in memory")
+
+    def _gather(self, tile: ir.Gather, point: Point) -> nests.Value:
+        source, *indices = tile.operands
+        place, sizes = self.memory.places.get(source), source.valid
+        if place and set(place.origin) == {ZERO}:
+            # Each index is checked anyway, so a table that may not lie within it needs no copy.
+            pairs = zip(sizes, place.sizes)
+            sizes = tuple(n if at_most(n, m) else scalar.minimum(n, m) for n, m in pairs)
+        else:
+            place = self.memory.addressed(source)
+        places = [self.stretched(index, tile, point) for index in indices]
+        return indexed(place, source.dtype, sizes, places)
 
     def _map(self, tile: ir.Map, operands: tuple[nests.Value, ...]) -> nests.Value:
         # Index arithmetic stays affine, so that a gather by it is an ordinary strided read.
