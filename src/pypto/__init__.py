@@ -33,6 +33,7 @@ from pypto.language.tensor import Tensor
 from pypto.language.verification import *
 from pypto.language.views import *
 from pypto.runtime import verify
+from pypto.runtime.custom_ops import custom_op
 
 # Programs use the npu device without importing its package.
 import torch_npu as _torch_npu  # isort: skip
