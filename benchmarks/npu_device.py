@@ -18,6 +18,8 @@ def cases():
     yield "gather, the same", torch.gather, (data, 0, index)
     rows, columns = torch.randn(4096, 1024), torch.randint(0, 1024, (4096, 256))
     yield "scatter_add, FP32 [4096, 1024], dim 1", torch.scatter_add, (rows, 1, columns, rows)
+    few = torch.randint(0, 4096, (512,))
+    yield "index_add, 512 rows of the same", torch.index_add, (rows, 0, few, rows[:512])
     a, b = torch.randn(128, 1024).bfloat16(), torch.randn(1024, 1024).bfloat16()
     yield "linear, BF16 128 x 1024 x 1024", torch.nn.functional.linear, (a, b)
     yield "add, FP32 [8, 8]", torch.add, (torch.randn(8, 8), torch.randn(8, 8))
@@ -30,7 +32,7 @@ def main():
         on_npu = [x.npu() if torch.is_tensor(x) else x for x in on_cpu]
         torch.testing.assert_close(function(*on_npu).cpu(), function(*on_cpu), rtol=0.02, atol=1e-3)
         times = [], []
-        for _ in range(21):
+        for _ in range(11):
             for arguments, seconds in zip((on_cpu, on_npu), times):
                 start = time.perf_counter()
                 function(*arguments)

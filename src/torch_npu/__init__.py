@@ -1,10 +1,13 @@
 """OpenPTO's `torch_npu`: the `npu` device of PyTorch, on host memory."""
 
 # ruff: noqa: F401, F403
+import torch as _torch
+
 from torch_npu import _missing, npu, profiler
 from torch_npu._device import registration as _registration
 from torch_npu._formats import *
 from torch_npu._operators import *
 
 _registration.announce(npu)
+__version__ = _torch.__version__.partition("+")[0]  # the real package is numbered like its torch
 __getattr__ = _missing.attributes_of("torch_npu")

@@ -324,6 +324,16 @@ def active() -> Trace | None:
     return _thread.trace
 
 
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Steps outside the active trace, so that an unrelated kernel can be traced and run."""
+    outer, _thread.trace = _thread.trace, None
+    try:
+        yield
+    finally:
+        _thread.trace = outer
+
+
 def current() -> Trace:
     """The active trace, or outside kernels one that lives as long as the tensors made in it."""
     found = _thread.trace or (_thread.idle() if _thread.idle else None)

@@ -155,7 +155,7 @@ class JitCallableWrapper:
             entry = cache.get(key)
             if entry is None or not all(capture.holds() for capture in entry.captures):
                 tensors = {n: arguments.declare(annotations[n], p) for n, p in parameters.items()}
-                tracer = _deferring() if debugs else trace_kernel
+                tracer = self._tracer(debugs)
                 traced, captures = tracer(function, bound, tensors, new_ir=self._new_ir)
                 entry = cache[key] = _Entry(Kernel(traced), captures + _ambient(), kept)
                 if hooks.on_trace:
@@ -164,6 +164,9 @@ class JitCallableWrapper:
         while len(cache) > _CACHED_KERNELS:
             del cache[next(iter(cache))]
         return key, entry, captured(function) if isinstance(function, FunctionType) else []
+
+    def _tracer(self, debugs: bool) -> Callable[..., Any]:
+        return _deferring() if debugs else trace_kernel
 
     def _guards(
         self,

@@ -33,7 +33,10 @@ _VIEWS = (
     "is_set_to",
 )
 # Their generic kernels would ask the device for operators that only it could have.
-_WHOLE = ("convolution", "_convolution", "convolution_backward", "native_group_norm", "_to_copy")
+_WHOLE = (
+    *("convolution", "_convolution", "convolution_backward"),
+    *("native_group_norm", "mode.values", "_to_copy"),
+)
 
 
 def install() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from torch_npu._device import memory, registration, state
 
@@ -24,6 +25,32 @@ def apply() -> None:
     _C._accelerator_getMemoryInfo = npu.mem_get_info
     torch.random._fork_rng_warned_already = True  # that saving 16 devices' states is slow
     _pin_by_copying()
+    _bypass_inductor()
+
+
+def keep_accelerator(unless: Callable[[], bool]) -> None:
+    """Naming the device makes it the accelerator, even of a program that has not asked for it."""
+
+    def answering(ask: Callable[..., Any]) -> Callable[..., Any]:
+        before = ask()
+        return lambda *args, **kwargs: ask(*args, **kwargs) if unless() else before
+
+    for name in "_get_accelerator", "_accelerator_getAccelerator":
+        setattr(_C, name, answering(getattr(_C, name)))
+
+
+def _bypass_inductor() -> None:
+    """Inductor has no code generator for the device, so such graphs run as they were traced."""
+    wrapper: Any = torch._TorchCompileInductorWrapper
+    inductor = wrapper.__call__
+
+    def compile(self: object, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+        if any(isinstance(x, torch.Tensor) and memory.is_npu(x) for x in values):
+            return graph.forward
+        return inductor(self, graph, *args, **kwargs)
+
+    wrapper.__call__ = compile
 
 
 def _names_npu(device: object) -> bool:

@@ -46,6 +46,19 @@ def _bmm(a: Tensor, b: Tensor) -> Any:
     return _product(a, b, a.dtype) if _applies(a, b, 3) else NotImplemented
 
 
+def _widening(rank: int) -> Function:
+    """The form with an `out_dtype`, which torch's CPU kernels lack."""
+
+    def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Any:
+        if dtype not in (a.dtype, torch.float32) or a.dtype != b.dtype:
+            raise RuntimeError(f"a product of {a.dtype} and {b.dtype} cannot give {dtype}")
+        if _applies(a, b, rank):
+            return _product(a, b, dtype)
+        return (torch.mm if rank == 2 else torch.bmm)(a.to(dtype), b.to(dtype))
+
+    return product
+
+
 def _mv(a: Tensor, b: Tensor) -> Any:
     is_ours = b.dim() == 1 and _applies(a, b[:, None], 2)
     return _product(a, b[:, None], a.dtype).squeeze(1) if is_ours else NotImplemented
@@ -65,3 +78,4 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1)
 
 _PRODUCTS: dict[str, Function] = {"mm": _mm, "bmm": _bmm, "mv": _mv, "dot": _dot, "addmm": _addmm}
 KERNELS = _PRODUCTS | {f"{name}.out": with_out(f) for name, f in _PRODUCTS.items()}
+KERNELS |= {"mm.dtype": _widening(2), "bmm.dtype": _widening(3)}

@@ -58,6 +58,7 @@ def _one_hot(x: Tensor, num_classes: int = -1) -> Any:
 
 
 KERNELS: dict[str, Function] = {
+    "_efficientzerotensor": aten.zeros,  # the CPU's has no memory to share
     "topk": _topk,
     "topk.values": _topk_into,
     "uniform_": _uniform_,

@@ -52,6 +52,7 @@ def _name() -> None:
     module = vars(torch).pop("npu")
     for owner, name in (torch.Tensor, "npu"), (torch.Tensor, "is_npu"), (torch.nn.Module, "npu"):
         delattr(owner, name)  # torch insists on adding these itself
+    patches.keep_accelerator(unless=module.is_available)
     _setup_privateuseone_for_python_backend("npu", module, device_guard=autograd.Guard())
     torch.Tensor.npu = _tensor_npu  # type: ignore[attr-defined]
     library("_").fallback(_fallback, "PrivateUse1")

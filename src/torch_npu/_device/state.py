@@ -28,7 +28,7 @@ _seed: int | None = None
 def index_of(device: torch.types.Device) -> int:
     """The index that an int, a string or a device names; the current one if it names none."""
     if isinstance(device, str):
-        device = torch.device(device)
+        device = int(device) if device.isdecimal() else torch.device(device)
     if isinstance(device, torch.device):
         if device.type != "npu":
             raise ValueError(f"expected an npu device, but got {device}")

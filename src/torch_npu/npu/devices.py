@@ -60,11 +60,14 @@ _limits: dict[int, dict[str, int]] = {}
 
 
 def is_available() -> bool:
-    """True once `pypto` or `torch_npu.testing` has been imported, or the device has been used.
+    """Whether the program has shown that it is written for the device.
 
     Libraries import `torch_npu` wherever it is installed, and move to the npu if this is true.
     """
-    return memory.is_wanted or "pypto" in sys.modules
+    if "torch_npu" in vars(sys.modules["__main__"]):
+        registration.initialize()
+        return True
+    return memory.is_wanted or ("pypto" in sys.modules and registration.is_named)
 
 
 def is_initialized() -> bool:

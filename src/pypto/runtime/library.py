@@ -1,0 +1,47 @@
+"""Kernels that serve a library, such as those behind torch's operators on the npu."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from pypto.backends import interpreter
+from pypto.frontend.tracing import trace_kernel
+from pypto.language import observing, options, trace, verification
+from pypto.language.enums import CompStage, RunMode
+from pypto.runtime.jit import JitCallableWrapper
+
+_GROUPS: dict[str, Any] = {
+    "host_options": {"compile_stage": CompStage.ALL_COMPLETE},
+    "runtime_options": {"run_mode": RunMode.NPU},
+    "verify_options": {"enable_pass_verify": False},
+}
+
+
+class LibraryKernel(JitCallableWrapper):
+    """A decorator like `jit`. The kernel is no part of the program that happens to call it: it may
+    run while another is traced, and the program's options, checker and debugger pass it by."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function, _GROUPS, new_ir=True)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        with trace.suspended(), options.scope():
+            options.reset_options()
+            super().__call__(*args, **kwargs)
+
+    def _tracer(self, debugs: bool) -> Callable[..., Any]:
+        def unobserved(*args: Any, **kwargs: Any) -> Any:
+            observer, observing.observer = observing.observer, None  # the trace lock is held
+            goldens = verification.take_goldens()
+            try:
+                traced, captures = trace_kernel(*args, **kwargs)
+            finally:
+                observing.observer = observer
+                verification.set_verify_golden_data(goldens=goldens)
+            traced.simulates = False
+            if observer or debugs:  # as the program's kernels then are, whose bits it must have
+                traced.runner = interpreter.run
+            return traced, captures
+
+        return unobserved
