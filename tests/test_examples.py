@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from pypto.runtime import linker
+from pypto.tools.checker import check
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 BASICS = sorted(EXAMPLES.glob("basics/*.py"))
@@ -41,6 +42,13 @@ def test_demo(capsys):
 def test_layer_at_reduced_size(backend, load, name):
     example = load(name)
     example.Problem(example.Config(**REDUCED[name])).check()
+
+
+@pytest.mark.parametrize("name", REDUCED)
+def test_the_checker_finds_nothing_in_a_layer(load, name):
+    example = load(name)
+    with check(strict=True):
+        example.Problem(example.Config(**REDUCED[name])).check()
 
 
 @pytest.mark.parametrize("name", REDUCED)

@@ -94,7 +94,7 @@ def _features(program):
             yield "fused"
 
 
-def _run(program, seed, backend):
+def run(program, seed, backend):
     tensors, aliased = arguments(program, seed)
     name, namespace = "<generated>", {}
     linecache.cache[name] = len(program.source), None, program.source.splitlines(True), name
@@ -114,7 +114,7 @@ def check(seed):
         body = rewriting.expanded(lowered.body, _backwards) if seed % 2 else lowered.body
         return dataclasses.replace(lowered, body=body)
 
-    wanted, aliased = _run(program, seed, "interpreter")
+    wanted, aliased = run(program, seed, "interpreter")
     for scratch in threads.idle:
         for words in scratch.shared_words, *scratch.words[:, context.LOCALS // 8 :]:
             words[: 2**15] = 0x7B7B7B7B7B7B7B7B  # shows a read of what was never written
@@ -134,7 +134,7 @@ def check(seed):
             (disk_cache, "save", lambda name, binary: None),
         ]:
             patches.enter_context(mock.patch.object(owner, name, value))
-        got, _ = _run(program, seed, "cpu")
+        got, _ = run(program, seed, "cpu")
     features |= {"aliased"} if aliased else set()
     for x, ours, theirs in zip(program.params, got, wanted):
         close = (ours - theirs).abs() <= REAL_TOLERANCE if program.real else ours == theirs

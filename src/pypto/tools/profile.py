@@ -72,6 +72,7 @@ def _lines(profile: Profile, whole: float) -> list[list[str]]:
     """In the order of the source, with times for one call."""
     costs, (calls, _) = profile.lines(), profile.launches()
     shown = set(sorted(costs, key=lambda line: -costs[line].nanoseconds)[:_MOST_LINES])
+    shown = {line for line in shown if line.file or costs[line].nanoseconds > whole / 200}
     rows = [["line", "time", "share", "GB/s", "GFLOP/s", ""]]
     guests = {x for x in profile.decisions.guests() if profile.decisions.hosts(x) & shown}
     for line in sorted(shown | guests):

@@ -55,7 +55,7 @@ def problems(call: Call, chip: Chip) -> Problems:
     if any(x.format is TileOpFormat.TILEOP_NZ for x in call.operands):
         yield Problem("ascend-nz", f"{op} gets an NZ tensor", "only matrix operations take NZ")
     result = (call.results or call.operands[-1:])[0]
-    rank = main.dim if op in _REDUCTIONS else result.dim
+    rank = main.dim if op in (*_REDUCTIONS, "var") else result.dim
     if not tile or min(tile) <= 0:
         text = f"the vector tile is {tile}" if tile else "no vector tile is set"
         advice = f"call pypto.set_vec_tile_shapes with {rank} positive size(s) first"
@@ -70,7 +70,7 @@ def problems(call: Call, chip: Chip) -> Problems:
         if is_fatal:
             return
     severity: Severity = "error" if op in _ALIGNED or _moves_nothing(call) else "warning"
-    yield from alignment(op, tile, main.dtype, severity)
+    yield from alignment(op, tile, (result if op == "where" else main).dtype, severity)
     tensors = call.operands[1:] if op in _TABLES else [*call.operands, *call.results]
     if tensors := [x for x in tensors if is_static(x)]:
         yield from _capacity(call, tile, tensors, chip)
