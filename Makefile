@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+GPU_TESTS := tests/gpu tests/ops tests/frontend tests/cpu/test_faults.py
 
-.PHONY: chat demo test test-all lint cpp-test bench setup
+.PHONY: chat demo test test-all lint cpp-test gpu-check bench setup
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -18,6 +19,13 @@ test-all: $(READY)
 
 cpp-test: $(READY)
 	tests/cpp/run "$(CURDIR)/$(BIN)/python" "$$SRC" $(ARGS)
+
+# Uses the Python at hand, not .venv: it needs torch with CUDA, and must not need a network.
+gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 16 --gpu --tb=short $(GPU_TESTS); \
+	status=$$?; $(PYTHON) benchmarks/on_gpu.py $(ARGS) && exit $$status
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,11 +10,35 @@ os.environ["PYPTO_VERIFY_IR"] = "1"
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run slow suites whole, not a sample")
+    parser.addoption(
+        "--gpu", action="store_true", help="run the tests of every back end on the GPU one alone"
+    )
+    parser.addoption(
+        "--compile", action="store_true", help="also compile what Triton's interpreter runs"
+    )
 
 
 def pytest_configure(config):
     os.environ["PYPTO_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="openpto-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(folder, "triton"))
+
+
+def pytest_generate_tests(metafunc):
+    explicit = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "backend" in metafunc.fixturenames and not any("backend" in names for names in explicit):
+        backends = ["gpu"] if metafunc.config.getoption("--gpu") else ["interpreter", "cpu"]
+        metafunc.parametrize("backend", backends, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu"):
+        items[:] = [item for item in items if {"gpu", "cuda"} & _fixtures(item)]
+
+
+def _fixtures(item):
+    chosen = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    return {*item.fixturenames, chosen}
 
 
 @pytest.fixture
@@ -23,10 +47,24 @@ def exhaustive(request):
     return request.config.getoption("--all")
 
 
-@pytest.fixture(params=["interpreter", "cpu"])
+@pytest.fixture
+def gpu(request):
+    """Kernels run with the GPU back end: on a GPU if there is one, else in Triton's interpreter."""
+    pytest.importorskip("triton")
+    from gpu import running
+
+    running.also_compiles = request.config.getoption("--compile")
+    with running.gpu_back_end():
+        yield
+
+
+@pytest.fixture
 def backend(request, monkeypatch):
     """Runs the test on each back end. A kernel keeps the back end of its first call."""
-    monkeypatch.setenv("PYPTO_BACKEND", request.param)
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+    else:
+        monkeypatch.setenv("PYPTO_BACKEND", request.param)
     return request.param
 
 

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import platformdirs
-
 
 def _choice(name: str, *allowed: str) -> str:
     """The variable's value, or the first of `allowed` when it is unset or empty."""
@@ -15,7 +13,12 @@ def _choice(name: str, *allowed: str) -> str:
 
 
 def backend() -> str:
-    return _choice("PYPTO_BACKEND", "cpu", "interpreter")
+    return _choice("PYPTO_BACKEND", "cpu", "interpreter", "gpu")
+
+
+def triton_interprets() -> bool:
+    """Triton's own switch, with which the GPU back end takes CPU tensors."""
+    return os.environ.get("TRITON_INTERPRET", "").strip().lower() in ("1", "true", "on")
 
 
 def debug() -> bool:
@@ -29,8 +32,11 @@ def cpu() -> str:
 
 
 def cache_dir() -> Path:
-    chosen = os.environ.get("PYPTO_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("openpto")
+    if chosen := os.environ.get("PYPTO_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs  # not above, so that `make gpu-check` runs where it is not installed
+
+    return platformdirs.user_cache_path("openpto")
 
 
 def verify_ir() -> bool:

@@ -5,21 +5,24 @@ import os
 import sys
 import traceback
 from collections import Counter
+from contextlib import ExitStack
 from unittest import mock
 
 import torch
+from gpu.running import gpu_back_end
 
-from generator import bugs, harness, programs
+from generator import bugs, harness, on_gpu, programs
 from pypto.backends.cpu import target
 
 
-def main():
+def main(stack):
     parser = argparse.ArgumentParser(description="Compare the back ends on random programs.")
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--plant", choices=bugs.BUGS, help="a bug that should be found")
     parser.add_argument("--keep-going", action="store_true", help="list all failing seeds")
     parser.add_argument("--lanes", type=int, choices=[4, 8, 16], help="plan for such registers")
+    parser.add_argument("--gpu", action="store_true", help="try the GPU back end, not the CPU's")
     args = parser.parse_args()
     os.environ["PYPTO_VERIFY_IR"] = "1"
     faulthandler.enable()
@@ -29,11 +32,13 @@ def main():
         mock.patch.object(target, "current", lambda: other).start()
     if args.plant:
         bugs.BUGS[args.plant].start()
+    if args.gpu:
+        stack.enter_context(gpu_back_end())
     seen, failures = Counter(), 0
     for seed in range(args.seed, args.seed + args.count):
         print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # survives a crash
         try:
-            features, problem = harness.check(seed)
+            features, problem = (on_gpu if args.gpu else harness).check(seed)
         except Exception:
             features, problem = (), traceback.format_exc(limit=-3)
         seen.update(features)
@@ -47,4 +52,5 @@ def main():
     return int(failures > 0)
 
 
-sys.exit(main())
+with ExitStack() as stack:
+    sys.exit(main(stack))

@@ -136,9 +136,13 @@ def check(seed):
             patches.enter_context(mock.patch.object(owner, name, value))
         got, _ = run(program, seed, "cpu")
     features |= {"aliased"} if aliased else set()
+    return features, difference(program, got, wanted)
+
+
+def difference(program, got, wanted):
     for x, ours, theirs in zip(program.params, got, wanted):
         close = (ours - theirs).abs() <= REAL_TOLERANCE if program.real else ours == theirs
         if not close.all():
             at = tuple((~close).nonzero()[0].tolist())
-            return features, f"{x.name}{list(at)} is {ours[at]}, not {theirs[at]}"
-    return features, None
+            return f"{x.name}{list(at)} is {ours[at]}, not {theirs[at]}"
+    return None

@@ -35,8 +35,8 @@ def cross_entropy(
         pypto.assemble(pypto.log(total) + peak - picked, [t, 0], loss)
 
 
-def make(small: bool) -> Case:
-    tokens, words = (21, 9001) if small else (512, 32000)
+def make(small: bool, *sizes) -> Case:
+    tokens, words = sizes or ((21, 9001) if small else (512, 32000))
     logits, labels = randn_bf16(tokens, words, std=3.0), torch.randint(words, (tokens, 1))
     narrow_labels, loss, scratch = labels.int(), torch.empty(tokens, 1), torch.empty(tokens, words)
 

@@ -27,8 +27,8 @@ def embedding_bag(
         pypto.assemble(pypto.cast(total, pypto.DT_BF16), [b, 0], out)
 
 
-def make(small: bool) -> Case:
-    bags, size, rows, width = (19, 3, 50, 200) if small else (2048, 8, 16384, 1024)
+def make(small: bool, *sizes) -> Case:
+    bags, size, rows, width = sizes or ((19, 3, 50, 200) if small else (2048, 8, 16384, 1024))
     table, weights = randn_bf16(rows, width), torch.rand(bags, size).bfloat16().float()
     ids, narrow_weights = torch.randint(rows, (bags, size), dtype=torch.int32), weights.bfloat16()
     out = torch.empty(bags, width, dtype=torch.bfloat16)

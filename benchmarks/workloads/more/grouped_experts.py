@@ -37,8 +37,8 @@ def grouped_experts(
             pypto.assemble(pypto.matmul(active, second, pypto.DT_BF16, b_trans=True), [row, 0], out)
 
 
-def make(small: bool) -> Case:
-    experts, hidden, inner, tokens = (5, 72, 40, 150) if small else (64, 512, 256, 1024)
+def make(small: bool, *sizes) -> Case:
+    experts, hidden, inner, tokens = sizes or ((5, 72, 40, 150) if small else (64, 512, 256, 1024))
     popularity = torch.arange(experts) ** 2.0  # skewed, and the first expert gets nothing
     counts = popularity.multinomial(tokens, True).bincount(minlength=experts).tolist()
     offsets = torch.tensor([0, *accumulate(counts)], dtype=torch.int32)

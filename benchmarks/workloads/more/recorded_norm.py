@@ -27,8 +27,8 @@ def record(hidden: int) -> None:
             out[i * TILE_ROWS :, :] = pypto.cast(gelu(normed), pypto.DT_FP16)
 
 
-def make(small: bool) -> Case:
-    rows, hidden = (45, 203) if small else (8192, 768)
+def make(small: bool, *sizes) -> Case:
+    rows, hidden = sizes or ((45, 203) if small else (8192, 768))
     x, gamma, beta = (torch.randn(n, hidden).half() for n in (rows, 1, 1))
     out = torch.empty_like(x)
     record(hidden)

@@ -41,8 +41,8 @@ def recurrent_decode(
             states_out[b, h] = state
 
 
-def make(small: bool) -> Case:
-    batch, steps, heads, dim = (3, 3, 2, 40) if small else (8, 4, 32, 128)
+def make(small: bool, *sizes) -> Case:
+    batch, steps, heads, dim = sizes or ((3, 3, 2, 40) if small else (8, 4, 32, 128))
     q, k = (F.normalize(torch.randn(batch, steps, heads, dim), dim=-1).bfloat16() for _ in range(2))
     v, states = randn_bf16(batch, steps, heads, dim), torch.randn(batch, heads, dim, dim)
     g, beta = -0.1 * torch.rand(batch, steps, heads, 1), torch.rand(batch, steps, heads, 1)

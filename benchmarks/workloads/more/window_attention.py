@@ -47,8 +47,10 @@ def window_attention(
                 pypto.assemble(pypto.cast(mixed / total, pypto.DT_BF16), at, out_2d)
 
 
-def make(small: bool) -> Case:
-    lengths, heads, dim = ([1, 200, 64, 331], 2, 64) if small else ([1024, 333, 77, 614], 8, 64)
+def make(small: bool, *sizes) -> Case:
+    lengths, heads, dim = sizes or (
+        ([1, 200, 64, 331], 2, 64) if small else ([1024, 333, 77, 614], 8, 64)
+    )
     starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
     q, k, v = (randn_bf16(sum(lengths), heads, dim, std=std) for std in (2.0, 1.0, 1.0))
     back = torch.arange(TILE_QUERIES)[:, None] + WINDOW - torch.arange(SPAN)

@@ -12,8 +12,8 @@ import numpy as np
 from pypto import _switches
 from pypto.backends.cpu.standalone import processors
 from pypto.export import files
-from pypto.ir import scalar
 from pypto.frontend.traced import Traced
+from pypto.ir import scalar
 from pypto.language import dtypes
 from pypto.language.tensor import Tensor
 from pypto.passes import aliasing

@@ -226,7 +226,7 @@ _BUILD: dict[str, Callable[..., Expr]] = {
     "eq": equal,
     "select": select,
 }
-_EVALUATE: dict[str, Callable[..., int]] = {
+EVALUATE: dict[str, Callable[..., int]] = {
     "min": min,
     "max": max,
     "div": _truncating,
@@ -263,7 +263,7 @@ def evaluate(e: Expr, values: Mapping[Sym, int], memo: dict[Atom, int] | None = 
             if isinstance(atom, Call):
                 if atom not in known:
                     args = (evaluate(arg, values, known) for arg in atom.args)
-                    known[atom] = wrap(_EVALUATE[atom.op](*args))
+                    known[atom] = wrap(EVALUATE[atom.op](*args))
                 term *= known[atom]
             else:
                 assert isinstance(atom, Sym)

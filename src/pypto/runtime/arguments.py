@@ -46,11 +46,21 @@ def checked(tensor: object, what: str) -> torch.Tensor:
 
 
 def check_memory(tensor: torch.Tensor, what: str) -> None:
-    if not tensor.is_cpu and tensor.device.type != "npu":
-        text = f"{what} is on the device '{tensor.device}', but kernels run only on CPU tensors"
-        raise FeError(ValueError(f"{text} and npu tensors"))
+    if not tensor.is_cpu and tensor.device.type not in ("npu", "cuda"):
+        text = f"{what} is on the device '{tensor.device}', but kernels run only on CPU tensors,"
+        raise FeError(ValueError(f"{text} npu tensors and CUDA tensors"))
     if tensor.numel() and not tensor.data_ptr():
         raise FeError(ValueError(f"{what} has no memory"))
+
+
+def gpu_of(tensors: Sequence[torch.Tensor]) -> int:
+    """The GPU that holds all of them, or -1 for host memory, which npu tensors have too."""
+    devices = [tensor.get_device() if tensor.is_cuda else -1 for tensor in tensors] or [-1]
+    for position, device in enumerate(devices):
+        if device != devices[0]:
+            text = f"argument {position} is on '{tensors[position].device}', but argument 0 is on"
+            raise FeError(ValueError(f"{text} '{tensors[0].device}': a kernel runs on one device"))
+    return devices[0]
 
 
 def tagged_format(tensor: torch.Tensor) -> TileOpFormat:

@@ -2,13 +2,14 @@
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from pypto import _switches
 from pypto.backends import interpreter
 from pypto.backends.cpu import context, kernel, target
+from pypto.error import PyptoRtError
 from pypto.ir import scalar, verifier
 from pypto.ir import tile as ir
 from pypto.ir.builder import Builder
@@ -20,6 +21,8 @@ from pypto.runtime import bridge, hooks, host, linker, threads
 @functools.cache
 def warm_up() -> None:
     """Pays the back end's one-time costs, so that a kernel's first call pays only its own."""
+    if _switches.backend() == "gpu":
+        return
     builder, length = Builder(), scalar.extent("length").expr
     ref = builder.parameter("x", Type.F32, [length])
     with builder.loop(length) as i:
@@ -39,6 +42,7 @@ class Executable:
             verifier.verify(function)
         self._function = function
         self._target = target.current() if _switches.backend() == "cpu" and not runner else None
+        self.wants_gpu = _switches.backend() == "gpu" and not runner
         self._interpret = runner or interpreter.run
         self._pack = struct.Struct(f"{len(function.params) + len(function.dims)}q").pack
         self._variants: dict[aliasing.Pattern, Variant] = {}
@@ -52,6 +56,16 @@ class Executable:
         # Native code checks the aliases that it was compiled for, before it does anything else.
         if self.latest is None or not self.latest.run(self._pack(*arguments)):
             self._run_slowly(arguments)
+
+    @functools.cached_property
+    def on_gpu(self) -> Callable[[Sequence[int], tuple[int, ...], int], None]:
+        """Takes the addresses, the dynamic axes and the number of the device."""
+        if not (self.is_native or self.wants_gpu):
+            text = "the interpreter, and the tools that use it, cannot take CUDA tensors"
+            raise PyptoRtError(ValueError(f"{text}\nhelp: pass copies made with .cpu()"))
+        from pypto.runtime import gpu
+
+        return gpu.Executable(self._function)
 
     @property
     def is_native(self) -> bool:
@@ -69,6 +83,9 @@ class Executable:
             (start, start + scalar.evaluate(ref.bytes, values))
             for ref, start in zip(function.params, arguments)
         ]
+        if self.wants_gpu:
+            self.on_gpu(arguments[: len(spans)], tuple(dims), -1)
+            return
         if self._target is None:
             self._interpret(function, [host.bytes_at(a, b - a) for a, b in spans], dims)
             return

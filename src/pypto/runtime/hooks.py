@@ -1,7 +1,7 @@
 """How other packages take part in launches. Setting a hook takes effect at the next launch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,9 @@ from pypto.frontend.traced import Traced
 from pypto.ir.tile import Function
 from pypto.passes.aliasing import Pattern
 from pypto.runtime.linker import Loaded
+
+if TYPE_CHECKING:
+    from pypto.backends.gpu.compiler import Schedule, Traits
 
 FormatReader = Callable[[torch.Tensor], bool]
 Observer = Callable[[Callable[[], None], Sequence[torch.Tensor]], None]
@@ -29,6 +32,7 @@ class Tracing(NamedTuple):
 # For the command-line tools, which set them before a program starts.
 on_trace: Callable[[Tracing], None] | None = None
 load_kernel: Callable[[Function, Pattern, Target], Loaded] | None = None  # in the linker's place
+on_schedule: "Callable[[Function, Pattern, Traits, Schedule], None] | None" = None  # for a GPU
 
 is_nz: FormatReader | None = None
 observer: Observer | None = None

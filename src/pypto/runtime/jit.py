@@ -98,7 +98,7 @@ class JitCallableWrapper:
             cache = builder.constant(self._kernel_module_cache)
             builder.require(f"{cache}[{builder.constant(key)}] is {builder.constant(entry)}")
         entry.kernel.launch(tensors)
-        if is_ready(entry.kernel):
+        if is_ready(entry.kernel, tensors):
             self._launchers = (builder.build(entry.kernel), *self._launchers[: _LAUNCHERS - 1])
 
     def _bind(

@@ -18,7 +18,7 @@ from pypto.language.enums import TileOpFormat
 from pypto.language.parameters import Parameter
 from pypto.language.views import NIBBLES
 from pypto.runtime import dlpack, hooks, reports
-from pypto.runtime.arguments import ND, NZ, seen_shape, stored_shape
+from pypto.runtime.arguments import ND, NZ, gpu_of, seen_shape, stored_shape
 from pypto.runtime.executable import Executable
 from pypto.runtime.nibbles import SharedCopies
 
@@ -54,6 +54,9 @@ class Kernel:
             p.dtype not in NIBBLES and (p.format is ND or None not in p.shape[-2:])
             for p in traced.parameters
         )
+
+    def uses_gpu(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return gpu_of(tensors) >= 0 or bool(self.executable and self.executable.wants_gpu)
 
     def launch(
         self, tensors: Sequence[torch.Tensor], formats: Sequence[TileOpFormat] | None = None
@@ -116,7 +119,11 @@ class Kernel:
         if self._shared_copies:
             executable = self._shared_copies.executable(executable, spans)
         start = time.perf_counter()
-        executable([*(address for address, _ in spans), *dims])
+        addresses = [address for address, _ in spans]
+        if (device := gpu_of(tensors)) >= 0:
+            executable.on_gpu(addresses, tuple(dims), device)
+        else:
+            executable([*addresses, *dims])
         seconds = time.perf_counter() - start
         for staging in outputs.values():
             staging.original.copy_(staging.mirror)
@@ -151,7 +158,8 @@ def _stage(tensor: torch.Tensor, shape: Sequence[int], size: int) -> _Staging:
     item = tensor.element_size()
     box = [*(tensor.shape or [1]), item]
     padded = math.prod(shape) * item
-    memory = torch.zeros(max(size, padded), dtype=torch.uint8, device="cpu")
+    device = tensor.device if tensor.is_cuda else "cpu"
+    memory = torch.zeros(max(size, padded), dtype=torch.uint8, device=device)
     mirror = memory[:padded].view(*shape, item)[tuple(map(slice, box))]
     original = (
         tensor.detach().reshape(-1, 1).view(torch.uint8).view(box) if tensor.numel() else mirror

@@ -1,6 +1,7 @@
 """Generates the function that serves repeated calls: a straight line of checks, then the launch.
 
-Python objects are checked in Python, and tensors by native code that goes on to the kernel.
+Python objects are checked in Python, and tensors by native code that goes on to the kernel. For the
+GPU back end, tensors too are checked in Python.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from pypto.language import trace
 from pypto.language.parameters import Parameter
 from pypto.language.tensor import Tensor
 from pypto.runtime import bridge, dlpack, executable, hooks, threads
+from pypto.runtime.arguments import gpu_of
 from pypto.runtime.fingerprints import fingerprint
 from pypto.runtime.kernel import Kernel
 
@@ -38,8 +40,7 @@ _NAMES = {
     "thread_count": torch.get_num_threads,
     "tracing": trace.active,
 }
-# With no scratch on offer, `enter` only checks the tensors, and the general way does the rest.
-_TEMPLATE = """
+_CHECKING = """
 def launch(args, kwargs):
     try:
         {setup}
@@ -48,6 +49,9 @@ def launch(args, kwargs):
     except Exception:
         return False
     is_watched = hooks.observer or profiler._is_profiler_enabled
+"""
+# With no scratch on offer, `enter` only checks the tensors, and the general way does the rest.
+_NATIVE = """
     status = enter(plan, [] if is_watched else idle, {threads}, {tensors})
     if status == {bridge.OTHER_TENSORS}:
         return False
@@ -57,14 +61,25 @@ def launch(args, kwargs):
     bump(({written}))
     return not status or has_run(status)
 """
+_ON_GPU = """
+    addresses = [t.data_ptr() for t in [{tensors}]]
+    if not all(addresses) and any(t.numel() and not t.data_ptr() for t in [{tensors}]):
+        return False
+    if is_watched or not on_gpu:
+        general([{tensors}])
+        return True
+    bump(({written}))
+    on_gpu(addresses, ({dims}), device)
+    return True
+"""
 
 
-def is_ready(kernel: Kernel) -> bool:
+def is_ready(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> bool:
     """Not while it awaits its native code, which a launcher would then never use."""
     code, function = kernel.executable, kernel.traced.function
     if len(function.params) + len(function.dims) > bridge.MAX_ARGUMENTS:
         return False
-    return not (code and code.is_native and code.latest is None)
+    return kernel.uses_gpu(tensors) or not (code and code.is_native and code.latest is None)
 
 
 class LauncherBuilder:
@@ -75,7 +90,7 @@ class LauncherBuilder:
         self._checks = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
         self._tensors: list[str] = []
         self._adopted: set[str] = set()
-        self._words: list[int] = []
+        self._models: list[tuple[torch.Tensor, list[int]]] = []
         self._is_direct = True
         self.require(f"hooks.is_nz is {self.constant(hooks.is_nz)}")
 
@@ -136,9 +151,7 @@ class LauncherBuilder:
         self._adopted |= {own} - {name}
         pairs = list(zip(parameter.shape, tensor.shape))
         self._constants["kept"].append(type(tensor))
-        self._words += bridge.tensor_words(
-            tensor, [n if x is not None else bridge.DYNAMIC for x, n in pairs]
-        )
+        self._models.append((tensor, [n if x is not None else bridge.DYNAMIC for x, n in pairs]))
         self._is_direct &= all(x in (None, n) for x, n in pairs)
         self._is_direct &= (
             bool(pairs) or None not in parameter.shape
@@ -146,28 +159,48 @@ class LauncherBuilder:
 
     def build(self, kernel: Kernel) -> Launcher:
         """For the aliases of the kernel's latest launch."""
-        variant = kernel.executable.latest if kernel.executable else None
-        function = kernel.traced.function
-        is_direct = self._is_direct and kernel.is_direct and not function.callbacks
+        is_direct = self._is_direct and kernel.is_direct and not kernel.traced.function.callbacks
+        finish = self._on_gpu if kernel.uses_gpu([x for x, _ in self._models]) else self._native
+        template, fields = finish(kernel, is_direct)
         written = list(itertools.compress(self._tensors, kernel.written))
         self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
-        self._constants |= {
-            "enter": bridge.builtins().enter,
-            "general": kernel.launch,
-            "plan": bridge.plan(
-                variant.code if variant and is_direct else bridge.Code(), self._words
-            ),
-        }
-        text = _TEMPLATE.format(
-            bridge=bridge,
+        self._constants["general"] = kernel.launch
+        text = (_CHECKING + template).format(
+            **fields,
             setup="; ".join(self._setup),
             checks=" and ".join(self._checks),
-            threads="thread_count()" if variant and variant.loaded.uses_threads else 1,
             tensors=", ".join(self._tensors),
             written="".join(f"{name}, " for name in written),
         )
         # The interpreter specialises code for one set of globals, so each gets a copy.
         return FunctionType(_compiled(text).replace(), self._constants)
+
+    def _native(self, kernel: Kernel, is_direct: bool) -> tuple[str, dict[str, object]]:
+        variant = kernel.executable.latest if kernel.executable else None
+        words = [word for model in self._models for word in bridge.tensor_words(*model)]
+        self._constants |= {
+            "enter": bridge.builtins().enter,
+            "plan": bridge.plan(variant.code if variant and is_direct else bridge.Code(), words),
+        }
+        count = "thread_count()" if variant and variant.loaded.uses_threads else 1
+        return _NATIVE, {"bridge": bridge, "threads": count}
+
+    def _on_gpu(self, kernel: Kernel, is_direct: bool) -> tuple[str, dict[str, object]]:
+        dims = []
+        for name, (tensor, sizes) in zip(self._tensors, self._models):
+            own = [f"{name}_{axis}" for axis in range(len(sizes))]
+            self._setup.append(f"[{', '.join(own)}] = {name}.shape")
+            dims += [x for x, size in zip(own, sizes) if size == bridge.DYNAMIC]
+            self._checks += [
+                f"type({name}) is {self.constant(type(tensor))}",
+                f"{name}.dtype is {self.constant(tensor.dtype)}",
+                f"{name}.device == {self.constant(tensor.device)}",
+                f"{name}.is_contiguous() and not {name}.is_neg()",
+                *(f"{x} == {size}" for x, size in zip(own, sizes) if size != bridge.DYNAMIC),
+            ]
+        self._constants["on_gpu"] = is_direct and kernel.executable and kernel.executable.on_gpu
+        self._constants["device"] = gpu_of([tensor for tensor, _ in self._models])
+        return _ON_GPU, {"dims": "".join(f"{name}, " for name in dims)}
 
 
 @functools.lru_cache(maxsize=256)

@@ -29,7 +29,9 @@ def _device_fini() -> None:
 
 
 def _device_synchronize() -> None:
-    """Does nothing: a launch is complete when it returns."""
+    """Waits for the GPU, if one is in use. A launch on the CPU is complete when it returns."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
 
 
 @boundary(PyptoRtError)

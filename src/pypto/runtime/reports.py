@@ -59,6 +59,7 @@ def _difference(tensor: torch.Tensor, golden: torch.Tensor, tolerances: Sequence
     got, wanted = (
         (x.view(torch.uint8) if x.dtype is torch.float4_e2m1fn_x2 else x)
         .detach()
+        .cpu()
         .double()
         .flatten()
         for x in (tensor, golden)

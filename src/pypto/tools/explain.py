@@ -1,5 +1,6 @@
 """Runs a program, and shows by source line what the compiler made of each kernel:
 what was fused, which loops run in parallel or why not, and why a kernel was compiled again.
+For the GPU back end it shows the generated Triton, and the Python that launches it.
 """
 
 import argparse
@@ -10,6 +11,8 @@ from unittest import mock
 
 from pypto.backends.cpu import compiler, llvm
 from pypto.backends.cpu.target import Target
+from pypto.backends.gpu import compiler as gpu
+from pypto.backends.gpu import host
 from pypto.ir import printer, remarks
 from pypto.ir import tile as ir
 from pypto.language import observing
@@ -38,12 +41,13 @@ def run(options: argparse.Namespace) -> int:
         with (
             mock.patch.object(hooks, "on_trace", explainer.history.traced),
             mock.patch.object(hooks, "load_kernel", explainer.load),
+            mock.patch.object(hooks, "on_schedule", explainer.scheduled),
             mock.patch.object(observing, "observer", Namer()),
             terminal.progress(lambda: terminal.counted(len(explainer.reports), "kernel")),
         ):
             status = script.run(options)
         named = f" named {options.kernel!r}" if options.kernel else ""
-        nothing = f"No kernel{named} was compiled for the CPU back end."
+        nothing = f"No kernel{named} was compiled for the CPU or a GPU."
         print("\n\n".join(explainer.reports) or nothing, file=out)
     return status
 
@@ -61,13 +65,32 @@ class _Explainer:
                 self.reports.append("\n".join(self._report(function, pattern, target)))
         return linker.kernel(function, pattern, target)
 
+    def scheduled(
+        self, function: ir.Function, pattern: Pattern, traits: gpu.Traits, schedule: gpu.Schedule
+    ) -> None:
+        if self.options.kernel not in (None, function.name):
+            return
+        lines = list(self._heading(function, pattern))
+        if traits.sizes:
+            lines.append(f"  planned for dynamic axes of about {list(traits.sizes)}")
+        if self.options.ir:
+            lines += [self._title("buffer IR"), printer.text(schedule.program).rstrip()]
+        lines += [self._title("host"), host.source(schedule).rstrip()]
+        for k, kernel in enumerate(schedule.kernels):
+            place, code = listing.place(listing.line_of(kernel.position)), kernel.code
+            lines += [self._title(f"kernel{k}: {place}, {code.warps} warps"), code.source.rstrip()]
+        self.reports.append("\n".join(lines))
+
+    def _heading(self, function: ir.Function, pattern: Pattern) -> Iterator[str]:
+        yield terminal.paint(listing.signature(function), "bold", self.out)
+        for reason in self.history.reasons(function, pattern):
+            yield f"  {terminal.paint('compiled again', 'yellow', self.out)}: {reason}"
+
     def _report(self, function: ir.Function, pattern: Pattern, target: Target) -> Iterator[str]:
         with remarks.listening() as heard:
             generated = compiler.generate(function, pattern, target)
         decisions = Decisions(heard)
-        yield terminal.paint(listing.signature(function), "bold", self.out)
-        for reason in self.history.reasons(function, pattern):
-            yield f"  {terminal.paint('compiled again', 'yellow', self.out)}: {reason}"
+        yield from self._heading(function, pattern)
         notes = decisions.notes()
         if notes == self._latest.get(function.name):
             yield "  its lines are as before"

@@ -1,0 +1,202 @@
+"""Lowers a function to a buffer IR in which all work is done by nests of one output."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from pypto.backends.gpu import sorting, statements
+from pypto.backends.gpu.statements import Product
+from pypto.ir import nests, scalar
+from pypto.ir import tile as ir
+from pypto.ir.expr import ZERO, Sym
+from pypto.ir.types import Type
+from pypto.passes import aliasing, lowering, pipeline, rewriting
+from pypto.passes.elements import Elements, Place, Point
+from pypto.passes.storage import Storage, whole
+
+# Takes a block, and the locals of the innermost loop around it, which it may add to.
+_Rewrite = Callable[[list[ir.Node], list[ir.Buffer]], list[ir.Node]]
+
+STEP_BYTES = 128  # of K, in each step of a matmul's pipeline
+
+
+def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
+    program = lowering.run(pipeline.simplify(function, pattern), _multiply)
+    program = _rewritten(program, _without_sorts)
+    program = _rewritten(program, _with_last_iterations_sunk)
+    program = _rewritten(program, _Accumulator(program).run)
+    fetched = host_syms(program.body)
+    return _rewritten(program, lambda block, own: _with_lasting_lets(block, own, fetched))
+
+
+def _rewritten(program: nests.Program, rewrite: _Rewrite) -> nests.Program:
+    """Applies `rewrite` to each block, innermost first."""
+
+    def visit(block: Sequence[ir.Node], own: list[ir.Buffer]) -> list[ir.Node]:
+        return rewrite([inside(node, own) for node in block], own)
+
+    def inside(node: ir.Node, own: list[ir.Buffer]) -> ir.Node:
+        if not isinstance(node, nests.For):
+            return rewriting.with_blocks(node, lambda block: visit(block, own))
+        body = visit(node.body, private := list(node.locals))
+        return dataclasses.replace(node, body=body, locals=tuple(private))
+
+    body = visit(program.body, own := list(program.locals))
+    return dataclasses.replace(program, body=body, locals=tuple(own))
+
+
+def _multiply(storage: Storage, node: ir.Matmul) -> Place:
+    (a, b), place = node.operands, Place.of(storage.temporary(node))
+    depth = scalar.minimum(a.valid[-1], b.valid[-2])
+    shape = (*node.shape[:-1], a.shape[-1], node.shape[-1])
+    ranges = whole((*node.valid[:-1], depth, node.valid[-1]))
+    # With a single row or column there is nothing for tensor cores to do.
+    is_dot = all(min(n, size.interval[1]) > 1 for n, size in zip(node.shape[-2:], node.valid[-2:]))
+
+    def compute(elements: Elements, point: Point) -> nests.Output:
+        *batch, m, k, n = point
+        factors = []
+        for x, at in (a, (m, k)), (b, (k, n)):
+            outer = (ZERO if size == 1 else i for i, size in zip(batch, x.shape))
+            value = elements.read(x, (*outer, *at))
+            factors.append(_converted(value, a.dtype if is_dot else node.dtype))
+        target = nests.Access(node.dtype, place.buffer, place.offset([*batch, m, n]))
+        term = nests.Apply(node.dtype, "dot" if is_dot else "mul", tuple(factors))
+        return nests.Output(target, term, "add", "reduce")
+
+    for nest in storage.covering(shape, ranges, compute, along=len(shape) - 2, splits=0):
+        storage.emit(Product(nest.axes, nest.outputs, nest.along) if is_dot else nest)
+    return place
+
+
+def _converted(value: nests.Value, dtype: Type) -> nests.Value:
+    return value if value.dtype is dtype else nests.Apply(dtype, "convert", (value,))
+
+
+def _without_sorts(block: list[ir.Node], own: list[ir.Buffer]) -> list[ir.Node]:
+    parts = (sorting.lower(x, own) if isinstance(x, nests.Sort) else [x] for x in block)
+    return [node for part in parts for node in part]
+
+
+def _with_last_iterations_sunk(block: list[ir.Node], own: list[ir.Buffer]) -> list[ir.Node]:
+    """Moves a closing `if is_loop_end` behind its loop, whose loads can then be pipelined."""
+    out: list[ir.Node] = []
+    for node in block:
+        if not (isinstance(node, nests.For) and _ends_specially(node)):
+            out.append(node)
+            continue
+        *body, last = node.body
+        used = statements.buffers_read([last]) | statements.buffers_written([last])
+        own += (buffer for buffer in node.locals if buffer in used)
+        kept = tuple(buffer for buffer in node.locals if buffer not in used)
+        index = nests.Let(node.index, nests.Index(Type.I64, node.count - 1))
+        out.append(dataclasses.replace(node, body=body, locals=kept))
+        out.append(ir.If(scalar.less(0, node.count), [index, last], []))
+    return out
+
+
+def _ends_specially(loop: nests.For) -> bool:
+    if loop.parallel or not loop.body or needs_host([loop]):
+        return False
+    *body, last = loop.body
+    if not isinstance(last, ir.If) or last.otherwise:
+        return False
+    earlier = scalar.counter("earlier", loop.count - 1).expr
+    used = set().union(*map(statements.syms_used, ir.walk([last])))
+    return scalar.substitute(last.condition, {loop.index: earlier}) is ZERO and used.isdisjoint(
+        statements.syms_defined(body)
+    )
+
+
+class _Accumulator:
+    """Turns `total = total + a @ b` into one nest, and a loop of just that into one pipeline."""
+
+    def __init__(self, program: nests.Program) -> None:
+        self.uses = Counter(b for node in ir.walk(program.body) for b in nests.buffers(node))
+
+    def run(self, block: list[ir.Node], own: list[ir.Buffer]) -> list[ir.Node]:
+        out: list[ir.Node] = []
+        for node in block:
+            if out and (joined := self.joined(out[-1], node)):
+                out[-1] = joined
+            else:
+                out.append(_flattened(node) if isinstance(node, nests.For) else node)
+        return out
+
+    def joined(self, product: ir.Node, add: ir.Node) -> Product | None:
+        if not (isinstance(product, Product) and type(add) is nests.Nest) or product.accumulates:
+            return None
+        (made,), (out,) = product.outputs, add.outputs
+        kept = [axis for k, axis in enumerate(product.axes) if k != product.along]
+        if out.mode != "store" or [x[1:] for x in kept] != [x[1:] for x in add.axes]:
+            return None
+        terms = [out.target, out.value] if out.combine == "add" else []
+        if not out.combine and isinstance(out.value, nests.Apply) and out.value.op == "add":
+            terms = list(out.value.operands)
+        renamed = {old.index: new.index.expr for old, new in zip(add.axes, kept)}
+        places = {
+            (x.buffer, x.dtype, scalar.substitute(x.offset, renamed))
+            for x in terms
+            if isinstance(x, nests.Access) and not x.limits and not x.lookups
+        }
+        total = dataclasses.replace(
+            out.target, offset=scalar.substitute(out.target.offset, renamed)
+        )
+        if (
+            places != {(x.buffer, made.target.dtype, x.offset) for x in (made.target, total)}
+            or self.uses[made.target.buffer] != 2
+            or total.buffer.volatile
+            or total.buffer in nests.buffers(product)
+        ):
+            return None
+        return dataclasses.replace(
+            product, outputs=(made._replace(target=total),), accumulates=True
+        )
+
+
+def _flattened(loop: nests.For) -> nests.For:
+    """The loop over the user's tiles of K and the one within a tile, as a single loop."""
+    product = loop.body[0] if len(loop.body) == 1 else None
+    if loop.parallel or not (isinstance(product, Product) and product.accumulates):
+        return loop
+    *outer, depth, columns = product.axes
+    step = STEP_BYTES // product.factors[0].dtype.size
+    steps = -(-statements.top(depth) // step)
+    if not 1 < steps <= 16 or depth.lo is not ZERO or loop.count.wraps:
+        return loop
+    index = scalar.counter(loop.index.name, loop.count * steps)
+    tile = nests.Let(loop.index, nests.Index(Type.I64, scalar.divide(index.expr, steps)))
+    start = scalar.remainder(index.expr, steps) * step
+    part = nests.Axis(depth.index, start, scalar.minimum(depth.hi, start + step))
+    body = [tile, dataclasses.replace(product, axes=(*outer, part, columns))]
+    return dataclasses.replace(loop, index=index, count=loop.count * steps, body=body)
+
+
+def needs_host(block: Sequence[ir.Node]) -> bool:
+    return any(isinstance(node, nests.HostCall | nests.Allocate) for node in ir.walk(block))
+
+
+def host_syms(block: Sequence[ir.Node]) -> set[Sym]:
+    """The integers without which the host cannot do its part."""
+    nodes = (node for node in ir.walk(block) if needs_host([node]))
+    return set().union(*map(statements.syms_used, nodes))
+
+
+def _with_lasting_lets(
+    block: list[ir.Node], own: list[ir.Buffer], fetched: set[Sym]
+) -> list[ir.Node]:
+    """Makes each `Let` one that any later launch can repeat, or the host can read."""
+    out: list[ir.Node] = []
+    later: set[ir.Buffer] = set()
+    for node in reversed(block):
+        later |= statements.buffers_written([node])
+        if isinstance(node, nests.Let) and (
+            node.sym in fetched or not later.isdisjoint(nests.buffers(node))
+        ):
+            own.append(ir.Buffer(node.sym.name, Type.I64, 1))
+            saved = nests.Access(Type.I64, own[-1], ZERO)
+            save = nests.Output(saved, _converted(node.value, Type.I64))
+            out += [nests.Let(node.sym, saved), nests.Nest((), (save,), position=node.position)]
+        else:
+            out.append(node)
+    return out[::-1]

@@ -1,0 +1,278 @@
+"""Chooses the blocks in which a region runs, by a rough model of the time that they take.
+
+Nothing is timed, so a kernel runs on no data but the caller's, and always the same way.
+"""
+
+import functools
+import math
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pypto.backends.gpu import statements
+from pypto.backends.gpu.lowering import STEP_BYTES
+from pypto.backends.gpu.regions import Dimension, Region, least_side
+from pypto.backends.gpu.statements import Product, power_of_two
+from pypto.ir import nests, primitives
+from pypto.ir import tile as ir
+from pypto.ir.expr import Sym
+from pypto.ir.types import Type
+
+# Times are in nanoseconds, and rates are those of one multiprocessor of an H100.
+LAUNCH = 4000
+_START, _LATENCY, _PIPELINED_LATENCY = 30, 500, 120
+_BYTES, _OPERATIONS, _TENSOR_PRODUCTS = 32, 200, 2800
+
+TILE = 4096  # points that a nest takes at a time, unless registers already hold more
+MAX_WORDS = 32768  # in the registers of a program with no matmul
+_THREAD_WORDS = 168  # of a thread's 255; the rest go to addresses and operands
+_COLLISIONS = 32  # points of a scatter that are compared with each other
+
+
+class Machine(NamedTuple):
+    capability: int
+    processors: int
+    shared_bytes: int
+
+
+H100 = Machine(90, 132, 232448)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a region runs."""
+
+    machine: Machine
+    guesses: dict[Sym, int]
+    known: Set[Sym]  # to the host
+    copies: int = 1  # iterations of the loops that form the grid
+
+
+@dataclass(frozen=True)
+class Tiling:
+    region: Region
+    blocks: Mapping[Dimension, int]  # of those that are cut or held
+    cuts: list[Dimension]
+    sides: Mapping[nests.Nest, list[int]]  # the points taken at a time along each axis
+    warps: int
+    stages: int
+    time: float
+
+
+def choose(region: Region, setting: Setting) -> Tiling:
+    """Starts from the smallest blocks, and doubles one at a time while that may pay."""
+    while True:
+        model = _Model(region, setting)
+        blocks = {dimension: dimension.least for dimension in model.divisible}
+        if best := model.tiling(blocks):
+            break
+        sizes = {buffer: model.words(buffer, blocks) for buffer in region.registers}
+        region.keep([buffer for buffer, size in sizes.items() if size < max(sizes.values())])
+    while True:
+        growing = (d for d in reversed(blocks) if blocks[d] < d.top)
+        trials = (blocks | {d: 2 * blocks[d]} for d in growing)
+        found = [(tiling, trial) for trial in trials if (tiling := model.tiling(trial))]
+        if not found:
+            return best
+        tiling, blocks = min(found, key=lambda pair: pair[0].time)
+        if tiling.time - LAUNCH > 1.5 * (best.time - LAUNCH):
+            return best
+        # When it is all the same, fewer programs are better than very small ones.
+        is_small = max(map(math.prod, tiling.sides.values())) <= TILE // 4
+        if tiling.time < best.time * (1.01 if is_small else 0.98):
+            best = tiling
+
+
+class _Nest:
+    """What the model needs of one nest, whatever the blocks."""
+
+    def __init__(self, nest: nests.Nest, region: Region, guesses: dict[Sym, int]) -> None:
+        self.nest, self.spans = nest, [statements.span(axis) for axis in nest.axes]
+        self.lengths = [
+            min(statements.estimate(axis.hi - axis.lo, guesses, TILE), span)
+            for axis, span in zip(nest.axes, self.spans)
+        ]
+        self.runs = math.prod(trips(loop, guesses) for loop in region.loops[nest])
+        uses = [u for u in region.facts.uses(nest) if u.access.buffer not in region.registers]
+        self.waits = any(not use.is_target for use in uses)
+        # For each access to memory: the axes that it varies with, its contiguous one, its bytes.
+        self.traffic = []
+        for use in uses:
+            size = use.access.dtype.size
+            unit = next((k for k, stride in use.strides.items() if stride.value == size), None)
+            scattered = use.access.lookups and unit is None
+            self.traffic.append((self.axes_of(use.access), unit, 16 if scattered else size))
+        self.units = {unit for _, unit, _ in self.traffic if unit is not None}
+        self.ordered = region.facts.ordered(nest)
+        self.keys = self.axes_of(*(x.place for x in nest.outputs[0].target.lookups))
+        values = list(nests.values(nests.operands(nest)))
+        costs = (min(primitives.cost(x.op), 20) for x in values if isinstance(x, nests.Apply))
+        self.operations = 1 + sum(costs)
+        self.width = max(1, max(value.dtype.size for value in values) // 4)
+
+    def axes_of(self, *values: nests.Value) -> list[int]:
+        syms = statements.value_syms(values)
+        return [k for k, axis in enumerate(self.nest.axes) if axis.index in syms]
+
+    def sides(self, fixed: dict[int, int], room: int) -> list[int]:
+        """An axis that is not `fixed` gets a loop, if `room` points do not cover it."""
+        nest, sides = self.nest, dict(fixed)
+        if isinstance(nest, Product):
+            m, k, n = range(len(nest.axes))[-3:]
+            size = nest.factors[0].dtype.size
+            for j in m, n:
+                sides.setdefault(j, max(min(self.spans[j], 64), 16))
+            step = max(STEP_BYTES, min(2**15 // power_of_two(sides[m] + sides[n]), 512))
+            if size == 4:
+                step = STEP_BYTES // 2
+            elif self.spans[k] * size <= 2 * STEP_BYTES:
+                step = 2 * STEP_BYTES
+            sides.setdefault(k, max(min(self.spans[k], step // size), least_side(nest, k)))
+            return [sides.get(j, 1) for j in range(len(nest.axes))]
+        if self.ordered:
+            sides |= dict.fromkeys(self.ordered, 1)
+            last = self.ordered[-1]
+            sides[last] = min(self.spans[last], _COLLISIONS)
+            room //= sides[last] if set(self.keys) - set(self.ordered) else 1
+        room //= math.prod(sides.values()) * self.width
+        free = [k for k in reversed(range(len(nest.axes))) if k not in sides]
+        for k in sorted(free, key=lambda k: k not in self.units):
+            # A transposition needs some length along both of its axes.
+            most = 64 if k in self.units and len(self.units) > 1 else room
+            sides[k] = max(min(self.spans[k], room, most), 1)
+            room //= sides[k]
+        return [sides[k] for k in range(len(nest.axes))]
+
+    def words(self, sides: list[int]) -> int:
+        """The registers that it works in."""
+        if isinstance(self.nest, Product):
+            return sides[-3] * sides[-1]
+        pairs = (
+            math.prod(sides[k] for k in self.keys) * sides[self.ordered[-1]] if self.ordered else 0
+        )
+        return max(math.prod(sides) * self.width, pairs)
+
+    def time(self, sides: list[int], fixed: Set[int]) -> tuple[float, float]:
+        """How long a program keeps its multiprocessor busy, and how long it waits."""
+        steps = [1 if k in fixed else -(-n // sides[k]) for k, n in enumerate(self.lengths)]
+        moved = 0.0
+        for axes, unit, size in self.traffic:
+            run = max(min(self.lengths[unit], 128 // size) / sides[unit], 1) if unit in axes else 1
+            moved += size * run * math.prod(min(sides[k], self.lengths[k]) * steps[k] for k in axes)
+        count, points = math.prod(steps), math.prod(sides)
+        if isinstance(self.nest, Product):
+            dtype = self.nest.factors[0].dtype
+            rate = _TENSOR_PRODUCTS * (2 / dtype.size) * min(sides[-3] / 64, 1) ** 0.5
+            work, wait = points / (_OPERATIONS if dtype is Type.F32 else rate), _PIPELINED_LATENCY
+        else:
+            work, wait = points * self.operations / _OPERATIONS, _LATENCY * (1 + bool(self.ordered))
+        waiting = count * wait if self.waits or self.ordered else 0
+        return self.runs * (moved / _BYTES + count * work), self.runs * waiting
+
+
+def trips(loop: ir.For, guesses: dict[Sym, int]) -> int:
+    return statements.estimate(loop.count, guesses, 8)
+
+
+class _Model:
+    def __init__(self, region: Region, setting: Setting) -> None:
+        self.region, self.setting = region, setting
+        self.nests = [_Nest(nest, region, setting.guesses) for nest in region.nests]
+        self.products = [x.nest for x in self.nests if isinstance(x.nest, Product)]
+        self.divisible = {
+            d: statements.estimate(d.stop, setting.guesses, min(d.top, TILE))
+            for d in region.dimensions
+            if d.stop is not None and (d.stop.syms <= setting.known or d.top < ir.UNBOUNDED)
+        }
+
+    @functools.cached_property
+    def lifetimes(self) -> dict[ir.Buffer, tuple[float, float]]:
+        """For each register, the first and the last nest that need it."""
+        region = self.region
+        order = {node: k for k, node in enumerate(region.loops)}
+        inside: dict[nests.For, list[float]] = {}
+        for node, loops in region.loops.items():
+            for loop in loops:
+                inside.setdefault(loop, [order[node] - 0.5, 0])[1] = order[node] + 0.5
+        found = {}
+        for buffer in region.registers:
+            nodes = [use.node for use in region.uses[buffer]]
+            times = [t for node in nodes for x in region.carriers(buffer, node) for t in inside[x]]
+            times += (order[node] for node in nodes)
+            found[buffer] = min(times), max(times)
+        return found
+
+    def block(self, dimension: Dimension, chosen: Mapping[Dimension, int]) -> int:
+        if chosen.get(dimension, dimension.top) < dimension.top:
+            return chosen[dimension]
+        return max(power_of_two(dimension.held), dimension.least)
+
+    def points(self, buffer: ir.Buffer, chosen: Mapping[Dimension, int]) -> int:
+        return math.prod(self.block(d, chosen) for d in self.region.registers[buffer])
+
+    def words(self, buffer: ir.Buffer, chosen: Mapping[Dimension, int]) -> int:
+        return max(self.points(buffer, chosen) * max(buffer.dtype.size, 2) // 4, 1)
+
+    def tiling(self, chosen: Mapping[Dimension, int]) -> Tiling | None:
+        """None if the blocks are too large for a multiprocessor."""
+        region, machine = self.region, self.setting.machine
+        cuts = [d for d, block in chosen.items() if block < d.top]
+        blocks = {d: self.block(d, chosen) for d in region.dimensions if d.held or d in cuts}
+        words = {buffer: self.words(buffer, chosen) for buffer in region.registers}
+        room = max([TILE, *map(power_of_two, words.values())])
+        sides, busy, waiting, peak = {}, float(_START), 0.0, 0
+        order = {node: k for k, node in enumerate(region.loops)}
+        for x in self.nests:
+            nest, now = x.nest, order[x.nest]
+            axes = ((k, region.of.get((nest, k))) for k in range(len(nest.axes)))
+            fixed = {k: blocks[d] for k, d in axes if d and (d in cuts or (nest, k) in region.held)}
+            sides[nest] = x.sides(fixed, room)
+            spent = x.time(sides[nest], fixed.keys())
+            busy, waiting = busy + spent[0], waiting + spent[1]
+            lives = [(words[b], *life) for b, life in self.lifetimes.items()]
+            through = sum(n for n, first, last in lives if first < now < last)
+            ending = sum(n for n, first, last in lives if first < now == last)
+            own = x.words(sides[nest])
+            if isinstance(nest, Product):
+                is_held = nest.accumulates and nest.outputs[0].target.buffer in words
+                peak = max(peak, through + ending + (0 if is_held else own))
+            else:
+                in_place = nest.outputs[0].target.buffer in words and any(
+                    first < now and b is nest.outputs[0].target.buffer
+                    for b, (first, _) in self.lifetimes.items()
+                )
+                peak = max(peak, through + max(ending, 0 if in_place else own), own)
+        shared = max((_operand_bytes(nest, sides[nest]) for nest in self.products), default=0)
+        warps = self.warps(peak, sides)
+        limit = 32 * warps * _THREAD_WORDS if self.products else MAX_WORDS
+        if (words or cuts != [d for d in cuts if chosen[d] == d.least]) and (
+            peak > limit
+            or 2 * shared > machine.shared_bytes
+            or any(side > 1 for nest in self.products for side in sides[nest][:-3])
+        ):
+            return None
+        stages = max(min(machine.shared_bytes // max(shared, 1), 3 + (len(self.products) < 3)), 1)
+        programs = self.setting.copies * math.prod(-(-self.divisible[d] // chosen[d]) for d in cuts)
+        by_registers = 65536 // (peak + 32 * warps * 48)
+        resident = max(min(by_registers, machine.shared_bytes // max(shared * stages, 1), 16), 1)
+        rounds = -(-programs // machine.processors)
+        time = LAUNCH + busy * rounds + waiting * -(-rounds // resident)
+        return Tiling(region, blocks, cuts, sides, warps, stages, time)
+
+    def warps(self, peak: int, sides: Mapping[nests.Nest, list[int]]) -> int:
+        if not self.products:
+            return min(max(power_of_two(peak // 512), 1), 8 if peak <= 8192 else 16)
+        # Where one matmul feeds another, Triton gives each warp 16 whole rows.
+        is_fed = any(
+            not self.region.registers.keys().isdisjoint(
+                access.buffer for access in nests.fetches(nest)
+            )
+            for nest in self.products
+        )
+        rows = max(sides[nest][-3] for nest in self.products)
+        return 8 if peak > 12288 and not (is_fed and rows == 64) else 4
+
+
+def _operand_bytes(product: Product, sides: list[int]) -> int:
+    m, k, n = sides[-3:]
+    return (m + n) * k * product.factors[0].dtype.size

@@ -1,0 +1,40 @@
+"""Runs a generated program on the GPU back end, whose model is skewed so that small programs get
+the schedules of large ones."""
+
+import random
+from contextlib import ExitStack
+from unittest import mock
+
+from generator import harness, programs
+from pypto.backends.gpu import compiler, scratch, sorting, tiling
+from pypto.ir import tile as ir
+from pypto.runtime import hooks
+
+
+def _features(schedule):
+    kernels = schedule.kernels
+    texts = {"tl.dot": "dot", "tl.debug_barrier": "barrier", "tl.range": "loop"}
+    yield from (name for text, name in texts.items() for x in kernels if text in x.code.source)
+    yield from ("grid" for x in kernels if x.programs.value not in (0, 1))
+    yield from ("host loop" for x in ir.walk(schedule.steps) if isinstance(x, compiler.Repeat))
+    yield from ["stages"] * (len(kernels) > 1) + ["scratch"] * bool(schedule.scratch.size)
+
+
+def check(seed):
+    """What the program exercised, and what differed, if anything. For use in `gpu_back_end`."""
+    program, rng, features = programs.generate(seed), random.Random(seed), set()
+    wanted, aliased = harness.run(program, seed, "interpreter")
+    with ExitStack() as patches:
+        for owner, name, value in [
+            (hooks, "on_schedule", lambda *arguments: features.update(_features(arguments[-1]))),
+            (tiling, "LAUNCH", rng.choice([1, 200, tiling.LAUNCH])),
+            (tiling, "H100", tiling.H100._replace(processors=rng.choice([2, 132]))),
+            (tiling, "TILE", rng.choice([64, tiling.TILE])),
+            (tiling, "MAX_WORDS", rng.choice([16, 256, tiling.MAX_WORDS])),
+            (scratch, "WAVE_BYTES", rng.choice([1, scratch.WAVE_BYTES])),
+            (sorting, "MAX_PICKS", rng.choice([0, sorting.MAX_PICKS])),
+            (sorting, "RUN", rng.choice([4, sorting.RUN])),
+        ]:
+            patches.enter_context(mock.patch.object(owner, name, value))
+        got, _ = harness.run(program, seed, "gpu")
+    return features | ({"aliased"} if aliased else set()), harness.difference(program, got, wanted)
