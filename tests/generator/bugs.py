@@ -3,8 +3,9 @@
 from unittest import mock
 
 from pypto.backends.cpu import points
+from pypto.ir.expr import ZERO
 from pypto.ir.types import Type
-from pypto.passes import dependence, lowering
+from pypto.passes import dependence, inspection, lowering
 
 
 def _all_lanes(self):
@@ -16,9 +17,11 @@ def _one_too_lenient(a, b, at_most=dependence.at_most):
 
 
 # The first program that shows each. `python -m generator --plant` finds it again.
-FOUND_BY = {"fusion": 23, "tail": 3, "dependence": 57}
+FOUND_BY = {"fusion": 23, "tail": 1, "dependence": 137, "inspection": 1}
 
 BUGS = {
+    # The check at launch never finds two iterations that meet.
+    "inspection": mock.patch.object(inspection, "_widest_span", lambda *_: ZERO),
     # A fused load moves past a write to its buffer.
     "fusion": mock.patch.object(lowering._Lowering, "save", lambda *_: None),
     # The lanes past the end of a row take part.

@@ -17,7 +17,7 @@ from pypto.backends.cpu import context, costs, kernel, prefetching, versions
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.types import Type
-from pypto.passes import blocking, pipeline, rewriting
+from pypto.passes import blocking, inspection, pipeline, rewriting, splitting
 from pypto.runtime import disk_cache, threads
 
 TORCH = {
@@ -78,10 +78,11 @@ def arguments(program, seed):
 
 def _backwards(node):
     """Threads seldom meet in small loops, so independence is also tested by reversing them."""
-    if not (isinstance(node, nests.For) and node.parallel):
+    if not (isinstance(node, nests.For) and node.may_be_parallel):
         return [node]
     index = scalar.counter("backwards", node.count)
-    flip = nests.Let(node.index, nests.Index(Type.I64, node.count - 1 - index.expr))
+    turned = scalar.select(node.parallel or node.apart, node.count - 1 - index.expr, index.expr)
+    flip = nests.Let(node.index, nests.Index(Type.I64, turned))
     return [dataclasses.replace(node, index=index, body=[flip, *node.body])]
 
 
@@ -90,6 +91,10 @@ def _features(program):
         yield type(node).__name__.lower()
         if isinstance(node, nests.For) and node.parallel and node.count.hi > 1:
             yield "blocked" if node.index.name == "block" else "threaded"
+        elif isinstance(node, nests.For) and node.apart.terms:
+            yield "inspected"
+        if any(buffer.name == "contributions" for buffer in nests.buffers(node)):
+            yield "split"
         if sum(isinstance(x, nests.Apply) for x in nests.values(nests.operands(node))) > 1:
             yield "fused"
 
@@ -127,6 +132,9 @@ def check(seed):
             (kernel, "STREAM_BYTES", rng.choice([0, kernel.STREAM_BYTES])),
             (versions, "MIN_POINTS", rng.choice([2, 2, versions.MIN_POINTS])),
             (prefetching, "MIN_POINTS", 2),
+            *((inspection, name, 0) for name in ("MIN_ELEMENTS", "ELEMENTS_PER_ROW", "MIN_RUN")),
+            *((splitting, name, 0) for name in ("MIN_ELEMENTS", "MIN_RATIO")),
+            (splitting, "ITERATIONS", rng.choice([2, 3, 64])),
             (costs, "WORTH_THREADS", 1),
             (costs, "WORTH_A_CHUNK", 1),
             # The cache's key knows nothing of these patches.

@@ -76,6 +76,7 @@ class Statements(Values):
                     self.accumulate,
                 ]
                 kinds += [self.tiling] * (8 if self.depth == 1 else 1)
+                kinds += [self.paging] * (3 if self.depth == 1 else 0)
             self.rng.choice(kinds)()
         self.store()
 
@@ -215,6 +216,26 @@ class Statements(Values):
                 x = self.operand(self.shape(len(target.shape)), x.dtype)
             x = self.converted(self.small(x), target.dtype)
             self.line(f"p.assemble({x.name}, {self.offsets(x.shape)}, {target.name})")
+
+    def paging(self):
+        """Each iteration reads from the table where it is to write."""
+        target = self.rng.choice(self.params[:2])
+        with self.looping() as index, ExitStack() as loops:
+            if self.chance(0.8):
+                self.scope.memory = [x for x in self.scope.memory if x is not target] or [target]
+            start, rows = self.fresh("s"), self.rng.randint(1, 3)
+            self.line(f"{start} = table[{index}, {self.rng.randrange(40)}]")
+            self.scope.scalars.append(start)
+            if self.chance(0.3):
+                start += f" + {loops.enter_context(self.looping())}"
+            x = self.small(self.operand([rows, target.shape[1]], target.dtype))
+            x = self.converted(x, target.dtype)
+            if self.chance(0.5):
+                slots = f"p.view(table, [{rows}, 1], [{index} * {rows}, {self.scalar(39)}])"
+                self.line(f"p.scatter_update({target.name}, -2, {slots}, {x.name})")
+            else:
+                step = self.rng.randint(1, rows)
+                self.line(f"p.assemble({x.name}, [({start}) * {step}, 0], {target.name})")
 
     def can_branch(self, conditions):
         """The recording form runs a body once for each combination of its conditions."""

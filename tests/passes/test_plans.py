@@ -186,3 +186,49 @@ def test_a_scatter_that_is_moved_back_copies_nothing(plan):
     slots = torch.zeros(1, 1, dtype=torch.int32)
     program = plan(kernel, slots, torch.ones(1, 8), *torch.zeros(2, 512, 8))
     assert scratch(program) < 2 * 512 * 8
+
+
+@pytest.mark.parametrize("form", ["assemble", "scatter_update"])
+def test_a_launch_checks_whether_writes_at_computed_rows_meet(plan, form):
+    def kernel(x: Tensor([DYNAMIC, 512]), slots: Tensor([DYNAMIC, 1]), out: Tensor([DYNAMIC, 512])):
+        for i in pypto.loop(x.shape[0]):
+            if form == "assemble":
+                pypto.assemble(x[i : i + 1, :] * 2, [slots[i, 0], 0], out)
+            else:
+                pypto.scatter_update(out, -2, slots[i : i + 1, :], x[i : i + 1, :] * 2)
+
+    x, out = torch.randn(4000, 512), torch.zeros(5000, 512)
+    slots = torch.randperm(5000, dtype=torch.int32)[:4000, None].clone()
+    for _ in range(2):
+        wanted = out.clone()
+        for row, slot in zip(x, slots):
+            wanted[slot] = 2 * row
+        program = plan(kernel, x, slots, out)
+        assert torch.equal(out, wanted)
+        slots[2000] = slots[1999]  # a second thread would be the first to reach this row
+    assert [bool(loop.apart.terms) for loop in of_kind(program, nests.For)] == [False, True]
+
+
+def test_a_whole_transpose_is_cut_into_blocks_of_whole_cache_lines(plan):
+    def kernel(x: Tensor(), out: Tensor()):
+        out[:] = pypto.transpose(x, 0, 1)
+
+    x, out = torch.randn(4096, 160), torch.empty(160, 4096)
+    (blocks,) = of_kind(plan(kernel, x, out), nests.For)
+    assert torch.equal(out, x.T)
+    assert blocks.count.value == 160 // 16
+
+
+def test_threads_share_the_part_of_a_loop_that_does_not_accumulate(plan):
+    def kernel(x: Tensor([DYNAMIC, 512]), out: Tensor()):
+        total = pypto.zeros([1, 512], dtype=FP32)
+        for row in pypto.loop(0, x.shape[0], 32):
+            total[:] = total * 0.5 + pypto.amax(x[row : row + 32, :] * 3, 0, keepdim=True)
+        out[:] = total
+
+    x, out, wanted = torch.randn(5000, 512), torch.empty(1, 512), torch.zeros(1, 512)
+    for tile in x.split(32):
+        wanted = wanted * 0.5 + (tile * 3).amax(0)
+    (outer,) = (node for node in plan(kernel, x, out).body if isinstance(node, nests.For))
+    assert torch.equal(out, wanted)
+    assert [loop.parallel for loop in (outer, *outer.body)] == [False, True, False]

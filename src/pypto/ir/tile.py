@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from pypto.ir import scalar
-from pypto.ir.expr import MAX_EXTENT, Expr, Int, Sym, exprs
+from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, Int, Sym, exprs
 from pypto.ir.types import Array, Type
 
 # The capacity of an axis whose length is known only at run time.
@@ -285,13 +285,19 @@ class HostCall(Node):
 class For(Node):
     """Runs `body` with `index` over `range(count)`.
 
-    `parallel` is the user's promise that iterations are independent.
+    `parallel` is the user's promise that iterations are independent. Only `passes.inspection`
+    sets `apart`, which is nonzero where a launch has found them so.
     """
 
     index: Sym
     count: Expr
     body: list[Node]
     parallel: bool = False
+    apart: Expr = field(default=ZERO, kw_only=True)
+
+    @property
+    def may_be_parallel(self) -> bool:
+        return self.parallel or self.apart is not ZERO
 
 
 @dataclass(eq=False, slots=True)

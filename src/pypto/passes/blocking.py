@@ -5,6 +5,7 @@ that a single large operation can use every thread.
 """
 
 import dataclasses
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +20,9 @@ from pypto.passes import rewriting
 Member: TypeAlias = nests.Nest | nests.Sort
 
 BLOCK_BYTES = 16 * 1024
-_MIN_COLUMNS = 64  # when it is the vectorised axis that is cut
+# When it is the vectorised axis that is cut, runs are as long as leaves enough blocks.
+_MIN_COLUMNS, _LONG_RUN, _MIN_BLOCKS = 64, 1024, 8
+_LINE = 64  # bytes
 
 
 def run(program: nests.Program) -> nests.Program:
@@ -69,6 +72,11 @@ class _Use:
     low: int
     high: int
     bytes_per_row: int
+
+    @property
+    def is_transposed(self) -> bool:
+        size = self.access.dtype.size
+        return self.stride.value == size < self.bytes_per_row and not self.access.lookups
 
     @staticmethod
     def of(node: Member, row: nests.Axis, access: nests.Access, written: bool) -> "_Use":
@@ -127,10 +135,15 @@ class _Group:
         sizes = sorted(max(use.bytes_per_row for use in uses) for uses in self.uses.values())
         # Long chains reuse their memory, so only the largest few buffers are in use at once.
         rows = max(BLOCK_BYTES // max(sum(sizes[-4:]), 1), 1)
-        wide = (
-            row for x, row in zip(self.members, self.rows) if len(x.axes) > 1 and row is x.axes[-1]
-        )
-        return max(1 << rows.bit_length() - 1, _MIN_COLUMNS if any(wide) else 1)
+        pairs = zip(self.members, self.rows)
+        if any(len(x.axes) > 1 and row is x.axes[-1] for x, row in pairs):
+            columns = min(self.rows[0].capacity // _MIN_BLOCKS, _LONG_RUN)
+            rows = max(rows, columns, _MIN_COLUMNS)
+        # A transposed operand has the rows side by side, and a block should use whole cache lines.
+        for use in itertools.chain(*self.uses.values()):
+            if use.is_transposed:
+                rows = max(rows, _LINE // use.access.dtype.size)
+        return 1 << rows.bit_length() - 1
 
     def lowered(self, uses: Counter[ir.Buffer]) -> list[ir.Node]:
         if not self.members or (height := self.height()) > self.rows[0].index.hi:

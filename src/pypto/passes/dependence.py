@@ -5,7 +5,7 @@ axis. The stretches must advance by a fixed step, and be provably no longer than
 """
 
 import itertools
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from pypto.ir import scalar
@@ -23,35 +23,45 @@ class _Box(NamedTuple):
     extents: tuple[Expr, ...]
 
 
+class Conflict(NamedTuple):
+    reason: str
+    buffer: ir.Buffer | None = None  # if the only doubt is which parts of it iterations touch
+
+
 def obstacle(loop: ir.For, shared: Set[Storage]) -> str | None:
     """Why iterations must run in order, if they must. `shared` is written and not private."""
+    return next((conflict.reason for conflict in conflicts(loop, shared)), None)
+
+
+def conflicts(loop: ir.For, shared: Set[Storage]) -> Iterator[Conflict]:
     boxes: dict[ir.Buffer, dict[_Box, None]] = {}
     untrusted = set()
     inner = [sym for sym in map(ir.defined, ir.walk([loop])) if sym]
     for node in ir.walk(loop.body):
         if isinstance(node, ir.HostCall):
-            return "it calls the host"
+            yield Conflict("it calls the host")
         if isinstance(node, ir.SetVar) and node.var in shared:
-            return f"{node.var.name} is carried"
+            yield Conflict(f"{node.var.name} is carried")
         if not isinstance(node, ir.Load | ir.Store | ir.Scatter | ir.Assign | ir.Declare):
             continue
         buffer = node.ref.buffer
         if buffer.volatile:
-            return f"{buffer.name} overlaps another argument"
+            yield Conflict(f"{buffer.name} overlaps another argument")
         if buffer not in shared:
             continue
         if isinstance(node, ir.Scatter):
-            return f"scattered writes to {buffer.name} may collide"
+            yield Conflict(f"scattered writes to {buffer.name} may collide", buffer)
+            continue
         if isinstance(node, ir.Assign | ir.Declare):
-            return f"{buffer.name} is carried"
+            yield Conflict(f"{buffer.name} is carried")
+            continue
         valid = node.valid if isinstance(node, ir.Load) else node.value.valid
         boxes.setdefault(buffer, {})[_Box(node.ref, node.offsets, valid)] = None
         if not loop.parallel or (isinstance(node, ir.Store) and node.combine):
             untrusted.add(buffer)
     for buffer, used in boxes.items():
         if buffer in untrusted and not _disjoint(list(used), loop.index, inner):
-            return f"iterations may touch the same part of {buffer.name}"
-    return None
+            yield Conflict(f"iterations may touch the same part of {buffer.name}", buffer)
 
 
 def _disjoint(boxes: Sequence[_Box], index: Sym, inner: Sequence[Sym]) -> bool:

@@ -154,7 +154,7 @@ class _Lowering:
             b for b in self.private[node] if b in self.buffers and self.buffers[b].size is None
         }
         remarks.note("loop", node.position, obstacle := dependence.obstacle(node, shared))
-        with self.storage.loop(node.index, node.count, obstacle is None):
+        with self.storage.loop(node.index, node.count, obstacle is None, node.apart):
             self.owners.append((node, {}, self.storage.locals))
             self.nested(node.body)
             self.owners.pop()

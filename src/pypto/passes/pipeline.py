@@ -13,9 +13,11 @@ from pypto.passes import (
     copies,
     dead_code,
     forwarding,
+    inspection,
     lowering,
     matmuls,
     merging,
+    splitting,
     staging,
     updates,
     widening,
@@ -63,9 +65,11 @@ def simplify(
 def lower(function: ir.Function, pattern: aliasing.Pattern, panel: int) -> nests.Program:
     """`panel` is the number of columns that the back end's matmul writes at a time."""
     check = _switches.verify_ir()
-    program = lowering.run(
-        simplify(function, pattern, paged=True), functools.partial(matmuls.lower, panel=panel)
-    )
+    # Splitting first, since a copy would lose what inspection puts on a loop.
+    function = inspection.run(splitting.run(simplify(function, pattern, paged=True)))
+    if check:
+        verifier.verify(function)
+    program = lowering.run(function, functools.partial(matmuls.lower, panel=panel))
     remarks.note("pass", None, (lowering.__name__, program))
     for nest_pass in _NEST_PASSES:
         if check:

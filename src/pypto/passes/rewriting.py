@@ -77,3 +77,32 @@ def substituted(value: nests.Value, values: Mapping[Sym, Expr]) -> nests.Value:
             offset, limits = scalar.substitute(value.offset, values), map(limit, value.limits)
             return dataclasses.replace(value, offset=offset, limits=tuple(limits))
     return value
+
+
+class Copier:
+    """Copies statements of the tile IR, with new tiles and symbols for those that they define."""
+
+    def __init__(self, syms: Mapping[Sym, Expr]) -> None:
+        self.syms = dict(syms)
+        self.tiles: dict[object, ir.Tile] = {}
+
+    def new(self, thing: Any) -> Any:
+        if isinstance(thing, Expr):
+            return scalar.substitute(thing, self.syms)
+        return self.tiles.get(thing, thing)
+
+    def block(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
+        return [new for node in nodes for new in self.copy(node)]
+
+    def copy(self, old: ir.Node) -> list[ir.Node]:
+        node = ir.remapped(old, self.new)
+        if isinstance(node, ir.Tile):
+            self.tiles[old] = node
+        elif isinstance(node, ir.For):
+            index = scalar.counter(node.index.name, node.count)
+            self.syms[node.index], node.index = index.expr, index
+        elif isinstance(node, ir.Extract | ir.GetVar):
+            sym = node.sym
+            node.sym = Sym(sym.name, sym.lo, sym.hi, wild=sym.wild)
+            self.syms[sym] = node.sym.expr
+        return [with_blocks(node, self.block)]

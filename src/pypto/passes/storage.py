@@ -55,12 +55,12 @@ class Storage:
                 self.places[tile] = place
 
     @contextmanager
-    def loop(self, index: Sym, count: Expr, parallel: bool) -> Iterator[None]:
+    def loop(self, index: Sym, count: Expr, parallel: bool, apart: Expr = ZERO) -> Iterator[None]:
         outer, self.locals, position = self.locals, [], self.position
         with self.block() as body:
             yield
         own, self.locals = tuple(self.locals), outer
-        self.emit(nests.For(index, count, body, parallel, own, position=position))
+        self.emit(nests.For(index, count, body, parallel, own, apart=apart, position=position))
 
     # Nests
 

@@ -39,7 +39,7 @@ def _scope(own: Sequence[ir.Buffer], body: Sequence[ir.Node], per_thread: Plan |
     lives: dict[object, list[int]] = {}
     nested: dict[object, Plan] = {}
     for time, node in enumerate(_steps(body)):
-        if isinstance(node, nests.For) and node.parallel and per_thread:
+        if isinstance(node, nests.For) and node.may_be_parallel and per_thread:
             inner = _scope(node.locals, node.body, None)
             per_thread.size = max(per_thread.size, inner.size)
             per_thread.offsets |= inner.offsets

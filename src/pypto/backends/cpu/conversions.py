@@ -1,5 +1,6 @@
 """Conversions between element types. In registers, a 16-bit float is its bits."""
 
+import functools
 import operator
 
 import numpy as np
@@ -7,8 +8,6 @@ import numpy as np
 from pypto.backends.cpu import shuffles
 from pypto.backends.cpu.loop import Value, select
 from pypto.ir.types import Type
-
-_SUBNORMAL = 0x90  # of either sign, as a class of floats in LLVM
 
 
 def carrier(dtype: Type) -> Type:
@@ -53,10 +52,15 @@ def _to_bf16(x: Value) -> Value:
         return _rounded_by_hand(x)
     # The instruction would flush subnormals, which are rare enough for a branch.
     result = r.cell(narrow_natively(x))
-    flags = r.instruction("llvm.is.fpclass", Type.BOOL, x.lanes, x, r.const(_SUBNORMAL, Type.I32))
-    with r.when(flags.fold(operator.or_, 16).mask_bits().ne(0)):
+    flags = functools.reduce(operator.or_, map(_is_subnormal, shuffles.split(x, r.target.lanes)))
+    with r.when(flags.mask_bits().ne(0), rare=True):
         result.value = _rounded_by_hand(x)
     return result.value
+
+
+def _is_subnormal(x: Value) -> Value:
+    name, kind = f"llvm.x86.avx512.fpclass.ps.{32 * x.lanes}", x.routine.const(0x20, Type.I32)
+    return x.routine.instruction(name, Type.BOOL, x.lanes, x, kind)
 
 
 def narrow_natively(x: Value) -> Value:

@@ -1,7 +1,7 @@
 """Estimates of run time, in cycles, that decide which loops are worth waking threads for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pypto.backends.cpu import schedule
 from pypto.ir import nests
@@ -11,6 +11,9 @@ from pypto.ir.prover import at_most
 
 WORTH_THREADS = 40_000
 WORTH_A_CHUNK = 4_000
+PLENTY = 6  # iterations for each thread, among which unequal work evens out
+NEARLY_ALL = 0.9
+_AWAKE = 8  # so much less is worth threads inside a sequential loop, where they never sleep
 
 _USUAL_TRIPS = 8  # of a loop that has no small bound
 _USUAL_LENGTH = 4096  # of an axis that has none
@@ -31,8 +34,9 @@ def points(node: nests.Nest | nests.Sort) -> int:
 
 
 class Costs:
-    def __init__(self) -> None:
+    def __init__(self, program: nests.Program) -> None:
         self._known: dict[ir.Node, int] = {}
+        self._repeated = set(self._in_long_loops(program.body, False))
 
     def of_block(self, block: Sequence[ir.Node]) -> int:
         return sum(map(self.of, block))
@@ -53,16 +57,45 @@ class Costs:
                 m, n, k = (min(max(e.hi, 0), 2**20) for e in (node.m, node.n, node.k))
                 return (m + 4) * n * k // 16
             case ir.For():
-                trips = node.count.hi if node.count.hi <= 2**16 else _USUAL_TRIPS
-                return max(node.count.value or trips, 0) * self.of_block(node.body)
+                return _trips(node) * self.of_block(node.body)
             case ir.If():
                 return max(map(self.of_block, ir.blocks(node)))
         return 1
 
-    def shares_work(self, block: Sequence[ir.Node]) -> bool:
-        """Whether something in `block` would keep many threads busy by itself."""
-        return any(
-            self.of(node) >= 8 * WORTH_THREADS
-            for node in ir.walk(block)
-            if isinstance(node, nests.Matmul) or (isinstance(node, ir.For) and node.parallel)
-        )
+    def shared(self, block: Sequence[ir.Node]) -> int:
+        """The part of the cost that would keep many threads busy by itself."""
+        return sum(map(self._shared, block))
+
+    def _shared(self, node: ir.Node) -> int:
+        if self.of(node) < 8 * WORTH_THREADS:
+            return 0
+        if isinstance(node, nests.Matmul) or (isinstance(node, ir.For) and node.parallel):
+            return self.of(node)
+        inside = max(map(self.shared, ir.blocks(node)), default=0)
+        return inside * (_trips(node) if isinstance(node, ir.For) else 1)
+
+    def least_iterations(self, loop: ir.For) -> int:
+        """That are worth threads."""
+        worth = WORTH_THREADS // (_AWAKE if loop in self._repeated else 1)
+        return max(-(-worth // max(self.of_block(loop.body), 1)), 2)
+
+    def _in_long_loops(self, block: Sequence[ir.Node], inside: bool) -> Iterator[ir.Node]:
+        for node in block:
+            if isinstance(node, ir.For) and node.may_be_parallel:
+                yield from [node] * inside
+                continue
+            long = isinstance(node, ir.For) and self.of(node) >= 2 * WORTH_THREADS
+            for inner in ir.blocks(node):
+                yield from self._in_long_loops(inner, inside or long)
+
+
+def _trips(loop: ir.For) -> int:
+    return max(loop.count.value or (loop.count.hi if loop.count.hi <= 2**16 else _USUAL_TRIPS), 0)
+
+
+def is_ragged(loop: ir.For) -> bool:
+    """Whether the loops inside may be longer in one iteration than in another."""
+    nodes = list(ir.walk(loop.body))
+    varying = {loop.index, *(node.sym for node in nodes if isinstance(node, nests.Let))}
+    loops = (x for x in nodes if isinstance(x, ir.For) and x.index.name != "block")
+    return any(x.count.syms & varying for x in loops)

@@ -93,7 +93,7 @@ def _aliases_match(
 class _Generator:
     def __init__(self, program: nests.Program, target: Target, probe: Probe) -> None:
         self.target, self.module, self.probe = target, Module(), probe
-        (self.shared, self.own), self.costs = arena.plan(program), costs.Costs()
+        (self.shared, self.own), self.costs = arena.plan(program), costs.Costs(program)
         self.ahead = prefetching.plan(program, self.costs)
         nodes = list(ir.walk(program.body))
         read = {access.buffer for node in nodes for access in nests.fetches(node)}
@@ -213,9 +213,9 @@ class _Generator:
     def loop(self, frame: Frame, node: nests.For) -> None:
         r, count = frame.routine, frame.integer(node.count)
         cost = max(self.costs.of_block(node.body), 1)
-        least = max(-(-costs.WORTH_THREADS // cost), 2)
+        least = self.costs.least_iterations(node)
         remarks.note("threads", node.position, (node, least))
-        if not node.parallel or node.count.hi < least:
+        if not node.may_be_parallel or node.count.hi < least:
             self.iterations(frame, node, r.const(0), count)
             return
         task = Routine("task", self.target)
@@ -225,9 +225,14 @@ class _Generator:
         name = self.module.add(task)
         captured = _spilled(r, [frame.lookup(thing) for thing in inner.captured])
         threads = r.load(Type.I64, 1, frame.context, context.THREADS)
-        # With too few iterations for the threads, they are better used inside each iteration.
-        enough = threads.max(least) if self.costs.shares_work(node.body) else least
-        with r.when((threads > 1) & (count >= enough)):
+        shares = (threads > 1) & (count >= least) & (node.parallel or frame.integer(node.apart) > 0)
+        # Iterations that would leave threads idle are better served by threads inside each.
+        if inside := self.costs.shared(node.body):
+            shares &= count >= threads
+        if inside >= costs.NEARLY_ALL * cost:
+            even = (count % threads).eq(0) & (not costs.is_ragged(node))
+            shares &= even | (count >= costs.PLENTY * threads)
+        with r.when(shares):
             grain = max(costs.WORTH_A_CHUNK // cost, 1)
             r.call("fork_join", frame.context, r.address_of(name), captured, count, grain)
         with r.otherwise():

@@ -35,9 +35,12 @@ def _wanted(
 ) -> Iterator[tuple[nests.Nest, nests.Access]]:
     """The requests go into the slowest nest of the same shape, which has most time to hide them."""
     alike: dict[object, list[nests.Nest]] = {}
-    lets = 0
+    lets, step = 0, {loop.index: loop.index.expr + 1}
     for node in loop.body:
-        lets += isinstance(node, nests.Let)
+        if isinstance(node, nests.Let):
+            lets += 1
+            if isinstance(node.value, nests.Index):  # as the indices of collapsed loops are
+                step[node.sym] = scalar.substitute(node.value.expr, step)
         if isinstance(node, nests.Nest) and MIN_POINTS <= costs.points(node) <= _MAX_POINTS:
             alike.setdefault((lets, *(axis.capacity for axis in node.axes)), []).append(node)
     for group in alike.values():
@@ -45,7 +48,7 @@ def _wanted(
             carrier = max(carriers, key=cost.of)
             for reader in group:
                 for access in nests.fetches(reader):
-                    if later := _next(access, reader, carrier, loop.index, params):
+                    if later := _next(access, reader, carrier, step, params):
                         yield carrier, later
 
 
@@ -53,7 +56,7 @@ def _next(
     access: nests.Access,
     reader: nests.Nest,
     carrier: nests.Nest,
-    index: Sym,
+    next_iteration: Mapping[Sym, Expr],
     params: Mapping[ir.Buffer, Expr],
 ) -> nests.Access | None:
     """`access` in the next iteration and in the indices of `carrier`, if it is a run that moves."""
@@ -63,11 +66,11 @@ def _next(
         return None
     if any(x.buffer not in params or (x is not access and column in x.offset.syms) for x in reads):
         return None
-    now, later = {}, {index: index.expr + 1}
+    now, later = {}, dict(next_iteration)
     for old, new in zip(reader.axes, carrier.axes):
         step = new.index.expr - new.lo
         now[old.index] = step + old.lo
-        later[old.index] = step + scalar.substitute(old.lo, {index: index.expr + 1})
+        later[old.index] = step + scalar.substitute(old.lo, next_iteration)
     if all(scalar.substitute(x.offset, later) is scalar.substitute(x.offset, now) for x in reads):
         return None
 

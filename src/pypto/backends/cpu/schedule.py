@@ -102,7 +102,7 @@ def _lanes(schedule: Schedule, nest: nests.Nest, values: Sequence[nests.Value], 
         lanes = native
     elif nest.along is None and 28 <= work <= 60 and not at_most(extent, 2 * SHORT_ROW):
         # A long chain fills the processor's queues before the next step can begin.
-        lanes = 8 * native
+        lanes = min(8 * native, 64)
     else:
         lanes = native * _vectors_at_once(work)
     while lanes > 1 and at_most(extent, lanes // 2):

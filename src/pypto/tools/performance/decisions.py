@@ -62,8 +62,13 @@ class Decisions:
             line = line_of(node.position)
             left.pop(line, None)
             if not node.parallel:
+                verdict = (
+                    "parallel if a check at launch rules out that"
+                    if node.apart.terms
+                    else "sequential:"
+                )
                 for obstacle in filter(None, self._obstacles.get(line, ())):
-                    yield line, f"sequential: {obstacle}"
+                    yield line, f"{verdict} {obstacle}"
             elif line in self._obstacles:
                 yield line, self._threads(node, "iterations")
             else:

@@ -234,14 +234,16 @@ class Routine:
                 again((counter.value < stop) & (goes_on() if goes_on else True))
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self._branch(condition, "branch"):
+    def when(self, condition: Value, *, rare: bool = False) -> Iterator[None]:
+        with self._branch(condition, "branch", rare):
             yield
 
     @contextmanager
-    def _branch(self, condition: Value, kind: Literal["guard", "branch"]) -> Iterator[None]:
+    def _branch(
+        self, condition: Value, kind: Literal["guard", "branch"], rare: bool = False
+    ) -> Iterator[None]:
         depth = len(self._open)
-        branch = Branch(condition, Block(kind, depth), Block("branch", depth), [])
+        branch = Branch(condition, Block(kind, depth), Block("branch", depth), [], rare)
         before = [cell.value for cell in self._cells]
         with self._inside(branch.then):
             yield

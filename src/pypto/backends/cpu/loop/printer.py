@@ -34,6 +34,7 @@ _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
 _PRELUDE = """\
 @zeros = private constant [1024 x i8] zeroinitializer, align 64
 !0 = !{i32 1}
+!1 = !{!"branch_weights", i32 1, i32 1000}
 attributes #0 = { nounwind noinline }
 """
 
@@ -186,7 +187,8 @@ class _Printer:
 
     def branch(self, branch: Branch) -> None:
         then, otherwise, after = self.fresh("then"), self.fresh("else"), self.fresh("join")
-        self.lines.append(f"br {self.typed(branch.condition)}, label %{then}, label %{otherwise}")
+        jump = f"br {self.typed(branch.condition)}, label %{then}, label %{otherwise}"
+        self.lines.append(jump + ", !prof !1" * branch.rare)
         ends = []
         for label, block in (then, branch.then), (otherwise, branch.otherwise):
             self.start(label)

@@ -60,6 +60,7 @@ class Branch:
     then: Block
     otherwise: Block
     merged: list[tuple[Value, Value, Value]]
+    rare: bool = False  # whether `then` is best kept out of the way
 
 
 @dataclass(eq=False, slots=True)

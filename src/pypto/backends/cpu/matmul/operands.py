@@ -51,7 +51,7 @@ class Rows:
         corner = self.b + self.first * self.stride + column * size
         staged = r.stack(self.count * width * size)
         inside = (self.first + self.count <= self.k) & (column + width <= n)
-        with r.when(~inside), r.loop(0, self.count) as row:
+        with r.when(~inside, rare=True), r.loop(0, self.count) as row:
             live = select(self.first + row < self.k, n - column, 0)
             edge = part(stored, width, corner + row * self.stride, live)
             r.store(edge, staged, row * (width * size))
@@ -83,7 +83,7 @@ class Columns:
         r, lanes, size = self.r, self.lanes, self.stored.size
         corner, staged = self.start + at * size, r.stack(4 * lanes * lanes)
         inside = (at + self.step <= self.k) & (self.columns >= lanes)
-        with r.when(~inside), r.loop(0, lanes) as row:
+        with r.when(~inside, rare=True), r.loop(0, lanes) as row:
             live = select(row < self.columns, self.k - at, 0)
             edge = part(self.stored, self.step, corner + row * self.stride, live)
             r.store(edge, staged, row * (4 * lanes))
