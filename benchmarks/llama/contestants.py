@@ -65,8 +65,8 @@ class Transformers:
 
     @torch.inference_mode()
     def feed(self, rows: list[list[int]]) -> list[int]:
-        out = self.model(torch.tensor(rows), past_key_values=self.cache, logits_to_keep=1)
-        self.cache = out.past_key_values
+        out = self.model(torch.tensor(rows), cache=self.cache, logits_to_keep=1)
+        self.cache = out.cache
         return out.logits[:, -1].argmax(-1).tolist()
 
 

@@ -15,7 +15,8 @@ from chat import Chat
 from checkpoint import DEFAULT_MODEL, locate
 
 PREFILL = 512
-USUAL = ["openpto:bf16", "llama.cpp:bf16", "transformers:bf16", "openpto:int8", "llama.cpp:q8_0"]
+USUAL = ["openpto:bf16", "llama.cpp:bf16", "llama.cpp:bf16:unified", "transformers:bf16"]
+USUAL += ["openpto:int8", "llama.cpp:q8_0"]
 PAUSE = 0.05  # seconds, for the threads of the contestant before to stop spinning
 
 

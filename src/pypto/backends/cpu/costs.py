@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from pypto.backends.cpu import schedule
+from pypto.backends.cpu.matmul import entry as matmul
 from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr
@@ -11,8 +13,6 @@ from pypto.ir.prover import at_most
 
 WORTH_THREADS = 40_000
 WORTH_A_CHUNK = 4_000
-PLENTY = 6  # iterations for each thread, among which unequal work evens out
-NEARLY_ALL = 0.9
 _AWAKE = 8  # so much less is worth threads inside a sequential loop, where they never sleep
 
 _USUAL_TRIPS = 8  # of a loop that has no small bound
@@ -31,6 +31,11 @@ def _length(extent: Expr, capacity: int) -> int:
 
 def points(node: nests.Nest | nests.Sort) -> int:
     return math.prod(_length(x.hi - x.lo, x.capacity) for x in node.axes)
+
+
+class Shared(NamedTuple):
+    cost: int
+    tasks: int  # that it falls into, at most
 
 
 class Costs:
@@ -62,17 +67,21 @@ class Costs:
                 return max(map(self.of_block, ir.blocks(node)))
         return 1
 
-    def shared(self, block: Sequence[ir.Node]) -> int:
-        """The part of the cost that would keep many threads busy by itself."""
-        return sum(map(self._shared, block))
+    def inside(self, block: Sequence[ir.Node]) -> Shared:
+        """The part of a block that would keep threads busy by itself."""
+        parts = [self._shared(node) for node in block if self.of(node) >= 2 * WORTH_THREADS]
+        cost = sum(part.cost for part in parts)
+        return Shared(cost, round(cost / sum(x.cost / x.tasks for x in parts)) if cost else 1)
 
-    def _shared(self, node: ir.Node) -> int:
-        if self.of(node) < 8 * WORTH_THREADS:
-            return 0
-        if isinstance(node, nests.Matmul) or (isinstance(node, ir.For) and node.parallel):
-            return self.of(node)
-        inside = max(map(self.shared, ir.blocks(node)), default=0)
-        return inside * (_trips(node) if isinstance(node, ir.For) else 1)
+    def _shared(self, node: ir.Node) -> Shared:
+        if isinstance(node, nests.Matmul):
+            return Shared(self.of(node), matmul.most_tasks(node))
+        if isinstance(node, ir.For) and node.parallel:
+            within = self.inside(node.body)
+            tasks = within.tasks if 2 * within.cost > self.of_block(node.body) else 1
+            return Shared(self.of(node), max(_trips(node), tasks))
+        cost, tasks = max(map(self.inside, ir.blocks(node)), default=Shared(0, 1))
+        return Shared(cost * (_trips(node) if isinstance(node, ir.For) else 1), tasks)
 
     def least_iterations(self, loop: ir.For) -> int:
         """That are worth threads."""

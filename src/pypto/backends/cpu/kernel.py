@@ -226,12 +226,12 @@ class _Generator:
         captured = _spilled(r, [frame.lookup(thing) for thing in inner.captured])
         threads = r.load(Type.I64, 1, frame.context, context.THREADS)
         shares = (threads > 1) & (count >= least) & (node.parallel or frame.integer(node.apart) > 0)
-        # Iterations that would leave threads idle are better served by threads inside each.
-        if inside := self.costs.shared(node.body):
-            shares &= count >= threads
-        if inside >= costs.NEARLY_ALL * cost:
-            even = (count % threads).eq(0) & (not costs.is_ragged(node))
-            shares &= even | (count >= costs.PLENTY * threads)
+        if (inside := self.costs.inside(node.body)).cost:
+            # Threads may do better within each iteration. Times are in hundredths of one.
+            part = 100 * inside.cost // cost
+            rounds = (count + threads - 1) / threads + costs.is_ragged(node)
+            within = r.const(part + part // 10) / threads.min(inside.tasks) + (100 - part)
+            shares &= 100 * rounds <= count * within
         with r.when(shares):
             grain = max(costs.WORTH_A_CHUNK // cost, 1)
             r.call("fork_join", frame.context, r.address_of(name), captured, count, grain)

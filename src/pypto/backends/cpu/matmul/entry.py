@@ -14,7 +14,11 @@ from pypto.ir.types import Type
 
 WORTH_THREADS = 2**19  # multiplications
 _SMALL = 128 * 128  # elements of B
-_STRIP, _BAND = 64, 48  # the fewest columns and rows that a thread takes
+_STRIP, _BAND = 64, 24  # the fewest columns and rows that a thread takes
+
+
+def most_tasks(node: nests.Matmul) -> int:
+    return max(-(-node.n.hi // _STRIP) * -(-node.m.hi // _BAND), 1)
 
 
 def call(frame: Frame, node: nests.Matmul) -> None:
