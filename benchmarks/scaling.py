@@ -1,0 +1,121 @@
+"""How the workloads grow: with threads, and at ten times the size.
+
+    tasks    the fewest that threads are offered in nine tenths of the time, were there 32 threads
+    bits     whether 16 threads give exactly what one does
+    time     at ten times the size, over the time at the usual size
+    scratch  the runtime's memory beside the arguments, in KiB for two threads, at the two sizes
+"""
+
+import argparse
+import ctypes
+import runpy
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from pypto.backends.cpu import context
+from pypto.runtime import executable, linker, threads
+
+WORKLOADS = Path(__file__).parent / "workloads"
+LENGTHS = [2048, 129, 1290, 515, 1777, 1024, 300, 901]
+# The usual sizes, with the batch times `n`. The cache update gets a larger cache instead.
+SIZES = {
+    "add_rms_norm": lambda n: (2048 * n, 4096),
+    "flash_attention": lambda n: (8 * n, 1024, 64),
+    "gated_mlp": lambda n: (512 * n, 1024, 2816),
+    "kv_cache_update": lambda n: (32, 80 * n * n, 128, 512),
+    "matmul_bf16": lambda n: (1024 * n, 1024, 1024),
+    "matmul_fp32": lambda n: (1024 * n, 1024, 1024),
+    "matmul_int8": lambda n: (1024 * n, 1024, 1024),
+    "matmul_skinny": lambda n: (8, 2048, 8192 * n),
+    "moe_router": lambda n: (8192 * n, 256, 8),
+    "paged_attention": lambda n: LENGTHS * n,
+    "quant_per_token": lambda n: (2048 * n, 4096),
+    "rope": lambda n: (2048 * n, 32, 128),
+    "scatter": lambda n: (4096 * n, 1024, 256),
+    "softmax": lambda n: (4096 * n, 2048),
+    "swiglu": lambda n: (2048 * n, 4096),
+}
+WORD = ctypes.c_int64
+forks: list[tuple[int, float]] = []
+
+
+@ctypes.CFUNCTYPE(WORD, *[WORD] * 5)
+def counting_fork_join(own, task, environment, count, grain):
+    """Stands in for the pool: runs all tasks here, and notes their number and time."""
+    allowed = WORD.from_address(own + context.THREADS)
+    before, allowed.value, start = allowed.value, 1, time.perf_counter()
+    ctypes.CFUNCTYPE(None, *[WORD] * 4)(task)(environment, own, 0, count)
+    forks.append((-(-count // grain), time.perf_counter() - start))
+    allowed.value = before
+    return 0
+
+
+def make(name, times=1):
+    return runpy.run_path(str(WORKLOADS / f"{name}.py"))["make"](False, *SIZES[name](times))
+
+
+def seconds(run, repeats=7):
+    run()
+    samples = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        run()
+        samples.append(time.perf_counter() - start)
+    return min(samples)
+
+
+def tasks(name):
+    address = ctypes.cast(counting_fork_join, ctypes.c_void_p).value
+    pool, routine = linker.Loaded({"fork_join": address}, 0, 0, True), linker.routine.__wrapped__
+    torch.set_num_threads(32)
+    with mock.patch.object(linker, "routine", lambda x, to: pool if x == "fork_join" else routine(x, to)):
+        run = make(name).run
+        run()
+        forks.clear()
+        start = time.perf_counter()
+        run()
+        left = 0.9 * (time.perf_counter() - start)
+    for count, spent in sorted(forks, reverse=True):
+        if (left := left - spent) <= 0:
+            return count
+    return 1
+
+
+def same_bits(case):
+    results = []
+    for count in 1, 16:
+        torch.set_num_threads(count)
+        for out in case.outputs:
+            out.tensor.zero_()
+        case.run()
+        results.append([out.tensor.clone().view(torch.uint8) for out in case.outputs])
+    return all(map(torch.equal, *results))
+
+
+def scratch(case):
+    torch.set_num_threads(2)
+    threads.idle.clear()
+    case.run()
+    return sum(x.shared + x.size * x.threads for x in threads.idle) // 1024
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", default=list(SIZES), help="workloads (default: all)")
+    sys.path.insert(0, str(WORKLOADS))
+    executable.warm_up()
+    print(f"{'':18}{'tasks':>6}{'bits':>6}{'time':>7}{'scratch':>16}")
+    for name in parser.parse_args().names:
+        cases = make(name), make(name, 10)
+        memory = "".join(f"{scratch(case):8}" for case in cases)
+        usual, large = (seconds(case.run) for case in cases)
+        bits = "same" if same_bits(cases[0]) else "OTHER"
+        del cases
+        print(f"{name:18}{tasks(name):6}{bits:>6}{large / usual:7.1f}{memory}", flush=True)
+        torch.set_num_threads(2)
