@@ -1,9 +1,9 @@
 """How the workloads grow: with threads, and at ten times the size.
 
-    tasks    the fewest that threads are offered in nine tenths of the time, were there 32 threads
-    bits     whether 16 threads give exactly what one does
-    time     at ten times the size, over the time at the usual size
-    scratch  the runtime's memory beside the arguments, in KiB for two threads, at the two sizes
+tasks    the fewest that threads are offered in nine tenths of the time, were there 32 threads
+bits     whether 16 threads give exactly what one does
+time     at ten times the size, over the time at the usual size
+scratch  the runtime's memory beside the arguments, in KiB for two threads, at the two sizes
 """
 
 import argparse
@@ -72,7 +72,9 @@ def tasks(name):
     address = ctypes.cast(counting_fork_join, ctypes.c_void_p).value
     pool, routine = linker.Loaded({"fork_join": address}, 0, 0, True), linker.routine.__wrapped__
     torch.set_num_threads(32)
-    with mock.patch.object(linker, "routine", lambda x, to: pool if x == "fork_join" else routine(x, to)):
+    with mock.patch.object(
+        linker, "routine", lambda x, to: pool if x == "fork_join" else routine(x, to)
+    ):
         run = make(name).run
         run()
         forks.clear()

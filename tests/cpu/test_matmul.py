@@ -14,7 +14,7 @@ from pypto.ir.types import Type
 from pypto.runtime import disk_cache
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
-SHAPES = [(1, 1, 1), (7, 203, 37), (5, 1101, 70), (53, 1101, 275), (130, 64, 520), (27, 131, 99)]
+SHAPES = [(1, 1, 1), (7, 203, 37), (5, 1101, 70), (53, 1101, 275), (130, 64, 520), (15, 131, 99)]
 SHAPES += [(1, 300, 150), (70, 45, 2)]
 AVX512 = ("+avx2", "+fma", "+f16c", "+avx512f", "+avx512bw", "+avx512vl", "+avx512dq")
 DOTS = ("+avx512vnni", "+avx512bf16")

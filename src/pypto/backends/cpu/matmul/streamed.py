@@ -16,9 +16,9 @@ from pypto.backends.cpu.matmul.product import Product
 from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
 
-MAX_ROWS = 32
+MAX_ROWS = 16
 _PACKED_BYTES = 256 * 1024  # of A, which stays in the second-level cache
-_TOTALS_BYTES = 16 * 1024  # of C, which stays in the first
+_TOTALS_BYTES = 32 * 1024  # of C, which stays close
 _BYTES_AHEAD = 8 * 1024
 _STRIP_BYTES = 2048  # of a row of B
 _UNITS = 16  # along K, in a staged block
