@@ -59,7 +59,7 @@ def run(function: ir.Function) -> ir.Function:
             starts[buffer] = ir.Declare(ir.Ref(buffer, exprs([buffer.size or 0])))
     body = [*starts.values(), *function.body]
     readers: _Needed = {}
-    _flow(body, {}, readers)
+    _flow(body, {}, readers, {})
     needed = readers.keys() - _allocations(body, set())
     reaches = dict(_reaches(body, {node: readers[node] for node in needed}))
     marks = _lazy_marks(body, needed, reaches)
@@ -89,8 +89,11 @@ def run(function: ir.Function) -> ir.Function:
     return dataclasses.replace(function, body=rebuilt(body))
 
 
-def _flow(block: Sequence[ir.Node], state: _State, needed: _Needed) -> _State:
-    """Adds to `needed` each declaration or assignment whose zeros may be read."""
+def _flow(block: Sequence[ir.Node], state: _State, needed: _Needed, carried: dict[ir.For, _State]) -> _State:
+    """Adds to `needed` each declaration or assignment whose zeros may be read.
+
+    What a loop's first trip leaves is kept in `carried`, or nested loops would double the time.
+    """
     for node in block:
         match node:
             case ir.Assign() if reshapes.is_full(node.value, range(len(node.ref.shape))):
@@ -100,11 +103,13 @@ def _flow(block: Sequence[ir.Node], state: _State, needed: _Needed) -> _State:
             case ir.Load() | ir.Store() | ir.Scatter() if node.ref.buffer in state:
                 state[node.ref.buffer] = _access(node, state[node.ref.buffer], needed)
             case ir.If():
-                sides = [_flow(side, dict(state), needed) for side in ir.blocks(node)]
+                sides = [_flow(side, dict(state), needed, carried) for side in ir.blocks(node)]
                 state = _joined(node, *sides)
             case ir.For():
-                again = _joined(node, state, _flow(node.body, dict(state), needed))
-                after = _flow(node.body, dict(again), needed)
+                if node not in carried:
+                    carried[node] = _flow(node.body, dict(state), needed, carried)
+                again = _joined(node, state, carried[node])
+                after = _flow(node.body, dict(again), needed, carried)
                 state = _joined(node, again, after)
                 for buffer, (origins, written) in state.items():
                     if buffer in after and origins.isdisjoint(ir.walk(node.body)):
