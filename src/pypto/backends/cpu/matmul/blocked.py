@@ -13,6 +13,7 @@ from pypto.backends.cpu.matmul import amx, operands, prefetch
 from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.matmul.operands import LINE, ceil
 from pypto.backends.cpu.matmul.product import Product
+from pypto.backends.cpu.routines import checkpoint
 from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
 
@@ -21,6 +22,7 @@ _DEPTH = 256  # of a block, in units
 _PITCH = 4 * _DEPTH + LINE  # of packed A
 _PANEL = _DEPTH + 1  # units; the spare row keeps panels out of each other's cache sets
 _ROWS_AHEAD = 16
+_BLOCK_CYCLES = 2**17  # about those of 64 rows
 
 
 def heights(dot: Dot) -> range:
@@ -44,7 +46,8 @@ def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine
     with (
         amx.configured(r) if dot.tiled else nullcontext(),
         r.loop(0, n, COLUMNS) as column,
-        r.loop(0, k.max(1), depth) as first,  # an empty sum takes one step, which writes zeros
+        # An empty sum takes one step, which writes zeros.
+        r.loop(0, k.max(1), depth, goes_on=lambda: checkpoint.burn(own, _BLOCK_CYCLES)) as first,
     ):
         columns, length = (n - column).min(COLUMNS), (k - first).min(depth)
         units = ceil(length, step * dot.group) * step
