@@ -6,7 +6,7 @@ GPU_TESTS := tests/gpu tests/ops tests/frontend tests/cpu/test_faults.py
 .PHONY: chat demo test test-all lint cpp-test gpu-check bench setup
 
 demo: $(READY)
-	$(BIN)/python examples/demo.py
+	$(BIN)/openpto demo
 
 chat: $(READY)
 	$(BIN)/python examples/llama/generate.py $(or $(ARGS),--prompt "Why is the sky blue?")

@@ -16,6 +16,7 @@ import torch
 import pypto
 
 ROWS, OPERATIONS_PER_STAGE = 16, 16
+PROCESSES = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN  # LLVM may run in a child
 
 
 @pypto.jit
@@ -45,7 +46,7 @@ def measure(operations: int) -> None:
         scores = x @ w[:, : 17 + stage] * 0.25 + 1
         total = total * 0.5 + (scores.softmax(-1) * scores).sum(-1, True).abs()
     torch.testing.assert_close(out, total, rtol=1e-4, atol=1e-4)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak = sum(resource.getrusage(who).ru_maxrss for who in PROCESSES) / 1024
     print(f"{stages * OPERATIONS_PER_STAGE:10}{stages:9}{seconds:9.2f}{peak:9.0f}")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from pypto.runtime import linker
+from pypto.tools import cli
 from pypto.tools.checker import check
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
@@ -34,7 +35,7 @@ def test_basic_example(backend, script):
 
 
 def test_demo(capsys):
-    runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
+    assert cli.main(["demo"]) == 0
     assert "agree with PyTorch" in capsys.readouterr().out
 
 
@@ -71,5 +72,5 @@ def test_mla_prolog_serves_every_batch_from_one_compilation(load):
 
 
 def test_no_example_is_left_out():
-    others = {"demo", "layers", "mla_prolog"}
+    others = {"layers", "mla_prolog"}
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {*REDUCED, *others}

@@ -1,6 +1,8 @@
 """OpenPTO: an independent compiler and runtime for the PyPTO tile language."""
 
 # ruff: noqa: F401, F403
+import openpto as _openpto  # isort: skip
+
 # These two are imported first, so that the classes can take their names afterwards.
 import pypto.symbolic_scalar as _symbolic_scalar
 import pypto.tensor as _tensor

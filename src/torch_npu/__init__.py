@@ -3,6 +3,7 @@
 # ruff: noqa: F401, F403
 import torch as _torch
 
+import openpto as _openpto
 from torch_npu import _missing, npu, profiler
 from torch_npu._device import registration as _registration
 from torch_npu._formats import *

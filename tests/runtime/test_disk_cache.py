@@ -1,7 +1,12 @@
+import errno
+import multiprocessing
 import os
+import resource
+import signal
 import subprocess
 import sys
 
+import children
 import pytest
 import torch
 
@@ -87,6 +92,77 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
 def test_an_unusable_folder_only_costs_time(folder):
     folder.write_text("a file in the way")
     assert [compilations(), compilations()] == [1, 1]
+
+
+def test_processes_may_race_on_a_cold_cache(folder):
+    barrier = multiprocessing.get_context("fork").Barrier(4)
+
+    def race():
+        for factor in range(2, 6):
+            barrier.wait(300)
+            compilations(factor + 0.5)
+
+    racers = [children.start(race) for _ in range(4)]
+    assert list(map(children.status, racers)) == [0] * 4
+    assert len(disk_cache.entries()) == 4
+    assert [compilations(factor + 0.5) for factor in range(2, 6)] == [0] * 4
+
+
+def with_room_for_100_bytes(on_overflow):
+    signal.signal(signal.SIGXFSZ, on_overflow)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+    compilations()
+
+
+def test_a_kill_in_the_middle_of_a_write_leaves_only_a_draft(folder):
+    child = children.start(with_room_for_100_bytes, signal.SIG_DFL)
+    assert children.status(child) == -signal.SIGXFSZ
+    assert [(x.name[:6], x.stat().st_size) for x in disk_cache.entries()] == [("draft-", 100)]
+    assert [compilations(), compilations()] == [1, 0]
+
+
+def test_a_full_folder_only_costs_time_and_is_left_clean(folder):
+    children.check(with_room_for_100_bytes, signal.SIG_IGN)
+    assert disk_cache.entries() == []
+
+
+def test_a_read_only_folder_still_serves_what_it_has(folder, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    compilations(2.0)
+    for name in "mkdir", "open", "utime":  # since permissions would not stop root
+        monkeypatch.setattr(os, name, refuse)
+    counts = [compilations(2.0), compilations(3.0), compilations(3.0)]
+    monkeypatch.undo()
+    assert counts == [0, 1, 1]
+
+
+@pytest.mark.skipif(not target.current().has("avx2"), reason="needs two instruction sets")
+def test_different_processors_share_a_folder_but_no_code(folder, monkeypatch):
+    def on(cpu):
+        monkeypatch.setenv("PYPTO_CPU", cpu)
+        return compilations() > 0
+
+    assert [on("avx2"), on("baseline"), on("avx2"), on("baseline")] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("level", [0, 1], ids=["shard", "cache"])
+def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(folder, level):
+    compilations()
+    (entry,) = disk_cache.entries()
+    entry.parents[level].chmod(0o1777)
+    with pytest.warns(UserWarning, match="another user can write"):
+        assert [compilations(), compilations()] == [1, 1]
+
+
+def test_new_folders_are_private_whatever_the_umask(folder):
+    before = os.umask(0)
+    try:
+        assert [compilations(), compilations()] == [1, 0]
+    finally:
+        os.umask(before)
 
 
 def test_the_least_recently_used_entries_make_room(folder, monkeypatch):

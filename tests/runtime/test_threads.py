@@ -1,7 +1,9 @@
 import ctypes
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import children
 import pytest
 import torch
 
@@ -86,3 +88,41 @@ def test_a_forked_child_starts_workers_of_its_own(set_threads):
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
+
+
+class Rows(torch.utils.data.Dataset):
+    """Each item runs a kernel that the parent has used, and compiles one of its own."""
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, number):
+        @pypto.jit
+        def shift(x: pypto.Tensor()):
+            x[:] = x + number
+
+        shift(out := run(torch.ones(300, 256), torch.ones(256, 256)))
+        return out
+
+
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
+def test_the_workers_of_a_data_loader_compile_and_launch():
+    run(torch.ones(1000, 256), torch.ones(256, 256))
+    loader = torch.utils.data.DataLoader(Rows(), num_workers=2, multiprocessing_context="fork")
+    assert [out.unique().tolist() for out in loader] == [[k + 1 / 256] for k in range(4)]
+
+
+def test_a_child_that_is_forked_during_a_trace_can_compile():
+    tracing, forked = threading.Event(), threading.Event()
+
+    @pypto.jit
+    def slow(x: pypto.Tensor()):
+        tracing.set()
+        forked.wait()
+
+    (thread := threading.Thread(target=slow, args=[torch.ones(1)])).start()
+    tracing.wait()
+    child = children.start(Rows().__getitem__, 7)
+    forked.set()
+    thread.join()
+    assert children.status(child) == 0

@@ -13,10 +13,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
+from weakref import WeakValueDictionary
 
 from pypto.frontend.rewrite import HOOKS, Definition, rewrite
 
 _IMPORTED_AT = time.time()
+_KEPT_SOURCES = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +35,9 @@ class Source:
         return code
 
 
-# By the identity of code objects, which are kept alive: equal ones may come from different files.
+# By the identity of code objects: equal ones may come from different files.
 _sources: dict[int, tuple[CodeType, Source | None]] = {}
-_rewritten: dict[int, CodeType] = {}
+_rewritten: WeakValueDictionary[int, CodeType] = WeakValueDictionary()
 
 
 def is_rewritten(code: CodeType) -> bool:
@@ -52,7 +54,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 def find(function: FunctionType) -> Source | None:
     """The function's source, if there is one that can be trusted."""
     code = function.__code__
-    if id(code) not in _sources:
+    if (entry := _sources.pop(id(code), None)) is None:
         file = code.co_filename
         linecache.checkcache(file)
         text = "".join(linecache.getlines(file, function.__globals__))
@@ -62,8 +64,11 @@ def find(function: FunctionType) -> Source | None:
         definition = _choose(candidates, code)
         if definition and _may_have_changed(file) and not _compiles_to(definition, code):
             definition = None
-        _sources[id(code)] = code, Source(definition, code) if definition else None
-    return _sources[id(code)][1]
+        entry = code, Source(definition, code) if definition else None
+    _sources[id(code)] = entry  # the latest used comes last
+    if len(_sources) > _KEPT_SOURCES:
+        _sources.pop(next(iter(_sources)), None)
+    return entry[1]
 
 
 @functools.lru_cache(maxsize=32)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from types import EllipsisType
 from typing import Any, NoReturn, TypeAlias
 
@@ -75,7 +76,7 @@ class Tensor(TensorMethods):
         roles = {list: "shape", tuple: "shape", DataType: "dtype", TileOpFormat: "format"}
         arguments: dict[str, Any] = {}
         items = items if type(items) is tuple else (items,)
-        if all(isinstance(item, int | SymbolicScalar | StatusType) for item in items):
+        if all(isinstance(item, Integral | SymbolicScalar | StatusType) for item in items):
             items = (items,)  # `Tensor[(4, 8)]`, whose parentheses Python drops
         for item in items:
             if isinstance(item, dict):

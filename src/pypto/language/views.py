@@ -229,8 +229,9 @@ def reshape(
     box = [size.const for size in _completed(exprs(constants), kind.count)]
     if math.prod(box) != kind.count.value:
         raise RuntimeError(f"a {kind} cannot be reshaped to {constants}: the element counts differ")
-    valid = None if _omitted(valid_shape) else _integers("valid_shape", valid_shape, len(box))
-    if valid and any(extent == -1 for extent in valid_shape or () if isinstance(extent, int)):
+    extents = [] if valid_shape is None else sequence("valid_shape", valid_shape)
+    valid = _integers("valid_shape", extents, len(box)) if extents else None
+    if any(x == -1 for x in extents if not isinstance(x, SymbolicScalar)):
         raise FeError(ValueError(f"the valid_shape {valid_shape} of a reshape cannot hold -1"))
     result = trace.builder().reshape(tile, box, valid, packs=valid is not None)
     return Tensor._of(result, kind.dtype, kind.format)

@@ -89,7 +89,9 @@ def run(function: ir.Function) -> ir.Function:
     return dataclasses.replace(function, body=rebuilt(body))
 
 
-def _flow(block: Sequence[ir.Node], state: _State, needed: _Needed, carried: dict[ir.For, _State]) -> _State:
+def _flow(
+    block: Sequence[ir.Node], state: _State, needed: _Needed, carried: dict[ir.For, _State]
+) -> _State:
     """Adds to `needed` each declaration or assignment whose zeros may be read.
 
     What a loop's first trip leaves is kept in `carried`, or nested loops would double the time.

@@ -97,7 +97,7 @@ def from_torch(
     t = checked(t, "the argument of from_torch")
     dtype, format = dtype or dtypes.from_torch_dtype(t.dtype), tensor_format or tagged_format(t)
     shape = seen_shape(t, dtype, format)
-    for axis in map(operator.index, dynamic_axis or ()):
+    for axis in map(operator.index, () if dynamic_axis is None else dynamic_axis):
         if not -len(shape) <= axis < len(shape):
             raise FeError(IndexError(f"a tensor of shape {list(t.shape)} has no axis {axis}"))
         shape[axis] = -1

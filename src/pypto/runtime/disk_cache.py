@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import tempfile
+import warnings
 from pathlib import Path
 
 import llvmlite
@@ -49,11 +50,20 @@ def _checksum(name: str, contents: bytes) -> bytes:
 
 def _is_ours(status: os.stat_result) -> bool:
     """Entries are run as code, so one that another user could have written is never loaded."""
-    return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022
+
+
+def _check_folders(entry: Path) -> None:
+    for folder in entry.parent.parent, entry.parent:
+        if not _is_ours(folder.stat()):
+            text = f"compiled kernels are not cached, since another user can write to {folder}"
+            warnings.warn(f"{text}; restrict it, or set PYPTO_CACHE_DIR", stacklevel=1)
+            raise PermissionError(folder)
 
 
 def load(name: str) -> Binary | None:
     try:
+        _check_folders(_path(name))
         with _path(name).open("rb") as file:
             if not _is_ours(os.fstat(file.fileno())):
                 return None
@@ -74,11 +84,16 @@ def save(name: str, binary: Binary) -> None:
     contents += b"\n" + binary.code
     path = _path(name)
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        for folder in path.parent.parent, path.parent:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        _check_folders(path)
         handle, draft = tempfile.mkstemp(_SUFFIX, "draft-", path.parent)
-        with os.fdopen(handle, "wb") as file:
-            file.write(_checksum(name, contents) + contents)
-        os.replace(draft, path)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(_checksum(name, contents) + contents)
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
         _trim(path.parent)
 
 

@@ -71,4 +71,8 @@ def provide(shared: int, size: int, threads: int) -> None:
         del old
         idle.append(Scratch(*needs))
         return
-    idle.append(Scratch(shared, size, threads))
+    try:
+        idle.append(Scratch(shared, size, threads))
+    except MemoryError:
+        needed = f"{(shared + size * threads) / 2**20:,.0f} MiB of scratch on {threads} thread(s)"
+        raise MemoryError(f"there is not enough memory for this kernel's {needed}") from None

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pypto.tools import terminal
 
 COMMANDS = {
+    "demo": "run paged attention, checked and timed against PyTorch",
     "check": "run a program, and report the mistakes in its kernels",
     "profile": "run a program, and show the time of each kernel and of each line",
     "explain": "run a program, and show what the compiler made of each line",

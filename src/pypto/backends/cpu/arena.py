@@ -4,8 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pypto.backends.cpu.routines import sort
+from pypto.error import FeError, Span
 from pypto.ir import nests
 from pypto.ir import tile as ir
+
+MAX_GIB = 64  # only pages that are touched cost memory
 
 _LINE = 64
 
@@ -21,7 +24,26 @@ class Plan:
 def plan(program: nests.Program) -> tuple[Plan, Plan]:
     """The memory that a launch has once, and that which each of its threads has."""
     per_thread = Plan()
-    return _scope(program.locals, program.body, per_thread), per_thread
+    shared = _scope(program.locals, program.body, per_thread)
+    if (size := shared.size + per_thread.size) > MAX_GIB * 2**30:
+        raise _too_large(program, size)
+    return shared, per_thread
+
+
+def _too_large(program: nests.Program, size: int) -> FeError:
+    """Blames the first line that uses the largest local."""
+    params = {ref.buffer for ref in program.params}
+    uses = (
+        ((buffer.size or 0) * buffer.dtype.size, node.position)
+        for node in ir.walk(program.body)
+        for buffer in nests.buffers(node)
+        if node.position and buffer not in params
+    )
+    _, position = max(uses, key=lambda use: use[0], default=(0, None))
+    text = f"this kernel needs {size / 2**30:,.0f} GiB of scratch memory"
+    advice = "work on smaller tiles in a pypto.loop, or give a local the size that a call needs"
+    error = FeError(MemoryError(f"{text}, past the limit of {MAX_GIB} GiB\nhelp: {advice}"))
+    return error.at(Span(*position)) if position else error
 
 
 def _steps(block: Sequence[ir.Node]) -> Iterator[ir.Node]:

@@ -2,55 +2,57 @@
 
 import functools
 import itertools
+import os
+import subprocess
+import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from pypto.backends.cpu import assembler
 from pypto.backends.cpu.target import Target
+
+# Nothing interrupts LLVM, so what would take it seconds goes to a process that Ctrl-C can end.
+LONG_TEXT = 4 * 2**20
+_LIBRARIES_PER_LINKER = 64
 
 _serial = itertools.count()
 
 
-@functools.cache
-def _initialise() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+def _described(target: Target) -> tuple[str, str, str]:
+    return target.triple, target.cpu, ",".join(target.features)
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
-    _initialise()
-    if target.triple != llvm.get_process_triple():
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, ",".join(target.features), opt=2, reloc="pic", codemodel="small"
-    )
+def _machine(target: Target) -> assembler.Machine:
+    return assembler.Machine(*_described(target))
 
 
-@functools.cache
-def _linker() -> Any:
-    _initialise()
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some 10 kB of every library that it ever had, so each serves only so many."""
+    assembler.initialise()
     return llvm.create_lljit_compiler(use_jit_link=True)
-
-
-def _parse(text: str, target: Target, context: Any = None) -> Any:
-    module = llvm.parse_assembly(text, context or llvm.create_context())
-    module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
-    module.verify()
-    return module
 
 
 def object_code(text: str, target: Target) -> bytes:
     """Runs the code generator alone. IR passes would triple the time and gain nothing."""
-    return bytes(_machine(target).emit_object(_parse(text, target)))
+    if len(text) < LONG_TEXT:
+        return _machine(target).object_code(text)
+    command = [sys.executable, "-P", assembler.__file__, *_described(target)]
+    settings = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, input=text.encode(), capture_output=True, env=settings)
+    if done.returncode:
+        raise RuntimeError(f"LLVM ended with status {done.returncode}\n{done.stderr.decode()}")
+    return done.stdout
 
 
 def linked_object_code(texts: Iterable[str], target: Target, exports: Mapping[str, str]) -> bytes:
     """One object in which only the functions in `exports` are visible, under their new names."""
     context = llvm.create_context()
-    module, *others = (_parse(text, target, context) for text in texts)
+    module, *others = (_machine(target).parse(text, context) for text in texts)
     for other in others:
         module.link_in(other)
     for function in module.functions:
@@ -61,11 +63,17 @@ def linked_object_code(texts: Iterable[str], target: Target, exports: Mapping[st
             variable.name += "." * (variable.name == new)
         module.get_function(old).name = new
     llvm.initialize_native_asmparser()  # for inline assembly
-    return bytes(_machine(target).emit_object(module))
+    return bytes(_machine(target).generator.emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:
-    return str(_machine(target).emit_assembly(_parse(text, target)))
+    machine = _machine(target)
+    return str(machine.generator.emit_assembly(machine.parse(text)))
+
+
+def _unload(tracker: Any, linker: Any) -> None:
+    """Holds on to the linker, which the collector might otherwise end before its library."""
+    tracker.close()
 
 
 class Library:
@@ -80,7 +88,9 @@ class Library:
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        self._tracker = builder.link(_linker(), f"library{next(_serial)}")
+        linker = _linker((number := next(_serial)) // _LIBRARIES_PER_LINKER)
+        self._tracker = builder.link(linker, f"library{number}")
+        weakref.finalize(self, _unload, self._tracker, linker).atexit = False
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])

@@ -1,0 +1,92 @@
+"""Ctrl-C stops whatever is going on, and leaves the library usable."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+
+import pytest
+import torch
+
+import pypto
+from pypto import Tensor
+from pypto.backends.cpu import assembler, llvm
+
+
+@contextlib.contextmanager
+def interrupted(after=0.1):
+    timer = threading.Timer(after, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            yield
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, before)
+
+
+def test_a_trace_stops():
+    @pypto.jit
+    def kernel(x: Tensor(), is_endless):
+        for _ in pypto.loop(2):
+            while is_endless:
+                pass
+            x[:] = x + 1.0
+
+    x = torch.zeros(1)
+    with interrupted():
+        kernel(x, True)
+    kernel(x, False)
+    assert x.item() == 2
+
+
+def test_a_long_run_of_llvm_is_another_process_which_is_ended(monkeypatch, tmp_path):
+    @pypto.jit
+    def kernel(x: Tensor()):
+        x[:] = x * 1.03125
+
+    (endless := tmp_path / "endless.py").write_text("import time; time.sleep(600)")
+    x, started, popen = torch.ones(1), [], subprocess.Popen
+    monkeypatch.setenv("PYPTO_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(llvm, "LONG_TEXT", 0)
+
+    def start_and_interrupt(*args, **kwargs):
+        started.append(popen(*args, **kwargs))
+        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        return started[0]
+
+    with monkeypatch.context() as patch, interrupted(after=300):
+        patch.setattr(assembler, "__file__", str(endless))
+        patch.setattr(subprocess, "Popen", start_and_interrupt)
+        kernel(x)
+    assert started[0].wait(300) == -signal.SIGKILL
+    kernel(x)
+    assert x.item() == 1.03125
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_an_endless_loop_stops(backend, parallel):
+    @pypto.jit
+    def kernel(trips: Tensor(), x: Tensor()):
+        for i in pypto.loop(trips[0], parallel=parallel):
+            x[i:, :] = x[i : i + 1] + 1.0
+
+    kernel(torch.tensor([1]), x := torch.zeros(2, 64))
+    with interrupted():
+        kernel(torch.tensor([2**40]), torch.zeros(2, 64))
+    kernel(torch.tensor([2]), x)
+    assert x.mean(1).tolist() == [2, 1]
+
+
+def test_a_single_matmul_stops_before_its_end():
+    @pypto.jit
+    def kernel(a: Tensor(), rows: Tensor(), out: Tensor()):
+        out[:] = pypto.view(a, a.shape, [0, 0], valid_shape=[rows[0], a.shape[1]]) @ a
+
+    a, out = torch.ones(2, 6000, 6000)
+    kernel(a, torch.tensor([0]), out)
+    with interrupted():
+        kernel(a, torch.tensor([6000]), out)
+    assert not out.eq(6000).all()
