@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 GPU_TESTS := tests/gpu tests/ops tests/frontend tests/cpu/test_faults.py
 
-.PHONY: chat demo test test-all lint cpp-test gpu-check bench setup
+.PHONY: chat demo test test-all test-toolchain lint cpp-test gpu-check bench setup
 
 demo: $(READY)
 	$(BIN)/openpto demo
@@ -26,6 +26,9 @@ gpu-check:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 16 --gpu --tb=short $(GPU_TESTS); \
 	status=$$?; $(PYTHON) benchmarks/on_gpu.py $(ARGS) && exit $$status
+
+test-toolchain: $(READY)
+	$(BIN)/pytest -n 2 tests/cpp
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -3,10 +3,8 @@
 Both run in this process, in turns, on the same tensors. It needs g++.
 """
 
-import argparse
 import ctypes
 import importlib
-import os
 import statistics
 import subprocess
 import sys
@@ -33,6 +31,11 @@ def build(path):
     includes = [f"-I{INCLUDE_DIR}", f"-I{HERE.parents[1] / 'examples' / 'cpp'}"]
     flags = ["-std=c++17", "-shared", "-fPIC", f'-DOPENPTO_PYTHON="{sys.executable}"']
     subprocess.run(["g++", *flags, *includes, HERE / "twins.cpp", "-o", path], check=True)
+    return ctypes.CDLL(path)
+
+
+def workload(name, small):
+    return importlib.import_module(name).make(small)
 
 
 def words(numbers):
@@ -66,17 +69,11 @@ def timed(run):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--library", help="keep the built library here, and reuse it")
-    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        path = os.path.abspath(options.library or f"{folder}/twins.so")
-        if not os.path.exists(path):
-            build(path)
-        library = ctypes.CDLL(path)
+        library = build(f"{folder}/twins.so")
     print(f"{'kernel':16} {'Python ms':>10} {'C++ ms':>8} {'C++/Python':>11}  same bits")
     for name in SIZES:
-        case = importlib.import_module(name).make(small=False)
+        case = workload(name, small=False)
         in_cpp = twin(library, name, case)
         is_same = torch.equal(*results(case, case.run, in_cpp))
         python, cpp = [], []

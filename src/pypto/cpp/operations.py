@@ -6,7 +6,6 @@ from typing import Any
 
 import pypto
 from pypto.language import dtypes, trace
-from pypto.language.cells import Alias
 from pypto.language.dtypes import DataType
 from pypto.language.element import Element
 from pypto.language.enums import OpType, OutType, ScatterMode
@@ -15,19 +14,6 @@ from pypto.language.symbolic import SymbolicScalar, SymInt
 from pypto.language.tensor import Tensor
 
 _REDUCTIONS = {ScatterMode.NONE: None, ScatterMode.ADD: "add", ScatterMode.MULTIPLY: "multiply"}
-
-
-def copy(source: Tensor) -> Tensor:
-    """A new variable with the same value."""
-    if trace.active() is None:
-        return Tensor._holding(source._handle.twin(), source.name)
-    result = Tensor(name=source.name)
-    if isinstance(cell := source._handle.cell, Alias) and cell.in_parameter:
-        # C++ passes tensors by value freely, and that must not copy a whole cache.
-        result._handle = pypto.view(source, source.shape, [0] * source.dim)._handle
-    elif not source.is_empty():
-        result.move(source)
-    return result
 
 
 def assign(target: Tensor, source: Tensor) -> None:

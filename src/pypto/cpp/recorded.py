@@ -62,7 +62,8 @@ class Recorded:
             (at, at + scalar.evaluate(x.bytes, sizes)) for x, at in zip(function.params, words)
         ]
         pattern = aliasing.find(function.params, aliasing.written(function), spans)
-        code = files.object_code(function, pattern, processors.named("native"), _ENTRY, None)
+        target = processors.named("native", amx=True)
+        code = files.object_code(function, pattern, target, _ENTRY, None)
         return _linked(code), _ENTRY
 
     def export(self, stem: str, target: str) -> None:

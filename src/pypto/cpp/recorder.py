@@ -1,14 +1,16 @@
 """FUNCTION, LOOP and IF, on top of the recording form."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pypto
 from pypto.cpp.recorded import Recorded
 from pypto.frontend.recording import Function
 from pypto.language import control, trace
+from pypto.language.cells import Alias
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
 from pypto.language.tensor import Tensor
+from pypto.passes import aliasing
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
 
@@ -24,6 +26,10 @@ class _Open:
     # Only a loop can trace both sides of an IF. One outside any has the block run again inside one.
     needs_loop: bool = False
     passes: Iterator[SymbolicScalar] | None = None
+    # Copies of a dynamic parameter share its memory. If that turns out to be written, the block
+    # runs again and they get their own. Both hold positions.
+    lent: set[int] = field(default_factory=set)
+    copied: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -83,9 +89,40 @@ class Recorder:
             self.abandon()
             raise
         self._open = None
-        assert now.function._traced
-        self._last = Recorded(now.function._traced, now.parameters, now.pairs)
+        traced = now.function._traced
+        assert traced
+        written = aliasing.written(traced.function)
+        if changed := {k for k in now.lent - now.copied if written[k]}:
+            if not may_repeat:
+                text = "a FUNCTION that copies and writes a dynamic tensor"
+                raise RuntimeError(f"{text} cannot be left by `return`")
+            now.copied |= changed
+            self._enter(now)
+            return True
+        self._last = Recorded(traced, now.parameters, now.pairs)
         return False
+
+    def copy(self, source: Tensor) -> Tensor:
+        """A new variable with the same value."""
+        if trace.active() is None:
+            return Tensor._holding(source._handle.twin(), source.name)
+        result = Tensor(name=source.name)
+        if self._lends(source):
+            result._handle = pypto.view(source, source.shape, [0] * source.dim)._handle
+        elif not source.is_empty():
+            result.move(source)
+        return result
+
+    def _lends(self, source: Tensor) -> bool:
+        """C++ passes tensors by value freely, and that must not copy a whole cache."""
+        cell, now = source._handle.cell, self._open
+        if not (now and isinstance(cell, Alias) and cell.in_parameter):
+            return False
+        if source._handle.type.is_static:  # a view of it is a value
+            return True
+        buffers = [ref.buffer for ref in trace.current().builder.params]
+        now.lent.add(position := buffers.index(cell.memory.storage.ref.buffer))
+        return position not in now.copied
 
     def abandon(self) -> None:
         self._open = None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pypto.backends.cpu.standalone import Status
+from pypto.backends.cpu.standalone.launch import Status
 from pypto.ir.types import Type
 from pypto.language import dtypes
 from pypto.language.parameters import Parameter

@@ -106,7 +106,7 @@ def _borrow(shared: Value, *sizes: int, threads: Value) -> Value:
         scratch.value = r.atomic("xchg", shared + _IDLE + 8 * slot.value, 0)
         slot.value += 1
         again(scratch.value.eq(0) & (slot.value < _IDLE_SLOTS))
-    needs = [r.cell(need) for need in (*sizes, threads)]
+    needs = [*map(r.cell, sizes), r.cell(threads)]
     with r.when(scratch.value.ne(0)):
         is_enough = r.const(True, Type.BOOL)
         for need, offset in zip(needs, (context.SHARED_BYTES, context.STRIDE, context.CONTEXTS)):

@@ -43,7 +43,8 @@ _X86 = {
 NAMES = ("native", *_X86, "aarch64")
 
 
-def named(name: str) -> Target:
+def named(name: str, *, amx: bool = False) -> Target:
+    """An exported object never has AMX, which few processors have and the system must grant."""
     if name not in NAMES:
         raise ValueError(f"there is no target {name!r}; choose from {', '.join(NAMES)}")
     here = host.current()
@@ -52,7 +53,7 @@ def named(name: str) -> Target:
     if not here.is_x86:  # the check is inline assembly, and LLVM has only the host's assembler
         raise ValueError(f"the target {name} can be built only on x86-64")
     if name == "native":
-        known = _SSE2.union(*_BITS.values())
+        known = {x for x in _SSE2.union(*_BITS.values()) if amx or not x.startswith("amx")}
         features = tuple(x if x[1:] in known else f"-{x[1:]}" for x in here.features)
         return Target(here.triple, here.cpu, features, here.lanes, here.registers)
     cpu, offered, lanes = _X86[name]

@@ -9,19 +9,23 @@ namespace openpto::detail {
 // A line of the user's program. Functions take it last, and default it to their caller's.
 class Site {
 public:
-    explicit constexpr Site(const char *file, int line) : file(file), line(line) {}
     static constexpr Site Here(const char *file = __builtin_FILE(), int line = __builtin_LINE()) {
-        return Site(file, line);
+        return Site(Key{}, file, line);
     }
 
     // Operators cannot take a default argument, so they make do with this thread's latest site.
     static Site &Latest() {
-        static thread_local Site site("<unknown>", 0);
+        static thread_local Site site = Here("<unknown>", 0);
         return site;
     }
 
     const char *file;
     int line;
+
+private:
+    // Without it, the offsets `{0, 0}` could be a site too, and make a call ambiguous.
+    struct Key {};
+    constexpr Site(Key, const char *file, int line) : file(file), line(line) {}
 };
 
 } // namespace openpto::detail

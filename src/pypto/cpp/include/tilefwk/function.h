@@ -64,7 +64,7 @@ public:
     }
 
     ~Recording() noexcept(false) {
-        if (!isOpen_ || !Bridge::Get().IsRunning()) {
+        if (!isOpen_ || !Bridge::Get().CompilerId()) {
             return;
         }
         if (std::uncaught_exceptions() == exceptions_) {

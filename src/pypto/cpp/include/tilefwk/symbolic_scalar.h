@@ -53,14 +53,14 @@ public:
     friend SymbolicScalar operator op(T a, const SymbolicScalar &b) {                                                  \
         return Apply(name, Whole(a), b);                                                                               \
     }
-#define OPENPTO_ARITHMETIC(op, name)                                                                                   \
+#define OPENPTO_ARITHMETIC(op, assign, name)                                                                           \
     OPENPTO_OPERATOR(op, name)                                                                                         \
-    SymbolicScalar &operator op## = (const SymbolicScalar &other) { return *this = *this op other; }
-    OPENPTO_ARITHMETIC(+, "add")
-    OPENPTO_ARITHMETIC(-, "sub")
-    OPENPTO_ARITHMETIC(*, "mul")
-    OPENPTO_ARITHMETIC(/, "truediv")
-    OPENPTO_ARITHMETIC(%, "mod")
+    SymbolicScalar &operator assign(const SymbolicScalar &other) { return *this = *this op other; }
+    OPENPTO_ARITHMETIC(+, +=, "add")
+    OPENPTO_ARITHMETIC(-, -=, "sub")
+    OPENPTO_ARITHMETIC(*, *=, "mul")
+    OPENPTO_ARITHMETIC(/, /=, "truediv")
+    OPENPTO_ARITHMETIC(%, %=, "mod")
     OPENPTO_OPERATOR(==, "eq")
     OPENPTO_OPERATOR(!=, "ne")
     OPENPTO_OPERATOR(<, "lt")

@@ -145,7 +145,7 @@ public:
         released_.push_back(id);
     }
 
-    bool IsRunning() const { return process_.IsRunning(); }
+    pid_t CompilerId() const { return process_.Id(); }
 
     std::recursive_mutex turn; // held for a call, and for the whole of a FUNCTION
 

@@ -40,7 +40,8 @@ public:
         return answer;
     }
 
-    bool IsRunning() const { return owner_ == getpid(); }
+    // 0 if none is running.
+    pid_t Id() const { return owner_ == getpid() ? child_ : 0; }
 
 private:
     static constexpr char GREETING[] = "openpto1"; // the last character is the protocol's version

@@ -1,0 +1,116 @@
+"""Exported kernels, linked into C programs that have no Python."""
+
+import importlib
+import platform
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import pypto
+from pypto.backends.cpu import target as host
+from pypto.export import export
+
+HERE = Path(__file__).parent
+KERNELS = ["softmax", "matmul_fp32", "paged_attention"]
+
+_PROGRAM = """
+#include <stdio.h>
+#include <stdlib.h>
+#include "kernel.h"
+
+static void *load(const char *name, size_t size) {
+    void *data = malloc(size);
+    return fread(data, 1, size, fopen(name, "rb")) == size ? data : NULL;
+}
+
+int main(void) {
+    void *t[] = {%(loads)s};
+    int status = kernel(%(arguments)s, 3);
+    fwrite(t[%(last)d], 1, %(size)d, fopen("result", "wb"));
+    return status;
+}
+"""
+
+
+def build(sh, folder, monkeypatch, name, target, compiler):
+    """Gives the workload's case, which the program `a.out` computes."""
+    monkeypatch.syspath_prepend(HERE.parents[1] / "benchmarks" / "workloads")
+    module = importlib.import_module(name)
+    case, kernel = module.make(small=True), getattr(module, name)
+    tensors = [*case.inputs, case.outputs[0].tensor.fill_(torch.nan)]
+    _, header = export(kernel, folder / "kernel", tensors, target=target, name="kernel")
+    loads, arguments = [], []
+    lines = re.findall(r".*/\* \w+ \[.*", header.read_text())
+    for k, (tensor, line) in enumerate(zip(tensors, lines, strict=True)):
+        tensor.view(torch.uint8).numpy().tofile(folder / str(k))
+        loads.append(f'load("{k}", {tensor.nbytes})')
+        axes = re.findall(r"int64_t \w+_dim(\d)", line)
+        arguments += [f"t[{k}]", *(str(tensor.shape[int(axis)]) for axis in axes)]
+    parts = {"loads": ", ".join(loads), "arguments": ", ".join(arguments)}
+    (folder / "main.c").write_text(_PROGRAM % (parts | {"last": k, "size": tensor.nbytes}))
+    sh(*compiler, "-std=c99", "-Wall", "-Werror", "-pedantic", "main.c", "kernel.o", "-pthread")
+    return case
+
+
+def compare(case, folder):
+    (out,), (wanted,) = case.outputs, case.reference()
+    got = torch.frombuffer(bytearray((folder / "result").read_bytes()), dtype=out.tensor.dtype)
+    got = got.view(wanted.shape).to(wanted.dtype)
+    torch.testing.assert_close(got, wanted, rtol=out.rtol, atol=out.atol)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_for_this_machine(sh, tmp_path, monkeypatch, name):
+    case = build(sh, tmp_path, monkeypatch, name, "native", ["gcc"])
+    sh("env", "-i", "./a.out")
+    compare(case, tmp_path)
+    assert not re.search(r"lib(python|torch)", sh("ldd", "a.out"))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_for_aarch64(sh, tmp_path, monkeypatch, name):
+    case = build(sh, tmp_path, monkeypatch, name, "aarch64", ["aarch64-linux-gnu-gcc", "-static"])
+    sh("qemu-aarch64", "-cpu", "cortex-a53", "./a.out")
+    compare(case, tmp_path)
+    assert re.search(r"v\d+\.4s", sh("aarch64-linux-gnu-objdump", "-d", "kernel.o"))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 targets are built on x86")
+@pytest.mark.parametrize(
+    "target, enough, too_old",
+    [
+        ("baseline", "qemu64", None),
+        ("avx2", "Haswell", "IvyBridge"),
+        ("avx512", "avx512vl", "Haswell"),
+        ("avx512-bf16", "avx512bf16", "Haswell"),
+    ],
+)
+def test_for_other_x86_processors(sh, tmp_path, monkeypatch, target, enough, too_old):
+    case = build(sh, tmp_path, monkeypatch, "paged_attention", target, ["gcc"])
+    if too_old:
+        sh("qemu-x86_64", "-cpu", too_old, "./a.out", status=3)  # OPENPTO_UNSUPPORTED_CPU
+    if not enough.startswith("avx512"):
+        sh("qemu-x86_64", "-cpu", enough, "./a.out")
+    elif host.current().has(enough):
+        sh("./a.out")
+    else:
+        pytest.skip("neither this processor nor QEMU can run it")
+    compare(case, tmp_path)
+
+
+@pytest.mark.parametrize("target", ["native", "aarch64"])
+def test_statuses_threads_and_two_kernels_in_one_program(sh, tmp_path, target):
+
+    @pypto.jit
+    def scale(x: pypto.Tensor([-1, 64], pypto.DT_FP32), out: pypto.Tensor([-1, 64], pypto.DT_FP32)):
+        for row in pypto.loop(0, x.shape[0], 16):
+            out[row:, :] = x[row : row + 16, :] * 2.0
+
+    export(scale, tmp_path, target=target)
+    export(scale, tmp_path, target=target, name="scale_in_place", same=[("x", "out")])
+    is_arm = target == "aarch64"
+    compiler = ["aarch64-linux-gnu-gcc", "-static"] if is_arm else ["gcc"]
+    sh(*compiler, "-I.", HERE / "calls.c", "scale.o", "scale_in_place.o", "-pthread")
+    sh(*["qemu-aarch64"] * is_arm, "./a.out")
