@@ -17,7 +17,7 @@ def _one_too_lenient(a, b, at_most=dependence.at_most):
 
 
 # The first program that shows each. `python -m generator --plant` finds it again.
-FOUND_BY = {"fusion": 23, "tail": 1, "dependence": 137, "inspection": 1}
+FOUND_BY = {"fusion": 6, "tail": 1, "dependence": 137, "inspection": 1}
 
 BUGS = {
     # The check at launch never finds two iterations that meet.

@@ -2,16 +2,18 @@
 
 import ctypes
 import dataclasses
+import io
 import linecache
 import math
 import mmap
 import os
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from unittest import mock
 
 import torch
 
+import pypto
 from generator import programs
 from pypto.backends.cpu import context, costs, kernel, prefetching, versions
 from pypto.ir import nests, scalar
@@ -99,11 +101,15 @@ def _features(program):
             yield "fused"
 
 
-def run(program, seed, backend):
+def run(program, seed, backend, printed=None):
     tensors, aliased = arguments(program, seed)
     name, namespace = "<generated>", {}
     linecache.cache[name] = len(program.source), None, program.source.splitlines(True), name
-    with mock.patch.dict(os.environ, PYPTO_BACKEND=backend):
+    with (
+        mock.patch.dict(os.environ, PYPTO_BACKEND=backend),
+        pypto.options(verify_options={"enable_pass_verify": printed is not None}),
+        redirect_stdout(printed),
+    ):
         exec(compile(program.source, name, "exec"), namespace)
         namespace["launch"](*tensors)
     return tensors, aliased
@@ -119,7 +125,8 @@ def check(seed):
         body = rewriting.expanded(lowered.body, _backwards) if seed % 2 else lowered.body
         return dataclasses.replace(lowered, body=body)
 
-    wanted, aliased = run(program, seed, "interpreter")
+    printed = io.StringIO(), io.StringIO()
+    wanted, aliased = run(program, seed, "interpreter", printed[0])
     for scratch in threads.idle:
         for words in scratch.shared_words, *scratch.words[:, context.LOCALS // 8 :]:
             words[: 2**15] = 0x7B7B7B7B7B7B7B7B  # shows a read of what was never written
@@ -142,7 +149,9 @@ def check(seed):
             (disk_cache, "save", lambda name, binary: None),
         ]:
             patches.enter_context(mock.patch.object(owner, name, value))
-        got, _ = run(program, seed, "cpu")
+        got, _ = run(program, seed, "cpu", printed[1])
+    if printed[0].getvalue() != printed[1].getvalue():
+        return features, f"it prints {printed[1].getvalue()}, not {printed[0].getvalue()}"
     features |= {"aliased"} if aliased else set()
     return features, difference(program, got, wanted)
 

@@ -70,6 +70,7 @@ class Statements(Values):
         for _ in range(length):
             kinds = [self.compute] * 4 + [self.store] * 2 + [self.declare, self.move, self.move]
             kinds += [self.local, self.alias, self.read, self.read, self.update_rows, self.count_up]
+            kinds += [self.show] * (not self.real)
             if self.depth < 4:
                 kinds += [self.loop] * (8 if self.depth == 1 else 2) + [
                     self.branch,
@@ -171,6 +172,10 @@ class Statements(Values):
         else:
             self.line(f"{name} = table[{self.scalar(39)}, {self.rng.randrange(40)}]")
         self.scope.scalars.append(name)
+
+    def show(self):
+        x = self.converted(self.tile(), "INT32")
+        self.line(f"p.pass_verify_print({x.name}, {self.scalar(9)})")
 
     def count_up(self):
         if self.recorded:

@@ -11,7 +11,7 @@ SMALL = 64  # the bound of everything in a parameter or a variable
 EXACT = 1024
 FLOATS = ["FP32", "FP32", "FP32", "BF16", "FP16"]
 DTYPES = [*FLOATS, "INT32", "INT32", "INT8", "INT16"]
-SIZES = [1, 1, 2, 3, 4, 4, 5, 7, 8, 8, 9, 16, 17, 24, 32, 33, 40, 70]
+SIZES = [1, 1, 2, 3, 4, 4, 5, 7, 8, 8, 9, 16, 17, 24, 32, 33, 40, 70, 150]
 
 
 @dataclass
@@ -195,7 +195,7 @@ class Values:
         x = self.numeric()
         forms = ["{} + 3", "{} * -2", "p.abs({})", "p.relu({})", "p.fillpad({}, 'constant', 5)"]
         forms += ["p.triu({}, 1)"] * (len(x.shape) > 1)
-        if self.real:
+        if self.real and x.dtype in FLOATS:
             forms += ["p.sigmoid({})", "p.softmax({}, -1)"]
         elif x.dtype in FLOATS:
             forms += ["p.floor({} / 3.0)", "p.round(p.exp(p.clip({}, -2.0, 2.0)))"]
