@@ -47,7 +47,30 @@ def test_the_reference_has_every_public_name():
     for value in vars(pypto).values():
         if isinstance(value, enum.EnumType):
             names |= set(value.__members__)
-    text = "".join((DOCS / page).read_text("utf-8") for page in ("language.md", "operations.md"))
+    text = "".join((DOCS / page).read_text("utf-8") for page in ("api.md", "language.md", "operations.md"))
     code = re.findall(r"`([^`\n]+)`", text)
     listed = set(re.findall(r"\w+", " ".join(code)))
     assert sorted(name for name in names - listed if not name.startswith("_")) == []
+
+
+def test_the_code_that_contributors_are_shown_is_in_the_project():
+    text = (DOCS / "contributing.md").read_text("utf-8")
+    quotes = re.findall(r"```diff\n\+\+\+ (\S+)\n(.*?)```", text, re.S)
+    assert len(quotes) == text.count("```diff")
+    for file, lines in quotes:
+        source = (ROOT / file).read_text("utf-8").splitlines()
+        assert [line for line in lines.splitlines() if line[1:] not in source] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "examples" / "README.md"], ids=lambda x: x.name)
+def test_links_lead_somewhere(page):
+    def exists(file, heading):
+        target = page.parent / file if file else page
+        if not (heading and target.exists()):
+            return target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+        return heading in (re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles)
+
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.S)
+    links = re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose)
+    assert [link for link in links if not exists(*link)] == []
