@@ -156,6 +156,18 @@ def test_arguments_are_raw_memory():
     assert_close(result, data + 1)
 
 
+def test_repeated_launches_follow_their_arguments():
+    x, out = (pypto.tensor([-1, 4], DT_FP32) for _ in range(2))
+    with pypto.function("double", x, out):
+        for row in loop(x.shape[0]):
+            out[row:, :] = x[row : row + 1, :] * 2
+    for shape, aliased in [((3, 4), False), ((5, 4), False), ((5, 4), True), ((8,), False)] * 2:
+        data = torch.randn(shape)
+        wanted, result = data * 2, data if aliased else torch.empty(shape)
+        launch(data, result)
+        assert torch.equal(result, wanted)
+
+
 def test_a_buffer_that_is_too_small_is_never_overrun():
     x, out = pypto.tensor([8], DT_FP32), pypto.tensor([8], DT_FP32)
     with pypto.function("k", x, out):

@@ -35,9 +35,9 @@ def gathered(cache, table):
     return torch.cat([padded[page * PAGE :][:PAGE] for page in table.tolist()])
 
 
-def attend(q, p, wide, narrow, table, live, scores, mixed):
+def attend(q, p, wide, narrow, table, live, scores, mixed, loop):
     keys = pypto.tensor([LONG, WIDE + NARROW], DT_BF16)
-    for i in range(PAGES):
+    for i in loop(PAGES):
         keys[i * PAGE :, 0:] = pypto.view(wide, [PAGE, WIDE], [table[i] * PAGE, 0])
         keys[i * PAGE :, WIDE:] = pypto.view(narrow, [PAGE, NARROW], [table[i] * PAGE, 0])
     k = pypto.view(keys, keys.shape, [0, 0], valid_shape=[live[0], WIDE + NARROW])
@@ -46,13 +46,14 @@ def attend(q, p, wide, narrow, table, live, scores, mixed):
     mixed[0:, 0:] = pypto.matmul(p, v, DT_FP32)
 
 
-def test_pages_are_read_in_place_to_the_bits_of_the_whole_product(products):
+@pytest.mark.parametrize("loop", [range, pypto.loop])
+def test_pages_are_read_in_place_to_the_bits_of_the_whole_product(products, loop):
     @pypto.jit
     def paged(
         q: Tensor(), p: Tensor(), wide: Tensor(), narrow: Tensor(), table: Tensor(),
         live: Tensor(), scores: Tensor(), mixed: Tensor(),
     ):  # fmt: skip
-        attend(q, p, wide, narrow, table, live, scores, mixed)
+        attend(q, p, wide, narrow, table, live, scores, mixed, loop)
 
     @pypto.jit
     def whole(q: Tensor(), p: Tensor(), keys: Tensor(), scores: Tensor(), mixed: Tensor()):

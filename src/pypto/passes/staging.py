@@ -7,18 +7,20 @@ and those along K continue one sum, so the bits are those of the whole product.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence, Set
+from typing import NamedTuple, TypeGuard, TypeVar
 
 from pypto.ir import scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import Expr, exprs
+from pypto.ir.expr import Expr, expr, exprs
 from pypto.passes import rewriting
 from pypto.passes.effects import Effects
 
 MAX_ROWS = 64
 STEP = 32  # divides each cut, since no dot instruction may straddle one
 _MAX_PAGES = 32  # each has its own code
+_MAX_UNROLLED = 16
+_GATHERING = ir.Load, ir.Window, ir.Reshape, ir.Extract
 
 _T = TypeVar("_T", bound=ir.Tile)
 
@@ -34,10 +36,27 @@ _Staged = dict[ir.Ref, list[_Page]]
 def run(function: ir.Function) -> ir.Function:
     if not any(map(_is_candidate, ir.walk(function.body))):
         return function
-    return dataclasses.replace(function, body=_Staging().block(function.body, {}))
+    factors = (x.operands[1] for x in ir.walk(function.body) if _is_candidate(x))
+    read = {load.ref.buffer for x in factors if (load := _viewed(x))}
+    unroll = functools.partial(_unrolled, buffers=read - {x.buffer for x in function.params})
+    body = rewriting.expanded(function.body, unroll)
+    return dataclasses.replace(function, body=_Staging().block(body, {}))
 
 
-def _is_candidate(node: ir.Node) -> bool:
+def _unrolled(node: ir.Node, buffers: Set[ir.Buffer]) -> list[ir.Node]:
+    """A short loop that only gathers pages into `buffers`, with a copy of its body for each."""
+    if not isinstance(node, ir.For) or not 0 < (count := node.count.value or 0) <= _MAX_UNROLLED:
+        return [node]
+    if not all(
+        x.ref.buffer in buffers if isinstance(x, ir.Store) else isinstance(x, _GATHERING)
+        for x in node.body
+    ):
+        return [node]
+    copiers = (rewriting.Copier({node.index: expr(number)}) for number in range(count))
+    return [new for copier in copiers for new in copier.block(node.body)]
+
+
+def _is_candidate(node: ir.Node) -> TypeGuard[ir.Matmul]:
     return isinstance(node, ir.Matmul) and len(node.shape) == 2 and 0 < node.shape[0] <= MAX_ROWS
 
 
@@ -58,7 +77,7 @@ class _Staging:
             node = rewriting.with_blocks(node, functools.partial(self.block, staged=staged))
             if isinstance(node, ir.Load) and staged.get(node.ref):
                 self.loaded[node] = staged[node.ref]
-            elif isinstance(node, ir.Matmul) and _is_candidate(node):
+            elif _is_candidate(node):
                 self.new = []
                 if (paged := self.product(node)) is not None:
                     out += self.new[:-1]
@@ -106,7 +125,7 @@ class _Staging:
                 ]
             case _:
                 return found
-        if len(found) < 2 or not all(_is_view(page.tile) for page in found):
+        if len(found) < 2 or not all(_viewed(page.tile) for page in found):
             return []
         return [part for page in found if (part := self.clipped(page, start, tile))]
 
@@ -146,10 +165,11 @@ def _constants(numbers: Sequence[Expr]) -> tuple[int, ...]:
     return values if len(values) == len(numbers) else ()
 
 
-def _is_view(tile: ir.Tile) -> bool:
+def _viewed(tile: ir.Tile) -> ir.Load | None:
+    """The load that `tile` is a view of."""
     while isinstance(tile, ir.Window | ir.Transpose | ir.Reshape):
         (tile,) = tile.operands
-    return isinstance(tile, ir.Load)
+    return tile if isinstance(tile, ir.Load) else None
 
 
 def _is_grid(pages: Sequence[_Page], shape: Sequence[int]) -> bool:

@@ -13,11 +13,13 @@ from pypto.frontend.recording import Controller, Function
 from pypto.language import options, trace
 from pypto.language.tensor import Tensor
 from pypto.language.verification import set_verify_golden_data
-from pypto.runtime.arguments import check_memory, checked, from_torch
+from pypto.runtime import launcher
+from pypto.runtime.arguments import ND, check_memory, checked, from_torch
 from pypto.runtime.kernel import Kernel
 
 # Many programs record what they never run, so compiling waits for the first launch.
 _kernels: WeakKeyDictionary[Function, Kernel] = WeakKeyDictionary()
+_launchers: WeakKeyDictionary[Function, launcher.Launcher] = WeakKeyDictionary()
 
 
 def _device_init() -> None:
@@ -40,6 +42,8 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
     function = Controller.last
     if function is None or function._traced is None:
         raise PyptoRtError(RuntimeError("nothing has been recorded with pypto.function"))
+    if (quick := _launchers.get(function)) and quick(tensors, {}):
+        return
     for position, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor) or tensor._torch is None:
             text = f"argument {position} must be a result of pypto.from_torch"
@@ -51,7 +55,17 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
     with trace.lock():
         if function not in _kernels:
             _kernels[function] = Kernel(function._traced)
-    _kernels[function].launch([x._torch for x in tensors], [x.format for x in tensors])
+    kernel, memory = _kernels[function], [x._torch for x in tensors]
+    kernel.launch(memory, [x.format for x in tensors])
+    triples = list(zip(tensors, memory, function._traced.parameters))
+    plain = all(
+        x.format is ND and t.dim() == len(p.shape) and x.dtype is p.dtype for x, t, p in triples
+    )
+    if plain and launcher.is_ready(kernel, memory):
+        builder = launcher.LauncherBuilder(tensors, {})
+        for position, triple in enumerate(triples):
+            builder.require_tensor(f"a{position}", *triple)
+        _launchers[function] = builder.build(kernel)
 
 
 def verify(
