@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pypto
-from pypto import experimental
+from pypto import distributed, experimental
 from pypto.language import ops, views
 
 PAGE = Path(__file__).with_name("operations.md")
@@ -28,6 +28,7 @@ FAMILIES = {
     "convolution": "Convolution",
     "quantization": "Quantization",
     "sampling": "Random numbers",
+    "operations": "Communication",
     "experimental": "Experimental",
 }
 
@@ -60,17 +61,17 @@ def signature(function: Callable[..., object]) -> str:
 
 def families() -> dict[str, list[Callable[..., object]]]:
     grouped = {title: [] for title in FAMILIES.values()}
-    for module in (views, ops, experimental):
+    for module in (views, ops, distributed, experimental):
         for name in sorted(module.__all__):
             function = getattr(module, name)
-            if not name.endswith("_options"):
+            if inspect.isfunction(function) and not name.endswith("_options"):
                 grouped[FAMILIES[function.__module__.rpartition(".")[2]]].append(function)
     return grouped
 
 
 def entry(function: Callable[..., object]) -> Iterator[str]:
     name = function.__name__
-    path = "pypto" if hasattr(pypto, name) else "pypto.experimental"
+    path = next(x for x in (pypto, distributed, experimental) if hasattr(x, name)).__name__
     yield f"### {name}\n"
     yield f"`{path}.{name}{signature(function)}`\n"
     yield f"{inspect.getdoc(function)}\n"

@@ -31,6 +31,7 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.stem}.py"
     script.write_text(program(page), encoding="utf-8")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     with pypto.options():
         runpy.run_path(str(script), run_name="__main__")
 
@@ -47,7 +48,9 @@ def test_the_reference_has_every_public_name():
     for value in vars(pypto).values():
         if isinstance(value, enum.EnumType):
             names |= set(value.__members__)
-    text = "".join((DOCS / page).read_text("utf-8") for page in ("api.md", "language.md", "operations.md"))
+    text = "".join(
+        (DOCS / page).read_text("utf-8") for page in ("api.md", "language.md", "operations.md")
+    )
     code = re.findall(r"`([^`\n]+)`", text)
     listed = set(re.findall(r"\w+", " ".join(code)))
     assert sorted(name for name in names - listed if not name.startswith("_")) == []

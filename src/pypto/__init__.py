@@ -9,6 +9,7 @@ import pypto.tensor as _tensor
 from pypto import (
     _controller,
     converter,
+    distributed,
     error,
     experimental,
     frontend,

@@ -39,6 +39,14 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("openpto")
 
 
+def peer_timeout() -> float:
+    """The seconds for which a distributed kernel waits for another rank."""
+    text = os.environ.get("PYPTO_PEER_TIMEOUT", "").strip() or "300"
+    if not (text.replace(".", "", 1).isdecimal() and 0 < float(text) <= 1e6):
+        raise ValueError(f"PYPTO_PEER_TIMEOUT={text!r} is not a number of seconds up to a million")
+    return float(text)
+
+
 def verify_ir() -> bool:
     """Whether the IR is verified after every pass, as the tests do."""
     return _choice("PYPTO_VERIFY_IR", "0", "1") == "1"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pypto.distributed.operations import shmem_load, shmem_store
 from pypto.ir import scalar
 from pypto.ir.types import Type
 from pypto.language import ops
@@ -25,6 +26,8 @@ __all__ = [
     "online_softmax",
     "online_softmax_update",
     "set_operation_options",
+    "shmem_load",
+    "shmem_store",
     "transposed_batchmatmul",
 ]
 

@@ -4,11 +4,12 @@
 import torch as _torch
 
 import openpto as _openpto
-from torch_npu import _missing, npu, profiler
+from torch_npu import _hccl, _missing, npu, profiler
 from torch_npu._device import registration as _registration
 from torch_npu._formats import *
 from torch_npu._operators import *
 
 _registration.announce(npu)
+_hccl.register()
 __version__ = _torch.__version__.partition("+")[0]  # the real package is numbered like its torch
 __getattr__ = _missing.attributes_of("torch_npu")

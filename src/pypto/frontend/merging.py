@@ -81,7 +81,7 @@ class Merger:
         if sym := ir.defined(b):
             self._twins[sym] = ir.defined(a)
         self._twins[b] = a
-        names = ["tiles", "scalars", "position"] if type(a) is ir.HostCall else None
+        names = ["tiles", "scalars", "result", "position"] if type(a) is ir.HostCall else None
         return all(
             self._same(getattr(a, n), getattr(b, n)) for n in names or ir.field_names(type(a))
         )

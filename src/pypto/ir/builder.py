@@ -162,10 +162,14 @@ class Builder:
         self.emit(ir.SetVar(var, expr(value)))
 
     def host_call(
-        self, callback: ir.Callback, tiles: Sequence[Tile], values: Sequence[Int]
+        self,
+        callback: ir.Callback,
+        tiles: Sequence[Tile],
+        values: Sequence[Int],
+        result: Ref | None = None,
     ) -> None:
-        self.emit(ir.HostCall(len(self.callbacks), tuple(tiles), exprs(values)))
         self.callbacks.append(callback)
+        self.emit(ir.HostCall(len(self.callbacks) - 1, tuple(tiles), exprs(values), result))
 
     # Values. Where `valid` may be left out, it is the whole shape.
 

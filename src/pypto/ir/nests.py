@@ -159,7 +159,7 @@ class Allocate(Node):
 
 @dataclass(eq=False, slots=True)
 class HostCall(Node):
-    """Passes the leading box `valid[i]` of each `tiles[i]` to a callback."""
+    """Passes the leading box `valid[i]` of each `tiles[i]` to a callback, which may write it."""
 
     callback: int
     tiles: tuple[Ref, ...]

@@ -274,11 +274,15 @@ class SetVar(Node):
 
 @dataclass(eq=False, slots=True)
 class HostCall(Node):
-    """Calls the function's callback number `callback`, in program order."""
+    """Calls the function's callback number `callback`, in program order.
+
+    The callback replaces the contents of `result`, a static local, as far as they will be read.
+    """
 
     callback: int
     tiles: tuple[Tile, ...]
     scalars: tuple[Expr, ...]
+    result: Ref | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -307,7 +311,7 @@ class If(Node):
     otherwise: list[Node]
 
 
-# Takes the valid boxes of the tiles, and the scalars.
+# Takes the valid boxes of the tiles, then any result to write to; and the scalars. It keeps none.
 Callback = Callable[[Sequence[Array], Sequence[int]], None]
 
 

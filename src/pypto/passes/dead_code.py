@@ -43,12 +43,14 @@ class _Sweep:
 
     def simple(self, node: ir.Node, live: set[Storage]) -> ir.Node | None:
         summary = self.effects.of(node)
-        if isinstance(node, ir.Declare) and node.ref.buffer.size is None:
+        if isinstance(node, ir.HostCall):
+            needed = True
+        elif isinstance(node, ir.Declare) and node.ref.buffer.size is None:
             needed = node.ref.buffer in self.used
         elif summary.writes:
             needed = not live.isdisjoint(summary.writes)
         else:
-            needed = isinstance(node, ir.HostCall) or (ir.defined(node) or node) in self.used
+            needed = (ir.defined(node) or node) in self.used
         if not needed:
             return None
         live -= summary.replaces

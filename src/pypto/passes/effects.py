@@ -34,6 +34,8 @@ class Effects:
                 return Summary(writes={node.var}, replaces={node.var})
             case ir.Declare() | ir.Assign():
                 return Summary(writes={node.ref.buffer}, replaces={node.ref.buffer})
+            case ir.HostCall(result=ir.Ref(buffer)):
+                return Summary(writes={buffer}, replaces={buffer})
             case ir.Store() | ir.Scatter():
                 return Summary(writes={node.ref.buffer})
             case ir.For() if node not in self._known:

@@ -125,11 +125,11 @@ class _Lowering:
                 output = nests.Output(self.variable(node.var), nests.Index(Type.I64, node.value))
                 storage.emit(nests.Nest((), (output,)))
             case ir.HostCall():
-                refs, valid = (
-                    tuple(map(storage.copy, node.tiles)),
-                    tuple(x.valid for x in node.tiles),
-                )
-                storage.emit(nests.HostCall(node.callback, refs, valid, node.scalars))
+                refs, valid = list(map(storage.copy, node.tiles)), [x.valid for x in node.tiles]
+                if node.result:
+                    refs.append(ir.Ref(self.buffer(node.result.buffer), node.result.shape))
+                    valid.append(node.result.shape)
+                storage.emit(nests.HostCall(node.callback, (*refs,), (*valid,), node.scalars))
             case ir.If():
                 sides = []
                 for side in ir.blocks(node):

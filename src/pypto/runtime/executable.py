@@ -53,9 +53,10 @@ class Executable:
 
         The caller vouches that each address has as many bytes as its parameter's shape needs.
         """
-        # Native code checks the aliases that it was compiled for, before it does anything else.
-        if self.latest is None or not self.latest.run(self._pack(*arguments)):
-            self._run_slowly(arguments)
+        with host.Launch():
+            # Native code checks the aliases that it was compiled for, before it does anything else.
+            if self.latest is None or not self.latest.run(self._pack(*arguments)):
+                self._run_slowly(arguments)
 
     @functools.cached_property
     def on_gpu(self) -> Callable[[Sequence[int], tuple[int, ...], int], None]:
@@ -102,22 +103,35 @@ class Variant:
     """Native code for one pattern of aliases."""
 
     def __init__(self, loaded: linker.Loaded, callbacks: Sequence[ir.Callback]) -> None:
-        self.loaded, self.callbacks = loaded, callbacks
+        self.loaded = loaded
         entry = loaded.library[kernel.ENTRY]
-        self.code = bridge.Code(entry, loaded.shared_bytes, loaded.thread_bytes)
+        self._host = host.Host(callbacks) if callbacks else None
+        server = self._host.address if self._host else 0
+        self.code = bridge.Code(entry, loaded.shared_bytes, loaded.thread_bytes, server)
         self._plan = bridge.plan(self.code)
 
     def run(self, arguments: bytes) -> bool:
         """False, with nothing done, if the arguments have another pattern."""
         count = torch.get_num_threads() if self.loaded.uses_threads else 1
-        server = host.Host(self.callbacks) if self.callbacks else None
-        plan = bridge.plan(self.code._replace(host=server.address)) if server else self._plan
         run = bridge.builtins().run
-        while (status := run(plan, threads.idle, count, arguments)) == bridge.NOT_RUN:
+        while (status := run(self._plan, threads.idle, count, arguments)) == bridge.NOT_RUN:
             threads.provide(self.code.shared_bytes, self.code.thread_bytes, count)
-        if server and server.failure:
-            raise server.failure
+        if self._host:
+            host.launch().raise_failure()
         return has_run(status)
+
+
+def hosted(enter: Callable[..., int]) -> Callable[..., int]:
+    """The bridge's `enter`, for code that calls the host."""
+
+    def run(*arguments: object) -> int:
+        with host.Launch():
+            status = enter(*arguments)
+            host.launch().raise_failure()
+            has_run(status)
+        return status
+
+    return run
 
 
 def has_run(status: int) -> bool:

@@ -29,6 +29,8 @@ class Executable:
     """Compiles a schedule for each kind of launch that it meets."""
 
     def __init__(self, function: ir.Function) -> None:
+        if any(isinstance(x, ir.HostCall) and x.result for x in ir.walk(function.body)):
+            raise PyptoRtError(NotImplementedError("pypto.distributed does not run on a GPU"))
         self.function, self._written = function, aliasing.written(function)
         self._pairs = list(aliasing.risky_pairs(self._written))
         self._measured = functools.lru_cache(maxsize=1024)(self._measure)

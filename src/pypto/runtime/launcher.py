@@ -159,7 +159,7 @@ class LauncherBuilder:
 
     def build(self, kernel: Kernel) -> Launcher:
         """For the aliases of the kernel's latest launch."""
-        is_direct = self._is_direct and kernel.is_direct and not kernel.traced.function.callbacks
+        is_direct = self._is_direct and kernel.is_direct
         finish = self._on_gpu if kernel.uses_gpu([x for x, _ in self._models]) else self._native
         template, fields = finish(kernel, is_direct)
         written = list(itertools.compress(self._tensors, kernel.written))
@@ -178,8 +178,9 @@ class LauncherBuilder:
     def _native(self, kernel: Kernel, is_direct: bool) -> tuple[str, dict[str, object]]:
         variant = kernel.executable.latest if kernel.executable else None
         words = [word for model in self._models for word in bridge.tensor_words(*model)]
+        enter = bridge.builtins().enter
         self._constants |= {
-            "enter": bridge.builtins().enter,
+            "enter": executable.hosted(enter) if kernel.traced.function.callbacks else enter,
             "plan": bridge.plan(variant.code if variant and is_direct else bridge.Code(), words),
         }
         count = "thread_count()" if variant and variant.loaded.uses_threads else 1
@@ -198,6 +199,7 @@ class LauncherBuilder:
                 f"{name}.is_contiguous() and not {name}.is_neg()",
                 *(f"{x} == {size}" for x, size in zip(own, sizes) if size != bridge.DYNAMIC),
             ]
+        is_direct &= not kernel.traced.function.callbacks
         self._constants["on_gpu"] = is_direct and kernel.executable and kernel.executable.on_gpu
         self._constants["device"] = gpu_of([tensor for tensor, _ in self._models])
         return _ON_GPU, {"dims": "".join(f"{name}, " for name in dims)}

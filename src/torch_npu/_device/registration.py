@@ -71,9 +71,11 @@ def initialize() -> None:
             return
         if not is_named:
             _name()
+        from torch_npu import _hccl
         from torch_npu._device import operators
 
         operators.install()
+        _hccl.install_collectives()
         torch.autograd.Variable._execution_engine = autograd.Engine()
         is_initialized = True
 

@@ -208,7 +208,8 @@ class _Generator:
             words += [r.const(len(valid)), *map(frame.integer, (*ref.shape, *valid))]
         words += map(frame.integer, node.scalars)
         host = r.load(Type.I64, 1, frame.context, context.HOST)
-        r.call(host, _spilled(r, words), len(words))
+        with r.when(r.call(host, _spilled(r, words), len(words)).ne(0)):
+            r.store(context.STOPPED, frame.context, context.STATUS)
 
     def loop(self, frame: Frame, node: nests.For) -> None:
         r, count = frame.routine, frame.integer(node.count)

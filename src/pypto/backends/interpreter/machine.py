@@ -70,7 +70,8 @@ class Machine:
             case ir.SetVar():
                 self.vars[node.var] = scalar.evaluate(node.value, self.syms)
             case ir.HostCall():
-                self.callbacks[node.callback](inputs, self.ints(node.scalars))
+                result = [self.array(node.result)] if node.result else []
+                self.callbacks[node.callback]([*inputs, *result], self.ints(node.scalars))
             case ir.For():
                 for index in range(scalar.evaluate(node.count, self.syms)):
                     self.syms[node.index] = index
