@@ -70,6 +70,9 @@ class Checked(Machine):
             case ir.Store() | ir.Scatter() | ir.Assign() | ir.Declare():
                 self._write(node)
                 super().execute(node)
+            case ir.HostCall():
+                super().execute(node)
+                self._host_call(node)
             case _:
                 self._integer(node)
 
@@ -182,6 +185,13 @@ class Checked(Machine):
             self.memory.store(node, found, source)
         else:
             self.memory.scatter(node, [found, *(self.marks[index] for index in node.indices)])
+
+    def _host_call(self, node: ir.HostCall) -> None:
+        if node.result:
+            self.memory.receive(node.result.buffer)
+        for found in (self.marks[x] for x in node.tiles if op_of(node).startswith("shmem_")):
+            if found is not None and (fault := found.max()) >= FIRST_FAULT:
+                self.faults.tell(fault, "error", (node.position, "it is sent to a rank here"))
 
     # Integers
 

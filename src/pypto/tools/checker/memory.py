@@ -158,6 +158,10 @@ class Memory:
         self._sources.pop(node.ref.buffer, None)
         self.races.forget(node)
 
+    def receive(self, buffer: ir.Buffer) -> None:
+        """The host has filled a local."""
+        self._marks[buffer], self._sources[buffer] = None, Source.DATA
+
     def assign(self, node: ir.Assign, found: Marks, source: Source) -> None:
         buffer, valid, shape = (
             node.ref.buffer,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pypto.distributed import session as communication
 from pypto.language import observing
 from pypto.language.platform import platform
 from pypto.runtime.jit import JitCallableWrapper
+from pypto.tools.checker import children, remote
 from pypto.tools.checker.ascend.chips import CHIPS
 from pypto.tools.checker.findings import CheckError, Report
 from pypto.tools.checker.observer import Observer
@@ -17,7 +20,7 @@ from pypto.tools.checker.observer import Observer
 def check(
     target: str | None = None, *, strict: bool = False, raises: bool = True
 ) -> Iterator[Report]:
-    """Checks the kernels that any thread calls or records in the block, and gives the report.
+    """Checks the kernels that any thread or child process calls in the block, and gives the report.
 
     `target`, "ascend910b" or "ascend950", adds that chip's rules and sets `platform.npuarch`.
     With `raises`, the block ends in a `CheckError` if there is an error or, under `strict`, any
@@ -25,23 +28,33 @@ def check(
     """
     if target not in (None, *CHIPS):
         raise ValueError(f"the target {target!r} is not one of: {', '.join(CHIPS)}")
-    report, chip = Report(strict=strict), CHIPS[target] if target else None
-    outer, architecture = observing.observer, platform.npuarch
+    report, watch = Report(strict=strict), functools.partial(_watching, target)
+    try:
+        with watch(report), children.included(report, watch):
+            yield report
+    except Exception as error:
+        if raises and report.findings:  # they may well be why a comparison has failed
+            error.add_note(f"\n{report}")
+        raise
+    if raises and report.failed:
+        raise CheckError(report)
+
+
+@contextmanager
+def _watching(target: str | None, report: Report) -> Iterator[None]:
+    chip = CHIPS[target] if target else None
+    outer = observing.observer, communication.listener, platform.npuarch
     observing.observer = observer = Observer(report, chip)
+    communication.listener = functools.partial(remote.report_unordered, report)
     if chip:
         platform.npuarch = chip.architecture
     # A checked kernel is traced afresh, and must not serve later calls.
     JitCallableWrapper._kernel_module_cache.clear()
     try:
-        yield report
-    except Exception as error:
-        if raises and report.findings:  # they may well be why a comparison has failed
-            error.add_note(f"\n{report}")
-        raise
+        yield
     finally:
-        observing.observer, observer.is_active = outer, False
+        observing.observer, communication.listener, architecture = outer
+        observer.is_active = False
         if chip:
             platform.npuarch = architecture
         JitCallableWrapper._kernel_module_cache.clear()
-    if raises and report.failed:
-        raise CheckError(report)
