@@ -136,7 +136,7 @@ class _Group:
         # Long chains reuse their memory, so only the largest few buffers are in use at once.
         rows = max(BLOCK_BYTES // max(sum(sizes[-4:]), 1), 1)
         pairs = zip(self.members, self.rows)
-        if any(len(x.axes) > 1 and row is x.axes[-1] for x, row in pairs):
+        if any(row is x.axes[-1] and _points(x) > row.capacity for x, row in pairs):
             columns = min(self.rows[0].capacity // _MIN_BLOCKS, _LONG_RUN)
             rows = max(rows, columns, _MIN_COLUMNS)
         # A transposed operand has the rows side by side, and a block should use whole cache lines.
