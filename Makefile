@@ -24,7 +24,8 @@ cpp-test: $(READY)
 gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 16 --gpu --tb=short $(GPU_TESTS); \
+	OMP_NUM_THREADS=1 PYPTO_BACKEND=gpu \
+	$(PYTHON) -m pytest -n auto --maxprocesses 16 --gpu --tb=short $(GPU_TESTS); \
 	status=$$?; $(PYTHON) benchmarks/on_gpu.py $(ARGS) && exit $$status
 
 test-toolchain: $(READY)

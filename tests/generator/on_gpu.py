@@ -5,8 +5,10 @@ import random
 from contextlib import ExitStack
 from unittest import mock
 
+from gpu.running import processors
+
 from generator import harness, programs
-from pypto.backends.gpu import compiler, scratch, sorting, tiling
+from pypto.backends.gpu import compiler, loops, scratch, sorting, tiling
 from pypto.ir import tile as ir
 from pypto.runtime import hooks
 
@@ -17,7 +19,7 @@ def _features(schedule):
     yield from (name for text, name in texts.items() for x in kernels if text in x.code.source)
     yield from ("grid" for x in kernels if x.programs.value not in (0, 1))
     yield from ("host loop" for x in ir.walk(schedule.steps) if isinstance(x, compiler.Repeat))
-    yield from ["stages"] * (len(kernels) > 1) + ["scratch"] * bool(schedule.scratch.size)
+    yield from ["stages"] * (len(kernels) > 1) + ["scratch"] * (schedule.scratch.value != 0)
 
 
 def check(seed):
@@ -25,12 +27,13 @@ def check(seed):
     program, rng, features = programs.generate(seed), random.Random(seed), set()
     wanted, aliased = harness.run(program, seed, "interpreter")
     with ExitStack() as patches:
+        patches.enter_context(processors(rng.choice([2, 132])))
         for owner, name, value in [
             (hooks, "on_schedule", lambda *arguments: features.update(_features(arguments[-1]))),
             (tiling, "LAUNCH", rng.choice([1, 200, tiling.LAUNCH])),
-            (tiling, "H100", tiling.H100._replace(processors=rng.choice([2, 132]))),
             (tiling, "TILE", rng.choice([64, tiling.TILE])),
             (tiling, "MAX_WORDS", rng.choice([16, 256, tiling.MAX_WORDS])),
+            (loops, "AHEAD", rng.choice([2, loops.AHEAD])),
             (scratch, "WAVE_BYTES", rng.choice([1, scratch.WAVE_BYTES])),
             (sorting, "MAX_PICKS", rng.choice([0, sorting.MAX_PICKS])),
             (sorting, "RUN", rng.choice([4, sorting.RUN])),

@@ -26,6 +26,12 @@ def gpu_back_end():
         yield
 
 
+def processors(count):
+    """A patch. With few multiprocessors to fill, small kernels get the blocks of large ones."""
+    machine = gpu._machine
+    return mock.patch.object(gpu, "_machine", lambda at: machine(at)._replace(processors=count))
+
+
 @contextmanager
 def _interpreted():
     from gpu.sanitizer import sanitizing

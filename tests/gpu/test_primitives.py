@@ -8,6 +8,7 @@ import pytest
 import torch
 from cpu.lanewise import assert_same
 from cpu.test_primitives import edges, noise
+from gpu.running import processors
 
 from pypto.backends.gpu import tiling, toolchain
 from pypto.ir import primitives
@@ -89,7 +90,9 @@ def test_a_sum_of_products_keeps_full_precision(gpu, monkeypatch):
     def build(builder, tiles, refs):
         builder.store(refs[2], [0] * 3, builder.reduce("add", builder.map("mul", *tiles[:2]), 1))
 
-    run(build, *zip(itertools.repeat(Type.F32), (a, b, out)))
+    with processors(1):
+        run(build, *zip(itertools.repeat(Type.F32), (a, b, out)))
     np.testing.assert_allclose(out[:, 0], a[..., 0].astype(float) @ b[0], rtol=1e-6)
-    assert kernels
-    assert all("tf32" not in toolchain.binary(x.code, tiling.H100).asm["ptx"] for x in kernels)
+    (kernel,) = kernels
+    assert kernel.programs.value == 1
+    assert "tf32" not in toolchain.binary(kernel.code, tiling.H100).asm["ptx"]

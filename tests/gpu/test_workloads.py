@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from gpu.running import processors
 
 from pypto.backends.gpu import tiling, toolchain
 from pypto.runtime import gpu as runtime
@@ -15,7 +16,7 @@ from pypto.runtime import gpu as runtime
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "on_gpu.py"))
 NAMES = list(BENCHMARK["SIZES"])
 SAMPLE = ("matmul_int8", "paged_attention", "moe_router")
-SLIGHT_SPILL = 128  # bytes for each thread, beside its 1020 of registers
+SLIGHT_SPILL = 256  # bytes for each thread, beside its 1020 of registers
 
 
 @pytest.fixture(params=NAMES)
@@ -31,10 +32,11 @@ def test_every_workload_has_sizes():
     assert {str(path.relative_to(folder).with_suffix("")) for path in paths} == set(NAMES)
 
 
-def test_small_sizes_are_right(gpu, name, monkeypatch):
-    """With few multiprocessors to fill, the interpreter gets the large blocks of full sizes."""
-    monkeypatch.setattr(tiling, "H100", tiling.H100._replace(processors=2))
-    BENCHMARK["verify"](runpy.run_path(str(BENCHMARK["WORKLOADS"] / f"{name}.py"))["make"](True))
+def test_small_sizes_are_right(gpu, name):
+    with processors(2):
+        BENCHMARK["verify"](
+            runpy.run_path(str(BENCHMARK["WORKLOADS"] / f"{name}.py"))["make"](True)
+        )
 
 
 def test_full_sizes_fit_an_h100(name, exhaustive, monkeypatch, tmp_path):

@@ -1,6 +1,6 @@
 """Turns a function into the steps that the host takes to run it on a GPU. It needs no Triton."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from pypto.backends.gpu.staging import Fetch, Opened, Stage
 from pypto.backends.gpu.tiling import Machine
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import Sym
+from pypto.ir.expr import Expr, Sym
 
 RoughDims = tuple[tuple[int, ...], tuple[bool, ...]]
 
@@ -49,7 +49,8 @@ class Schedule:
 
     program: nests.Program
     steps: list[ir.Node]
-    scratch: scratch.Frame
+    scratch: Expr  # bytes
+    offsets: Mapping[ir.Buffer, int]  # in it, of the locals that are outside the grid's loops
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -59,7 +60,7 @@ class Schedule:
 def schedule(program: nests.Program, traits: Traits, machine: Machine) -> Schedule:
     steps = staging.run(program, machine, traits.sizes)
     params = [ref.buffer for ref in program.params]
-    frames = scratch.plan(steps, set(params))
+    frames, size = scratch.plan(steps, set(params), set(program.dims))
     round_dims = {sym for sym, is_round in zip(program.dims, traits.round_dims) if is_round}
     aligned = dict(zip(params, traits.alignments))
     environment = kernel.Environment(program.name, frames, aligned, round_dims)
@@ -94,4 +95,4 @@ def schedule(program: nests.Program, traits: Traits, machine: Machine) -> Schedu
                     out.append(step)
         return out
 
-    return Schedule(program, visit(steps, [], set(program.dims)), frames[None])
+    return Schedule(program, visit(steps, [], set(program.dims)), size, frames[None].offsets)

@@ -55,8 +55,8 @@ class _Host:
         addresses = [f"p{k}" for k in range(len(program.params))]
         self.addresses |= {ref.buffer: name for ref, name in zip(program.params, addresses)}
         s.syms |= (dims := {sym: f"n{k}" for k, sym in enumerate(program.dims)})
-        if size := self.schedule.scratch.size:
-            self.allocate(None, f"empty({size})")
+        if self.schedule.scratch.value != 0:
+            self.allocate(None, f"empty({s.integer(self.schedule.scratch)})")
         self.block(self.schedule.steps)
         header = f"def {ENTRY}({', '.join([*addresses, *dims.values()])}):"
         return "\n".join([header, *(s.lines or ["    pass"]), ""])
@@ -67,7 +67,7 @@ class _Host:
         self.addresses[owner] = self.s.let(f"{name}.data_ptr()")
 
     def read(self, buffer: ir.Buffer, shape: Sequence[Expr], valid: Sequence[Expr]) -> str:
-        offsets, listed = self.schedule.scratch.offsets, self.s.listed
+        offsets, listed = self.schedule.offsets, self.s.listed
         memory, offset = self.memory[None if buffer in offsets else buffer], offsets.get(buffer, 0)
         return (
             f"read({memory}, {offset}, Type.{buffer.dtype.name}, {listed(shape)}, {listed(valid)})"

@@ -110,7 +110,11 @@ class _Generator:
             index = scalar.counter("block", count)
             widths[index], self.starts[dimension] = count, index.expr * block
             tests.append(scalar.less(index.expr * block, stop))
-        self.divide(widths)
+        # The longest iterations start first, so that none is left to run alone at the end.
+        rising = [slots[loop] for loop in loops if self.grows_with(loop.index)]
+        self.divide({slot: widths[slot] for slot in rising} | widths)
+        for slot in rising:
+            s.syms[slot] = s.let(f"{s.integer(widths[slot] - 1)} - {s.syms[slot]}")
         self.place(slots)
         with ExitStack() as suites:
             for item in *self.context, scalar.logical_and(*tests):
@@ -133,6 +137,10 @@ class _Generator:
         functions.append(f"def {name}({', '.join(self.arguments.values())}):\n{body}")
         source = "\n\n".join(f"@triton.jit\n{text}\n" for text in functions)
         return Code(name, source, self.tiling.warps, self.tiling.stages)
+
+    def grows_with(self, index: Sym) -> bool:
+        counts = (x.count for x in ir.walk(self.region.body) if isinstance(x, nests.For))
+        return any(count.split(index)[0].lo > 0 for count in counts)
 
     def width(self, loop: Opened) -> Expr:
         """The iterations in one launch."""
@@ -227,6 +235,11 @@ class _Generator:
 
     def loop(self, node: nests.For) -> None:
         memory, body = self.memory, node.body
+        if node.count is ONE:
+            self.s.syms[node.index] = self.s.integer(0)
+            self.declare(node.locals)
+            self.block(body)
+            return
         written = statements.buffers_written(body)
         prepare = functools.partial(memory.prepare, statements.buffers_read(body), written)
         prepare()

@@ -4,29 +4,59 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from pypto.backends.gpu import sorting, statements
+from pypto.backends.gpu import loops, sorting, statements
 from pypto.backends.gpu.statements import Product
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Sym
 from pypto.ir.types import Type
-from pypto.passes import aliasing, lowering, pipeline, rewriting
+from pypto.passes import aliasing, dead_code, forwarding, lowering, pipeline, rewriting
 from pypto.passes.elements import Elements, Place, Point
 from pypto.passes.storage import Storage, whole
 
 # Takes a block, and the locals of the innermost loop around it, which it may add to.
 _Rewrite = Callable[[list[ir.Node], list[ir.Buffer]], list[ir.Node]]
 
-STEP_BYTES = 128  # of K, in each step of a matmul's pipeline
-
 
 def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
-    program = lowering.run(pipeline.simplify(function, pattern), _multiply)
+    program = lowering.run(_with_ends_peeled(pipeline.simplify(function, pattern)), _multiply)
     program = _rewritten(program, _without_sorts)
     program = _rewritten(program, _with_last_iterations_sunk)
     program = _rewritten(program, _Accumulator(program).run)
     fetched = host_syms(program.body)
     return _rewritten(program, lambda block, own: _with_lasting_lets(block, own, fetched))
+
+
+def _with_ends_peeled(function: ir.Function) -> ir.Function:
+    """Takes the last iteration off innermost loops that test `is_loop_end` between matmuls.
+
+    The branch, such as that for a causal mask, would cost every iteration its registers.
+    """
+
+    def peel(loop: ir.Node) -> list[ir.Node]:
+        if not isinstance(loop, ir.For) or any(isinstance(x, ir.For) for x in ir.walk(loop.body)):
+            return [loop]
+        ends = [k for k, x in enumerate(loop.body) if _is_for_the_end(x, loop)]
+        if not (ends and any(isinstance(x, ir.Matmul) for x in loop.body[ends[0] :])):
+            return [loop]
+        # Forwarding makes the copy of the body, and decides its branches.
+        last = ir.Var("last", 0, ir.UNBOUNDED)
+        end = [ir.SetVar(last, loop.count - 1), ir.GetVar(loop.index, last), *loop.body]
+        rest = dataclasses.replace(loop, count=loop.count - 1)
+        peeled.append(loop)
+        return [ir.If(scalar.less(0, loop.count), [rest, *end], [], position=loop.position)]
+
+    peeled: list[ir.For] = []
+    new = dataclasses.replace(function, body=rewriting.expanded(function.body, peel))
+    return dead_code.run(forwarding.run(new)) if peeled else function
+
+
+def _is_for_the_end(node: ir.Node, loop: ir.For) -> bool:
+    """Whether it is a branch that only the last iteration takes."""
+    if not isinstance(node, ir.If) or loop.count.wraps:
+        return False
+    earlier = scalar.counter("earlier", loop.count - 1).expr
+    return scalar.substitute(node.condition, {loop.index: earlier}) is ZERO
 
 
 def _rewritten(program: nests.Program, rewrite: _Rewrite) -> nests.Program:
@@ -99,13 +129,10 @@ def _ends_specially(loop: nests.For) -> bool:
     if loop.parallel or not loop.body or needs_host([loop]):
         return False
     *body, last = loop.body
-    if not isinstance(last, ir.If) or last.otherwise:
+    if not (isinstance(last, ir.If) and _is_for_the_end(last, loop)) or last.otherwise:
         return False
-    earlier = scalar.counter("earlier", loop.count - 1).expr
     used = set().union(*map(statements.syms_used, ir.walk([last])))
-    return scalar.substitute(last.condition, {loop.index: earlier}) is ZERO and used.isdisjoint(
-        statements.syms_defined(body)
-    )
+    return used.isdisjoint(statements.syms_defined(body))
 
 
 class _Accumulator:
@@ -120,7 +147,7 @@ class _Accumulator:
             if out and (joined := self.joined(out[-1], node)):
                 out[-1] = joined
             else:
-                out.append(_flattened(node) if isinstance(node, nests.For) else node)
+                out.append(loops.pipelined(node) if isinstance(node, nests.For) else node)
         return out
 
     def joined(self, product: ir.Node, add: ir.Node) -> Product | None:
@@ -152,24 +179,6 @@ class _Accumulator:
         return dataclasses.replace(
             product, outputs=(made._replace(target=total),), accumulates=True
         )
-
-
-def _flattened(loop: nests.For) -> nests.For:
-    """The loop over the user's tiles of K and the one within a tile, as a single loop."""
-    product = loop.body[0] if len(loop.body) == 1 else None
-    if loop.parallel or not (isinstance(product, Product) and product.accumulates):
-        return loop
-    *outer, depth, columns = product.axes
-    step = STEP_BYTES // product.factors[0].dtype.size
-    steps = -(-statements.top(depth) // step)
-    if not 1 < steps <= 16 or depth.lo is not ZERO or loop.count.wraps:
-        return loop
-    index = scalar.counter(loop.index.name, loop.count * steps)
-    tile = nests.Let(loop.index, nests.Index(Type.I64, scalar.divide(index.expr, steps)))
-    start = scalar.remainder(index.expr, steps) * step
-    part = nests.Axis(depth.index, start, scalar.minimum(depth.hi, start + step))
-    body = [tile, dataclasses.replace(product, axes=(*outer, part, columns))]
-    return dataclasses.replace(loop, index=index, count=loop.count * steps, body=body)
 
 
 def needs_host(block: Sequence[ir.Node]) -> bool:

@@ -118,6 +118,9 @@ class Loops:
         else:
             with self.axis(k):
                 total = self.terms(self.points(), k)
+            if len(total.axes) == 3 and self.out.combine == "add":
+                # Triton would take a bare sum of products for a matmul, and shorten it to TF32.
+                total = self.combined(self.identity(), total)
         result = self.folded(total, k, self.out.combine)
         runs = scalar.less(*self.nest.axes[k][1:])
         if runs is not ONE and self.out.combine in ("min", "max"):

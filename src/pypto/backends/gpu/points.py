@@ -131,6 +131,18 @@ class Points:
     # Values
 
     def value(self, node: nests.Value) -> Block:
+        """Loads come first. They then wait together, and none for the branch in a division."""
+        stack, seen = [node], set()
+        while stack:
+            if (part := stack.pop()) not in seen:
+                seen.add(part)
+                if plain_access(part):
+                    self._shared(part)
+                elif isinstance(part, nests.Apply):
+                    stack += reversed(part.operands)
+        return self._shared(node)
+
+    def _shared(self, node: nests.Value) -> Block:
         if node not in self._values:
             self._values[node] = self._value(node)
         return self._values[node]
@@ -146,7 +158,7 @@ class Points:
             case nests.Within():
                 return self.all(self.within([node.limit])) or self.s.constant(True, Type.BOOL)
         assert isinstance(node, nests.Apply)
-        operands = map(self.value, node.operands)
+        operands = map(self._shared, node.operands)
         return elementwise.apply(self.s, node.op, node.operands[-1].dtype, node.dtype, *operands)
 
     # Memory
@@ -157,7 +169,7 @@ class Points:
         first, steps = self.linear(_divided(access.offset + byte, size))
         masks, looked_up = [*self._existing(access), *self.within(access.limits)], []
         for place, length, stride in access.lookups:
-            i = elementwise.convert(s, self.value(place), place.dtype, Type.I64)
+            i = elementwise.convert(s, self._shared(place), place.dtype, Type.I64)
             masks.append(s.apply(f"({{0}} >= 0) & ({{0}} < {s.operand(length)})", i))
             looked_up.append(s.apply(f"{{}} * {s.operand(_divided(stride, size))}", i))
         pointer = Block(self.memory.pointer(access.buffer, unit))
@@ -170,10 +182,11 @@ class Points:
     def load(self, where: Location, access: nests.Access, unit: Type) -> Block:
         self.memory.note_load(access.buffer)
         mask, version = self.all(where.masks), self.memory.version(access.buffer)
-        rest = (mask, self.s.constant(0, unit)) if mask else ()
-        pointer = self.spread(where.pointer, axes_of(rest))
-        template = "tl.load({}, {}, {})" if mask else "tl.load({})"
-        return self.s.apply(template, pointer, *rest, version=version)
+        if not mask:
+            return self.s.apply("tl.load({})", where.pointer, version=version)
+        # Only with a plain zero does Triton leave the masking to its copy to shared memory.
+        pointer = self.spread(where.pointer, mask.axes)
+        return self.s.apply("tl.load({}, {}, 0)", pointer, mask, version=version)
 
     def store(self, where: Location, access: nests.Access, value: Block) -> None:
         value = elementwise.convert(self.s, value, access.dtype, stored_type(access))

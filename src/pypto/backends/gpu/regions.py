@@ -19,6 +19,8 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, Sym, expr, polynomial
 from pypto.ir.prover import at_most
 
+_Live = tuple[Set[ir.Buffer], Set[ir.Buffer]]
+
 
 class Use(NamedTuple):
     node: ir.Node
@@ -122,6 +124,7 @@ class Region:
             for use in self.uses[buffer]:
                 for k, stride in use.strides.items():
                     self._join(first.setdefault(stride, (use.node, k)), (use.node, k))
+        self.live = _liveness(self.body, set(registers))
         self.dimensions = list(dict.fromkeys(self.of.values()))
         self.registers: dict[ir.Buffer, list[Dimension]] = {}
         self.held: set[tuple[ir.Node, int]] = set()
@@ -182,6 +185,28 @@ class Region:
             if any((x.lo.syms | x.hi.syms) & changing for _, x in kept):
                 return False
         return len(boxes) == 1
+
+
+def _liveness(body: Sequence[ir.Node], buffers: Set[ir.Buffer]) -> dict[ir.Node, _Live]:
+    """What is needed before and after each statement, if every write replaced its whole buffer."""
+    found: dict[ir.Node, _Live] = {}
+
+    def visit(block: Sequence[ir.Node], live: Set[ir.Buffer]) -> Set[ir.Buffer]:
+        for node in reversed(block):
+            after = live
+            if isinstance(node, ir.For):
+                live = visit(node.body, live | visit(node.body, set()))
+                live = live if node.count.lo > 0 else live | after
+            elif isinstance(node, ir.If):
+                live = visit(node.then, live) | visit(node.otherwise, live)
+            else:
+                read = statements.buffers_read([node]) & buffers
+                live = live - statements.buffers_written([node]) | read
+            found[node] = live, after
+        return live
+
+    visit(body, set())
+    return found
 
 
 def in_layout(strides: dict[int, Expr]) -> list[int]:

@@ -4,15 +4,16 @@ Each iteration of a loop in the grid has a frame of its own, inside that of the 
 bound the memory, a loop with large frames runs in waves of a few iterations.
 """
 
+import functools
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
 from pypto.backends.gpu.staging import Fetch, Opened, Stage
-from pypto.ir import nests
+from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import Sym
+from pypto.ir.expr import ZERO, Expr, Sym
 
-WAVE_BYTES = 256 * 2**20
+WAVE_BYTES = 2**30
 _ALIGNMENT = 128
 
 
@@ -25,8 +26,10 @@ class Frame:
     first: Sym = field(default_factory=lambda: Sym("first", 0, ir.UNBOUNDED))  # of a wave
 
 
-def plan(steps: Sequence[ir.Node], params: Set[ir.Buffer]) -> dict[Opened | None, Frame]:
-    """The frames that are not empty, and under None that of the whole launch."""
+def plan(
+    steps: Sequence[ir.Node], params: Set[ir.Buffer], dims: Set[Sym]
+) -> tuple[dict[Opened | None, Frame], Expr]:
+    """The frames that are not empty, with that of the whole launch under None. And their bytes."""
     frames: dict[Opened | None, Frame] = {}
 
     def place(buffer: ir.Buffer, loops: Sequence[Opened]) -> None:
@@ -36,24 +39,26 @@ def plan(steps: Sequence[ir.Node], params: Set[ir.Buffer]) -> dict[Opened | None
             frame.offsets[buffer] = frame.inner
             frame.inner += -(-max(buffer.size, 1) * buffer.dtype.size // _ALIGNMENT) * _ALIGNMENT
 
-    def visit(block: Sequence[ir.Node], loops: tuple[Opened, ...]) -> int:
+    def visit(block: Sequence[ir.Node], loops: tuple[Opened, ...]) -> Expr:
         """The most bytes that the frames of one of the block's loops take."""
-        nested = 0
+        nested = [ZERO]
         for step in block:
             for buffer in _in_memory(step):
                 place(buffer, loops)
             if isinstance(step, Opened) and step.parallel:
                 frames[step] = frame = Frame()
-                frame.size = visit(step.body, (*loops, step)) + frame.inner
-                frame.slots = max(min(step.likely, WAVE_BYTES // max(frame.size, 1)), 1)
-                nested = max(nested, frame.size * frame.slots)
+                frame.size = visit(step.body, (*loops, step)).hi + frame.inner
+                most = WAVE_BYTES // max(frame.size, 1)
+                frame.slots = max(min(step.bound.value or step.likely, most), 1)
+                used = step.bound if step.bound.syms <= dims else frame.slots
+                nested.append(scalar.clamp(used, 0, frame.slots) * frame.size)
             else:
-                nested = max([nested, *(visit(inner, loops) for inner in ir.blocks(step))])
-        return nested
+                nested += (visit(inner, loops) for inner in ir.blocks(step))
+        return functools.reduce(scalar.maximum, nested)
 
     frames[None] = root = Frame()
-    root.size = visit(steps, ()) + root.inner
-    return {loop: frame for loop, frame in frames.items() if frame.size or loop is None}
+    size = visit(steps, ()) + root.inner
+    return {loop: frame for loop, frame in frames.items() if frame.size or loop is None}, size
 
 
 def _in_memory(step: ir.Node) -> list[ir.Buffer]:

@@ -115,11 +115,13 @@ class Source:
         return str(wrap(e.const)) if is_small else self.integer(e)
 
     def test(self, condition: Expr) -> Block:
+        for atom, signs in (condition.atom, (">=", "==")), ((1 - condition).atom, ("<", "!=")):
+            if isinstance(atom, Call) and atom.op in ("le", "eq"):
+                (a, b), sign = atom.args, signs[atom.op == "eq"]
+                return Block(self.let(f"{self.integer(b)} {sign} {self.operand(a)}"))
         atom = condition.atom
-        if isinstance(atom, Call) and atom.op in ("le", "eq"):
-            a, b = atom.args
-            sign = ">=" if atom.op == "le" else "=="
-            return Block(self.let(f"{self.integer(b)} {sign} {self.operand(a)}"))
+        if isinstance(atom, Call) and atom.op == "min" and atom.lo >= 0:
+            return self.apply("{} & {}", *map(self.test, atom.args))
         return Block(self.let(f"{self.integer(condition)} != 0"))
 
     def _atom(self, atom: Atom) -> str:

@@ -11,14 +11,13 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pypto.backends.gpu import lowering, statements, tiling
+from pypto.backends.gpu import loops, lowering, statements, tiling
 from pypto.backends.gpu.regions import Facts, Region
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym, expr
-from pypto.ir.types import Type
 
-_MAX_BLIND_TRIPS = 64  # that are launched for a loop whose length only the device knows
+_LIKELY_BLIND_TRIPS = 8  # of a loop whose length only the device knows
 
 
 @dataclass(eq=False, slots=True)
@@ -145,30 +144,43 @@ class _Planner:
             time = max(then.time, otherwise.time) if is_known else then.time + otherwise.time
             return _Plan(time, [ir.If(node.condition, then.steps, otherwise.steps)])
         assert isinstance(node, nests.For)
-        bound, likely = node.count, tiling.trips(node, where.guesses)
-        if not bound.syms <= where.known:
-            bound = expr(bound.interval[1])
-            if bound.const > _MAX_BLIND_TRIPS:
-                return self.opened(_dealt(node), own, where) if node.parallel else None
-            likely = likely if node.parallel else max(bound.const, 1)
+        likely, most = tiling.trips(node, where.guesses), node.count.interval[1]
+        if node.count.syms <= where.known:
+            bound = node.count
+        elif most <= loops.AHEAD:
+            bound, likely = expr(most), likely if node.parallel else max(most, 1)
+        else:
+            return self.blind(node, where) if node.parallel else None
+        plans = [self.loop(node, bound, likely, where)]
+        is_splittable = not (node.parallel or lowering.needs_host([node]))
+        rounds = loops.distributed(node, likely) if is_splittable else None
+        if rounds and rounds.count.syms <= where.known:
+            where.guesses[rounds.index] = 0
+            plans.append(
+                self.loop(rounds, rounds.count, tiling.trips(rounds, where.guesses), where)
+            )
+        return min(plans, key=lambda plan: plan.time)
+
+    def blind(self, node: nests.For, where: tiling.Setting) -> _Plan:
+        """For an independent loop whose length only the device knows.
+
+        Either it is dealt out to enough programs to fill the GPU, or its first iterations are
+        launched in stages, whether they exist or not, and only the rest are dealt out.
+        """
+        hands = max(2 * where.machine.processors // where.copies, _LIKELY_BLIND_TRIPS)
+        whole = self.loop(loops.dealt(node, hands), expr(hands), _LIKELY_BLIND_TRIPS, where)
+        first = self.loop(node, expr(loops.AHEAD), _LIKELY_BLIND_TRIPS, where)
+        if whole.time <= first.time + tiling.LAUNCH:
+            return whole
+        rest = self.loop(loops.dealt(node, hands, loops.AHEAD), expr(hands), hands, where)
+        return _Plan(first.time + tiling.LAUNCH, first.steps + rest.steps)
+
+    def loop(self, node: nests.For, bound: Expr, likely: int, where: tiling.Setting) -> _Plan:
         if node.parallel:
             inner = dataclasses.replace(where, copies=where.copies * likely)
         else:
             inner = dataclasses.replace(where, known=where.known | {node.index})
         time, body = self.block(node.body, set(node.locals), inner)
-        private = tuple(statements.locals_of([node]))
-        loop = Opened(
-            node.index, node.count, body, node.parallel, private, bound=bound, likely=likely
-        )
+        own = tuple(statements.locals_of([node, *body]))
+        loop = Opened(node.index, node.count, body, node.parallel, own, bound=bound, likely=likely)
         return _Plan(time if node.parallel else time * likely, [loop])
-
-
-def _dealt(loop: nests.For) -> nests.For:
-    """An independent loop of any length, dealt out to a fixed number of programs."""
-    hands = _MAX_BLIND_TRIPS
-    hand = scalar.counter("hand", expr(hands))
-    turns = scalar.ceil_divide(scalar.clamp(loop.count, 0, ir.UNBOUNDED) - hand.expr, hands)
-    turn = scalar.counter("turn", turns)
-    index = nests.Let(loop.index, nests.Index(Type.I64, hand.expr + turn.expr * hands))
-    inner = nests.For(turn, turns, [index, *loop.body], False, loop.locals)
-    return nests.For(hand, expr(hands), [inner], True)

@@ -3,14 +3,13 @@
 Nothing is timed, so a kernel runs on no data but the caller's, and always the same way.
 """
 
-import functools
 import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pypto.backends.gpu import statements
-from pypto.backends.gpu.lowering import STEP_BYTES
+from pypto.backends.gpu.loops import STEP_BYTES, Turns
 from pypto.backends.gpu.regions import Dimension, Region, least_side
 from pypto.backends.gpu.statements import Product, power_of_two
 from pypto.ir import nests, primitives
@@ -21,11 +20,12 @@ from pypto.ir.types import Type
 # Times are in nanoseconds, and rates are those of one multiprocessor of an H100.
 LAUNCH = 4000
 _START, _LATENCY, _PIPELINED_LATENCY = 30, 500, 120
-_BYTES, _OPERATIONS, _TENSOR_PRODUCTS = 32, 200, 2800
+_BYTES, _CACHED_BYTES, _OPERATIONS, _TENSOR_PRODUCTS = 24, 64, 200, 2800
 
 TILE = 4096  # points that a nest takes at a time, unless registers already hold more
 MAX_WORDS = 32768  # in the registers of a program with no matmul
 _THREAD_WORDS = 168  # of a thread's 255; the rest go to addresses and operands
+_THREAD_POINTS = 16  # that each thread should have, without matmuls
 _COLLISIONS = 32  # points of a scatter that are compared with each other
 
 
@@ -78,9 +78,20 @@ def choose(region: Region, setting: Setting) -> Tiling:
         if tiling.time - LAUNCH > 1.5 * (best.time - LAUNCH):
             return best
         # When it is all the same, fewer programs are better than very small ones.
-        is_small = max(map(math.prod, tiling.sides.values())) <= TILE // 4
-        if tiling.time < best.time * (1.01 if is_small else 0.98):
+        # Without matmuls, large blocks save little, and leave too few programs to hide waits.
+        points = max(map(math.prod, tiling.sides.values()))
+        margin = 1.01 if points <= TILE // 4 else 0.98 if points <= TILE or model.products else 0.75
+        if tiling.time < best.time * margin:
             best = tiling
+
+
+class _Traffic(NamedTuple):
+    """An access to memory."""
+
+    axes: list[int]  # that it varies with
+    unit: int | None  # the contiguous one
+    size: int  # of an element
+    cost: int  # of one, in bytes of uncached traffic
 
 
 class _Nest:
@@ -94,15 +105,17 @@ class _Nest:
         ]
         self.runs = math.prod(trips(loop, guesses) for loop in region.loops[nest])
         uses = [u for u in region.facts.uses(nest) if u.access.buffer not in region.registers]
-        self.waits = any(not use.is_target for use in uses)
-        # For each access to memory: the axes that it varies with, its contiguous one, its bytes.
         self.traffic = []
         for use in uses:
             size = use.access.dtype.size
             unit = next((k for k, stride in use.strides.items() if stride.value == size), None)
             scattered = use.access.lookups and unit is None
-            self.traffic.append((self.axes_of(use.access), unit, 16 if scattered else size))
-        self.units = {unit for _, unit, _ in self.traffic if unit is not None}
+            cost = 16 if scattered else size
+            if not use.is_target and use.access.buffer in region.written:
+                cost = max(cost * _BYTES // _CACHED_BYTES, 1)
+            self.traffic.append(_Traffic(self.axes_of(use.access), unit, size, cost))
+        self.loads = [x for x, use in zip(self.traffic, uses) if not use.is_target]
+        self.units = {x.unit for x in self.traffic if x.unit is not None}
         self.ordered = region.facts.ordered(nest)
         self.keys = self.axes_of(*(x.place for x in nest.outputs[0].target.lookups))
         values = list(nests.values(nests.operands(nest)))
@@ -152,55 +165,50 @@ class _Nest:
         )
         return max(math.prod(sides) * self.width, pairs)
 
+    def loaded(self, sides: list[int]) -> int:
+        """The words that it reads from memory at a time."""
+        return sum(math.prod(sides[k] for k in x.axes) * x.size // 4 for x in self.loads)
+
     def time(self, sides: list[int], fixed: Set[int]) -> tuple[float, float]:
         """How long a program keeps its multiprocessor busy, and how long it waits."""
         steps = [1 if k in fixed else -(-n // sides[k]) for k, n in enumerate(self.lengths)]
-        moved = 0.0
-        for axes, unit, size in self.traffic:
+        moved = []
+        for axes, unit, size, cost in self.traffic:
             run = max(min(self.lengths[unit], 128 // size) / sides[unit], 1) if unit in axes else 1
-            moved += size * run * math.prod(min(sides[k], self.lengths[k]) * steps[k] for k in axes)
+            lengths = (min(sides[k], self.lengths[k]) * steps[k] for k in axes)
+            moved.append(cost * run * math.prod(lengths))
         count, points = math.prod(steps), math.prod(sides)
         if isinstance(self.nest, Product):
-            dtype = self.nest.factors[0].dtype
+            # Operands mostly come from the cache, and arrive while earlier ones are multiplied.
+            dtype, k = self.nest.factors[0].dtype, len(sides) - 2
             rate = _TENSOR_PRODUCTS * (2 / dtype.size) * min(sides[-3] / 64, 1) ** 0.5
-            work, wait = points / (_OPERATIONS if dtype is Type.F32 else rate), _PIPELINED_LATENCY
-        else:
-            work, wait = points * self.operations / _OPERATIONS, _LATENCY * (1 + bool(self.ordered))
-        waiting = count * wait if self.waits or self.ordered else 0
-        return self.runs * (moved / _BYTES + count * work), self.runs * waiting
+            work = count * points / (_OPERATIONS if dtype is Type.F32 else rate)
+            operands = sum(n for n, (axes, *_) in zip(moved, self.traffic) if k in axes)
+            totals = (sum(moved) - operands) * (1 + self.nest.accumulates)
+            busy = math.hypot(work, operands / _CACHED_BYTES) + totals / _BYTES
+            return self.runs * busy, self.runs * count * _PIPELINED_LATENCY * bool(self.loads)
+        busy = sum(moved) / _BYTES + count * points * self.operations / _OPERATIONS
+        waits = 2 if self.ordered else bool(self.loads)
+        return self.runs * busy, self.runs * count * _LATENCY * waits
 
 
 def trips(loop: ir.For, guesses: dict[Sym, int]) -> int:
-    return statements.estimate(loop.count, guesses, 8)
+    return 1 if isinstance(loop, Turns) else statements.estimate(loop.count, guesses, 8)
 
 
 class _Model:
     def __init__(self, region: Region, setting: Setting) -> None:
         self.region, self.setting = region, setting
         self.nests = [_Nest(nest, region, setting.guesses) for nest in region.nests]
+        # The GPU balances programs, and hides their waits, better than it does a loop's trips.
+        is_serial = any(loop.parallel for loops in region.loops.values() for loop in loops)
+        self.handicap = 1.25 if is_serial else 1
         self.products = [x.nest for x in self.nests if isinstance(x.nest, Product)]
         self.divisible = {
             d: statements.estimate(d.stop, setting.guesses, min(d.top, TILE))
             for d in region.dimensions
             if d.stop is not None and (d.stop.syms <= setting.known or d.top < ir.UNBOUNDED)
         }
-
-    @functools.cached_property
-    def lifetimes(self) -> dict[ir.Buffer, tuple[float, float]]:
-        """For each register, the first and the last nest that need it."""
-        region = self.region
-        order = {node: k for k, node in enumerate(region.loops)}
-        inside: dict[nests.For, list[float]] = {}
-        for node, loops in region.loops.items():
-            for loop in loops:
-                inside.setdefault(loop, [order[node] - 0.5, 0])[1] = order[node] + 0.5
-        found = {}
-        for buffer in region.registers:
-            nodes = [use.node for use in region.uses[buffer]]
-            times = [t for node in nodes for x in region.carriers(buffer, node) for t in inside[x]]
-            times += (order[node] for node in nodes)
-            found[buffer] = min(times), max(times)
-        return found
 
     def block(self, dimension: Dimension, chosen: Mapping[Dimension, int]) -> int:
         if chosen.get(dimension, dimension.top) < dimension.top:
@@ -221,27 +229,14 @@ class _Model:
         words = {buffer: self.words(buffer, chosen) for buffer in region.registers}
         room = max([TILE, *map(power_of_two, words.values())])
         sides, busy, waiting, peak = {}, float(_START), 0.0, 0
-        order = {node: k for k, node in enumerate(region.loops)}
         for x in self.nests:
-            nest, now = x.nest, order[x.nest]
+            nest = x.nest
             axes = ((k, region.of.get((nest, k))) for k in range(len(nest.axes)))
             fixed = {k: blocks[d] for k, d in axes if d and (d in cuts or (nest, k) in region.held)}
             sides[nest] = x.sides(fixed, room)
             spent = x.time(sides[nest], fixed.keys())
             busy, waiting = busy + spent[0], waiting + spent[1]
-            lives = [(words[b], *life) for b, life in self.lifetimes.items()]
-            through = sum(n for n, first, last in lives if first < now < last)
-            ending = sum(n for n, first, last in lives if first < now == last)
-            own = x.words(sides[nest])
-            if isinstance(nest, Product):
-                is_held = nest.accumulates and nest.outputs[0].target.buffer in words
-                peak = max(peak, through + ending + (0 if is_held else own))
-            else:
-                in_place = nest.outputs[0].target.buffer in words and any(
-                    first < now and b is nest.outputs[0].target.buffer
-                    for b, (first, _) in self.lifetimes.items()
-                )
-                peak = max(peak, through + max(ending, 0 if in_place else own), own)
+            peak = max(peak, self.pressure(x, sides[nest], words))
         shared = max((_operand_bytes(nest, sides[nest]) for nest in self.products), default=0)
         warps = self.warps(peak, sides)
         limit = 32 * warps * _THREAD_WORDS if self.products else MAX_WORDS
@@ -253,15 +248,28 @@ class _Model:
             return None
         stages = max(min(machine.shared_bytes // max(shared, 1), 3 + (len(self.products) < 3)), 1)
         programs = self.setting.copies * math.prod(-(-self.divisible[d] // chosen[d]) for d in cuts)
-        by_registers = 65536 // (peak + 32 * warps * 48)
-        resident = max(min(by_registers, machine.shared_bytes // max(shared * stages, 1), 16), 1)
+        by_registers = 65536 // (peak + 32 * warps * 32)
+        resident = max(min(by_registers, machine.shared_bytes // max(shared * stages, 1), 32), 1)
         rounds = -(-programs // machine.processors)
-        time = LAUNCH + busy * rounds + waiting * -(-rounds // resident)
+        time = LAUNCH + (busy * rounds + waiting * -(-rounds // resident)) * self.handicap
         return Tiling(region, blocks, cuts, sides, warps, stages, time)
+
+    def pressure(self, x: _Nest, sides: list[int], words: Mapping[ir.Buffer, int]) -> int:
+        """The registers in use while a nest runs."""
+        before, after = self.region.live[x.nest]
+        target, own = x.nest.outputs[0].target.buffer, x.words(sides)
+        through = sum(words[buffer] for buffer in before & after)
+        ending = sum(words[buffer] for buffer in before - after)
+        if isinstance(x.nest, Product):
+            return through + ending + (0 if target in before else own)
+        # A result takes the place of what ends, and loads are used up as they come.
+        result = 0 if target in before else words.get(target, 0)
+        return max(through + max(ending + x.loaded(sides) // 2, result), own)
 
     def warps(self, peak: int, sides: Mapping[nests.Nest, list[int]]) -> int:
         if not self.products:
-            return min(max(power_of_two(peak // 512), 1), 8 if peak <= 8192 else 16)
+            wanted = min(max(map(math.prod, sides.values())) // (32 * _THREAD_POINTS), 8)
+            return min(power_of_two(max(wanted, peak // (32 * 64))), 16)
         # Where one matmul feeds another, Triton gives each warp 16 whole rows.
         is_fed = any(
             not self.region.registers.keys().isdisjoint(
@@ -270,7 +278,7 @@ class _Model:
             for nest in self.products
         )
         rows = max(sides[nest][-3] for nest in self.products)
-        return 8 if peak > 12288 and not (is_fed and rows == 64) else 4
+        return 8 if peak > 12288 and not (is_fed and rows <= 64) else 4
 
 
 def _operand_bytes(product: Product, sides: list[int]) -> int:
