@@ -8,7 +8,7 @@ import torch
 import pypto
 from pypto.backends.cpu import compiler, llvm, target
 from pypto.backends.cpu.loop import fma
-from pypto.backends.cpu.matmul import amx, dots
+from pypto.backends.cpu.matmul import amx, blocked, dots
 from pypto.backends.cpu.matmul.product import Product
 from pypto.ir.types import Type
 from pypto.runtime import disk_cache
@@ -132,9 +132,8 @@ def test_the_amx_layouts_multiply_exactly(monkeypatch, dtype, transposed):
 )
 def test_newer_instructions_are_used(features, lanes, dtype, instruction):
     other = target.Target(target.current().triple, "x86-64", features, lanes, 2 * lanes)
-    text = llvm.assembly(
-        compiler.ROUTINES[Product(dtype, dtype, True, False).name](other).text(), other
-    )
+    names = Product(dtype, dtype, True, False).name, blocked.core_name(dtype)
+    text = "".join(llvm.assembly(compiler.ROUTINES[name](other).text(), other) for name in names)
     register = "%tmm" if "+amx-tile" in features else "%zmm" if lanes == 16 else "%ymm"
     assert any(instruction in line and register in line for line in text.splitlines())
 

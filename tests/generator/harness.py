@@ -142,6 +142,7 @@ def check(seed):
             *((inspection, name, 0) for name in ("MIN_ELEMENTS", "ELEMENTS_PER_ROW", "MIN_RUN")),
             *((splitting, name, 0) for name in ("MIN_ELEMENTS", "MIN_RATIO")),
             (splitting, "ITERATIONS", rng.choice([2, 3, 64])),
+            (costs, "MAJOR_KINDS", rng.choice([1, *[costs.MAJOR_KINDS] * 4])),
             (costs, "WORTH_THREADS", 1),
             (costs, "WORTH_A_CHUNK", 1),
             # The cache's key knows nothing of these patches.

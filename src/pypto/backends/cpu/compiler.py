@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pypto.backends.cpu import kernel, llvm
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.matmul import entry, operands, product
+from pypto.backends.cpu.matmul import blocked, entry, operands, product
 from pypto.backends.cpu.routines import checkpoint, pool, sort
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
@@ -17,6 +17,7 @@ ROUTINES: dict[str, Callable[[Target], Module]] = {
     "checkpoint": checkpoint.build,
     "fork_join": pool.build,
     "sort_keys": sort.build,
+    **{blocked.core_name(x): functools.partial(blocked.core, x) for x in ir.FACTORS},
     **{x.name: functools.partial(entry.build, x) for x in product.products()},
 }
 

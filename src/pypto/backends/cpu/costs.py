@@ -13,6 +13,7 @@ from pypto.ir.prover import at_most
 
 WORTH_THREADS = 40_000
 WORTH_A_CHUNK = 4_000
+MAJOR_KINDS = 48
 _AWAKE = 8  # so much less is worth threads inside a sequential loop, where they never sleep
 
 _USUAL_TRIPS = 8  # of a loop that has no small bound
@@ -42,6 +43,12 @@ class Costs:
     def __init__(self, program: nests.Program) -> None:
         self._known: dict[ir.Node, int] = {}
         self._repeated = set(self._in_long_loops(program.body, False))
+        found = {self.of(x) for x in ir.walk(program.body) if isinstance(x, nests.Nest)}
+        self._least_major = min(sorted(found)[-MAJOR_KINDS:], default=0)
+
+    def is_minor(self, nest: nests.Nest) -> bool:
+        """Whether so many kinds of nest take longer that this one should be quick to compile."""
+        return self.of(nest) < self._least_major
 
     def of_block(self, block: Sequence[ir.Node]) -> int:
         return sum(map(self.of, block))

@@ -154,8 +154,8 @@ class _Generator:
                 for out in node.outputs
                 if (large := self.is_large_output(out)) is not ZERO
             }
-            hints = Hints(streams, self.ahead.get(node, ()))
-            margins, usual = versions.usual(node)
+            hints = Hints(streams, self.ahead.get(node, ()), self.costs.is_minor(node))
+            margins, usual = ([], node) if hints.brief else versions.usual(node)
             if not margins:
                 self.version(frame, usual, hints)
                 return
@@ -164,7 +164,7 @@ class _Generator:
             ):
                 self.version(frame, usual, hints)
             with frame.routine.otherwise():
-                self.version(frame, node, Hints())
+                self.version(frame, node, Hints(brief=True))
 
     def version(self, frame: Frame, node: nests.Nest, hints: Hints) -> None:
         if callee := nest.generate(node, frame, hints):

@@ -24,15 +24,16 @@ def scalar_value(frame: Frame, value: nests.Value) -> Value:
 
 
 class Hints(NamedTuple):
-    """What the surroundings of a nest know about its memory."""
+    """What the surroundings of a nest know about it."""
 
     streams: Mapping[ir.Buffer, Value] = {}  # whether to write each past the caches
     ahead: Sequence[nests.Access] = ()  # to prefetch, over the same box
+    brief: bool = False  # whether the size of its code matters more than its speed
 
 
 def generate(nest: nests.Nest, frame: Frame, hints: Hints) -> Callee | None:
     """The routine to call. A single point is computed in `frame` itself instead."""
-    plan = schedule.choose(nest, frame.routine.target.lanes, hints.ahead)
+    plan = schedule.choose(nest, frame.routine.target.lanes, hints.ahead, brief=hints.brief)
     if not plan.extents:
         points = Points(frame, plan, {}, _SCALAR)
         for out in nest.outputs:

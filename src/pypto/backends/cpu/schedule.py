@@ -64,7 +64,9 @@ def at_point(axes: Sequence[nests.Axis], values: Sequence[nests.Value]) -> dict[
     return found
 
 
-def choose(nest: nests.Nest, native_lanes: int, ahead: Sequence[nests.Access] = ()) -> Schedule:
+def choose(
+    nest: nests.Nest, native_lanes: int, ahead: Sequence[nests.Access] = (), *, brief: bool = False
+) -> Schedule:
     """For a nest that has points, except perhaps along the axis that it reduces."""
     values = [*nests.operands(nest), *nests.targets(nest)]
     linear = at_point(nest.axes, [*values, *ahead])
@@ -85,7 +87,8 @@ def choose(nest: nests.Nest, native_lanes: int, ahead: Sequence[nests.Access] = 
         schedule.vector = None
     if schedule.vector is not None:
         schedule.lanes = _lanes(schedule, nest, values, native_lanes)
-        _add_rows(schedule, nest, values, native_lanes)
+        if not brief:
+            _add_rows(schedule, nest, values, native_lanes)
     return schedule
 
 

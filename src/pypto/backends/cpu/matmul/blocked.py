@@ -9,7 +9,7 @@ from itertools import chain
 from pypto.backends.cpu import context
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.matmul import amx, operands, prefetch
+from pypto.backends.cpu.matmul import amx, dots, operands, prefetch
 from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.matmul.operands import LINE, ceil
 from pypto.backends.cpu.matmul.product import Product
@@ -30,18 +30,41 @@ def heights(dot: Dot) -> range:
     return range(amx.SIDE, amx.ROWS + 1, amx.SIDE) if dot.tiled else range(2, 7, 2)
 
 
+def _panel(dot: Dot, target: Target) -> tuple[int, int]:
+    """Its columns, and the units that its depth is a multiple of."""
+    return (amx.COLUMNS, amx.SIDE) if dot.tiled else (operands.panel(target), 1)
+
+
+def core_name(dtype: Type) -> str:
+    return f"blocked_{dtype}"
+
+
 def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine:
     """The product on one thread."""
-    width, step = (amx.COLUMNS, amx.SIDE) if dot.tiled else (operands.panel(target), 1)
     pack = _pack_columns if product.transposed else _pack_rows
+    pack_b = module.add(pack(dot, product.stored, _panel(dot, target)[0], target))
+    r = Routine("blocked", target)
+    layout = r.address_of(pack_b), product.stored.size, int(product.transposed)
+    r.call(core_name(product.dtype), *r.parameters(11), *layout)
+    return r
+
+
+def core(dtype: Type, target: Target) -> Module:
+    """All but the packing of B, so that every layout of it shares one compilation."""
+    module, dot = Module(), dots.choose(dtype, target)
+    width, step = _panel(dot, target)
     pack_a = module.add(operands.pack_a(dot, target))
-    pack_b = module.add(pack(dot, product.stored, width, target))
     micro_kernel = amx.micro_kernel if dot.tiled else _micro_kernel
     kernels = {x: module.add(micro_kernel(dot, x, _PITCH, _PANEL, target)) for x in heights(dot)}
-    r = Routine("blocked", target)
+    r = Routine(core_name(dtype), target)
     own, c, c_stride, a, a_stride, b, b_stride, m, n, k, resumes = r.parameters(11)
-    size, depth, tallest = product.stored.size, _DEPTH * dot.group, max(kernels)
-    k_stride, n_stride = (size, b_stride) if product.transposed else (b_stride, size)
+    pack_b, size, transposed = r.parameters(3)
+    depth, tallest = _DEPTH * dot.group, max(kernels)
+
+    def turned(x: Value, y: Value) -> tuple[Value, Value]:
+        return select(transposed.ne(0), y, x), select(transposed.ne(0), x, y)
+
+    k_stride, n_stride = turned(b_stride, size)
     packed_a, packed_b = own + context.PACKED_A, own + context.PACKED_B
     with (
         amx.configured(r) if dot.tiled else nullcontext(),
@@ -57,8 +80,7 @@ def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine
         deeper = first + depth < k
         next_first = select(deeper, first + depth, 0)
         next_column = select(deeper, column, column + COLUMNS)
-        extents = (k - next_first).min(depth), (n - next_column).min(COLUMNS)
-        lines, across = extents[::-1] if product.transposed else extents
+        lines, across = turned((k - next_first).min(depth), (n - next_column).min(COLUMNS))
         start = b + next_first * k_stride + next_column * n_stride
         cursor = prefetch.over(start, b_stride, lines, across * size).saved(r.stack(LINE))
         share = lines * across * size / (ceil(m, tallest) * ceil(columns, width))
@@ -71,7 +93,8 @@ def build(module: Module, product: Product, dot: Dot, target: Target) -> Routine
             corner = c + row * c_stride + 4 * column
             shape = rows, columns, units, first | resumes
             r.call(kernel, corner, c_stride, packed_a, packed_b, *shape, cursor, share)
-    return r
+    module.add(r, export=True)
+    return module
 
 
 def _pack_rows(dot: Dot, stored: Type, width: int, target: Target) -> Routine:
