@@ -55,7 +55,7 @@ def report(what: str, count: int, step) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--launches", type=int, default=1_000_000)
-    parser.add_argument("--kernels", type=int, default=6000)
+    parser.add_argument("--kernels", type=int, default=4000)
     options = parser.parse_args()
     x, out, kernel = torch.ones(4, 8), torch.empty(4, 8), defined(2.0)
     print(f"{'resident MB after':>28}", *(f"{share:6}%" for share in range(0, 101, 25)))
