@@ -154,6 +154,7 @@ def test_a_step_runs_no_torch_operator_that_computes(llama, tiny):
     with Spy():
         next(steps)
     inspections = {"__get__", "data_ptr", "is_contiguous", "is_conj", "is_neg", "size"}
+    inspections |= {"dim", "untyped_storage"}  # for the format, once any tensor has had one
     assert used - inspections == {"tensor", "empty", "view", "tolist"}
 
 

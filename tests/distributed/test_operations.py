@@ -216,7 +216,9 @@ def test_torchs_collectives_take_npu_tensors(kind):
     ]
 
 
-def test_hccl_does_not_disturb_a_group_that_is_named_by_device():
+def test_hccl_does_not_disturb_a_group_that_is_named_by_device(monkeypatch):
+    # Torch's own test utilities register this one, which does disturb it.
+    monkeypatch.delitem(dist.Backend._plugins, "FAKE", raising=False)
     assert passing(lambda *_: dist.group.WORLD.name(), 1, backend="cpu:gloo") == ["gloo"]
 
 

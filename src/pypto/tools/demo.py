@@ -1,7 +1,7 @@
 """Runs a decode step of paged attention, and checks and times it against PyTorch."""
 
 import argparse
-import runpy
+import importlib
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -9,6 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    program = runpy.run_module("openpto.demo", run_name="__main__")
-    print(f"The program is {program['__file__']}")
+    program = importlib.import_module("openpto.demo")
+    program.main()
+    print(f"The program is {program.__file__}")
     return 0
