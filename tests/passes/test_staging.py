@@ -5,28 +5,9 @@ import torch
 
 import pypto
 from pypto import DT_BF16, DT_FP32, Tensor
-from pypto.ir import nests
-from pypto.ir import tile as ir
-from pypto.passes import pipeline
-from pypto.runtime import disk_cache
 
 PAGE, PAGES, WIDE, NARROW, ROWS = 32, 3, 64, 32, 5
 LONG = PAGE * PAGES
-
-
-@pytest.fixture
-def products(monkeypatch):
-    """The matmuls of the kernels that are compiled."""
-    found, lower = [], pipeline.lower
-
-    def spy(*arguments):
-        program = lower(*arguments)
-        found.extend(x for x in ir.walk(program.body) if isinstance(x, nests.Matmul))
-        return program
-
-    monkeypatch.setattr(pipeline, "lower", spy)
-    monkeypatch.setattr(disk_cache, "load", lambda name: None)
-    return found
 
 
 def gathered(cache, table):

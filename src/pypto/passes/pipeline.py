@@ -19,6 +19,7 @@ from pypto.passes import (
     merging,
     splitting,
     staging,
+    strips,
     updates,
     widening,
     zeroing,
@@ -38,6 +39,7 @@ _TILE_PASSES: tuple[Callable[[ir.Function], ir.Function], ...] = (
 _NEST_PASSES: tuple[Callable[[nests.Program], nests.Program], ...] = (
     # Before blocking, which gives the nests of a group different ranges.
     merging.run,
+    strips.run,
     blocking.run,
     # After blocking, whose loops are worth collapsing too.
     collapsing.run,
