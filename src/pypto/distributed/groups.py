@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from pypto import _switches
-from pypto.distributed import heap
+from pypto.distributed import heap, posix
 from pypto.distributed.heap import Heap
 from pypto.distributed.link import Link
 
@@ -81,7 +81,7 @@ class Group:
                 if pe == self.pe:
                     self.heaps.append(self.own)
                 elif there == here:
-                    self._processes[pe] = os.pidfd_open(pid)
+                    self._processes[pe] = posix.watch(pid)
                     weakref.finalize(self, os.close, self._processes[pe])
                     with open(f"/proc/{pid}/fd/{their_file}", "r+b", buffering=0) as opened:
                         self.heaps.append(Heap(opened.fileno(), self.size, is_new=False))

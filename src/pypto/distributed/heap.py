@@ -50,7 +50,7 @@ class Buffer:
 
 def new_file() -> int:
     """As large as the machine's memory. Pages that are never touched cost nothing."""
-    file = os.memfd_create("openpto")
+    file = posix.nameless_file()
     os.fchmod(file, 0o600)
     os.ftruncate(file, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
     return file

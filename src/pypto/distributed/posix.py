@@ -1,16 +1,34 @@
-"""Locks and wake-ups between processes, in memory that they share."""
+"""What processes need of Linux to share memory: a file, locks, wake-ups and news of an exit."""
 
 import ctypes
 import errno
+import os
 import time
 
 from pypto import _switches
 
 BYTES = 128  # enough for either, and two cache lines
 # Its calls release the GIL.
-_libc = ctypes.CDLL(None)
-_PROCESS_SHARED = _ROBUST = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+_PROCESS_SHARED = _ROBUST = _CLOSE_ON_EXEC = 1
+_PIDFD_OPEN = 434  # on every architecture
 _TRIES = 200  # before a thread sleeps, which would cost more than most critical sections
+
+
+# `os` has these two only in some builds of Python, and not in conda's.
+def nameless_file() -> int:
+    return _descriptor(_libc.memfd_create(b"openpto", _CLOSE_ON_EXEC))
+
+
+def watch(pid: int) -> int:
+    """A descriptor that becomes readable when the process ends."""
+    return _descriptor(_libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+
+
+def _descriptor(result: int) -> int:
+    if result < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
 
 
 def give_way() -> None:

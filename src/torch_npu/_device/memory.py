@@ -21,6 +21,7 @@ HOST = torch.device("cpu")
 _C: Any = torch._C
 _set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _DLPACK_DEVICE_OFFSET, _DLPACK_EXTENSION_DEVICE = 8, 12
+_StorageWords = ctypes.c_uint64 * 10
 
 
 @dataclass(slots=True)
@@ -78,13 +79,31 @@ def host_storage(storage: Storage) -> torch.UntypedStorage:
 
 def follow(storage: Storage) -> None:
     """Points `storage`, and so every tensor on it, at where its host storage is now."""
-    host, where = storage._host, storage.device
+    host = storage._host
     if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):
-        # Sizes can be swapped only with an empty storage.
-        for address, size in (0, 0), (host.data_ptr(), host.nbytes()):
-            storage._swap_data_ptr_(_C._construct_storage_from_data_pointer(address, where, size))
+        _point(storage, host.data_ptr(), host.nbytes())
         del storage._charge
-        storage._charge = _Charge(usage[where.index], host.nbytes())
+        storage._charge = _Charge(usage[storage.device.index], host.nbytes())
+
+
+def _point(storage: Storage, address: int, size: int) -> None:
+    if hasattr(storage, "_swap_data_ptr_"):
+        # Sizes can be swapped only with an empty storage.
+        for at, length in (0, 0), (address, size):
+            other = _C._construct_storage_from_data_pointer(at, storage.device, length)
+            storage._swap_data_ptr_(other)
+    else:  # torch 2.11 has no call for it; the storage owns nothing, so two words are all it takes
+        words = _StorageWords.from_address(storage._cdata)
+        for position, value in zip(_address_and_size(), (address, size), strict=True):
+            words[position] = value
+
+
+@functools.cache
+def _address_and_size() -> list[int]:
+    """Which words of a C++ storage hold these."""
+    marks = 0x5A5A5A50, 0x3C3C3C30
+    probe = _C._construct_storage_from_data_pointer(marks[0], HOST, marks[1])
+    return [list(_StorageWords.from_address(probe._cdata)).index(mark) for mark in marks]
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
