@@ -55,6 +55,12 @@ def npu_format_cast_(tensor: torch.Tensor, acl_format: int | torch.Tensor) -> to
     return tensor
 
 
+def pass_on(tensor: torch.Tensor, copy: torch.Tensor) -> None:
+    """Gives `copy` the format that `tensor` was cast to, if it was."""
+    if (format := getattr(tensor.untyped_storage(), "_npu_format", None)) is not None:
+        npu_format_cast_(copy, format)
+
+
 def _wanted(tensor: torch.Tensor, acl_format: int | torch.Tensor) -> int:
     if isinstance(acl_format, torch.Tensor):
         acl_format = get_npu_format(acl_format)

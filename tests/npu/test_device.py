@@ -222,6 +222,14 @@ def test_a_format_is_a_tag_that_views_keep_and_kernels_see():
     assert [str(torch_npu.get_npu_format(t)) for t in plain] == ["ND", "NCHW", "NCDHW", "ND"]
 
 
+def test_a_format_moves_to_the_device_and_not_back():
+    cast = torch_npu.npu_format_cast(torch.randn(31, 16), 29)
+    for moved in cast.npu(), cast.to("npu:1"), cast.npu().to("npu:1"):
+        assert torch_npu.get_npu_format(moved) == 29 and torch.equal(moved.cpu(), cast)
+        assert pypto.from_torch(moved).shape == [32, 16]
+        assert torch_npu.get_npu_format(moved.cpu()) == 2
+
+
 def test_memory_is_counted_and_freed_without_the_collector():
     gc.collect()
     before = torch.npu.memory_allocated(7)

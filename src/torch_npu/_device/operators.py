@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torch_npu import _formats
 from torch_npu._device import (
     composites,
     dispatch,
@@ -35,7 +36,7 @@ _VIEWS = (
 # Their generic kernels would ask the device for operators that only it could have.
 _WHOLE = (
     *("convolution", "_convolution", "convolution_backward"),
-    *("native_group_norm", "mode.values", "_to_copy"),
+    *("native_group_norm", "mode.values"),
 )
 
 
@@ -55,6 +56,7 @@ def install() -> None:
         "_local_scalar_dense": _item,
         "record_stream": lambda tensor, stream: None,
         "_copy_from": _copy_from,
+        "_to_copy": _to_copy,
     }
     for name, kernel in kernels.items():
         library.impl(name, kernel, "PrivateUse1")
@@ -67,7 +69,7 @@ def install() -> None:
         kernel = composites.autocasting(overload(name), name in composites.LOWERED)
         library.impl(name, kernel, "AutocastPrivateUse1")
     registration.hide_from_dynamo(
-        *(kernels["_to_copy"], _set, _set_whole, _set_like, _item, _copy_from),
+        *(_copy, _to_copy, _set, _set_whole, _set_like, _item, _copy_from),
         *(kernel, *composites.KERNELS.values()),
     )
 
@@ -98,6 +100,15 @@ def _lazily(name: str, function: dispatch.Function | None = None) -> Callable[..
 
 
 _copy = _lazily("copy_", lambda target, source: target.copy_(source))
+_converted = _lazily("_to_copy")
+
+
+def _to_copy(tensor: torch.Tensor, **options: Any) -> Any:
+    """A tensor that moves to an npu keeps its format."""
+    copy = _converted(tensor, **options)
+    if copy.device != tensor.device and memory.is_npu(copy):
+        _formats.pass_on(tensor, copy)
+    return copy
 
 
 def _copy_from(source: Any, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
