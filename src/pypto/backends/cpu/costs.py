@@ -25,8 +25,8 @@ def _length(extent: Expr, capacity: int) -> int:
     if extent.value is not None:
         return max(extent.value, 0)
     bound = 1 << (min(capacity, _USUAL_LENGTH) - 1).bit_length()
-    if at_most(extent, bound // 2):
-        bound = next(2**k for k in range(bound.bit_length()) if at_most(extent, 2**k))
+    while bound > 1 and at_most(extent, bound // 2):  # downwards, since failed proofs cost most
+        bound //= 2
     return min(bound, capacity)
 
 
