@@ -20,6 +20,7 @@ def start(function, *args):
 def status(child):
     child.join(300)
     child.kill()
+    child.join()
     return child.exitcode
 
 

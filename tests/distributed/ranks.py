@@ -32,7 +32,7 @@ def run(function, count=2, *, backend="hccl", machines=None):
         pipes = [multiprocessing.Pipe(duplex=False) for _ in range(count)]
         ranks = [children.start(main, k, pipes[k][1], folder) for k in range(count)]
         codes = list(map(children.status, ranks))
-    return [code or pipe.recv() for code, (pipe, _) in zip(codes, pipes)]
+    return [code or (pipe.recv() if pipe.poll() else 0) for code, (pipe, _) in zip(codes, pipes)]
 
 
 def passing(function, count=2, **settings):

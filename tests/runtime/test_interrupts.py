@@ -17,14 +17,12 @@ from pypto.backends.cpu import assembler, llvm
 @contextlib.contextmanager
 def interrupted(after=0.1):
     timer = threading.Timer(after, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             timer.start()
             yield
     finally:
         timer.cancel()
-        signal.signal(signal.SIGINT, before)
 
 
 def test_a_trace_stops():
