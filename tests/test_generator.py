@@ -3,8 +3,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import children
 import pytest
-from generator import bugs, harness, programs
+from generator import bugs, foreign, harness, programs
 
 PARTS = 4
 
@@ -17,6 +18,17 @@ def test_the_cpu_back_end_agrees_with_the_interpreter(part, exhaustive):
         assert problem is None, f"seed {seed}:\n{programs.generate(seed).source}"
         seen.update(features)
     assert all(seen[feature] for feature in ("fused", "threaded", "aliased", "jit", "recorded"))
+
+
+@pytest.mark.parametrize("name", foreign.TARGETS)
+def test_programs_compile_for_other_processors(name, exhaustive):
+    def compile_all():
+        seen = Counter()
+        for seed in range(3000, 3000 + (100 if exhaustive else 4)):
+            seen.update(foreign.check(foreign.TARGETS[name], seed)[0])
+        assert seen["fused"]
+
+    children.check(compile_all)
 
 
 @pytest.mark.parametrize("bug", bugs.BUGS)

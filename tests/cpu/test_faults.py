@@ -178,3 +178,17 @@ def test_a_large_output_stored_during_a_column_sum_needs_no_alignment(backend):
     kernel(x, out := torch.empty_like(x), total)
     assert torch.equal(out, 2 * x)
     assert torch.equal(total, 2 * x.sum(0))
+
+
+@pytest.mark.parametrize("half", [pypto.DT_BF16, pypto.DT_FP16])
+@pytest.mark.parametrize(("present", "width"), [(1, 16), (17, 33), (33, 64)])
+def test_narrowing_a_view_whose_padding_is_known_while_compiling(backend, half, present, width):
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor()):
+        narrow = pypto.cast(pypto.view(x, [1, width], [0, 0]), half)
+        out[0:, 0:] = pypto.concat([narrow, narrow], 1)
+
+    x = torch.randn(1, present)
+    out = torch.ones(1, 2 * width, dtype=torch.bfloat16 if half == pypto.DT_BF16 else torch.float16)
+    kernel(x, out)
+    assert torch.equal(out[:, :present], x.to(out.dtype))

@@ -1,6 +1,7 @@
 import argparse
 import dataclasses
 import faulthandler
+import functools
 import os
 import sys
 import traceback
@@ -11,7 +12,7 @@ from unittest import mock
 import torch
 from gpu.running import gpu_back_end
 
-from generator import bugs, harness, on_gpu, programs
+from generator import bugs, foreign, harness, on_gpu, programs
 from pypto.backends.cpu import target
 
 
@@ -23,6 +24,7 @@ def main(stack):
     parser.add_argument("--keep-going", action="store_true", help="list all failing seeds")
     parser.add_argument("--lanes", type=int, choices=[4, 8, 16], help="plan for such registers")
     parser.add_argument("--gpu", action="store_true", help="try the GPU back end, not the CPU's")
+    parser.add_argument("--compile-for", choices=foreign.TARGETS, help="and run nothing")
     args = parser.parse_args()
     os.environ["PYPTO_VERIFY_IR"] = "1"
     faulthandler.enable()
@@ -32,13 +34,17 @@ def main(stack):
         mock.patch.object(target, "current", lambda: other).start()
     if args.plant:
         bugs.BUGS[args.plant].start()
+    check = harness.check
     if args.gpu:
         stack.enter_context(gpu_back_end())
+        check = on_gpu.check
+    if args.compile_for:
+        check = functools.partial(foreign.check, foreign.TARGETS[args.compile_for])
     seen, failures = Counter(), 0
     for seed in range(args.seed, args.seed + args.count):
         print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # survives a crash
         try:
-            features, problem = (on_gpu if args.gpu else harness).check(seed)
+            features, problem = check(seed)
         except Exception:
             features, problem = (), traceback.format_exc(limit=-3)
         seen.update(features)

@@ -8,7 +8,7 @@ import math
 import mmap
 import os
 import random
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from unittest import mock
 
 import torch
@@ -115,21 +115,16 @@ def run(program, seed, backend, printed=None):
     return tensors, aliased
 
 
-def check(seed):
-    """What the program exercised, and what differed, if anything."""
-    program, rng = programs.generate(seed), random.Random(seed)
-    features = {"recorded" if program.recorded else "jit"}
+@contextmanager
+def optimisations_forced(seed, features):
+    """Lowers the thresholds that small programs would not reach. Adds to `features`."""
+    rng = random.Random(seed)
 
     def observe(lowered):
         features.update(_features(lowered))
         body = rewriting.expanded(lowered.body, _backwards) if seed % 2 else lowered.body
         return dataclasses.replace(lowered, body=body)
 
-    printed = io.StringIO(), io.StringIO()
-    wanted, aliased = run(program, seed, "interpreter", printed[0])
-    for scratch in threads.idle:
-        for words in scratch.shared_words, *scratch.words[:, context.LOCALS // 8 :]:
-            words[: 2**15] = 0x7B7B7B7B7B7B7B7B  # shows a read of what was never written
     with ExitStack() as patches:
         for owner, name, value in [
             (pipeline, "_NEST_PASSES", (*pipeline._NEST_PASSES, observe)),
@@ -150,6 +145,19 @@ def check(seed):
             (disk_cache, "save", lambda name, binary: None),
         ]:
             patches.enter_context(mock.patch.object(owner, name, value))
+        yield
+
+
+def check(seed):
+    """What the program exercised, and what differed, if anything."""
+    program = programs.generate(seed)
+    features = {"recorded" if program.recorded else "jit"}
+    printed = io.StringIO(), io.StringIO()
+    wanted, aliased = run(program, seed, "interpreter", printed[0])
+    for scratch in threads.idle:
+        for words in scratch.shared_words, *scratch.words[:, context.LOCALS // 8 :]:
+            words[: 2**15] = 0x7B7B7B7B7B7B7B7B  # shows a read of what was never written
+    with optimisations_forced(seed, features):
         got, _ = run(program, seed, "cpu", printed[1])
     if printed[0].getvalue() != printed[1].getvalue():
         return features, f"it prints {printed[1].getvalue()}, not {printed[0].getvalue()}"

@@ -51,7 +51,7 @@ def _to_bf16(x: Value) -> Value:
     if not r.target.has("avx512bf16") or x.lanes < r.target.lanes:
         return _rounded_by_hand(x)
     # The instruction would flush subnormals, which are rare enough for a branch.
-    result = r.cell(narrow_natively(x))
+    result = r.cell(_rounded_natively(x))
     flags = functools.reduce(operator.or_, map(_is_subnormal, shuffles.split(x, r.target.lanes)))
     with r.when(flags.mask_bits().ne(0), rare=True):
         result.value = _rounded_by_hand(x)
@@ -63,8 +63,14 @@ def _is_subnormal(x: Value) -> Value:
     return x.routine.instruction(name, Type.BOOL, x.lanes, x, kind)
 
 
-def narrow_natively(x: Value) -> Value:
-    return x.to(Type.BF16).bitcast(Type.U16)
+def _rounded_natively(x: Value) -> Value:
+    """Names the instruction, since LLVM aborts on an `fptrunc` of which some lanes are constant."""
+    r, lanes = x.routine, x.routine.target.lanes
+    name = f"llvm.x86.avx512bf16.cvtne2ps2bf16.{32 * lanes}"
+    parts = shuffles.split(x, lanes)
+    pairs = zip(parts[::2], parts[1::2] or parts)
+    rounded = [r.instruction(name, Type.BF16, 2 * lanes, high, low) for low, high in pairs]
+    return shuffles.joined([y.bitcast(Type.U16) for y in rounded]).resize(x.lanes)
 
 
 def _rounded_by_hand(x: Value) -> Value:
