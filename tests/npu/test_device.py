@@ -1,5 +1,6 @@
 """The npu device, as ordinary PyTorch code meets it."""
 
+import contextlib
 import copy
 import gc
 import inspect
@@ -181,6 +182,19 @@ def test_16_bit_products_have_the_bits_of_a_tiled_kernel(dtype):
         assert torch.equal(result, out)
     assert torch.equal(a[3] @ b, out[3])
     assert torch.equal(torch.mm(a, b, out_dtype=torch.float32).to(dtype), out)
+
+
+@pytest.mark.parametrize("tool", ["check", "debug"])
+def test_16_bit_products_have_those_bits_under_the_tools_too(tool, monkeypatch):
+    @pypto.jit
+    def product(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):
+        out[:] = pypto.matmul(a, b, out.dtype)
+
+    monkeypatch.setenv("PYPTO_DEBUG", str(int(tool == "debug")))
+    a, b = torch.randn(64, 2048).half().npu(), torch.randn(2048, 64).half().npu()
+    with check() if tool == "check" else contextlib.nullcontext():
+        product(a, b, out := a.new_empty(64, 64))
+        assert torch.equal(a @ b, out)
 
 
 def test_a_kernel_takes_npu_tensors_in_place_and_autograd_notices():

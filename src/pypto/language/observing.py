@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -19,20 +18,6 @@ class Observer(Protocol):
 
 
 observer: Observer | None = None
-
-
-@contextmanager
-def paused(condition: bool) -> Iterator[None]:
-    """The caller holds the lock on tracing, so no other kernel goes unseen."""
-    global observer
-    if not (condition and observer):
-        yield
-        return
-    saved, observer = observer, None
-    try:
-        yield
-    finally:
-        observer = saved
 
 
 def observed(function: F) -> F:

@@ -18,7 +18,7 @@ from pypto.frontend.captures import Capture, captured, is_plain
 from pypto.frontend.hooks import call as inlined
 from pypto.frontend.signature import Signature, check_tensors
 from pypto.frontend.tracing import trace_kernel
-from pypto.language import config, observing, options, trace
+from pypto.language import config, options, trace
 from pypto.language.enums import RunMode
 from pypto.language.parameters import Parameter
 from pypto.language.platform import platform
@@ -60,8 +60,6 @@ class JitCallableWrapper:
         self._groups = {name: group for name, group in groups.items() if group is not None}
         self._launchers: tuple[Launcher, ...] = ()
         self._backend = ""
-        # An operator of the npu device is not the user's to check or to step through.
-        self._is_builtin = str(getattr(function, "__module__", "")).startswith("torch_npu.")
         # One-time costs are paid here, and before anyone can edit the file.
         body = inspect.unwrap(function)
         if isinstance(body, FunctionType) and (found := source.find(body)):
@@ -148,7 +146,7 @@ class JitCallableWrapper:
         with options.scope(**self._groups):
             described = [
                 self._backend,
-                debugs := _switches.debug() and not self._is_builtin,
+                debugs := _switches.debug(),
                 self._new_ir,
                 repr(annotations),
                 repr(parameters),
@@ -158,8 +156,7 @@ class JitCallableWrapper:
             if entry is None or not all(capture.holds() for capture in entry.captures):
                 tensors = {n: arguments.declare(annotations[n], p) for n, p in parameters.items()}
                 tracer = self._tracer(debugs)
-                with observing.paused(self._is_builtin):
-                    traced, captures = tracer(function, bound, tensors, new_ir=self._new_ir)
+                traced, captures = tracer(function, bound, tensors, new_ir=self._new_ir)
                 entry = cache[key] = _Entry(Kernel(traced), captures + _ambient(), kept)
                 if hooks.on_trace:
                     facts = parameters | values, options.settings(), entry.captures
