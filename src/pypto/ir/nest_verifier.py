@@ -49,6 +49,9 @@ def _node(node: ir.Node, visible: set[object]) -> None:
                 varying.append(value.expr)
             case nests.Within():
                 limits = [value.limit]
+            case nests.Apply(op="dot"):  # a term of a matmul that the back end keeps as a nest
+                a, b = (x.dtype for x in value.operands)
+                require(a is b and a in ir.FACTORS, f"multiplies {a} by {b}")
             case nests.Apply():
                 check_primitive(value.op, [x.dtype for x in value.operands], value.dtype)
             case nests.Access():

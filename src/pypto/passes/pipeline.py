@@ -1,7 +1,8 @@
 """The passes, in order."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from pypto import _switches
 from pypto.ir import nest_verifier, nests, remarks, verifier
@@ -25,6 +26,8 @@ from pypto.passes import (
     zeroing,
 )
 
+_Level = TypeVar("_Level", ir.Function, nests.Program)
+
 _TILE_PASSES: tuple[Callable[[ir.Function], ir.Function], ...] = (
     # First, since everything after it sees through variables and first iterations.
     forwarding.run,
@@ -46,38 +49,34 @@ _NEST_PASSES: tuple[Callable[[nests.Program], nests.Program], ...] = (
 )
 
 
+def made_by(name: str, result: _Level) -> _Level:
+    """The result of every pass comes through here, for the verifier and for `explain`."""
+    if _switches.verify_ir():
+        if isinstance(result, ir.Function):
+            verifier.verify(result)
+        else:
+            nest_verifier.verify(result)
+    remarks.note("pass", None, (name, result))
+    return result
+
+
+def _through(passes: Iterable[Callable[[_Level], _Level]], subject: _Level) -> _Level:
+    for run in passes:
+        subject = made_by(run.__module__, run(subject))
+    return subject
+
+
 def simplify(
     function: ir.Function, pattern: aliasing.Pattern, *, paged: bool = False
 ) -> ir.Function:
     """The passes that every code generator starts with. `paged` adds `staging`."""
-    check = _switches.verify_ir()
-    function = aliasing.apply(function, pattern)
-    for tile_pass in _TILE_PASSES:
-        if tile_pass is staging.run and not paged:
-            continue
-        if check:
-            verifier.verify(function)
-        function = tile_pass(function)
-        remarks.note("pass", None, (tile_pass.__module__, function))
-    if check:
-        verifier.verify(function)
-    return function
+    function = made_by(aliasing.__name__, aliasing.apply(function, pattern))
+    return _through((x for x in _TILE_PASSES if paged or x is not staging.run), function)
 
 
 def lower(function: ir.Function, pattern: aliasing.Pattern, panel: int) -> nests.Program:
     """`panel` is the number of columns that the back end's matmul writes at a time."""
-    check = _switches.verify_ir()
     # Splitting first, since a copy would lose what inspection puts on a loop.
-    function = inspection.run(splitting.run(simplify(function, pattern, paged=True)))
-    if check:
-        verifier.verify(function)
+    function = _through([splitting.run, inspection.run], simplify(function, pattern, paged=True))
     program = lowering.run(function, functools.partial(matmuls.lower, panel=panel))
-    remarks.note("pass", None, (lowering.__name__, program))
-    for nest_pass in _NEST_PASSES:
-        if check:
-            nest_verifier.verify(program)
-        program = nest_pass(program)
-        remarks.note("pass", None, (nest_pass.__module__, program))
-    if check:
-        nest_verifier.verify(program)
-    return program
+    return _through(_NEST_PASSES, made_by(lowering.__name__, program))

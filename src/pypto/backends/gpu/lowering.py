@@ -19,7 +19,8 @@ _Rewrite = Callable[[list[ir.Node], list[ir.Buffer]], list[ir.Node]]
 
 
 def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
-    program = lowering.run(_with_ends_peeled(pipeline.simplify(function, pattern)), _multiply)
+    function = pipeline.made_by(__name__, _with_ends_peeled(pipeline.simplify(function, pattern)))
+    program = pipeline.made_by(lowering.__name__, lowering.run(function, _multiply))
     program = _rewritten(program, _without_sorts)
     program = _rewritten(program, _with_last_iterations_sunk)
     program = _rewritten(program, _Accumulator(program).run)
@@ -72,7 +73,7 @@ def _rewritten(program: nests.Program, rewrite: _Rewrite) -> nests.Program:
         return dataclasses.replace(node, body=body, locals=tuple(private))
 
     body = visit(program.body, own := list(program.locals))
-    return dataclasses.replace(program, body=body, locals=tuple(own))
+    return pipeline.made_by(__name__, dataclasses.replace(program, body=body, locals=tuple(own)))
 
 
 def _multiply(storage: Storage, node: ir.Matmul) -> Place:
