@@ -1,6 +1,7 @@
-"""Every environment variable that the library reads."""
+"""Every environment variable that the package `pypto` reads."""
 
 import os
+import shlex
 from pathlib import Path
 
 
@@ -50,6 +51,15 @@ def peer_timeout() -> float:
 def verify_ir() -> bool:
     """Whether the IR is verified after every pass, as the tests do."""
     return _choice("PYPTO_VERIFY_IR", "0", "1") == "1"
+
+
+def colour() -> bool:
+    return not os.environ.get("NO_COLOR")
+
+
+def c_compiler() -> list[str]:
+    """The command that links kernels for the C++ front end."""
+    return shlex.split(os.environ.get("CC") or "cc")
 
 
 def output_dir() -> Path:

@@ -1,8 +1,6 @@
 """Runs what a C++ program has recorded."""
 
 import functools
-import os
-import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -94,7 +92,7 @@ class Recorded:
 
 
 def _linked(code: bytes) -> str:
-    linker = shlex.split(os.environ.get("CC") or "cc")
+    linker = _switches.c_compiler()
     with tempfile.NamedTemporaryFile(suffix=".o") as source:
         source.write(code)
         source.flush()

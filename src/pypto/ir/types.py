@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+LINE = 64  # bytes in a cache line
 
 
 class Type(enum.Enum):

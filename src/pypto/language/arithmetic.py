@@ -2,23 +2,19 @@
 
 from typing import Any
 
-from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
+from pypto.language.symbolic import SymbolicScalar, SymInt, to_scalar
 
 __all__ = ["ceildiv", "max", "min"]
 
 
-def _scalar(value: SymInt) -> SymbolicScalar:
-    return value if isinstance(value, SymbolicScalar) else SymbolicScalar._of(to_expr(value))
-
-
 def min(a: SymInt, b: SymInt) -> SymbolicScalar:
     """The smaller of two integers, as a scalar. For tensors there is `minimum`."""
-    return _scalar(a).min(b)
+    return to_scalar(a).min(b)
 
 
 def max(a: SymInt, b: SymInt) -> SymbolicScalar:
     """The larger of two integers, as a scalar. For tensors there is `maximum`."""
-    return _scalar(a).max(b)
+    return to_scalar(a).max(b)
 
 
 def ceildiv(a: SymInt, b: SymInt) -> Any:

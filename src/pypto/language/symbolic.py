@@ -63,12 +63,12 @@ def to_expr(value: object) -> Expr:
     return expr(int(value))
 
 
-def _scalar(value: object) -> SymbolicScalar:
+def to_scalar(value: object) -> SymbolicScalar:
     return value if isinstance(value, SymbolicScalar) else SymbolicScalar._of(to_expr(value))
 
 
 def _apply(op: str, *operands: object) -> SymbolicScalar:
-    scalars = [_scalar(operand) for operand in operands]
+    scalars = [to_scalar(operand) for operand in operands]
     terms = [scalar._term for scalar in scalars]
     values = [term.value for term in terms]
     if op in ("/", "%") and values[1] == 0:
@@ -113,7 +113,7 @@ class SymbolicScalar:
             self._expr = free_symbol(arg0).expr if arg1 is None else to_expr(arg1)
             self._term = Leaf(self._expr, arg0)
         elif arg1 is None:
-            source = _scalar(arg0)
+            source = to_scalar(arg0)
             self._expr, self._term = source._expr, source._term
         else:
             raise TypeError(f"a scalar with the value {arg1!r} needs a name, got {arg0!r}")
@@ -234,7 +234,7 @@ class SymbolicScalar:
     @staticmethod
     def check(conds: Iterable[SymInt]) -> SatStatus:
         """Whether the conditions can all hold, as far as linear equalities and bounds show."""
-        return symbolic_solver.check([_scalar(cond)._term for cond in conds])
+        return symbolic_solver.check([to_scalar(cond)._term for cond in conds])
 
     def __hash__(self) -> int:
         return hash(self._expr if self._expr.terms else self._expr.value)

@@ -15,6 +15,7 @@ from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr
 from pypto.ir.prover import at_most
+from pypto.ir.types import LINE
 from pypto.passes import rewriting
 
 Member: TypeAlias = nests.Nest | nests.Sort
@@ -22,7 +23,6 @@ Member: TypeAlias = nests.Nest | nests.Sort
 BLOCK_BYTES = 16 * 1024
 # When it is the vectorised axis that is cut, runs are as long as leaves enough blocks.
 _MIN_COLUMNS, _LONG_RUN, _MIN_BLOCKS = 64, 1024, 8
-_LINE = 64  # bytes
 
 
 def run(program: nests.Program) -> nests.Program:
@@ -142,7 +142,7 @@ class _Group:
         # A transposed operand has the rows side by side, and a block should use whole cache lines.
         for use in itertools.chain(*self.uses.values()):
             if use.is_transposed:
-                rows = max(rows, _LINE // use.access.dtype.size)
+                rows = max(rows, LINE // use.access.dtype.size)
         return 1 << rows.bit_length() - 1
 
     def lowered(self, uses: Counter[ir.Buffer]) -> list[ir.Node]:

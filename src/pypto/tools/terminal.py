@@ -9,9 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, TextIO, TypeVar
 
+from pypto import _switches
+
 T = TypeVar("T")
 Style = Literal["bold", "dim", "red", "green", "yellow", "cyan"]
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_PROGRESS_SECONDS = 5
 
 
 class CommandError(Exception):
@@ -20,7 +23,7 @@ class CommandError(Exception):
 
 def paint(text: str, style: Style, stream: TextIO | None = None) -> str:
     """Coloured only if `stream`, by default standard output, is a terminal."""
-    if not (stream or sys.stdout).isatty() or os.environ.get("NO_COLOR"):
+    if not (stream or sys.stdout).isatty() or not _switches.colour():
         return text
     return f"\x1b[{_CODES[style]}m{text}\x1b[0m"
 
@@ -63,12 +66,12 @@ def output(path: str | None, default: T) -> Iterator[TextIO | T]:
 
 
 @contextmanager
-def progress(describe: Callable[[], str], seconds: float = 5) -> Iterator[None]:
+def progress(describe: Callable[[], str]) -> Iterator[None]:
     """On a terminal, says now and then how far the work has got."""
     done, stream = threading.Event(), sys.stderr
 
     def tell() -> None:
-        while not done.wait(seconds):
+        while not done.wait(_PROGRESS_SECONDS):
             print(paint(f"openpto: so far {describe()}", "dim", stream), file=stream)
 
     if stream.isatty():

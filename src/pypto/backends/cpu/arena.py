@@ -7,10 +7,9 @@ from pypto.backends.cpu.routines import sort
 from pypto.error import FeError, Span
 from pypto.ir import nests
 from pypto.ir import tile as ir
+from pypto.ir.types import LINE
 
 MAX_GIB = 64  # only pages that are touched cost memory
-
-_LINE = 64
 
 
 @dataclass
@@ -77,7 +76,7 @@ def _scope(own: Sequence[ir.Buffer], body: Sequence[ir.Node], per_thread: Plan |
     taken: list[tuple[int, int, int]] = []  # start, stop, and the last step that needs it
     for thing, (first, last) in lives.items():
         # The extra line keeps equal power-of-two buffers out of each other's cache sets.
-        size = -(-sizes[thing] // _LINE) * _LINE + _LINE
+        size = -(-sizes[thing] // LINE) * LINE + LINE
         taken = sorted(span for span in taken if span[2] >= first)
         offset = 0
         for start, stop, _ in taken:

@@ -15,9 +15,7 @@ from pypto.backends.cpu.schedule import Schedule
 from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr
-from pypto.ir.types import Type
-
-LINE = 64  # bytes
+from pypto.ir.types import LINE, Type
 
 
 class Lanes(NamedTuple):

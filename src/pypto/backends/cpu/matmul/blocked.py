@@ -11,11 +11,11 @@ from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.matmul import amx, dots, operands, prefetch
 from pypto.backends.cpu.matmul.dots import Dot
-from pypto.backends.cpu.matmul.operands import LINE, ceil
+from pypto.backends.cpu.matmul.operands import ceil
 from pypto.backends.cpu.matmul.product import Product
 from pypto.backends.cpu.routines import checkpoint
 from pypto.backends.cpu.target import Target
-from pypto.ir.types import Type
+from pypto.ir.types import LINE, Type
 
 COLUMNS = 256  # of a block of B, which stays in the second-level cache
 _DEPTH = 256  # of a block, in units

@@ -6,9 +6,7 @@ from pypto.backends.cpu.conversions import carrier
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.target import Target
-from pypto.ir.types import Type
-
-LINE = 64
+from pypto.ir.types import LINE, Type
 
 
 def panel(target: Target) -> int:

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pypto.backends.cpu.loop import Value, select
-from pypto.backends.cpu.matmul.operands import LINE
-from pypto.ir.types import Type
+from pypto.ir.types import LINE, Type
 
 
 class Ahead:

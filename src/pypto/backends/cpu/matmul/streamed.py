@@ -11,10 +11,9 @@ from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.matmul import operands, prefetch
 from pypto.backends.cpu.matmul.dots import Dot
-from pypto.backends.cpu.matmul.operands import LINE
 from pypto.backends.cpu.matmul.product import Product
 from pypto.backends.cpu.target import Target
-from pypto.ir.types import Type
+from pypto.ir.types import LINE, Type
 
 MAX_ROWS = 16
 _PACKED_BYTES = 256 * 1024  # of A, which stays in the second-level cache
