@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 GPU_TESTS := tests/gpu tests/ops tests/frontend tests/cpu/test_faults.py
 
-.PHONY: chat demo test test-all test-toolchain lint cpp-test gpu-check bench setup
+.PHONY: chat demo test test-all test-toolchain lint generate cpp-test gpu-check bench setup
 
 demo: $(READY)
 	$(BIN)/openpto demo
@@ -36,6 +36,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+generate: $(READY)
+	$(BIN)/python docs/generate.py
+	$(BIN)/python tests/surface.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/workloads/run.py $(ARGS)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import pypto
+from pypto.language import options_schema
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
@@ -48,12 +49,21 @@ def test_the_reference_has_every_public_name():
     for value in vars(pypto).values():
         if isinstance(value, enum.EnumType):
             names |= set(value.__members__)
+    names.update(*options_schema.GROUPS.values())
     text = "".join(
         (DOCS / page).read_text("utf-8") for page in ("api.md", "language.md", "operations.md")
     )
     code = re.findall(r"`([^`\n]+)`", text)
     listed = set(re.findall(r"\w+", " ".join(code)))
     assert sorted(name for name in names - listed if not name.startswith("_")) == []
+
+
+def test_every_environment_variable_is_listed():
+    sources = [*(ROOT / "src").rglob("*.py"), *(ROOT / "src").rglob("*.h")]
+    reading = r"""(?:environ\.get\(|environ\[|getenv\(|_choice\()["'](\w+)"""
+    read = {name for file in sources for name in re.findall(reading, file.read_text("utf-8"))}
+    text = (ROOT / "README.md").read_text("utf-8") + (DOCS / "api.md").read_text("utf-8")
+    assert {name for name in read if f"`{name}`" not in text} == {"PYPTO_VERIFY_IR"}  # private
 
 
 def test_the_code_that_contributors_are_shown_is_in_the_project():
