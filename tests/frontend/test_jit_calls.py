@@ -1,6 +1,7 @@
 """Calling a jit kernel: arguments, caching and errors."""
 
 import dataclasses
+import pickle
 import sys
 import threading
 import traceback
@@ -203,6 +204,91 @@ def test_a_call_never_runs_a_stale_kernel(change, monkeypatch):
     change(monkeypatch)
     kernel(out)
     assert out.item() == 24
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.calls = 2.0, 0
+
+    def forward(self, x):
+        return x * self.scale
+
+    def __call__(self, x):
+        return self.forward(x)
+
+    @property
+    def factor(self):
+        return self.scale
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 2.0
+
+
+def times_scale(x, owner):
+    return x * owner.scale
+
+
+def ways_to_read(layer, slotted, array, tensor):
+    layers, named, parent, method = [layer], {"a": layer}, torch.nn.Module(), layer.forward
+    parent.child = layer
+    return {
+        "method": lambda x: layer.forward(x),
+        "bound method": lambda x: method(x),
+        "call": lambda x: layer(x),
+        "property": lambda x: x * layer.factor,
+        "argument": lambda x: times_scale(x, layer),
+        "list": lambda x: x * layers[0].scale,
+        "dict": lambda x: x * sum(item.scale for item in named.values()),
+        "submodule": lambda x: x * parent.child.scale,
+        "slot": lambda x: x * slotted.scale,
+        "array": lambda x: x * array[0],
+        "tensor": lambda x: x * tensor.item(),
+    }
+
+
+@pytest.mark.parametrize("way", ways_to_read(Layer(), None, None, None))
+def test_a_change_inside_an_object_recompiles_only_if_it_could_have_been_read(way):
+    layer, slotted, array, tensor = Layer(), Slotted(), np.full(3, 2.0), torch.full([1], 2.0)
+    read, traces = ways_to_read(layer, slotted, array, tensor)[way], []
+
+    @pypto.jit
+    def kernel(out: Tensor()):
+        traces.append(way)
+        out[:] = read(pypto.ones(1))
+
+    out = torch.zeros(1)
+    for scale in 2.0, 2.0, 3.0, 3.0:
+        layer.scale = slotted.scale = array[0] = tensor[0] = scale
+        layer.calls += 1
+        kernel(out)
+        assert out.item() == scale
+    assert len(traces) == 2
+
+
+def test_the_contents_of_a_tensor_whose_shape_is_read_do_not_matter():
+    x, traces = torch.ones(3), []
+
+    @pypto.jit
+    def kernel(t: Tensor()):
+        traces.append(None)
+        t[:] = t * x.shape[0]
+
+    for _ in range(3):
+        kernel(x)
+    assert x.tolist() == [27] * 3 and len(traces) == 1
+
+
+@pypto.jit
+def at_top_level(x: Tensor()):
+    x[:] = x + 1
+
+
+def test_a_kernel_pickles_by_name():
+    at_top_level(torch.ones(1))
+    assert pickle.loads(pickle.dumps(at_top_level)) is at_top_level
 
 
 def test_rebinding_a_closure_variable_recompiles_and_counting_traces_does_not():

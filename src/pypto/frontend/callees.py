@@ -9,10 +9,10 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from pypto.frontend import captures, source
+from pypto.frontend import captures, escapes, source
 from pypto.frontend.captures import Capture
 from pypto.frontend.rewrite import HOOKS
-from pypto.language import arithmetic
+from pypto.language import arithmetic, control
 from pypto.language.symbolic import SymbolicScalar
 
 
@@ -24,6 +24,13 @@ def _extreme(builtin: Callable[..., Any], symbolic: Callable[..., Any]) -> Calla
         return builtin(items, **kwargs) if args else builtin(**kwargs)
 
     return extreme
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    """Python's own would count how often a run-time loop's body is traced."""
+    if isinstance(iterable, control.Indices):
+        return ((index._trips + start, index) for index in iterable)
+    return enumerate(iterable, start)
 
 
 _MIN, _MAX = _extreme(builtins.min, arithmetic.min), _extreme(builtins.max, arithmetic.max)
@@ -41,6 +48,8 @@ class Callees:
     def captures(self) -> list[Capture]:
         """What they depend on, as it is now: the trace itself may have changed some of it."""
         read = [capture for function in self._called for capture in captures.captured(function)]
+        escaped = [capture.value for capture in read if capture.escapes]
+        read += escapes.within(escaped, escapes.names_in(self._called))
         return read + list(map(captures.code_of, self._called[1:]))  # the first is the kernel
 
     def adapt(self, callee: Any) -> Any:
@@ -56,6 +65,8 @@ class Callees:
             return functools.partial(self.adapt(callee.func), *callee.args, **callee.keywords)
         if callee is builtins.min or callee is builtins.max:
             return _MIN if callee is builtins.min else _MAX
+        if callee is enumerate:
+            return _enumerate
         if callee is map or callee is functools.reduce:
             return lambda function, *args: callee(self.adapt(function), *args)
         if _is_users(call := inspect.getattr_static(type(callee), "__call__", None)):

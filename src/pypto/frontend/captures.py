@@ -8,7 +8,7 @@ import enum
 import functools
 import os
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -52,6 +52,7 @@ class Capture:
     key: Any
     value: Any
     contents: Any = None
+    escapes: bool = False  # whether the function's text leaves open which parts of it are read
 
     def holds(self) -> bool:
         """Whether it is as it was. An equal number or string is as good as the same one."""
@@ -61,23 +62,28 @@ class Capture:
         return now is self.value and (self.contents is None or repr(now) == repr(self.contents))
 
 
-class _Code(dict[str, CodeType]):
-    """Looks up a function's code, which tools that reload modules replace in place."""
+class _Computed(dict[str, Any]):
+    """A holder of what lies in no mapping. Whatever the key, it gives `compute()`."""
 
-    def __init__(self, function: FunctionType) -> None:
-        self._function = function
+    def __init__(self, compute: Callable[[], object]) -> None:
+        self._compute = compute
 
-    def __missing__(self, key: str) -> CodeType:
-        return self._function.__code__
+    def __missing__(self, key: str) -> object:
+        return self._compute()
+
+
+def computed(compute: Callable[[], object]) -> Capture:
+    return Capture(_Computed(compute), "value", compute())
 
 
 def code_of(function: FunctionType) -> Capture:
-    return Capture(_Code(function), "code", function.__code__)
+    """Tools that reload modules replace a function's code in place."""
+    return computed(lambda: function.__code__)
 
 
 def lookup(holder: Mapping[Any, Any] | CellType, key: Any) -> Any:
     if not isinstance(holder, CellType):
-        return holder[key] if isinstance(holder, _Code) else holder.get(key, MISSING)
+        return holder[key] if isinstance(holder, _Computed) else holder.get(key, MISSING)
     try:
         return holder.cell_contents
     except ValueError:
@@ -134,15 +140,31 @@ def _follow(holder: Mapping[Any, Any] | CellType, key: Any, steps: list[Any]) ->
         isinstance(step, tuple) and type(value) is list
     )
     keeps_contents = whole and type(value) in (list, dict) and _is_data(value)
-    yield Capture(holder, key, value, copy.deepcopy(value) if keeps_contents else None)
-    if isinstance(step, tuple) and isinstance(value, dict):
-        yield from _follow(value, step[0], steps[1:])
-    elif isinstance(step, str):
-        if isinstance(value, ModuleType) and is_library(getattr(value, "__file__", None) or ""):
-            return
-        for owner in (value, *(value if isinstance(value, type) else type(value)).__mro__):
-            fields = getattr(owner, "__dict__", None)
-            if isinstance(fields, Mapping) and step in fields:
-                if owner is value or not callable(fields[step]):
-                    yield from _follow(fields, step, steps[1:])
-                return
+    inner = _holder_of(value, step)
+    escapes = step is not None and inner is None and not keeps_contents
+    if isinstance(value, list | dict):
+        escapes &= whole  # a kernel that appends to a list does not depend on it
+    elif isinstance(value, numpy.ndarray | torch.Tensor):
+        escapes &= step not in ("shape", "size", "dtype", "ndim", "dim", "numel", "device")
+    yield Capture(holder, key, value, copy.deepcopy(value) if keeps_contents else None, escapes)
+    if inner is not None:
+        yield from _follow(inner, step[0] if isinstance(step, tuple) else step, steps[1:])
+
+
+def _holder_of(value: Any, step: Any) -> Mapping[Any, Any] | None:
+    """The mapping from which the step plainly takes its result."""
+    if isinstance(step, tuple):
+        return value if isinstance(value, dict) else None
+    if not isinstance(step, str) or is_librarys_module(value):
+        return None
+    for owner in (value, *(value if isinstance(value, type) else type(value)).__mro__):
+        fields = getattr(owner, "__dict__", None)
+        if isinstance(fields, Mapping) and step in fields:
+            is_bound = hasattr(fields[step], "__get__")  # a method or a property
+            is_plain_field = not is_bound or (owner is value and not isinstance(value, type))
+            return fields if is_plain_field else None
+    return None
+
+
+def is_librarys_module(value: object) -> bool:
+    return isinstance(value, ModuleType) and is_library(getattr(value, "__file__", None) or "")

@@ -13,9 +13,7 @@ from pypto.frontend.numbers import ConcreteInt
 from pypto.frontend.structured import Branch, Structured
 from pypto.frontend.targets import Targets, mentioned
 from pypto.language import trace
-from pypto.language.dtypes import DT_BOOL
 from pypto.language.symbolic import SymbolicScalar
-from pypto.language.tensor import Tensor
 
 Thunk = Callable[[], Any]
 
@@ -29,12 +27,6 @@ def _form() -> Structured | None:
 
 def _is_run_time(value: object) -> bool:
     return isinstance(value, SymbolicScalar) and value._literal() is None
-
-
-def _truth(value: object) -> bool:
-    if isinstance(value, Tensor) and value.dtype is DT_BOOL:
-        raise FeError(TypeError("a tensor cannot be a condition; select with pypto.where"))
-    return bool(value)
 
 
 # Names
@@ -87,7 +79,7 @@ class _Decided:
 
 def branch(test: Any, *targets: Any) -> Branch | _Decided:
     if not _is_run_time(test):
-        return _Decided(_truth(test))
+        return _Decided(bool(test))
     form = _form()
     if form is None or (form.replays and form.is_on_path):
         return _Decided(form.decide(test._expr) if form else bool(test))
@@ -135,7 +127,7 @@ def jump(keyword: str, target_depth: int) -> None:
 def choose(test: Any, first: Thunk, second: Thunk) -> Any:
     form = _form()
     if form is None or not _is_run_time(test):
-        return first() if _truth(test) else second()
+        return first() if test else second()
     cell = CellType(None)
     fork = form.branch(test._expr, lambda: {id(cell): ("(a conditional expression)", cell)})
     a: Any = None
@@ -151,23 +143,23 @@ def choose(test: Any, first: Thunk, second: Thunk) -> Any:
 
 
 def _logical(value: Any) -> Any:
-    return value if isinstance(value, SymbolicScalar) else _truth(value)
+    return value if isinstance(value, SymbolicScalar) else bool(value)
 
 
 def both(left: Any, right: Thunk) -> Any:
     if _is_run_time(left):
         return left & _logical(right())
-    return right() if _truth(left) else left
+    return right() if left else left
 
 
 def either(left: Any, right: Thunk) -> Any:
     if _is_run_time(left):
         return left | _logical(right())
-    return left if _truth(left) else right()
+    return left if left else right()
 
 
 def negate(value: Any) -> Any:
-    return ~value if _is_run_time(value) else not _truth(value)
+    return ~value if _is_run_time(value) else not value
 
 
 def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Thunk]) -> Any:

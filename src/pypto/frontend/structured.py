@@ -7,6 +7,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from pypto.error import FeError
+from pypto.frontend import source
 from pypto.frontend.callees import Callees
 from pypto.frontend.carrying import Carried, Leftover
 from pypto.frontend.names import UNBOUND, Merged, Side, alike, is_integer
@@ -111,6 +112,9 @@ class Structured(Explorer):
     def _unrewritten(self, loop: Loop) -> Iterator[None]:
         """Follows the recording form's rules, and refuses what those would get wrong."""
         frame = user_frame()
+        if source.is_rewritten(frame.f_code):
+            text = "a pypto.loop must be run by a `for` statement: its body is traced only once"
+            raise FeError(SyntaxError(f"{text}\nhelp: to build a list, loop over `range`"))
         before = dict(frame.f_locals)
         for _ in super().passes(loop):
             yield

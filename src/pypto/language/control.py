@@ -83,9 +83,14 @@ def _form(what: str) -> Form:
 class Index(SymbolicScalar):
     """A loop's index, which knows whether it is in the first or in the last iteration."""
 
-    __slots__ = ("_is_first", "_is_last")
+    __slots__ = ("_is_first", "_is_last", "_trips")
+    _trips: SymbolicScalar  # that came before this one
     _is_first: SymbolicScalar
     _is_last: SymbolicScalar
+
+
+class Indices(map):  # type: ignore[type-arg]
+    """What `loop` gives."""
 
 
 class Condition(SymbolicScalar):
@@ -131,7 +136,7 @@ def loop(
     `unroll_list` and `submit_before_loop`, are hints for Ascend and are ignored.
     """
     chunks = _chunks(_form("pypto.loop"), LoopRange(*bounds), [1], idx_name, parallel)
-    return map(operator.itemgetter(0), chunks)
+    return Indices(operator.itemgetter(0), chunks)
 
 
 @observed
@@ -174,6 +179,7 @@ def _chunks(
         value = position + stride * counter
         index = Index._spelt(value, Leaf(value, chunk.counter.name))
         assert isinstance(index, Index)
+        index._trips = SymbolicScalar._of(counter)
         is_first = scalar.logical_and(scalar.equal(counter, 0), scalar.equal(position, start))
         is_last = scalar.logical_and(chunk.is_last, ends)
         index._is_first = SymbolicScalar._spelt(is_first, Term("==", index._term, Leaf(start)))

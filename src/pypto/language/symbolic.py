@@ -237,7 +237,10 @@ class SymbolicScalar:
         return symbolic_solver.check([to_scalar(cond)._term for cond in conds])
 
     def __hash__(self) -> int:
-        return hash(self._expr if self._expr.terms else self._expr.value)
+        """A kernel's run-time value has none, or it would silently miss in every set and dict."""
+        if self._expr.terms and all(map(is_free, self._expr.syms)):
+            return hash(self._expr)
+        return hash(self.concrete())
 
     def __deepcopy__(self, memo: object) -> SymbolicScalar:
         return self  # immutable, and a copy of a symbol would be another symbol

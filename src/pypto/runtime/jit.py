@@ -81,6 +81,10 @@ class JitCallableWrapper:
             finally:
                 error.__traceback__ = shown
 
+    def __reduce__(self) -> str:
+        """By name, as a function is, so that spawned workers can have it."""
+        return str(getattr(self, "__qualname__", "kernel"))
+
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if trace.active() and any(isinstance(arg, Tensor) for arg in args):
             check_tensors(self._signature, args, kwargs)

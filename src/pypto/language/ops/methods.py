@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pypto.error import FeError
 from pypto.language import ops
-from pypto.language.dtypes import DataType
+from pypto.language.dtypes import DT_BOOL, DataType
 from pypto.language.ops import operands as check
 from pypto.language.ops.operands import FLOATS, Operand, Scalar
 
@@ -140,6 +140,18 @@ class TensorMethods:
     def fill_(self: Any, other: Scalar) -> Tensor:
         """Sets every element to `other`, and returns this tensor."""
         return check.moved(ops.full(check.read("fill_", self).shape, other, self.dtype), self)
+
+    def __bool__(self: Any) -> bool:
+        """True, as for an optional argument that is given, unless it could be a comparison."""
+        if self.dtype is DT_BOOL:
+            advice = "select with pypto.where, pypto.maximum or pypto.minimum"
+            raise FeError(TypeError(f"a tensor cannot be a condition; {advice}"))
+        return True
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        name = getattr(function, "__name__", function)
+        raise TypeError(f"torch's {name} cannot take a pypto.Tensor; use an operation of pypto")
 
     __add__ = __radd__ = ops.add
     __mul__ = __rmul__ = ops.mul
