@@ -71,6 +71,15 @@ def test_a_header_of_the_users_is_kept(command):
     assert Path("scale.h").read_text() == "mine"
 
 
+def test_names_in_other_scripts_stay_distinct(tmp_path):
+    x, files = pypto.tensor([4]), []
+    for name in "加法", "乘法":
+        with pypto.function(name, x):
+            x[:] = x + 1
+        files += export(pypto.get_last_function(), tmp_path)
+    assert len(set(files)) == 4 and "int u52A0u6CD5(" in files[1].read_text()
+
+
 def test_a_recording_with_names_that_c_lacks(tmp_path):
     x, out = pypto.tensor([4], name="*/ x"), pypto.from_torch(torch.ones(4), "int")
     with pypto.function("1 kernel", x, out) as recording:

@@ -48,7 +48,9 @@ def write(
     if not header.is_identifier(name):
         raise ValueError(f"{name!r} cannot be the name of a C function")
     if _is_in_c_library(name):
-        raise ValueError(f"{name} is a function of the C library\nhelp: choose another `name`")
+        raise ValueError(
+            f"{name} is a function of the C library\nhelp: choose another with `name` or --name"
+        )
     if traced.refusal:
         raise traced.refusal
     if function.callbacks:

@@ -81,6 +81,7 @@ def is_identifier(text: str) -> bool:
 
 def identifier(text: str) -> str:
     """The nearest that C and C++ both accept."""
+    text = re.sub(r"[^\x00-\x7f]", lambda match: f"u{ord(match[0]):04X}", text)
     text = re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
     return text if is_identifier(text) else f"{text}_"
 

@@ -57,7 +57,9 @@ def run(options: argparse.Namespace) -> int:
             kernel, options.output, arguments, target=options.target, name=options.name, same=same
         )
     except PyptoError as error:
-        raise CommandError(error) from None
+        # With no kernel to blame, the line quoted would be that of the `openpto` script.
+        own = error.span.excerpt() if error.span and error.span.file == sys.argv[0] else ""
+        raise CommandError(str(error).removesuffix(f"\n{own}")) from None
     print(*paths, sep="\n")
     return 0
 
