@@ -268,6 +268,24 @@ def test_a_change_inside_an_object_recompiles_only_if_it_could_have_been_read(wa
     assert len(traces) == 2
 
 
+def test_a_default_that_gets_overridden_and_a_global_behind_a_property(monkeypatch):
+    class Settings:
+        factor = 1.0
+        scale = property(lambda self: SCALE)
+
+    settings, out = Settings(), torch.zeros(1)
+
+    @pypto.jit
+    def kernel(out: Tensor()):
+        out[:] = pypto.ones(1) * settings.factor * settings.scale
+
+    for settings_now, scale in ({}, 2.0), ({"factor": 5.0}, 2.0), ({}, 3.0):
+        vars(settings).update(settings_now)
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        kernel(out)
+        assert out.item() == settings.factor * scale
+
+
 def test_the_contents_of_a_tensor_whose_shape_is_read_do_not_matter():
     x, traces = torch.ones(3), []
 

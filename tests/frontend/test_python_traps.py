@@ -10,7 +10,10 @@ from pypto.error import FeError
 
 
 @pytest.mark.parametrize("rows", [0, 1, 7])
-def test_enumerate_counts_the_iterations_of_a_loop(backend, rows):
+@pytest.mark.parametrize("debug", "01")
+def test_enumerate_counts_the_iterations_of_a_loop(backend, rows, debug, monkeypatch):
+    monkeypatch.setenv("PYPTO_DEBUG", debug)
+
     @pypto.jit
     def kernel(x: Tensor([DYNAMIC]), out: Tensor()):
         for n, i in enumerate(pypto.loop(0, x.shape[0], 2), start=1):

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
+
 from pypto.frontend import captures, escapes, source
 from pypto.frontend.captures import Capture
 from pypto.frontend.rewrite import HOOKS
@@ -71,6 +73,8 @@ class Callees:
             return lambda function, *args: callee(self.adapt(function), *args)
         if _is_users(call := inspect.getattr_static(type(callee), "__call__", None)):
             return MethodType(self.adapt(call), callee)
+        if type(callee).__call__ is torch.nn.Module.__call__ and not _has_hooks(callee):
+            return self.adapt(callee.forward)
         if type(callee).__call__ is type.__call__ and _is_users(callee.__init__):
             return functools.partial(self._construct, callee)
         return callee
@@ -100,6 +104,10 @@ class Callees:
         made = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
         made.__kwdefaults__ = function.__kwdefaults__
         return made
+
+
+def _has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _is_users(function: object) -> bool:

@@ -148,6 +148,9 @@ def _follow(holder: Mapping[Any, Any] | CellType, key: Any, steps: list[Any]) ->
         escapes &= step not in ("shape", "size", "dtype", "ndim", "dim", "numel", "device")
     yield Capture(holder, key, value, copy.deepcopy(value) if keeps_contents else None, escapes)
     if inner is not None:
+        own = getattr(value, "__dict__", None)
+        if isinstance(step, str) and isinstance(own, dict) and step not in own:
+            yield Capture(own, step, MISSING)  # which would hide the class's
         yield from _follow(inner, step[0] if isinstance(step, tuple) else step, steps[1:])
 
 

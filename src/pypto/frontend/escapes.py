@@ -19,7 +19,14 @@ import numpy
 import torch
 
 from pypto.frontend import source
-from pypto.frontend.captures import MISSING, Capture, computed, is_librarys_module, is_plain
+from pypto.frontend.captures import (
+    MISSING,
+    Capture,
+    captured,
+    computed,
+    is_librarys_module,
+    is_plain,
+)
 
 # Each launch repeats the checks.
 MAX_OBJECTS, MAX_ITEMS = 256, 4096
@@ -89,8 +96,11 @@ def _fields(value: object, names: Set[str]) -> Iterator[Capture]:
         elif isinstance(field, property) and isinstance(field.fget, FunctionType):
             waiting += sorted(more := names_in([field.fget]) - known)
             known |= more
+            yield from captured(field.fget)
         elif isinstance(value, ModuleType | type) or not inspect.isroutine(field):
             yield Capture(holder, name, field)
+            if name not in holders[0]:  # where it would hide the class's
+                yield Capture(holders[0], name, MISSING)
 
 
 def _slot(value: object, name: str) -> object:

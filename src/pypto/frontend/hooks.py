@@ -83,7 +83,7 @@ def branch(test: Any, *targets: Any) -> Branch | _Decided:
     form = _form()
     if form is None or (form.replays and form.is_on_path):
         return _Decided(form.decide(test._expr) if form else bool(test))
-    return form.branch(test._expr, Targets(*targets).variables)
+    return form.branch(test._expr, Targets(*targets))
 
 
 def iterate(iterable: Iterable[Any], *targets: Any) -> Iterable[Any]:
@@ -129,7 +129,7 @@ def choose(test: Any, first: Thunk, second: Thunk) -> Any:
     if form is None or not _is_run_time(test):
         return first() if test else second()
     cell = CellType(None)
-    fork = form.branch(test._expr, lambda: {id(cell): ("(a conditional expression)", cell)})
+    fork = form.branch(test._expr, {id(cell): ("(a conditional expression)", cell)})
     a: Any = None
     b: Any = None
     if fork.then():

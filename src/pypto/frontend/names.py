@@ -34,7 +34,7 @@ class Conflict:
     @staticmethod
     def of(name: str, *values: object) -> Conflict:
         shown = (str(x._handle.type) if isinstance(x, Tensor) else repr(x) for x in values)
-        listed = " or ".join(dict.fromkeys(shown))
+        listed = " or ".join(texts := dict.fromkeys(shown)) + " or another" * (len(texts) == 1)
         return Conflict(f"{CONFLICT} {name}: it is {listed}, depending on the path taken")
 
 

@@ -36,6 +36,8 @@ def _assigned(nodes: Iterable[ast.AST]) -> set[str]:
             names.add(node.id)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             names.add(node.name)
+        elif isinstance(node, _COMPREHENSIONS):
+            names |= {x.target.id for x in ast.walk(node) if isinstance(x, ast.NamedExpr)}
     return names
 
 
@@ -128,8 +130,7 @@ class _Rewriter(ast.NodeTransformer):
         routes, own = sorted(_routes(nodes), key=repr), self._own(nodes)
         used = {n.id for root in nodes for n in ast.walk(root) if isinstance(n, ast.Name)}
         constants: list[Any] = [tuple(routes), tuple(sorted(used - own))]
-        roots = {str(route[0]) for route in routes}
-        return [_mention(own), _mention(roots), *map(ast.Constant, constants)]
+        return [_mention(own), _mention(used), *map(ast.Constant, constants)]
 
     # Scopes
 

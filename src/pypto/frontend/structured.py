@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -10,6 +10,7 @@ from pypto.error import FeError
 from pypto.frontend import source
 from pypto.frontend.callees import Callees
 from pypto.frontend.carrying import Carried, Leftover
+from pypto.frontend.indirect import Changes, Watch
 from pypto.frontend.names import UNBOUND, Merged, Side, alike, is_integer
 from pypto.frontend.numbers import ConcreteInt
 from pypto.frontend.paths import Explorer, user_frame
@@ -37,6 +38,7 @@ class Structured(Explorer):
         self.replays = replays  # follows the recording form's rules, with `cond` implied
         self.kernel: CodeType | None = None
         self.shared: Variables = {}  # those that any call may assign, through `nonlocal`
+        self.changes = Changes()
         self.iterating: list[Targets] = []  # for each `for` that is asking for its next item
 
     def passes(self, loop: Loop) -> Iterator[None]:
@@ -46,12 +48,13 @@ class Structured(Explorer):
             return self._unrewritten(loop)
         variables = dict(self.shared)
         for targets in self.iterating:
-            variables |= targets.variables()
+            variables |= self.changes.variables(targets)
         if loop.count is ONE:
             return self._inlined(loop, variables)
-        return self._carrying(loop, variables, self.iterating[-1].others)
+        watches = [Watch(self.changes, targets) for targets in self.iterating]
+        return self._carrying(loop, variables, self.iterating[-1].others, watches)
 
-    def branch(self, condition: Expr, assigned: Callable[[], Variables]) -> Branch:
+    def branch(self, condition: Expr, assigned: Targets | Variables) -> Branch:
         return Branch(self, condition, assigned)
 
     def _inlined(self, loop: Loop, variables: Variables) -> Iterator[None]:
@@ -73,7 +76,9 @@ class Structured(Explorer):
             if get(cell) is leftover:
                 put(cell, value)
 
-    def _carrying(self, loop: Loop, variables: Variables, others: Sequence[str]) -> Iterator[None]:
+    def _carrying(
+        self, loop: Loop, variables: Variables, others: Sequence[str], watches: list[Watch]
+    ) -> Iterator[None]:
         before, retypings = self.mark(), Retypings(self)
         loop.open()
         names = []
@@ -84,6 +89,8 @@ class Structured(Explorer):
             if loop.body.repeats:
                 put(cell, carried)
         yield from self._body(loop, variables)
+        for watch in watches:
+            watch.end_block(loop.body, variables)
         end = loop.close()
         finals = [Side.of(end, get(cell)) for cell, _, _ in names]
         for (_, _, carried), final in zip(names, finals):
@@ -153,12 +160,14 @@ def _refuse_aliases(name: str, tensor: Tensor, others: Sequence[str]) -> None:
 class Branch:
     """An `if` on a run-time value. Rewritten code calls the three methods in turn."""
 
-    def __init__(
-        self, form: Structured, condition: Expr, assigned: Callable[[], Variables]
-    ) -> None:
-        self._form, self._position, self._assigned = form, user_position(), assigned
+    def __init__(self, form: Structured, condition: Expr, assigned: Targets | Variables) -> None:
+        self._form, self._position = form, user_position()
+        self._targets = targets = assigned if isinstance(assigned, Targets) else None
         self._condition = scalar.truth(form.visible(condition))
-        self._variables = form.shared | assigned()
+        self._variables = form.shared | (
+            assigned if isinstance(assigned, dict) else self._assigned()
+        )
+        self._watch = targets and Watch(form.changes, targets)
         self._before = {key: get(cell) for key, (_, cell) in self._variables.items()}
         self._blocks = Block(form.block), Block(form.block)
         self._retypings = Retypings(form)
@@ -198,9 +207,14 @@ class Branch:
             else:
                 put(cell, Merged(name, [first, second], form.here()))
 
+    def _assigned(self) -> Variables:
+        return self._form.changes.variables(self._targets) if self._targets else {}
+
     def _close(self, block: Block) -> None:
         end = self._form.close(block)
         self._variables |= self._assigned()  # with the items that have just got a tensor
+        if self._watch:
+            self._watch.end_block(block, self._variables)
         values = {key: get(cell) for key, (_, cell) in self._variables.items()}
         self._left.append({key: (value, Side.of(end, value)) for key, value in values.items()})
         self._retypings.end_side(end)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from types import CellType
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import CellType, CodeType
 from typing import Any, NamedTuple
 
 from pypto.frontend.items import Item, places
@@ -34,13 +34,23 @@ def mentioned(mention: Callable[[], Any]) -> Variables:
 
 class Targets(NamedTuple):
     assigned: Callable[[], Any]  # mentions the variables that are assigned
-    roots: Callable[[], Any]  # mentions those that `routes` begin with
+    used: Callable[[], Any]  # mentions every name
     routes: Sequence[Sequence[Any]]
     others: Sequence[str]  # the names that are only read
 
+    @property
+    def statement(self) -> CodeType:
+        """Tells the statement from others, in every trace."""
+        return self.used.__code__
+
+    def in_reach(self) -> Iterator[tuple[str, Any]]:
+        """The values of the names, global ones too."""
+        yield from ((name, get(cell)) for name, cell in mentioned(self.used).values())
+        yield from ((name, self.used.__globals__.get(name)) for name in self.statement.co_names)
+
     def variables(self) -> Variables:
         """The variables, and the items that hold a tensor now."""
-        found, roots = mentioned(self.assigned), dict(mentioned(self.roots).values())
+        found, roots = mentioned(self.assigned), dict(mentioned(self.used).values())
         for name, *route in self.routes:
             root = get(roots[name]) if name in roots else None
             found |= places(name, root.result if isinstance(root, Deferred) else root, route)

@@ -12,11 +12,14 @@ from pypto.error import FeError
 from pypto.frontend import hooks, legacy, source
 from pypto.frontend.callees import Callees
 from pypto.frontend.captures import Capture
+from pypto.frontend.indirect import Changes
 from pypto.frontend.structured import Replay, Structured
 from pypto.frontend.traced import Traced
 from pypto.language.handle import CONFLICT
 from pypto.language.parameters import Parameters
 from pypto.language.tensor import Tensor
+
+_MAX_TRACES = 8
 
 
 def trace_kernel(
@@ -34,9 +37,14 @@ def trace_kernel(
     call = inspect.BoundArguments(arguments.signature, {**arguments.arguments, **tensors})
 
     def attempt(replays: bool) -> tuple[Traced, list[Capture]]:
-        form = Structured(Callees(hooks), new_ir=new_ir, replays=replays)
-        form.kernel = found.rewritten if found else None
-        return _run(form, kernel, call, tensors.values()), form.callees.captures()
+        changes = Changes()
+        for _ in range(_MAX_TRACES):
+            form = Structured(Callees(hooks), new_ir=new_ir, replays=replays)
+            form.kernel, form.changes = found.rewritten if found else None, changes
+            if result := _run(form, kernel, call, tensors.values()):
+                return result
+        text = "each trace of this kernel changes other items under run-time control flow"
+        raise FeError(RuntimeError(f"{text}\nhelp: keep them in containers that the kernel makes"))
 
     try:
         try:
@@ -58,14 +66,18 @@ def _run(
     kernel: Callable[..., Any],
     call: inspect.BoundArguments,
     tensors: Iterable[Tensor],
-) -> Traced:
+) -> tuple[Traced, list[Capture]] | None:
+    """None if the kernel has to be traced again."""
     leave = form.enter()
     try:
         parameters = Parameters(form)
         for tensor in tensors:
             parameters.add(tensor)
         form.callees.adapt(kernel)(*call.args, **call.kwargs)
-        return Traced.finish(form, getattr(kernel, "__name__", "kernel"), parameters)
+        read = form.callees.captures()
+        if form.changes.learn([*call.arguments.values(), *(x.value for x in read)]):
+            return None
+        return Traced.finish(form, getattr(kernel, "__name__", "kernel"), parameters), read
     except ValueError as error:
         codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
         plain = [code.co_name for code in codes if code in form.callees.sourceless]

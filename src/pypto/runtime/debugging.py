@@ -22,7 +22,7 @@ from pypto.frontend.callees import Callees
 from pypto.frontend.captures import Capture
 from pypto.frontend.numbers import ConcreteInt
 from pypto.frontend.structured import Branch, Structured
-from pypto.frontend.targets import Variables, get, put
+from pypto.frontend.targets import Targets, Variables, get, put
 from pypto.frontend.traced import Traced
 from pypto.ir import scalar
 from pypto.ir import tile as ir
@@ -199,8 +199,9 @@ class Eager(Structured):
     def decide(self, condition: Expr) -> bool:
         return self.value(condition) != 0
 
-    def branch(self, condition: Expr, assigned: Callable[[], Variables]) -> Branch:
-        return _Taken(self.decide(condition), self.shared | assigned())
+    def branch(self, condition: Expr, assigned: Targets | Variables) -> Branch:
+        variables = assigned.variables() if isinstance(assigned, Targets) else assigned
+        return _Taken(self.decide(condition), self.shared | variables)
 
     def passes(self, loop: Loop) -> Iterator[None]:
         variables = dict(self.shared)
@@ -222,12 +223,12 @@ class Eager(Structured):
     def index_of_pass(self, index: Index, loop: Loop) -> Index:
         trip = self.builder.machine.syms[loop.counter]
         own = {loop.counter: self._holding(scalar.counter(loop.counter.name, loop.count), trip)}
-        fresh, first, last = (
+        fresh, first, last, trips = (
             type(x)._spelt(scalar.substitute(x._expr, own), x._term)
-            for x in (index, index._is_first, index._is_last)
+            for x in (index, index._is_first, index._is_last, index._trips)
         )
         assert isinstance(fresh, Index)
-        fresh._is_first, fresh._is_last = first, last
+        fresh._is_first, fresh._is_last, fresh._trips = first, last, trips
         return fresh
 
     # Printing
