@@ -81,7 +81,9 @@ def test_results_equal_the_cpus_and_come_from_a_kernel(name, launches, exhaustiv
             arguments = drawn(rng, dtype)
             launches.clear()
             actual = CALLS[name](*on_npu(arguments))
-            assert launches
+            # Where torch rounds these sums depends on its algorithm, so they are left to it.
+            is_torchs = name == "index_add_" and dtype in (torch.float16, torch.bfloat16)
+            assert bool(launches) != is_torchs
             assert actual.is_npu and torch.equal(actual.cpu(), CALLS[name](*arguments))
 
 
