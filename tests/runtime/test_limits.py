@@ -151,7 +151,7 @@ def test_kernels_that_are_forgotten_give_back_their_code_and_source(monkeypatch)
         fresh = types.FunctionType(body.__code__.replace(), globals())
         fresh.__annotations__ = body.__annotations__
         pypto.jit(fresh)(x, factor)
-    gc.collect()
+        gc.collect()
     assert x.item() == 5040
     assert [linker() is None for linker in made[-6:]] == [True] * 4 + [False] * 2
     assert len(source._sources) == 2

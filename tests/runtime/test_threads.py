@@ -1,6 +1,7 @@
 import ctypes
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import children
@@ -76,6 +77,26 @@ def test_many_threads_may_launch_at_once():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+def test_threads_that_make_the_first_call_at_once_share_one_copy_of_the_code(monkeypatch):
+    loads, load = [], linker.kernel
+
+    def slowly(*arguments):
+        loads.append(arguments)
+        time.sleep(0.1)  # for the other threads to arrive
+        return load(*arguments)
+
+    @pypto.jit
+    def count(x: pypto.Tensor()):
+        x[:] = x + 1.0
+
+    monkeypatch.setattr(linker, "kernel", slowly)
+    tensors = [torch.zeros(2) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda x: [count(x) for _ in range(20)], tensors))
+    assert len(loads) == 1
+    assert torch.cat(tensors).tolist() == [20] * 8
+
+
 def test_a_forked_child_starts_workers_of_its_own(set_threads):
     set_threads(2)
     x, w = torch.randn(1000, 256), torch.randn(256, 256)

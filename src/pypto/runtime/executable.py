@@ -92,8 +92,10 @@ class Executable:
             return
         pattern = aliasing.find(function.params, self.written, spans)
         if pattern not in self._variants:
-            loaded = (hooks.load_kernel or linker.kernel)(function, pattern, self._target)
-            self._variants[pattern] = Variant(loaded, function.callbacks)
+            with linker.lock:
+                if pattern not in self._variants:  # another thread may have been first
+                    loaded = (hooks.load_kernel or linker.kernel)(function, pattern, self._target)
+                    self._variants[pattern] = Variant(loaded, function.callbacks)
         self.latest = variant = self._variants[pattern]
         if not variant.run(self._pack(*arguments)):
             raise AssertionError("native code disagrees about which arguments overlap")

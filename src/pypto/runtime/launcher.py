@@ -179,6 +179,7 @@ class LauncherBuilder:
         variant = kernel.executable.latest if kernel.executable else None
         words = [word for model in self._models for word in bridge.tensor_words(*model)]
         enter = bridge.builtins().enter
+        self._constants["kept"].append(variant)  # the plan has only the address of its code
         self._constants |= {
             "enter": executable.hosted(enter) if kernel.traced.function.callbacks else enter,
             "plan": bridge.plan(variant.code if variant and is_direct else bridge.Code(), words),

@@ -19,6 +19,9 @@ LONG_TEXT = 4 * 2**20
 _LIBRARIES_PER_LINKER = 64
 
 _serial = itertools.count()
+# The collector runs on any thread and outside our lock, where a fork could catch it inside LLVM.
+# So it only lists each library, with its linker, and the next one to be loaded unloads them.
+_unused: list[tuple[Any, Any]] = []
 
 
 def _described(target: Target) -> tuple[str, str, str]:
@@ -71,9 +74,10 @@ def assembly(text: str, target: Target) -> str:
     return str(machine.generator.emit_assembly(machine.parse(text)))
 
 
-def _unload(tracker: Any, linker: Any) -> None:
-    """Holds on to the linker, which the collector might otherwise end before its library."""
-    tracker.close()
+def _unload_unused() -> None:
+    while _unused:
+        tracker, _linker_outlives_it = _unused.pop()
+        tracker.close()
 
 
 class Library:
@@ -83,6 +87,7 @@ class Library:
     """
 
     def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> None:
+        _unload_unused()
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
@@ -90,7 +95,7 @@ class Library:
             builder.export_symbol(name)
         linker = _linker((number := next(_serial)) // _LIBRARIES_PER_LINKER)
         self._tracker = builder.link(linker, f"library{number}")
-        weakref.finalize(self, _unload, self._tracker, linker).atexit = False
+        weakref.finalize(self, _unused.append, (self._tracker, linker)).atexit = False
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])
