@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -27,6 +27,21 @@ def wrap(value: int) -> int:
     return (value - INT_MIN) % 2**64 + INT_MIN
 
 
+def truncating(a: int, b: int) -> int:
+    return 0 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+EVALUATE: dict[str, Callable[..., int]] = {
+    "min": min,
+    "max": max,
+    "div": truncating,
+    "mod": lambda a, b: b and a - b * truncating(a, b),
+    "le": lambda a, b: int(a <= b),
+    "eq": lambda a, b: int(a == b),
+    "select": lambda condition, a, b: a if condition else b,
+}
+
+
 class Atom:
     """A factor of a polynomial, with a value in `[lo, hi]`.
 
@@ -35,13 +50,14 @@ class Atom:
     `key` orders atoms after everything that they depend on, the same way in every process.
     """
 
-    __slots__ = ("__weakref__", "hi", "key", "lo", "scale", "syms", "wild")
+    __slots__ = ("__weakref__", "examples", "hi", "key", "lo", "scale", "syms", "wild")
     lo: int
     hi: int
     scale: int
     wild: bool
     key: tuple[Any, ...]
     syms: frozenset[Sym]
+    examples: tuple[int, ...] | None  # the prover's memo
 
     @property
     def expr(self) -> Expr:
@@ -72,7 +88,7 @@ class Sym(Atom):
         self.hi = max(lo, min([hi, *(bound.hi for bound in self.upper)]))
         self.scale = max(1, min((bound.scale for bound in self.upper), default=_USUAL_SIZE))
         self.key = (next(_serial), 0)
-        self.syms = frozenset([self])
+        self.syms, self.examples = frozenset([self]), None
 
     def __repr__(self) -> str:
         return self.name
@@ -239,7 +255,7 @@ def call(op: str, args: tuple[Expr, ...], lo: int, hi: int) -> Expr:
     if (found := _calls.get((op, args))) is None:
         new = Call()
         new.op, new.args, new.lo, new.hi = op, args, lo, hi
-        new.wild = any(arg.wild for arg in args)
+        new.wild, new.examples = any(arg.wild for arg in args), None
         new.scale = max(1, min(_scale(op, args), max(-lo, hi)))
         new.syms = frozenset().union(*(arg.syms for arg in args))
         keys = (atom.key[:2] for arg in args for monomial, _ in arg.terms for atom in monomial)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 
 from pypto.ir.expr import (
+    EVALUATE,
     INT_MAX,
     INT_MIN,
     MAX_EXTENT,
@@ -19,6 +20,7 @@ from pypto.ir.expr import (
     call,
     expr,
     polynomial,
+    truncating,
     wrap,
 )
 from pypto.ir.prover import at_most
@@ -70,10 +72,6 @@ def tame(offset: Int) -> Expr:
     return e
 
 
-def _truncating(a: int, b: int) -> int:
-    return 0 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-
-
 def _exact_quotient(a: Expr, b: Expr) -> Expr | None:
     """`q` with `a == q * b` as polynomials, where `b` is a single term."""
     if a.wraps or b.wraps or len(b.terms) + bool(b.const) != 1:
@@ -96,7 +94,7 @@ def divide(a: Int, b: Int) -> Expr:
     """Rounds toward zero. Dividing by zero gives zero."""
     a, b = expr(a), expr(b)
     if a.value is not None and b.value is not None:
-        return expr(_truncating(a.value, b.value))
+        return expr(truncating(a.value, b.value))
     if b is ZERO or b is ONE:
         return a * b
     if (exact := _exact_quotient(a, b)) is not None:
@@ -105,7 +103,7 @@ def divide(a: Int, b: Int) -> Expr:
     if (d := b.value or 0) > 0:
         if (exact := _exact_quotient(a - a.const, b)) is not None and lo >= 0:
             return exact + a.const // d
-        lo, hi = _truncating(lo, d), _truncating(hi, d)
+        lo, hi = truncating(lo, d), truncating(hi, d)
         return expr(lo) if lo == hi else call("div", (a, b), lo, hi)
     if b.interval[0] >= 0:
         return call("div", (a, b), min(lo, 0), max(hi, 0))
@@ -117,7 +115,7 @@ def remainder(a: Int, b: Int) -> Expr:
     """Has the sign of `a`. The remainder by zero is zero."""
     a, b = expr(a), expr(b)
     if a.value is not None and b.value:
-        return expr(a.value - b.value * _truncating(a.value, b.value))
+        return expr(a.value - b.value * truncating(a.value, b.value))
     if b is ZERO or _exact_quotient(a, b) is not None:
         return ZERO
     lo, hi = a.interval
@@ -225,15 +223,6 @@ _BUILD: dict[str, Callable[..., Expr]] = {
     "le": less_equal,
     "eq": equal,
     "select": select,
-}
-EVALUATE: dict[str, Callable[..., int]] = {
-    "min": min,
-    "max": max,
-    "div": _truncating,
-    "mod": lambda a, b: b and a - b * _truncating(a, b),
-    "le": lambda a, b: int(a <= b),
-    "eq": lambda a, b: int(a == b),
-    "select": lambda condition, a, b: a if condition else b,
 }
 
 

@@ -15,13 +15,13 @@ from pypto.backends.gpu.compiler import Repeat, Schedule
 from pypto.backends.gpu.kernel import Argument, Kernel
 from pypto.backends.gpu.source import Source
 from pypto.backends.gpu.staging import Fetch
-from pypto.ir import nests, scalar
+from pypto.ir import nests
 from pypto.ir import tile as ir
-from pypto.ir.expr import Call, Expr, Int, Sym, expr, wrap
+from pypto.ir.expr import EVALUATE, Call, Expr, Int, Sym, expr, wrap
 from pypto.ir.types import Type
 
 ENTRY = "run"
-NAMES = {**scalar.EVALUATE, "wrap": wrap, "Type": Type}
+NAMES = {**EVALUATE, "wrap": wrap, "Type": Type}
 
 
 def source(schedule: Schedule) -> str:
