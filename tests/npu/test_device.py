@@ -9,6 +9,7 @@ import json
 import pickle
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -140,6 +141,13 @@ def test_draws_are_seeded_and_leave_the_cpus_sequence_alone():
     assert torch.equal(*draws) and not torch.equal(draws[0], torch.randn(50, device="npu"))
     own = [torch.rand(3, device="npu", generator=torch.Generator("npu")) for _ in range(2)]
     assert torch.equal(*own) and isinstance(torch.default_generator, torch.Generator)
+
+
+def test_threads_do_not_repeat_each_others_draws():
+    x = torch.ones(20_000, device="npu")
+    with ThreadPoolExecutor(2) as pool:
+        masks = pool.map(lambda _: tuple(F.dropout(x).cpu()[:64].tolist()), range(200))
+    assert len(set(masks)) == 200
 
 
 def test_two_fp16_draws_add_exactly():
@@ -277,6 +285,20 @@ def test_a_graph_does_nothing_until_it_is_replayed():
     x.fill_(4)
     graph.replay()
     assert out.tolist() == [10] * 8 and total.tolist() == [-1] + [14] * 7
+
+
+def test_a_graph_leaves_the_work_of_other_threads_alone():
+    @pypto.jit
+    def count(x: pypto.Tensor()):
+        x[:] = x + 1.0
+
+    own, other, launched = (torch.zeros(1, device="npu") for _ in range(3))
+    with torch.npu.graph(graph := torch.npu.NPUGraph()), ThreadPoolExecutor(1) as pool:
+        own.add_(1)
+        pool.submit(lambda: (other.add_(1).item(), count(launched))).result()
+    for _ in range(3):
+        graph.replay()
+    assert [x.item() for x in (own, other, launched)] == [3, 1, 1]
 
 
 def test_a_graph_cannot_depend_on_values():

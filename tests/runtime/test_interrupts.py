@@ -1,10 +1,15 @@
 """Ctrl-C stops whatever is going on, and leaves the library usable."""
 
+import _thread
 import contextlib
+import functools
+import gc
+import operator
 import os
 import signal
 import subprocess
 import threading
+import time
 
 import pytest
 import torch
@@ -12,10 +17,12 @@ import torch
 import pypto
 from pypto import Tensor
 from pypto.backends.cpu import assembler, llvm
+from pypto.ir.expr import expr
 
 
 @contextlib.contextmanager
 def interrupted(after=0.1):
+    gc.collect()  # Python drops an interrupt that meets a finalizer of some earlier test
     timer = threading.Timer(after, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -38,6 +45,15 @@ def test_a_trace_stops():
         kernel(x, True)
     kernel(x, False)
     assert x.item() == 2
+
+
+def test_an_interrupt_is_not_lost_while_expressions_are_freed():
+    doomed = [expr(10**9 + k) for k in range(100)]
+    with pytest.raises(KeyboardInterrupt):
+        # No Python code runs between the two, unless the deaths run some.
+        list(map(operator.call, [_thread.interrupt_main, doomed.clear]))
+        time.sleep(1)
+    assert not doomed
 
 
 def test_a_long_run_of_llvm_is_another_process_which_is_ended(monkeypatch, tmp_path):
@@ -78,7 +94,10 @@ def test_an_endless_loop_stops(backend, parallel):
     assert x.mean(1).tolist() == [2, 1]
 
 
-def test_a_single_matmul_stops_before_its_end():
+def test_a_single_matmul_stops_before_its_end(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # many cores would be done before the interrupt
+
     @pypto.jit
     def kernel(a: Tensor(), rows: Tensor(), out: Tensor()):
         out[:] = pypto.view(a, a.shape, [0, 0], valid_shape=[rows[0], a.shape[1]]) @ a

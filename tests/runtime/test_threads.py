@@ -10,6 +10,7 @@ import torch
 
 import pypto
 from pypto.backends.cpu import target
+from pypto.frontend import source
 from pypto.runtime import linker, threads
 
 
@@ -76,7 +77,6 @@ def test_many_threads_may_launch_at_once():
         torch.testing.assert_close(result, (x @ w).softmax(-1))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_threads_that_make_the_first_call_at_once_share_one_copy_of_the_code(monkeypatch):
     loads, load = [], linker.kernel
 
@@ -97,6 +97,7 @@ def test_threads_that_make_the_first_call_at_once_share_one_copy_of_the_code(mon
     assert torch.cat(tensors).tolist() == [20] * 8
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_starts_workers_of_its_own(set_threads):
     set_threads(2)
     x, w = torch.randn(1000, 256), torch.randn(256, 256)
@@ -131,6 +132,39 @@ def test_the_workers_of_a_data_loader_compile_and_launch():
     run(torch.ones(1000, 256), torch.ones(256, 256))
     loader = torch.utils.data.DataLoader(Rows(), num_workers=2, multiprocessing_context="fork")
     assert [out.unique().tolist() for out in loader] == [[k + 1 / 256] for k in range(4)]
+
+
+def test_each_thread_runs_what_it_has_recorded():
+    recorded = threading.Barrier(2)
+
+    def add(number):
+        wrapped = pypto.from_torch(x := torch.zeros(1))
+        with pypto.function("add", wrapped):
+            wrapped[:] = wrapped + number
+        recorded.wait()
+        pypto.runtime._device_run_once_data_from_host(wrapped)
+        return x.item()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(add, [1, 2])) == [1, 2]
+
+
+def test_a_child_that_is_forked_while_a_kernel_is_defined_can_define_its_own(monkeypatch):
+    rewriting, forked, rewrite = threading.Event(), threading.Event(), source.rewrite
+
+    def slowly(definition):
+        if not rewriting.is_set():
+            rewriting.set()
+            forked.wait()
+        rewrite(definition)
+
+    monkeypatch.setattr(source, "rewrite", slowly)
+    (thread := threading.Thread(target=pypto.jit, args=[lambda: None])).start()
+    rewriting.wait()
+    child = children.start(lambda: pypto.jit(lambda: None))
+    forked.set()
+    thread.join()
+    assert children.status(child) == 0
 
 
 def test_a_child_that_is_forked_during_a_trace_can_compile():

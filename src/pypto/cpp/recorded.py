@@ -1,6 +1,5 @@
 """Runs what a C++ program has recorded."""
 
-import functools
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pypto import _switches
+from pypto._locks import cached_property
 from pypto.backends.cpu.standalone import processors
 from pypto.export import files
 from pypto.frontend.traced import Traced
@@ -68,7 +68,7 @@ class Recorded:
         pairs = [(leader, k) for k, leader in enumerate(self._leaders) if leader != k]
         files.write(self._traced, self._names, pairs, stem, target, None)
 
-    @functools.cached_property
+    @cached_property
     def _executable(self) -> Executable:
         return Executable(self._traced.function)
 

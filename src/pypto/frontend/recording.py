@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Self
@@ -23,7 +24,14 @@ class Controller:
 
     in_function = False
     current: Function | None = None
+    last: Function | None = None  # of any thread
+
+
+class _Thread(threading.local):
     last: Function | None = None
+
+
+_thread = _Thread()
 
 
 class Function:
@@ -60,7 +68,7 @@ class Function:
                 raise error
             if error is None and self._leave:
                 self._traced = Traced.finish(trace.current(), self.raw_name, self._parameters)
-                Controller.last = self
+                Controller.last = _thread.last = self
         finally:
             self._end()
 
@@ -85,8 +93,8 @@ def function(name: str, *args: object) -> Function:
 
 
 def get_last_function() -> Function | None:
-    """The function that was recorded last."""
-    return Controller.last
+    """The function that was recorded last, by this thread if it has recorded any."""
+    return _thread.last or Controller.last
 
 
 def get_current_function() -> Function | None:
@@ -98,9 +106,9 @@ def reset() -> None:
     """Forgets the last function, and abandons one that is being recorded."""
     if current := get_current_function():
         current._end()
-    Controller.last = None
+    Controller.last = _thread.last = None
 
 
 def dump() -> str:
     """The IR of the last function, as text."""
-    return Controller.last.dump() if Controller.last else ""
+    return last.dump() if (last := get_last_function()) else ""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeVar, overload
 
+from pypto._locks import cached_property
 from pypto.error import FeError
 from pypto.frontend import captures
 from pypto.language.dtypes import DataType
@@ -84,7 +85,7 @@ class Signature:
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }
 
-    @functools.cached_property
+    @cached_property
     def tensors(self) -> dict[str, Annotation]:
         found = {}
         for name, value in self._annotations.items():

@@ -15,10 +15,13 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from weakref import WeakValueDictionary
 
+from pypto import _locks
+from pypto._locks import cached_property
 from pypto.frontend.rewrite import HOOKS, Definition, rewrite
 
 _IMPORTED_AT = time.time()
 _KEPT_SOURCES = 2048
+_parsing = _locks.lock()  # Python 3.11 counts the depth of all threads' syntax trees together
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +29,12 @@ class Source:
     definition: Definition
     original: CodeType
 
-    @functools.cached_property
+    @cached_property
     def rewritten(self) -> CodeType:
-        definition = _bare(self.definition)
-        rewrite(definition)
-        code = _compile(definition, self.original)
-        _rewritten.update((id(inner), inner) for inner in nested(code))
+        with _parsing:
+            rewrite(definition := _bare(self.definition))
+            code = _compile(definition, self.original)
+            _rewritten.update((id(inner), inner) for inner in nested(code))
         return code
 
 
@@ -53,6 +56,11 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 def find(function: FunctionType) -> Source | None:
     """The function's source, if there is one that can be trusted."""
+    with _parsing:
+        return _find(function)
+
+
+def _find(function: FunctionType) -> Source | None:
     code = function.__code__
     if (entry := _sources.pop(id(code), None)) is None:
         file = code.co_filename

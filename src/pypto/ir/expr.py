@@ -10,7 +10,8 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
+
+from pypto.ir.interning import Table
 
 INT_MIN, INT_MAX = -(2**63), 2**63 - 1
 # No axis is longer, and no loop has more trips.
@@ -215,8 +216,7 @@ class Expr:
 
 Int: TypeAlias = Expr | int
 
-_exprs: WeakValueDictionary[tuple[Terms, int], Expr] = WeakValueDictionary()
-_calls: WeakValueDictionary[tuple[str, tuple[Expr, ...]], Call] = WeakValueDictionary()
+_exprs, _calls = Table[Expr](), Table[Call]()
 
 
 def _intern(terms: Terms, const: int) -> Expr:

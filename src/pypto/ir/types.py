@@ -1,13 +1,14 @@
 """Element types of the IR. The language's 8- and 4-bit floats travel as U8 codes."""
 
 import enum
-import functools
 import importlib
 import math
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+
+from pypto._locks import cached_property
 
 Array = npt.NDArray[Any]
 LINE = 64  # bytes in a cache line
@@ -42,12 +43,12 @@ class Type(enum.Enum):
     def __str__(self) -> str:
         return self.name.lower()
 
-    @functools.cached_property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         """Compiling never asks this of BF16, since importing `ml_dtypes` takes most of a second."""
         return np.dtype(self._numpy or importlib.import_module("ml_dtypes").bfloat16)
 
-    @functools.cached_property
+    @cached_property
     def limits(self) -> tuple[float, float]:
         """The lowest and the highest finite value."""
         if self.is_float:

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
+from pypto._locks import cached_property
 from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir.builder import Block

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from pypto import _switches
+from pypto._locks import cached_property
 from pypto.backends import interpreter
 from pypto.backends.cpu import context, kernel, target
 from pypto.error import PyptoRtError
@@ -58,7 +59,7 @@ class Executable:
             if self.latest is None or not self.latest.run(self._pack(*arguments)):
                 self._run_slowly(arguments)
 
-    @functools.cached_property
+    @cached_property
     def on_gpu(self) -> Callable[[Sequence[int], tuple[int, ...], int], None]:
         """Takes the addresses, the dynamic axes and the number of the device."""
         if not (self.is_native or self.wants_gpu):
@@ -72,7 +73,7 @@ class Executable:
     def is_native(self) -> bool:
         return self._target is not None
 
-    @functools.cached_property
+    @cached_property
     def written(self) -> tuple[bool, ...]:
         return aliasing.written(self._function)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
+from pypto._locks import cached_property
 from pypto.error import PyptoRtError
 from pypto.frontend.traced import Traced
 from pypto.language import dtypes, verification
@@ -41,7 +42,7 @@ class Kernel:
         self._shared_copies = SharedCopies(traced) if traced.copies else None
         self._timeline = reports.Timeline(traced.function.name)
 
-    @functools.cached_property
+    @cached_property
     def written(self) -> tuple[bool, ...]:
         """For each parameter."""
         return self.executable.written if self.executable else ()

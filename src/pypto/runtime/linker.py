@@ -3,13 +3,12 @@
 import ctypes
 import functools
 import gc
-import os
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from pypto import _locks
 from pypto.backends.cpu import compiler, llvm
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.target import Target
@@ -19,12 +18,7 @@ from pypto.passes import aliasing
 from pypto.runtime import disk_cache
 
 # LLVM is not reentrant, and a child process must not inherit it in mid-flight.
-lock = threading.RLock()
-os.register_at_fork(
-    before=lock.acquire,
-    after_in_parent=lock.release,
-    after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
-)
+lock = _locks.lock(delays_fork=True)
 
 
 @dataclass

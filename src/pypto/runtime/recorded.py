@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from pypto.error import PyptoRtError, boundary
-from pypto.frontend.recording import Controller, Function
+from pypto.frontend.recording import Function, get_last_function
 from pypto.language import options, trace
 from pypto.language.tensor import Tensor
 from pypto.language.verification import set_verify_golden_data
@@ -39,7 +39,7 @@ def _device_synchronize() -> None:
 @boundary(PyptoRtError)
 def _device_run_once_data_from_host(*tensors: Tensor) -> None:
     """Runs the last recorded function on results of `from_torch`, as raw memory, by position."""
-    function = Controller.last
+    function = get_last_function()
     if function is None or function._traced is None:
         raise PyptoRtError(RuntimeError("nothing has been recorded with pypto.function"))
     if (quick := _launchers.get(function)) and quick(tensors, {}):

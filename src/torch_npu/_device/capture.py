@@ -44,7 +44,7 @@ class Recording:
         self._saved.clear()
 
     def replay(self) -> None:
-        if state.recording is not None:
+        if state.selected.recording is not None:
             raise RuntimeError("a graph cannot be replayed during a capture")
         with torch.inference_mode():
             for run, outputs in self._steps:

@@ -42,11 +42,11 @@ class Operator:
             for tensor in _listed(host_args[k] if k < len(args) else host_kwargs.get(name))
         ]
         try:
-            if state.recording is None:
+            if state.selected.recording is None:
                 result = self._run(index, host_args, host_kwargs)
             else:
                 run = functools.partial(self._run, index, host_args, host_kwargs)
-                result = state.recording.record(run, written)
+                result = state.selected.recording.record(run, written)
         finally:
             for alias in written:
                 call.update(alias)
@@ -56,10 +56,11 @@ class Operator:
     def _run(self, index: int, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if not self._is_random or kwargs.get("generator") is not None:
             return self._compute(args, kwargs)
-        if self._takes_generator:
-            return self._compute(args, {**kwargs, "generator": state.generator(index)})
-        with state.drawing_from(index):
-            return self._compute(args, kwargs)
+        with state.lock:
+            if self._takes_generator:
+                return self._compute(args, {**kwargs, "generator": state.generator(index)})
+            with state.drawing_from(index):
+                return self._compute(args, kwargs)
 
     def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if any(isinstance(args[k], (int, float, complex)) for k in self._tensors if k < len(args)):

@@ -117,7 +117,7 @@ def _copy_from(source: Any, target: torch.Tensor, non_blocking: bool = False) ->
 
 
 def _item(tensor: torch.Tensor) -> Any:
-    if state.recording is not None:
+    if state.selected.recording is not None:
         raise RuntimeError("the value of an npu tensor cannot be read while a graph is captured")
     return memory.to_host(tensor).item()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -17,7 +16,6 @@ is_named = False
 is_initialized = False
 
 _libraries: list[torch.library.Library] = []  # their kernels go when they do
-_lock = threading.RLock()
 
 
 def library(namespace: str, kind: str = "IMPL") -> Any:
@@ -66,7 +64,7 @@ def initialize() -> None:
     global is_initialized
     if is_initialized:
         return
-    with _lock:
+    with state.lock:
         if is_initialized:
             return
         if not is_named:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -17,12 +18,19 @@ if TYPE_CHECKING:
 
 class _Selection(threading.local):
     index = 0
+    recording: Recording | None = None  # of the graph that this thread is capturing
 
 
 selected = _Selection()
-recording: Recording | None = None  # of the graph that is being captured
 generators: dict[int, torch.Generator] = {}
 _seed: int | None = None
+# A child must not inherit the device half installed, nor torch's generator on loan.
+lock = threading.RLock()
+os.register_at_fork(
+    before=lock.acquire,
+    after_in_parent=lock.release,
+    after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
 
 def index_of(device: torch.types.Device) -> int:
@@ -52,7 +60,7 @@ def seed_all(seed: int) -> None:
 
 @contextlib.contextmanager
 def drawing_from(index: int) -> Iterator[None]:
-    """Lends a device's random state to CPU operators that take no generator."""
+    """Lends a device's random state to CPU operators that take no generator. Needs the lock."""
     own, default = generator(index), torch.default_generator
     saved = default.get_state()
     default.set_state(own.get_state())

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
 
 from torch_npu._device import registration, state
 from torch_npu._device.capture import Recording
@@ -21,7 +23,15 @@ def graph_pool_handle() -> tuple[int, int]:
 
 
 def is_current_stream_capturing() -> bool:
-    return state.recording is not None
+    return state.selected.recording is not None
+
+
+def _record_launch(run: Callable[[], None], written: Sequence[torch.Tensor]) -> None:
+    """The launches of other threads are no part of the graph."""
+    if recording := state.selected.recording:
+        recording.record(run, written)
+    else:
+        run()
 
 
 class NPUGraph:
@@ -32,19 +42,19 @@ class NPUGraph:
     def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
         from pypto.runtime import hooks
 
-        if state.recording is not None:
+        if hooks.observer is _record_launch:
             raise RuntimeError("another graph is being captured")
         registration.initialize()
-        state.recording = self._recording = Recording()
-        hooks.set_observer(self._recording.record)
+        state.selected.recording = self._recording = Recording()
+        hooks.set_observer(_record_launch)
 
     def capture_end(self) -> None:
         from pypto.runtime import hooks
 
-        if self._recording is None or state.recording is not self._recording:
+        if self._recording is None or state.selected.recording is not self._recording:
             raise RuntimeError("this graph is not being captured")
         hooks.set_observer(None)
-        state.recording = None
+        state.selected.recording = None
         self._recording.undo()
 
     def replay(self) -> None:
@@ -53,7 +63,7 @@ class NPUGraph:
         self._recording.replay()
 
     def reset(self) -> None:
-        if self._recording is not None and state.recording is self._recording:
+        if self._recording is not None and state.selected.recording is self._recording:
             self.capture_end()
         self._recording = None
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from pypto._locks import cached_property
 from pypto.backends.cpu import elementwise, shuffles
 from pypto.backends.cpu.conversions import carrier, convert
 from pypto.backends.cpu.frames import Names
@@ -97,7 +98,7 @@ class Points:
             else inside & (lane >= (-first).max(0).min(width).to(Type.I32))
         )
 
-    @functools.cached_property
+    @cached_property
     def mask(self) -> Value:
         """Which lanes exist."""
         width, active, _ = self.lanes

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pypto._locks import cached_property
 from pypto.backends.gpu import statements
 from pypto.backends.gpu.statements import Permutation, Product
 from pypto.ir import nests, scalar
@@ -39,11 +40,11 @@ class Dimension:
     held: int = 0  # its length in registers, if it has one there
     stop: Expr | None = None  # where it ends, if it can be cut
 
-    @functools.cached_property
+    @cached_property
     def top(self) -> int:
         return max(statements.top(nest.axes[k]) for nest, k in self.members)
 
-    @functools.cached_property
+    @cached_property
     def least(self) -> int:
         """The shortest block."""
         return max(least_side(nest, k) for nest, k in self.members)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pypto._locks import cached_property
 from pypto.language.tensor import Tensor
 from pypto.tools.checker.sites import Site
 
@@ -30,11 +31,11 @@ class Call:
     def __getitem__(self, position: int) -> Any:
         return list(self.arguments.values())[position]
 
-    @functools.cached_property
+    @cached_property
     def operands(self) -> list[Tensor]:
         return list(tensors_in(self.arguments))
 
-    @functools.cached_property
+    @cached_property
     def results(self) -> list[Tensor]:
         return list(tensors_in(self.result))
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pypto._locks import cached_property
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO
 from pypto.tools.checker.findings import Note, Severity
@@ -56,7 +56,7 @@ class Program:
             return buffer.name or f"parameter {list(self.parameters).index(buffer)}"
         return "a local"
 
-    @functools.cached_property
+    @cached_property
     def live(self) -> set[ir.Buffer]:
         """The buffers whose contents may decide anything outside the kernel."""
         live = set(self.parameters)
@@ -72,7 +72,7 @@ class Program:
                     pending += self.writes[node.ref.buffer]
         return live
 
-    @functools.cached_property
+    @cached_property
     def nominal(self) -> set[ir.Node]:
         """Loads that stand for a whole table, of which little is touched, and copies of those.
 
@@ -90,7 +90,7 @@ class Program:
                     found.update([load, *users])
         return found
 
-    @functools.cached_property
+    @cached_property
     def chunks(self) -> dict[ir.For, list[ir.For]]:
         """For each loop, all those that the same call made: one for each factor of an unroll."""
         groups: dict[int, list[ir.For]] = defaultdict(list)
