@@ -1,5 +1,8 @@
 """State in lists, dicts and objects across run-time control flow. Plain Python is the oracle."""
 
+import collections
+import dataclasses
+import functools
 import types
 
 import pytest
@@ -105,6 +108,100 @@ def walrus_in_a_comprehension(x, n, loop):
     return x
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    total: object
+
+    def add(self, x):
+        self.total = self.total * 2 + x
+
+
+@BODIES.append
+def slots(x, n, loop):
+    state = Slotted(x + 0)
+    for _ in loop(n):
+        state.add(x)
+    if n > 2:
+        state.total = state.total + 100
+    return state.total
+
+
+@BODIES.append
+def sliding_window(x, n, loop):
+    last = collections.deque([x + 0, x + 1], maxlen=2)
+    for _ in loop(n):
+        last.append(last[0] + last[1])
+    return last[1]
+
+
+STATE = {}
+
+
+def bump_global():
+    bump(STATE)
+
+
+@BODIES.append
+def through_a_global_a_partial_and_a_default(x, n, loop):
+    STATE["a"], bound, default = x + 0, {"a": x + 1}, {"a": x + 2}
+    steps = bump_global, functools.partial(bump, bound), lambda state=default: bump(state)
+    for _ in loop(n):
+        for step in steps:
+            step()
+    return STATE["a"] + bound["a"] * 100 + default["a"] * 10000
+
+
+@BODIES.append
+def scalars_in_a_dict(x, n, loop):
+    sizes = {"left": n, "sum": 0}
+    if n > 2:
+        sizes["left"] = n - 2
+    for i in loop(n):
+        sizes["sum"] = sizes["sum"] + i
+    return x + sizes["left"] * 100 + sizes["sum"]
+
+
+@BODIES.append
+def zero_keeps_a_place(x, n, loop):
+    sums = [0]
+    for i in loop(n + 1):
+        if i == 0:
+            sums[0] = x + 4
+        else:
+            sums[0] = sums[0] * 2
+    return sums[0]
+
+
+@BODIES.append
+def items_as_temporaries(x, n, loop):
+    pairs, sums, total = [None], [0.0], x + 0
+    for _ in loop(n):
+        pairs[0], sums[0] = (total + 1, total + 2), 0
+        for part in pairs[0]:
+            sums[0] = part + sums[0]
+        total = sums[0]
+    return total
+
+
+@BODIES.append
+def a_constant_made_at_its_first_use(x, n, loop):
+    made, total = {}, x + 0
+
+    def three():
+        if 3 not in made:
+            made[3] = x * 3
+        return made[3]
+
+    for i in loop(n):
+        if i == 0:
+            part = total + three()
+        else:
+            part = total * three()
+            part = part + 1
+        total = part
+    return total
+
+
 def run(body, n):
     @pypto.jit
     def kernel(x: Tensor(), count: Tensor(), out: Tensor()):
@@ -145,6 +242,134 @@ def appended_and_carried(x, n, loop):
 def test_a_list_whose_length_depends_on_the_path_is_refused(body, text):
     with pytest.raises(FeError, match=text):
         run(body, 3)
+
+
+def pair_in_a_loop(x, n, loop):
+    heads = [(x + 0, x + 1)]
+    for _ in loop(4):
+        a, b = heads[0]
+        heads[0] = (b, a + b)
+    return heads[0][0]
+
+
+def pair_that_swaps(x, n, loop):
+    buffers = [(x + 0, x + 1)]
+    for _ in loop(4):
+        buffers[0] = buffers[0][::-1]
+    return buffers[0][0]
+
+
+def pair_after_a_loop(x, n, loop):
+    heads = [(x + 0, x + 1)]
+    for _ in loop(n):
+        heads[0] = (x + 2, x + 3)
+    a, b = heads[0]
+    return a + b
+
+
+def object_in_a_branch(x, n, loop):
+    heads = [Slotted(x + 0)]
+    if n > 5:
+        heads[0] = Slotted(x + 1)
+    return heads[0].total
+
+
+def number_in_a_branch(x, n, loop):
+    scales = [2]
+    if n > 5:
+        scales[0] = x + 1
+    return x * scales[0]
+
+
+def sum_from_zero(x, n, loop):
+    sums = [0]
+    for _ in loop(n):
+        sums[0] = x + sums[0]
+    return sums[0]
+
+
+def sum_from_none(x, n, loop):
+    state = Slotted(None)
+    for _ in loop(n):
+        state.total = x + 0 if state.total is None else state.total + x
+    return state.total
+
+
+def sum_from_nothing(x, n, loop):
+    sums = {}
+    for _ in loop(n):
+        sums["a"] = x + sums.get("a", 0)
+    return sums["a"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(pair_in_a_loop, pair_that_swaps, pair_after_a_loop, object_in_a_branch),
+        *(number_in_a_branch, sum_from_zero, sum_from_none, sum_from_nothing),
+    ],
+)
+def test_an_item_whose_form_depends_on_the_path_is_refused(body):
+    with pytest.raises(FeError, match="Conflicted var"):
+        run(body, 3)
+
+
+def test_one_side_cannot_read_what_the_other_has_made():
+    def body(x, n, loop):
+        made = {}
+        if n > 5:
+            x = x + made.setdefault(3, x * 3)
+        else:
+            three = made.setdefault(3, x * 3)
+            x = x * three
+        return x
+
+    with pytest.raises(FeError, match="made on one side"):
+        run(body, 3)
+
+
+class Lazy:
+    ones = None
+
+    def __call__(self, x):
+        if self.ones is None:
+            self.ones = pypto.ones(1)
+        return x * self.ones
+
+
+def test_a_second_trace_starts_where_the_first_did_and_a_later_compilation_cannot():
+    layer = Lazy()
+
+    @pypto.jit
+    def kernel(x: Tensor(), settings):
+        state = {"a": layer(x) * settings.pop("scale", 1.0)}
+        for _ in pypto.loop(3):
+            bump(state)
+        x[:] = state["a"]
+
+    kernel(x := torch.ones(1), {"scale": 2.0})
+    assert x.item() == 23
+    with pytest.raises(FeError, match="during another compilation"):
+        kernel(torch.ones(2), {})
+
+
+RUNS = 0
+
+
+def test_a_probe_does_not_leave_its_kernel_stale():
+    @pypto.jit
+    def kernel(x: Tensor()):
+        global RUNS
+        RUNS = RUNS + 1
+        parts = [None]
+        for _ in pypto.loop(2):
+            parts[0] = x + 1.0
+            x[:] = parts[0]
+
+    kernel(x := torch.zeros(1))
+    runs = RUNS
+    kernel(x)
+    assert (x.item(), RUNS) == (4, runs)
 
 
 def test_a_counter_from_outside_the_kernel_counts_traces():

@@ -1,6 +1,8 @@
 """Calling a jit kernel: arguments, caching and errors."""
 
+import collections
 import dataclasses
+import functools
 import pickle
 import sys
 import threading
@@ -233,7 +235,11 @@ def times_scale(x, owner):
 
 def ways_to_read(layer, slotted, array, tensor):
     layers, named, parent, method = [layer], {"a": layer}, torch.nn.Module(), layer.forward
-    parent.child = layer
+    parent.child, stack = layer, torch.nn.Sequential(layer)
+    by_default, bound = (
+        lambda x, by=layer: x * by.scale,
+        functools.partial(times_scale, owner=layer),
+    )
     return {
         "method": lambda x: layer.forward(x),
         "bound method": lambda x: method(x),
@@ -243,6 +249,11 @@ def ways_to_read(layer, slotted, array, tensor):
         "list": lambda x: x * layers[0].scale,
         "dict": lambda x: x * sum(item.scale for item in named.values()),
         "submodule": lambda x: x * parent.child.scale,
+        "getattr": lambda x: x * getattr(layer, "scale", 1.0),
+        "default": lambda x: by_default(x),
+        "partial": lambda x: bound(x),
+        "module list": lambda x: x * stack[0].scale,
+        "sequential": lambda x: stack(x),
         "slot": lambda x: x * slotted.scale,
         "array": lambda x: x * array[0],
         "tensor": lambda x: x * tensor.item(),
@@ -266,6 +277,105 @@ def test_a_change_inside_an_object_recompiles_only_if_it_could_have_been_read(wa
         kernel(out)
         assert out.item() == scale
     assert len(traces) == 2
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+def activated(owner):
+    return owner.activation(2.0)
+
+
+def configured(**fields):
+    vars(made := Opaque(2.0)).update(fields)
+    return made
+
+
+CHANGES = {
+    "a field appears": (
+        configured,
+        lambda c: getattr(c, "cap", 2.0),
+        lambda c: setattr(c, "cap", 3.0),
+    ),
+    "asdict": (
+        lambda: Config(2.0),
+        lambda c: sum(dataclasses.asdict(c).values()),
+        lambda c: setattr(c, "scale", 3.0),
+    ),
+    "function": (
+        lambda: configured(activation=abs),
+        activated,
+        lambda c: setattr(c, "activation", lambda x: x + 1),
+    ),
+    "dict of attributes": (
+        lambda: Attributes(scale=2.0),
+        lambda c: c.scale,
+        lambda c: c.update(scale=3.0),
+    ),
+    "wrapped dict": (
+        lambda: collections.UserDict(a=2.0),
+        lambda c: c["a"],
+        lambda c: c.update(a=3.0),
+    ),
+    "set": (lambda: {1, 2}, len, lambda c: c.add(5)),
+    "deque": (lambda: collections.deque([2.0]), lambda c: c[-1], lambda c: c.append(3.0)),
+    "empty tensor": (lambda: [torch.zeros(0), torch.tensor(1)], len, lambda c: c.append(0)),
+}
+
+
+@pytest.mark.parametrize(("make", "read", "change"), CHANGES.values(), ids=CHANGES)
+def test_other_kinds_of_settings_recompile(make, read, change):
+    settings, out = make(), torch.zeros(1)
+
+    @pypto.jit
+    def kernel(out: Tensor()):
+        out[:] = pypto.ones(1) * read(settings)
+
+    kernel(out)
+    assert out.item() == 2
+    change(settings)
+    kernel(out)
+    assert out.item() == 3
+
+
+def test_counters_of_the_trace_and_buffers_that_are_only_measured_do_not_recompile():
+    class Engine:
+        def __init__(self):
+            self.traces, self.buffer = 0, torch.zeros(3)
+
+        def length(self):
+            self.traces += 1
+            return self.buffer.shape[0]
+
+    engine = Engine()
+
+    @pypto.jit
+    def kernel(x: Tensor()):
+        x[:] = x + engine.length()
+
+    tensors = torch.zeros(1), torch.zeros(2)
+    for x in tensors * 3:
+        kernel(x)
+        engine.buffer.add_(1)
+    assert engine.traces == 2 and torch.cat(tensors).tolist() == [9] * 3
+
+
+def test_a_global_that_another_thread_rebinds_during_the_trace(monkeypatch):
+    def rebind():
+        (
+            thread := threading.Thread(target=monkeypatch.setitem, args=[globals(), "SCALE", 3.0])
+        ).start()
+        thread.join()
+
+    @pypto.jit
+    def kernel(out: Tensor()):
+        out[:] = pypto.ones(1) * SCALE
+        rebind()
+
+    kernel(out := torch.zeros(1))
+    kernel(out)
+    assert out.item() == 3
 
 
 def test_a_default_that_gets_overridden_and_a_global_behind_a_property(monkeypatch):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import dis
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -45,14 +46,32 @@ class Callees:
         self._hooks = CellType(hooks)
         self._adapted: dict[FunctionType, FunctionType] = {}
         self._called: list[FunctionType] = []
+        self._at_first_call: list[Capture] = []
         self.sourceless: list[CodeType] = []
 
-    def captures(self) -> list[Capture]:
-        """What they depend on, as it is now: the trace itself may have changed some of it."""
+    def captures(self, changed: Iterable[tuple[int, Hashable]] = ()) -> list[Capture]:
+        """What they depend on, as it is now: the trace itself may have changed some of it.
+
+        `changed` has the fields that it did change. Two kernels that advance one counter must not
+        make each other stale.
+        """
         read = [capture for function in self._called for capture in captures.captured(function)]
         escaped = [capture.value for capture in read if capture.escapes]
-        read += escapes.within(escaped, escapes.names_in(self._called))
+        for function in self._called[1:]:  # the kernel's own defaults are arguments
+            escaped += *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        read += escapes.within(escaped, names := escapes.names_in(self._called))
+        counters = {place for place in changed if place[1] in names.incremented}
+        read = [capture for capture in read if (id(capture.holder), capture.key) not in counters]
+        read += self._rebound_meanwhile()
         return read + list(map(captures.code_of, self._called[1:]))  # the first is the kernel
+
+    def _rebound_meanwhile(self) -> list[Capture]:
+        """Variables that another thread has rebound since they were read, with their old values."""
+        rebound = [capture for capture in self._at_first_call if not capture.holds()]
+        parts = (x for function in self._called for x in source.nested(function.__code__))
+        steps = (step for part in parts for step in dis.get_instructions(part)) if rebound else ()
+        assigned = {x.argval for x in steps if x.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+        return [capture for capture in rebound if capture.key not in assigned]
 
     def adapt(self, callee: Any) -> Any:
         if isinstance(callee, FunctionType):
@@ -95,6 +114,7 @@ class Callees:
             cells = [CellType(adapted) if captures.lookup(c, None) is inner else c for c in closure]
         else:
             self._called.append(function)
+            self._at_first_call += captures.variables(function)
             if (found := source.find(function)) is None:
                 self.sourceless.append(code)
                 return function

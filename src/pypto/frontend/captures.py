@@ -8,6 +8,7 @@ import enum
 import functools
 import os
 import sysconfig
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -20,6 +21,8 @@ from pypto.frontend import source
 from pypto.ir.builder import PACKAGE_DIR
 
 MISSING: Any = object()
+METADATA = "shape", "size", "dtype", "ndim", "dim", "numel", "device"  # of an array
+_READS_WHOLE = MISSING, "get", "items", "values", "keys", "copy", "index", "count"
 
 _LIBRARIES = (PACKAGE_DIR, *(os.path.dirname(m.__file__ or "") + os.sep for m in (numpy, torch)))
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
@@ -133,19 +136,26 @@ def captured(function: FunctionType) -> list[Capture]:
     return captures
 
 
+def variables(function: FunctionType) -> Iterator[Capture]:
+    """Only the variables among those, where they hold a plain value."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+    for name in {chain[0] for chain in _reads(function.__code__, source.find(function))}:
+        if is_plain(value := lookup(holder := cells.get(name, function.__globals__), name)):
+            yield Capture(holder, name, value)
+
+
 def _follow(holder: Mapping[Any, Any] | CellType, key: Any, steps: list[Any]) -> Iterator[Capture]:
     value = lookup(holder, key)
     step = steps[0] if steps else MISSING
-    whole = step in (MISSING, "get", "items", "values") or (
-        isinstance(step, tuple) and type(value) is list
-    )
+    whole = step in _READS_WHOLE or (isinstance(step, tuple) and type(value) is list)
     keeps_contents = whole and type(value) in (list, dict) and _is_data(value)
     inner = _holder_of(value, step)
     escapes = step is not None and inner is None and not keeps_contents
-    if isinstance(value, list | dict):
-        escapes &= whole  # a kernel that appends to a list does not depend on it
+    if isinstance(value, list | dict | set | deque):
+        # A kernel that appends to a list does not depend on it.
+        escapes &= whole or isinstance(step, tuple) or not hasattr(type(value), str(step))
     elif isinstance(value, numpy.ndarray | torch.Tensor):
-        escapes &= step not in ("shape", "size", "dtype", "ndim", "dim", "numel", "device")
+        escapes &= step not in METADATA
     yield Capture(holder, key, value, copy.deepcopy(value) if keeps_contents else None, escapes)
     if inner is not None:
         own = getattr(value, "__dict__", None)

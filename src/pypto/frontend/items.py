@@ -5,10 +5,12 @@ Each such place is treated as one more variable.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from types import ModuleType
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from types import MemberDescriptorType, ModuleType
+from typing import Any, NoReturn
 
+from pypto.error import FeError
 from pypto.frontend.carrying import Carried
 from pypto.frontend.names import UNBOUND, Conflict, Deferred
 from pypto.ir.expr import ONE
@@ -22,16 +24,63 @@ from pypto.language.tensor import Tensor
 Route = Sequence[str | None]
 
 
+class _Slots(MutableMapping[str, Any]):
+    """In place of the `__dict__` that an object with `__slots__` lacks."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        if not hasattr(self.owner, name):
+            raise KeyError(name)
+        return getattr(self.owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self.owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self.owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        fields = (field for base in type(self.owner).__mro__ for field in vars(base).items())
+        return (n for n, x in fields if type(x) is MemberDescriptorType and hasattr(self.owner, n))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 def entries(value: Any) -> Any:
-    """The list, tuple or dict that holds an object's items or attributes."""
-    if isinstance(value, list | tuple | dict):
+    """The sequence or mapping that holds an object's items or attributes."""
+    if isinstance(value, list | tuple | dict | deque):
         return value
-    fields = None if isinstance(value, Tensor | ModuleType) else getattr(value, "__dict__", None)
-    return fields if type(fields) is dict else ()
+    if isinstance(value, Tensor | ModuleType):
+        return ()
+    if type(fields := getattr(value, "__dict__", None)) is dict:
+        return fields
+    is_ours = str(type(value).__module__).startswith("pypto.")
+    return _Slots(value) if hasattr(type(value), "__slots__") and not is_ours else ()
 
 
 def keys(holder: Any) -> Iterable[Any]:
-    return holder if isinstance(holder, dict) else range(len(holder))
+    return holder if isinstance(holder, Mapping) else range(len(holder))
+
+
+def identity(holder: object) -> int:
+    return id(holder.owner if isinstance(holder, _Slots) else holder)
+
+
+class _Conflicted(Tensor):
+    """What an item holds for a `Conflict`. It says so however it is used."""
+
+    __slots__ = ()
+
+    def __iter__(self) -> NoReturn:
+        raise FeError(TypeError(self._handle.type.conflict))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise FeError(TypeError(self._handle.type.conflict))
 
 
 class Item:
@@ -55,7 +104,7 @@ class Item:
             value = value.resolve(None)
         if isinstance(value, Conflict):
             now, kind = trace.current(), Kind(DT_FP32, (ONE,), conflict=value.text)
-            value = Tensor._holding(Handle(kind, Cell(now, kind, now.here())))
+            value = _Conflicted._holding(Handle(kind, Cell(now, kind, now.here())))
         if value is not UNBOUND and self.cell_contents is not UNBOUND:
             self._holder[self._key] = value
 
@@ -70,4 +119,4 @@ def places(name: str, value: Any, route: Route) -> Iterator[tuple[Any, tuple[str
         if rest:
             yield from places(inner, holder[key], rest)
         elif isinstance(holder[key], Tensor) and not isinstance(holder, tuple):
-            yield (id(holder), key), (inner, Item(holder, key))
+            yield (identity(holder), key), (inner, Item(holder, key))

@@ -32,6 +32,8 @@ class Replay(FeError):
 
 
 class Structured(Explorer):
+    refuses_foreign_results = True
+
     def __init__(self, callees: Callees, *, new_ir: bool, replays: bool) -> None:
         super().__init__()
         self.callees, self.new_ir, self.scales_factors = callees, new_ir, new_ir
@@ -89,8 +91,15 @@ class Structured(Explorer):
             if loop.body.repeats:
                 put(cell, carried)
         yield from self._body(loop, variables)
+        is_probed = self.changes.is_probing and loop.body.repeats
+        if is_probed and (suspects := [x for watch in watches for x in watch.suspects(loop.body)]):
+            for cell, _, carried in names:
+                put(cell, carried)
+            yield
+            for suspect in suspects:
+                suspect.check()
         for watch in watches:
-            watch.end_block(loop.body, variables)
+            watch.end_loop(loop.body, variables, may_skip=not at_most(1, loop.count))
         end = loop.close()
         finals = [Side.of(end, get(cell)) for cell, _, _ in names]
         for (_, _, carried), final in zip(names, finals):
@@ -206,6 +215,8 @@ class Branch:
                 put(cell, Pick(name, [first, second], form.here(), self._condition))
             else:
                 put(cell, Merged(name, [first, second], form.here()))
+        if self._watch:
+            self._watch.end_branch()
 
     def _assigned(self) -> Variables:
         return self._form.changes.variables(self._targets) if self._targets else {}
@@ -213,8 +224,10 @@ class Branch:
     def _close(self, block: Block) -> None:
         end = self._form.close(block)
         self._variables |= self._assigned()  # with the items that have just got a tensor
-        if self._watch:
-            self._watch.end_block(block, self._variables)
+        if self._watch and self._left:
+            self._watch.end_otherwise(self._blocks, self._variables, not self._condition.terms)
+        elif self._watch:
+            self._watch.end_then(self._variables)
         values = {key: get(cell) for key, (_, cell) in self._variables.items()}
         self._left.append({key: (value, Side.of(end, value)) for key, value in values.items()})
         self._retypings.end_side(end)

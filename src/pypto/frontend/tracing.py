@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -12,9 +12,11 @@ from pypto.error import FeError
 from pypto.frontend import hooks, legacy, source
 from pypto.frontend.callees import Callees
 from pypto.frontend.captures import Capture
-from pypto.frontend.indirect import Changes
+from pypto.frontend.indirect import Changes, NotCarried
+from pypto.frontend.reach import Snapshot
 from pypto.frontend.structured import Replay, Structured
 from pypto.frontend.traced import Traced
+from pypto.language import observing
 from pypto.language.handle import CONFLICT
 from pypto.language.parameters import Parameters
 from pypto.language.tensor import Tensor
@@ -36,13 +38,22 @@ def trace_kernel(
         legacy.check(found, tensors)
     call = inspect.BoundArguments(arguments.signature, {**arguments.arguments, **tensors})
 
+    start = Snapshot(kernel, arguments.arguments.items())
+
     def attempt(replays: bool) -> tuple[Traced, list[Capture]]:
+        def run(callees: Callees) -> Traced | None:
+            form = Structured(callees, new_ir=new_ir, replays=replays)
+            form.kernel, form.changes = found.rewritten if found else None, changes
+            return _run(form, kernel, call, tensors.values())
+
         changes = Changes()
         for _ in range(_MAX_TRACES):
-            form = Structured(Callees(hooks), new_ir=new_ir, replays=replays)
-            form.kernel, form.changes = found.rewritten if found else None, changes
-            if result := _run(form, kernel, call, tensors.values()):
-                return result
+            if traced := run(callees := Callees(hooks)):
+                if changes.needs_probe:
+                    start.restore()
+                    _probe(changes, lambda: run(Callees(hooks)))
+                return traced, callees.captures(start.counted())
+            start.restore()
         text = "each trace of this kernel changes other items under run-time control flow"
         raise FeError(RuntimeError(f"{text}\nhelp: keep them in containers that the kernel makes"))
 
@@ -54,6 +65,7 @@ def trace_kernel(
                 raise
         # The older dialect traces each path by itself, so a name's type may depend on it, and
         # assignment carries nothing round a loop.
+        start.restore()
         return attempt(replays=True)
     except Exception as error:
         if found and not new_ir:
@@ -61,12 +73,31 @@ def trace_kernel(
         raise
 
 
+def _probe(changes: Changes, run: Callable[[], object]) -> None:
+    """The trace is thrown away. Its other errors only show that a body cannot be run twice."""
+    changes.is_probing = True
+    observer, observing.observer = observing.observer, None  # the trace lock is held
+    try:
+        run()
+    except NotCarried:
+        raise
+    except Exception:
+        pass
+    finally:
+        observing.observer = observer
+
+
+def _outside(form: Structured, call: inspect.BoundArguments) -> Iterator[object]:
+    yield from call.arguments.values()
+    yield from (capture.value for capture in form.callees.captures())
+
+
 def _run(
     form: Structured,
     kernel: Callable[..., Any],
     call: inspect.BoundArguments,
     tensors: Iterable[Tensor],
-) -> tuple[Traced, list[Capture]] | None:
+) -> Traced | None:
     """None if the kernel has to be traced again."""
     leave = form.enter()
     try:
@@ -74,10 +105,9 @@ def _run(
         for tensor in tensors:
             parameters.add(tensor)
         form.callees.adapt(kernel)(*call.args, **call.kwargs)
-        read = form.callees.captures()
-        if form.changes.learn([*call.arguments.values(), *(x.value for x in read)]):
+        if form.changes.is_probing or form.changes.learn(_outside(form, call)):
             return None
-        return Traced.finish(form, getattr(kernel, "__name__", "kernel"), parameters), read
+        return Traced.finish(form, getattr(kernel, "__name__", "kernel"), parameters)
     except ValueError as error:
         codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
         plain = [code.co_name for code in codes if code in form.callees.sourceless]

@@ -16,13 +16,17 @@ from pypto.language.memory import Slot, Storage
 from pypto.language.trace import Point, Trace
 
 CONFLICT = "Conflicted var"  # begins the error for a name whose type depends on the path
+_FOREIGN = (
+    "this tensor was computed outside the kernel, or during another compilation, and has no value"
+    " here\nhelp: compute it each time that the kernel's Python runs, or pass it as an argument"
+)
 
 
 class Handle:
-    __slots__ = ("_cell", "type")
+    __slots__ = ("_cell", "_is_result", "type")
 
     def __init__(self, kind: Kind, cell: Cell | None = None) -> None:
-        self.type, self._cell = kind, cell
+        self.type, self._cell, self._is_result = kind, cell, isinstance(cell, Value)
 
     @property
     def kind(self) -> Kind:
@@ -36,7 +40,8 @@ class Handle:
         """The cell. A tensor from outside the current trace acts as a new local."""
         now = trace.current()
         if self._cell is None or self._cell.trace is not now:
-            self.type = dataclasses.replace(self.type, conflict="")
+            is_lost = self._is_result and now.refuses_foreign_results
+            self.type = dataclasses.replace(self.type, conflict=_FOREIGN * is_lost)
             self._cell = Cell(now, self.type, now.start)
         return self._cell
 

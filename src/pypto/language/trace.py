@@ -70,6 +70,8 @@ class _Builder(Builder):
 class Trace:
     """One run of a kernel's Python code. Each front end is a subclass."""
 
+    refuses_foreign_results = False  # whether it is an error to read what another has computed
+
     def __init__(self) -> None:
         self.builder: Builder = _Builder()
         self.start = self.here()
@@ -307,7 +309,7 @@ _lock = threading.RLock()
 
 
 def lock() -> threading.RLock:
-    """Held while a kernel is traced or compiled."""
+    """Held while a kernel is traced."""
     return _lock
 
 
