@@ -202,6 +202,33 @@ def a_constant_made_at_its_first_use(x, n, loop):
     return total
 
 
+@BODIES.append
+def set_by_inner_statements(x, n, loop):
+    state, total = types.SimpleNamespace(first=None, last=None, early=None), x + 0
+    for i in loop(n):
+        for j in loop(3):
+            if j == 0:
+                state.first = x + i
+            state.last = state.first + j
+        if i == 0:
+            state.early = x + 7
+        else:
+            total = total + state.early
+        total = total + state.last
+    return total
+
+
+@BODIES.append
+def sequence_of_modules(x, n, loop):
+    class Clipped(torch.nn.Module):
+        def forward(self, x):
+            if n > 2:
+                x = x + 1
+            return x * 2
+
+    return torch.nn.Sequential(Clipped(), Clipped())(x)
+
+
 def run(body, n):
     @pypto.jit
     def kernel(x: Tensor(), count: Tensor(), out: Tensor()):
@@ -288,6 +315,14 @@ def sum_from_zero(x, n, loop):
     return sums[0]
 
 
+def sum_from_zero_in_a_branch(x, n, loop):
+    sums = [0]
+    for i in loop(n):
+        if i > 0:
+            sums[0] = x + sums[0]
+    return sums[0]
+
+
 def sum_from_none(x, n, loop):
     state = Slotted(None)
     for _ in loop(n):
@@ -307,6 +342,7 @@ def sum_from_nothing(x, n, loop):
     [
         *(pair_in_a_loop, pair_that_swaps, pair_after_a_loop, object_in_a_branch),
         *(number_in_a_branch, sum_from_zero, sum_from_none, sum_from_nothing),
+        sum_from_zero_in_a_branch,
     ],
 )
 def test_an_item_whose_form_depends_on_the_path_is_refused(body):
@@ -329,11 +365,11 @@ def test_one_side_cannot_read_what_the_other_has_made():
 
 
 class Lazy:
-    ones = None
+    is_ready = False
 
     def __call__(self, x):
-        if self.ones is None:
-            self.ones = pypto.ones(1)
+        if not self.is_ready:
+            self.ones, self.is_ready = pypto.ones(1), True
         return x * self.ones
 
 

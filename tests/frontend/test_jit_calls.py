@@ -361,21 +361,42 @@ def test_counters_of_the_trace_and_buffers_that_are_only_measured_do_not_recompi
     assert engine.traces == 2 and torch.cat(tensors).tolist() == [9] * 3
 
 
-def test_a_global_that_another_thread_rebinds_during_the_trace(monkeypatch):
-    def rebind():
-        (
-            thread := threading.Thread(target=monkeypatch.setitem, args=[globals(), "SCALE", 3.0])
-        ).start()
-        thread.join()
+def test_a_counter_that_the_program_sets_recompiles():
+    settings = configured(layer=0)
 
     @pypto.jit
     def kernel(out: Tensor()):
-        out[:] = pypto.ones(1) * SCALE
-        rebind()
+        settings.layer += 1
+        out[:] = pypto.ones(1) * settings.layer
 
     kernel(out := torch.zeros(1))
+    settings.layer = 4
     kernel(out)
-    assert out.item() == 3
+    assert out.item() == 5
+
+
+def test_what_only_the_owners_forward_uses_does_not_recompile():
+    class Owner(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.steps, self.unready = 2.0, 0, torch.nn.LazyLinear(3)
+            self.kernel = pypto.jit(self.make())
+
+        def make(self):
+            def kernel(x: Tensor()):
+                traces.append(self.unready)
+                x[:] = times_scale(x, self)
+
+            return kernel
+
+        def forward(self, x):
+            self.steps += 1
+            self.kernel(x)
+
+    owner, traces, x = Owner(), [], torch.ones(1)
+    for _ in range(3):
+        owner(x)
+    assert (x.item(), len(traces)) == (8, 1)
 
 
 def test_a_default_that_gets_overridden_and_a_global_behind_a_property(monkeypatch):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import dis
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable
@@ -46,14 +45,12 @@ class Callees:
         self._hooks = CellType(hooks)
         self._adapted: dict[FunctionType, FunctionType] = {}
         self._called: list[FunctionType] = []
-        self._at_first_call: list[Capture] = []
         self.sourceless: list[CodeType] = []
 
     def captures(self, changed: Iterable[tuple[int, Hashable]] = ()) -> list[Capture]:
         """What they depend on, as it is now: the trace itself may have changed some of it.
 
-        `changed` has the fields that it did change. Two kernels that advance one counter must not
-        make each other stale.
+        `changed` has the places of the integers that it did change.
         """
         read = [capture for function in self._called for capture in captures.captured(function)]
         escaped = [capture.value for capture in read if capture.escapes]
@@ -61,17 +58,8 @@ class Callees:
             escaped += *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         read += escapes.within(escaped, names := escapes.names_in(self._called))
         counters = {place for place in changed if place[1] in names.incremented}
-        read = [capture for capture in read if (id(capture.holder), capture.key) not in counters]
-        read += self._rebound_meanwhile()
+        read = [captures.counter(x) if (id(x.holder), x.key) in counters else x for x in read]
         return read + list(map(captures.code_of, self._called[1:]))  # the first is the kernel
-
-    def _rebound_meanwhile(self) -> list[Capture]:
-        """Variables that another thread has rebound since they were read, with their old values."""
-        rebound = [capture for capture in self._at_first_call if not capture.holds()]
-        parts = (x for function in self._called for x in source.nested(function.__code__))
-        steps = (step for part in parts for step in dis.get_instructions(part)) if rebound else ()
-        assigned = {x.argval for x in steps if x.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-        return [capture for capture in rebound if capture.key not in assigned]
 
     def adapt(self, callee: Any) -> Any:
         if isinstance(callee, FunctionType):
@@ -93,10 +81,18 @@ class Callees:
         if _is_users(call := inspect.getattr_static(type(callee), "__call__", None)):
             return MethodType(self.adapt(call), callee)
         if type(callee).__call__ is torch.nn.Module.__call__ and not _has_hooks(callee):
-            return self.adapt(callee.forward)
+            is_chain = type(callee).forward is torch.nn.Sequential.forward
+            return (
+                functools.partial(self._chain, callee) if is_chain else self.adapt(callee.forward)
+            )
         if type(callee).__call__ is type.__call__ and _is_users(callee.__init__):
             return functools.partial(self._construct, callee)
         return callee
+
+    def _chain(self, modules: Iterable[Any], input: Any) -> Any:
+        for module in modules:
+            input = self.adapt(module)(input)
+        return input
 
     def _construct(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         made = cls.__new__(cls, *args, **kwargs)
@@ -114,7 +110,6 @@ class Callees:
             cells = [CellType(adapted) if captures.lookup(c, None) is inner else c for c in closure]
         else:
             self._called.append(function)
-            self._at_first_call += captures.variables(function)
             if (found := source.find(function)) is None:
                 self.sourceless.append(code)
                 return function

@@ -27,6 +27,8 @@ _READS_WHOLE = MISSING, "get", "items", "values", "keys", "copy", "index", "coun
 _LIBRARIES = (PACKAGE_DIR, *(os.path.dirname(m.__file__ or "") + os.sep for m in (numpy, torch)))
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
+_counts: dict[tuple[int, Any], object] = {}
+
 # A variable, followed by the attributes (names) and constant subscripts (1-tuples) taken of it.
 Chain = tuple[Any, ...]
 
@@ -136,12 +138,11 @@ def captured(function: FunctionType) -> list[Capture]:
     return captures
 
 
-def variables(function: FunctionType) -> Iterator[Capture]:
-    """Only the variables among those, where they hold a plain value."""
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    for name in {chain[0] for chain in _reads(function.__code__, source.find(function))}:
-        if is_plain(value := lookup(holder := cells.get(name, function.__globals__), name)):
-            yield Capture(holder, name, value)
+def counter(capture: Capture) -> Capture:
+    """Holds at whatever value a trace has left, or else two kernels would make each other stale."""
+    holder, key, place = capture.holder, capture.key, (id(capture.holder), capture.key)
+    _counts[place] = capture.value
+    return computed(lambda: lookup(holder, key) is _counts[place])
 
 
 def _follow(holder: Mapping[Any, Any] | CellType, key: Any, steps: list[Any]) -> Iterator[Capture]:

@@ -38,7 +38,7 @@ MAX_OBJECTS, MAX_ITEMS = 256, 4096
 
 
 _NEEDS_ALL = frozenset({"vars", "__dict__", "asdict", "astuple"})
-_UNNAMED = "__getitem__", "__getattr__", "__iter__", "__contains__", "__len__", "forward"
+_UNNAMED = "__getitem__", "__getattr__", "__iter__", "__contains__", "__len__"
 
 
 class Names(NamedTuple):
@@ -119,7 +119,9 @@ def _still_holds(container: Any, items: list[object]) -> bool:
 
 
 def _numbers(array: Any) -> Iterator[Capture]:
-    is_dense = isinstance(array, numpy.ndarray) or array.layout is torch.strided
+    is_dense = isinstance(array, numpy.ndarray) or (
+        array.layout is torch.strided and not (array.is_nested or torch.nn.parameter.is_lazy(array))
+    )
     if is_dense and math.prod(array.shape) <= MAX_ITEMS:
         known = _state(array)
         yield computed(lambda: _state(array) == known)

@@ -57,7 +57,8 @@ class Changes:
     def __init__(self) -> None:
         self._known: dict[CodeType, dict[_Change, Kind | None]] = {}
         self.noticed: list[tuple[_Change, Kind | None, object]] = []  # with a holder of integers
-        self.handed_on: set[Hashable] = set()  # empty items that one side sets and the other reads
+        self.lasting: set[Hashable] = set()  # empty items that one side sets and the other reads
+        self.handed_on: set[Hashable] = set()  # those that the other side also replaces
         self.needs_probe = self.is_probing = False
 
     def variables(self, targets: Targets) -> Variables:
@@ -80,7 +81,7 @@ class Changes:
             known = self._known.setdefault(change.statement, {})
             if change not in known and identity(holder) not in foreign:
                 known[change], is_new = kind, True
-        self.noticed, self.handed_on = [], set()
+        self.noticed, self.lasting, self.handed_on = [], set(), set()
         self.needs_probe &= not is_new
         return is_new
 
@@ -138,10 +139,12 @@ class Watch:
     def end_otherwise(self, blocks: Sequence[Block], variables: Variables, is_known: bool) -> None:
         """Where the condition `is_known`, the dead side may read what it likes."""
         then, block = blocks
-        for each in () if is_known or _is_in_loop(block) else self._sides:
+        for each in self._sides:
             if _is_empty(each.first) and _is_read(_made_in(each.new, then), block):
-                text = f"{each.name} is made on one side of this branch, and read on the other"
-                raise FeError(TypeError(f"{text}\nhelp: make it before the branch"))
+                self._changes.lasting.add(each.place)
+                if not (is_known or _is_in_loop(block)):
+                    text = f"{each.name} is made on one side of this branch, and read on the other"
+                    raise FeError(TypeError(f"{text}\nhelp: make it before the branch"))
         assignments = self._assignments()
         for each in assignments:
             if _is_empty(each.first) and _is_read(tensors_in(each.old), block):
@@ -179,6 +182,7 @@ class Watch:
 
     def _is_left(self, each: _Assignment) -> bool:
         is_carried = isinstance(each.old, Tensor) and isinstance(each.new, Tensor)
+        is_carried |= each.place in self._changes.lasting
         return not is_carried and has_tensor(each.new) and self._has_room(each)
 
     def _has_room(self, each: _Assignment) -> bool:
@@ -214,13 +218,13 @@ class Suspect:
         self._assignment, self._tensors = assignment, list(tensors_in(assignment.new))
         self._fresh = _made_in(assignment.new, body)
         for tensor in self._fresh:
-            tensor._handle.cell.last_reader = None
+            tensor._handle.cell.is_used = False
 
     def check(self) -> None:
         """The second run must not have replaced one that it has read, or moved it along."""
         each = self._assignment
         now = list(map(id, tensors_in(Item(each.holder, each.key).cell_contents)))
-        used = {*now, *(id(x) for x in self._fresh if x._handle.cell.last_reader)}
+        used = {*now, *(id(x) for x in self._fresh if x._handle.cell.is_used)}
         if any(a != b and a in used for a, b in zip_longest(map(id, self._tensors), now)):
             text = f"{Conflict.of(each.name, each.old, each.new).text}, and a loop's next iteration"
             advice = "before the loop, give each tensor an item of its own and a first value"

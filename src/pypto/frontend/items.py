@@ -31,9 +31,10 @@ class _Slots(MutableMapping[str, Any]):
         self.owner = owner
 
     def __getitem__(self, name: str) -> Any:
-        if not hasattr(self.owner, name):
-            raise KeyError(name)
-        return getattr(self.owner, name)
+        try:
+            return object.__getattribute__(self.owner, name)
+        except AttributeError:
+            raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: Any) -> None:
         object.__setattr__(self.owner, name, value)
@@ -43,7 +44,7 @@ class _Slots(MutableMapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         fields = (field for base in type(self.owner).__mro__ for field in vars(base).items())
-        return (n for n, x in fields if type(x) is MemberDescriptorType and hasattr(self.owner, n))
+        return (n for n, x in fields if type(x) is MemberDescriptorType and n in self)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -87,7 +87,7 @@ def has_tensor(value: object) -> bool:
 class Snapshot:
     """Lets a kernel be traced again from the same start.
 
-    Outside its arguments only tensors are taken back, as other threads may be at work there.
+    Of the rest, only what has been given a tensor is put back: other threads may be at work there.
     """
 
     def __init__(self, kernel: object, arguments: Named) -> None:
@@ -108,8 +108,9 @@ class Snapshot:
         for holder, old in self._arguments:
             _put_back(holder, old, _differences(old, contents(holder)))
         for holder, old in self._others:
-            now = contents(holder)
-            _put_back(holder, old, [k for k in _differences(old, now) if has_tensor(now.get(k))])
+            keys = _differences(old, now := contents(holder))
+            if any(has_tensor((old.get(key), now.get(key))) for key in keys):
+                _put_back(holder, old, keys)
 
 
 def _differences(old: Contents, now: Contents) -> list[Hashable]:

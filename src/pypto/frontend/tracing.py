@@ -50,8 +50,10 @@ def trace_kernel(
         for _ in range(_MAX_TRACES):
             if traced := run(callees := Callees(hooks)):
                 if changes.needs_probe:
+                    end = Snapshot(kernel, arguments.arguments.items())
                     start.restore()
                     _probe(changes, lambda: run(Callees(hooks)))
+                    end.restore()
                 return traced, callees.captures(start.counted())
             start.restore()
         text = "each trace of this kernel changes other items under run-time control flow"

@@ -78,6 +78,11 @@ class Cell:
         self.aliased = False
         self.is_choice = False  # whether it copies one of several parameters, picked at run time
         self.last_reader: Block | None = None
+        self.is_used = False  # whether the program has read it, and not only a merge of variables
+
+    def note_read(self) -> None:
+        self.last_reader = self.trace.block
+        self.is_used |= self.trace.revisited is None
 
     @property
     def is_blank(self) -> bool:
@@ -213,7 +218,7 @@ def _unmade(source: tuple[Point, Joined]) -> list[tuple[Point, Joined]]:
 
 def read(cell: Cell, kind: Kind, *, wide: bool = False) -> Tile:
     """The whole of a cell's current value."""
-    cell.last_reader = cell.trace.block
+    cell.note_read()
     if tile := cell.tile(wide=wide):
         return tile
     slot = cell.slot(kind)

@@ -91,7 +91,7 @@ class Handle:
     ) -> Tile:
         """A box of the value. By default as much of it is valid as lies in the valid box."""
         cell, kind = self.cell, self.kind
-        cell.last_reader = cell.trace.block
+        cell.note_read()
         inside = valid is None
         if valid is None:
             valid = [extent - scalar.tame(at) for extent, at in zip(self.valid(), offsets)]

@@ -115,7 +115,7 @@ class LauncherBuilder:
             self.require(f"({same}fingerprint({name}, []) == {text})")
 
     def require_captures(self, captures: Iterable[Capture]) -> None:
-        unique = {(id(c.holder), c.key, id(c.value), c.contents is None): c for c in captures}
+        unique = {(id(c.holder), c.key, c.contents is None): c for c in captures}
         for capture in unique.values():
             holder, value = self.constant(capture.holder), self.constant(capture.value)
             if not isinstance(capture.holder, CellType):
