@@ -3,6 +3,7 @@ import textwrap
 
 import pytest
 
+from pypto.runtime.jit import JitCallableWrapper
 from pypto.tools import cli
 
 PRELUDE = """\
@@ -39,6 +40,15 @@ CHAIN = """
     chain(x := torch.randn(9, 512), out := torch.empty(9, 512))
     torch.testing.assert_close(out, (x * 2).exp() + 1)
 """
+
+
+def test_the_kernels_of_the_npu_are_still_compiled(explain):
+    JitCallableWrapper._kernel_module_cache.clear()
+    report = explain("""
+        x = torch.zeros(2, 3).npu().scatter(1, torch.tensor([[2], [0]]).npu(), 5.0)
+        assert x.tolist() == [[0, 0, 5], [5, 0, 0]]
+    """)
+    assert "scatter_in_blocks(" in report
 
 
 def test_a_fused_chain(explain):

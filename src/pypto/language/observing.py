@@ -10,6 +10,8 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 class Observer(Protocol):
+    interprets: bool  # whether it takes the program's kernels away from the back end
+
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Makes the call. Calls that operations make to each other come here too."""
 

@@ -40,7 +40,8 @@ class LibraryKernel(JitCallableWrapper):
                 observing.observer = observer
                 verification.set_verify_golden_data(goldens=goldens)
             traced.simulates = False
-            if observer or debugs:  # as the program's kernels then are, whose bits it must have
+            # It must have the bits of the program's kernels.
+            if debugs or (observer and observer.interprets):
                 traced.runner = interpreter.run
             return traced, captures
 

@@ -34,6 +34,8 @@ _LOOP_KEYWORDS = ("name", "idx_name", "unroll_list", "parallel", "submit_before_
 
 
 class Observer:
+    interprets = True
+
     def __init__(self, report: Report, chip: Chip | None) -> None:
         self.report, self.chip, self.is_active = report, chip, True
         self._watch: _Watch | None = None  # one kernel is traced at a time

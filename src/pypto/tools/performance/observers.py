@@ -17,6 +17,8 @@ class Labelled(ir.Position):
 class Labeller:
     """Attaches the semantic label in force to the nodes that each operation makes."""
 
+    interprets = False
+
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         now, label = trace.active(), options.option("hint", "semantic_label")
         nodes = now.builder.block.nodes if now and label else []
@@ -33,6 +35,8 @@ class Labeller:
 
 class Namer:
     """Names the memory of each local tensor after the first variable that is seen to hold it."""
+
+    interprets = False
 
     def __init__(self) -> None:
         self._names: dict[Cell, str] = {}
