@@ -87,7 +87,7 @@ def has_tensor(value: object) -> bool:
 class Snapshot:
     """Lets a kernel be traced again from the same start.
 
-    Of the rest, only what has been given a tensor is put back: other threads may be at work there.
+    Beyond its arguments, only holders of tensors are put back: other threads may be using the rest.
     """
 
     def __init__(self, kernel: object, arguments: Named) -> None:
