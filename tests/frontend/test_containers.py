@@ -350,6 +350,35 @@ def test_an_item_whose_form_depends_on_the_path_is_refused(body):
         run(body, 3)
 
 
+def test_a_body_that_cannot_be_repeated_does_not_hide_what_it_carries():
+    def body(x, n, loop):
+        heads, steps = [(x + 0, x + 1)], [2]
+        for _ in loop(n):
+            step = steps.pop()
+            a, b = heads[0]
+            heads[0] = (a + step, b)
+            x[:] = heads[0][0]
+        return x
+
+    with pytest.raises(FeError, match=r"(?s)in heads\[0\].*IndexError.*step = steps.pop"):
+        run(body, 3)
+
+
+def test_a_probe_lets_the_last_iteration_change_a_type(backend):
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor()):
+        total, kept = pypto.zeros(1, 8), {}
+        for i in pypto.loop(3):
+            kept["row"] = x[i : i + 1]
+            total[:] = total + kept["row"]
+            if pypto.is_loop_end(i):
+                total[:] = pypto.cast(total, pypto.DT_FP16)
+                out[:] = total
+
+    kernel(x := torch.arange(24.0).view(3, 8), out := torch.empty(1, 8).half())
+    assert torch.equal(out, x.sum(0, True).half())
+
+
 def test_one_side_cannot_read_what_the_other_has_made():
     def body(x, n, loop):
         made = {}

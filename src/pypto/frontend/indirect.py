@@ -59,7 +59,8 @@ class Changes:
         self.noticed: list[tuple[_Change, Kind | None, object]] = []  # with a holder of integers
         self.lasting: set[Hashable] = set()  # empty items that one side sets and the other reads
         self.handed_on: set[Hashable] = set()  # those that the other side also replaces
-        self.needs_probe = self.is_probing = False
+        self.doubted = ""  # the first item that calls for a probe
+        self.is_probing = False
 
     def variables(self, targets: Targets) -> Variables:
         """Those of `targets`, and those that earlier traces found its statements to change."""
@@ -82,7 +83,7 @@ class Changes:
             if change not in known and identity(holder) not in foreign:
                 known[change], is_new = kind, True
         self.noticed, self.lasting, self.handed_on = [], set(), set()
-        self.needs_probe &= not is_new
+        self.doubted = "" if is_new else self.doubted
         return is_new
 
 
@@ -170,7 +171,8 @@ class Watch:
                 self._begin_earlier(each)
                 continue
             self._notice(each, variables)
-            self._changes.needs_probe |= body.repeats and self._is_left(each)
+            if body.repeats and not self._changes.doubted and self._is_left(each):
+                self._changes.doubted = each.name
             if may_skip and _clash(each.old, each.new):
                 each.spoil()
 

@@ -95,6 +95,7 @@ class Structured(Explorer):
         if is_probed and (suspects := [x for watch in watches for x in watch.suspects(loop.body)]):
             for cell, _, carried in names:
                 put(cell, carried)
+            retypings.end_side(self.here())  # a type given in the last trip does not reach another
             yield
             for suspect in suspects:
                 suspect.check()

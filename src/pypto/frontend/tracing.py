@@ -49,7 +49,7 @@ def trace_kernel(
         changes = Changes()
         for _ in range(_MAX_TRACES):
             if traced := run(callees := Callees(hooks)):
-                if changes.needs_probe:
+                if changes.doubted:
                     end = Snapshot(kernel, arguments.arguments.items())
                     start.restore()
                     _probe(changes, lambda: run(Callees(hooks)))
@@ -76,15 +76,21 @@ def trace_kernel(
 
 
 def _probe(changes: Changes, run: Callable[[], object]) -> None:
-    """The trace is thrown away. Its other errors only show that a body cannot be run twice."""
+    """The trace is thrown away. One that does not get to the end has ruled nothing out."""
     changes.is_probing = True
     observer, observing.observer = observing.observer, None  # the trace lock is held
     try:
         run()
     except NotCarried:
         raise
-    except Exception:
-        pass
+    except Exception as error:
+        text = (
+            f"a loop leaves a tensor in {changes.doubted}. Its Python was run again, to see whether"
+            f" the next iteration reads that, and raised {error!r}\n"
+            "help: give each tensor an item of its own and a first value before the loop,"
+            " or make the code safe to repeat"
+        )
+        raise NotCarried(TypeError(text)).with_traceback(error.__traceback__) from None
     finally:
         observing.observer = observer
 
