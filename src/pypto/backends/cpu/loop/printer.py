@@ -205,6 +205,13 @@ class _Printer:
         kind = f"<1 x {_type(value)}>"
         return f"{kind} " + self.step(f"insertelement {kind} poison, {self.typed(value)}, i32 0")
 
+    def fenced(self, scalar: Value) -> str:
+        """LLVM may abort on the splat of a float that it finds to be constant. This hides that."""
+        source = scalar.args[0] if scalar.op == "bitcast" else scalar
+        if (kind := _type(scalar)) not in ("float", "double") or source.op == "load":
+            return self.typed(scalar)  # a fence would part a load from its broadcast
+        return f"{kind} " + self.step(f"call {kind} @llvm.arithmetic.fence({self.typed(scalar)})")
+
     def instruction(self, value: Value) -> str:
         args, kind = value.args, _type(value)
         if names := _BINARY.get(value.op):
@@ -225,7 +232,7 @@ class _Printer:
                 bits = self.step(f"bitcast {self.list(args)} to i{args[0].lanes}")
                 return f"zext i{args[0].lanes} {bits} to i64"
             case "splat":
-                one = self.step(f"insertelement {kind} poison, {self.list(args)}, i32 0")
+                one = self.step(f"insertelement {kind} poison, {self.fenced(args[0])}, i32 0")
                 picks = f"<{value.lanes} x i32> zeroinitializer"
                 return f"shufflevector {kind} {one}, {kind} poison, {picks}"
             case "shuffle" if value.lanes == 1:
