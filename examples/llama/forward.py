@@ -98,7 +98,8 @@ PerToken = Tensor([DYNAMIC, 1], DT_INT32)
 Weights = Tensor()
 
 
-@pypto.frontend.jit
+# The option lets `parallel=True` take effect. The runs never share a row, which no proof can show.
+@pypto.frontend.jit(runtime_options={"device_sched_parallelism": 8})
 def forward(
     tokens: PerToken,
     positions: PerToken,  # in the token's sequence

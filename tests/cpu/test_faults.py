@@ -107,7 +107,7 @@ def test_a_dependent_loop_runs_in_order(backend):
 
 
 def test_overlapping_adds_of_a_parallel_loop_all_land(backend):
-    @pypto.jit
+    @pypto.jit(runtime_options={"device_sched_parallelism": 2})
     def kernel(x: Tensor(), out: Tensor()):
         for row in pypto.loop(x.shape[0], parallel=True):
             pypto.atomic_add(x[row : row + 1, :], [0, 0], out)

@@ -156,7 +156,8 @@ def test_a_large_local_is_zeroed_where_it_is_read_and_can_be_filled_in_parallel(
             )
 
     x, at = torch.randn(5, 256), torch.tensor([[0, 128], [64, 192]], dtype=torch.int32)
-    program = plan(kernel, x, at, out := torch.empty(2, 5, 256))
+    with pypto.options(runtime_options={"device_sched_parallelism": 2}):
+        program = plan(kernel, x, at, out := torch.empty(2, 5, 256))
     part, zeros = x[:, :64], torch.zeros(5, 64)
     assert torch.equal(out[0], torch.cat([part, zeros] * 2, 1))
     assert torch.equal(out[1], torch.cat([zeros, part] * 2, 1))

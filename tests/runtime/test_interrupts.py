@@ -82,7 +82,7 @@ def test_a_long_run_of_llvm_is_another_process_which_is_ended(monkeypatch, tmp_p
 
 @pytest.mark.parametrize("parallel", [False, True])
 def test_an_endless_loop_stops(backend, parallel):
-    @pypto.jit
+    @pypto.jit(runtime_options={"device_sched_parallelism": 2})
     def kernel(trips: Tensor(), x: Tensor()):
         for i in pypto.loop(trips[0], parallel=parallel):
             x[i:, :] = x[i : i + 1] + 1.0

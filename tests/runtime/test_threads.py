@@ -46,6 +46,38 @@ def test_results_have_the_same_bits_on_any_number_of_threads(set_threads, rows):
         assert threads.seated() >= min(count, 3)
 
 
+@pytest.mark.parametrize("marked", [pypto.loop, pypto.loop_unroll])
+def test_the_parallel_keyword_alone_changes_no_result(set_threads, marked):
+    @pypto.jit
+    def total(x: pypto.Tensor([pypto.DYNAMIC, 256]), out: pypto.Tensor([1, 256])):
+        for item in marked(x.shape[0], parallel=True):
+            row = item if marked is pypto.loop else item[0]
+            out[:] = out + x[row : row + 1, :]
+
+    set_threads(2)
+    x, out = torch.ones(20_000, 256), torch.zeros(1, 256)
+    for _ in range(20):
+        total(x, out)
+    assert torch.equal(out, torch.full((1, 256), 400_000.0))
+
+
+def test_workers_treat_subnormals_as_the_caller_does(set_threads):
+    @pypto.jit
+    def twice(x: pypto.Tensor([pypto.DYNAMIC]), out: pypto.Tensor([pypto.DYNAMIC])):
+        for i in pypto.loop(0, x.shape[0], 1024):
+            out[i:] = x[i : i + 1024] * 2.0
+
+    set_threads(2)
+    x, out = torch.ones(2**22, dtype=torch.int32).view(torch.float32), torch.empty(2**22)
+    for flushes in [False, True] * 4:
+        torch.set_flush_denormal(flushes)
+        try:
+            twice(x, out)
+        finally:
+            torch.set_flush_denormal(False)
+        assert (out.view(torch.int32) == (0 if flushes else 2)).all()
+
+
 def test_the_pool_runs_each_iteration_once_and_on_several_threads():
     word = ctypes.c_int64
     fork_join = linker.routine("fork_join", target.current()).library["fork_join"]

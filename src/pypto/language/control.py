@@ -15,6 +15,7 @@ from pypto.ir.expr import ONE, Expr
 from pypto.ir.prover import at_most
 from pypto.language import trace
 from pypto.language.observing import observed
+from pypto.language.options import option
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
 from pypto.language.symbolic_terms import Leaf, Term
 from pypto.language.trace import Trace
@@ -132,7 +133,8 @@ def loop(
 ) -> Iterator[SymbolicScalar]:
     """A run-time loop over `range(*bounds)`, whose index is a symbolic scalar.
 
-    `parallel` promises that the iterations are independent. Other keywords, such as `name`,
+    `parallel` promises that the iterations are independent, which counts only where the runtime
+    option `device_sched_parallelism` is above 1. Other keywords, such as `name`,
     `unroll_list` and `submit_before_loop`, are hints for Ascend and are ignored.
     """
     chunks = _chunks(_form("pypto.loop"), LoopRange(*bounds), [1], idx_name, parallel)
@@ -166,6 +168,8 @@ def _chunks(
     if now is not trace.active():
         raise FeError(RuntimeError("a loop must be run in the kernel that it was made in"))
     start, stop, step = map(trace.integer, (bounds.begin(), bounds.end(), bounds.step()))
+    # Ascend, too, runs a marked loop in order unless this option is raised.
+    is_trusted = bool(parallel) and option("runtime", "device_sched_parallelism") > 1
     position = start
     for factor in factors:
         stride = step * factor
@@ -174,7 +178,7 @@ def _chunks(
         else:
             count = scalar.maximum(scalar.divide(stop - position, stride), 0)
             ends = scalar.less_equal(scalar.trip_count(position + count * stride, stop, step), 0)
-        chunk = Loop(now, count, str(name or "i"), bool(parallel))
+        chunk = Loop(now, count, str(name or "i"), is_trusted)
         counter = chunk.counter.expr
         value = position + stride * counter
         index = Index._spelt(value, Leaf(value, chunk.counter.name))

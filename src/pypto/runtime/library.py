@@ -13,7 +13,8 @@ from pypto.runtime.jit import JitCallableWrapper
 
 _GROUPS: dict[str, Any] = {
     "host_options": {"compile_stage": CompStage.ALL_COMPLETE},
-    "runtime_options": {"run_mode": RunMode.NPU},
+    # A library's `parallel=True` is to be trusted.
+    "runtime_options": {"run_mode": RunMode.NPU, "device_sched_parallelism": 8},
     "verify_options": {"enable_pass_verify": False},
 }
 

@@ -28,6 +28,10 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
 
 def current() -> Target:
     """This machine, narrowed as `PYPTO_CPU` asks."""

@@ -173,6 +173,23 @@ class Routine:
         if self.target.has("sse2"):
             self.effect("instruction", Type.I64, 0, (), "llvm.x86.sse2.pause")
 
+    def save_float_mode(self, address: Value) -> None:
+        """Stores this thread's rounding direction and treatment of subnormals in a word."""
+        if self.target.is_x86:
+            self.effect("instruction", Type.I64, 0, [self.pointer(address)], "llvm.x86.sse.stmxcsr")
+        elif self.target.is_arm:
+            self.store(
+                self.effect("instruction", Type.I64, 1, (), "llvm.aarch64.get.fpcr"), address
+            )
+
+    def adopt_float_mode(self, address: Value) -> None:
+        """Gives this thread the mode that `save_float_mode` has stored."""
+        if self.target.is_x86:
+            self.effect("instruction", Type.I64, 0, [self.pointer(address)], "llvm.x86.sse.ldmxcsr")
+        elif self.target.is_arm:
+            mode = self.load(Type.I64, 1, address)
+            self.effect("instruction", Type.I64, 0, [mode], "llvm.aarch64.set.fpcr")
+
     # Control
 
     def cell(self, first: Operand) -> Cell:

@@ -3,7 +3,8 @@
 Each thread, the caller included, gets a contiguous share of a job, so that launches in a row find
 their data in the same core's cache. It takes chunks from its own share and then from the others.
 A job ends when its iterations are done, not when every worker has reported, so a worker that is
-asleep or descheduled delays nobody.
+asleep or descheduled delays nobody. Workers take on the caller's floating-point mode, so that a
+result does not depend on which thread computes it.
 """
 
 from pypto.backends.cpu import context
@@ -18,7 +19,7 @@ MAX_THREADS = 256
 # The pool's state. Words that different threads write are two cache lines apart.
 _BUSY, _JOBS, SEATED = 0, 8, 16
 _PENDING = 128  # iterations that have not finished
-_TASK, _ENVIRONMENT, _CALLER, _STRIDE, _GRAIN, _THREADS = range(256, 304, 8)
+_TASK, _ENVIRONMENT, _CALLER, _STRIDE, _GRAIN, _THREADS, _FLOAT_MODE = range(256, 312, 8)
 # Then a seat for each thread, the caller's first.
 _SEATS, _SEAT_BYTES = 384, 384
 _CLAIM, _END = 0, 8  # the job's number above the count of unclaimed iterations; where they end
@@ -119,6 +120,8 @@ class _Pool:
                 with r.when(r.atomic("cmpxchg", seat + _CLAIM, claim, claim - size).eq(claim)):
                     start = _word(seat, _END) - left
                     own = _word(pool, _CALLER) + number * _word(pool, _STRIDE)
+                    with r.when(number > 0):
+                        r.adopt_float_mode(pool + _FLOAT_MODE)
                     r.call(_word(pool, _TASK), _word(pool, _ENVIRONMENT), own, start, start + size)
                     done.value += size
             again(offered)
@@ -198,6 +201,7 @@ class _Pool:
             job = (task, environment, own, _word(own, context.STRIDE), grain, threads)
             for offset, word in enumerate(job):
                 r.store(word, pool, _TASK + 8 * offset)
+            r.save_float_mode(pool + _FLOAT_MODE)
             with r.when(threads > _word(pool, SEATED)):
                 r.call(self.grow, pool, threads)
             self._share_out(pool, count, threads)
