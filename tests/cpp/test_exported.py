@@ -1,5 +1,6 @@
 """Exported kernels, linked into C programs that have no Python."""
 
+import ctypes
 import importlib
 import platform
 import re
@@ -98,6 +99,24 @@ def test_for_other_x86_processors(sh, tmp_path, monkeypatch, target, enough, too
     else:
         pytest.skip("neither this processor nor QEMU can run it")
     compare(case, tmp_path)
+
+
+def test_axes_of_one_name_must_agree(sh, tmp_path):
+    Rows = pypto.Tensor([pypto.frontend.dynamic("n"), 4], pypto.DT_FP32)
+
+    @pypto.jit
+    def kernel(x: Rows, out: Rows):
+        for row in pypto.loop(x.shape[0]):
+            out[row:, :] = x[row : row + 1, :]
+
+    code, header = export(kernel, tmp_path)
+    assert "unless x_dim0 equals out_dim0" in header.read_text()
+    sh("gcc", "-shared", "-pthread", code, "-o", "kernel.so")
+    x, out = torch.rand(5, 4), torch.zeros(5, 4)
+    function = ctypes.CDLL(tmp_path / "kernel.so").kernel
+    function.argtypes = [ctypes.c_int64] * 4 + [ctypes.c_int]
+    assert function(x.data_ptr(), 5, out.data_ptr(), 3, 1) == 1 and not out.any()
+    assert function(x.data_ptr(), 5, out.data_ptr(), 5, 1) == 0 and torch.equal(out, x)
 
 
 @pytest.mark.parametrize("target", ["native", "aarch64"])

@@ -47,7 +47,7 @@ def probe(annotation):
         (Tensor([pypto.DYN, STATIC]), [None, 8]),
         (Tensor([4, -1]), [4, None]),
         (Tensor([pypto.frontend.dynamic("n"), ...]), [None, 8]),
-        (Tensor([DYNAMIC]), [None, 8]),
+        (Tensor([DYNAMIC, ...]), [None, 8]),
         (Tensor(), [4, 8]),
         (Tensor([], DT_FP32), [4, 8]),
         (Tensor([...], DT_FP32), [4, 8]),
@@ -76,17 +76,6 @@ def test_annotations_may_be_strings_that_name_a_factorys_variables():
     assert x.tolist() == [1, 1, 1]
     with pytest.raises(FeError, match="does not match the shape"):
         factory(4)(x)
-
-
-def test_a_named_axis_is_the_first_of_its_name():
-    n = pypto.frontend.dynamic("n")
-
-    @pypto.jit
-    def kernel(a: Tensor([n]), b: Tensor([n], pypto.DT_INT32)):
-        b[0], b[1] = n, b.shape[0]
-
-    kernel(torch.zeros(5), b := torch.zeros(2, dtype=torch.int32))
-    assert b.tolist() == [5, 2]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ class Recorded:
             self._ids,
             self._leaders,
             aliasing.written(traced.function),
-            traced.parameters,
+            traced.interface.parameters,
         )
         rows = [
             [*row, p.dtype, dtypes.bits(p.dtype), [-1 if n is None else n for n in p.shape]]
@@ -61,7 +61,7 @@ class Recorded:
         ]
         pattern = aliasing.find(function.params, aliasing.written(function), spans)
         target = processors.named("native", amx=True)
-        code = files.object_code(function, pattern, target, _ENTRY, None)
+        code = files.object_code(self._traced, pattern, target, _ENTRY, None)
         return _linked(code), _ENTRY
 
     def export(self, stem: str, target: str) -> None:

@@ -19,18 +19,23 @@ from pypto.runtime import disk_cache, linker
 
 
 def object_code(
-    function: ir.Function,
+    traced: Traced,
     pattern: aliasing.Pattern,
     target: Target,
     symbol: str,
     slots: Sequence[int] | None,
 ) -> bytes:
-    key = disk_cache.key(f"object {symbol} {slots} {pattern}\n{printer.text(function)}", target)
+    function, dims = traced.function, traced.interface.dims
+    equal = [(left, right) for left, right, _ in traced.interface.equalities]
+    described = f"object {symbol} {slots} {pattern} {dims} {equal}\n{printer.text(function)}"
+    key = disk_cache.key(described, target)
     if binary := disk_cache.load(key):
         return binary.code
     state = f"openpto_state_{disk_cache.compiler_version().hex()[:16]}"
     with linker.lock:
-        code = standalone.build(function, pattern, target, symbol=symbol, slots=slots, state=state)
+        code = standalone.build(
+            function, pattern, target, symbol=symbol, slots=slots, equal=equal, state=state
+        )
     disk_cache.save(key, compiler.Binary(code, [symbol], []))
     return code
 
@@ -56,11 +61,13 @@ def write(
     if function.callbacks:
         raise ValueError("a kernel that prints, saves or communicates needs Python to run")
     written = aliasing.written(function)
-    arguments = list(map(header.Argument, names, traced.parameters, written))
+    arguments = list(map(header.Argument, names, traced.interface.parameters, written))
     needs = " ".join(processors.required(processor))
-    text = header.text(name, arguments, pairs, f"{target} ({needs})" if needs else target)
+    text = header.text(
+        name, traced.interface, arguments, pairs, f"{target} ({needs})" if needs else target
+    )
     pattern = _pattern(function, written, pairs)
-    code = object_code(function, pattern, processor, name, _slots(traced))
+    code = object_code(traced, pattern, processor, name, _slots(traced))
     return _publish(_stem(stem, name), {".o": code, ".h": text.encode()})
 
 
@@ -73,7 +80,7 @@ def _is_in_c_library(name: str) -> bool:
 
 
 def _slots(traced: Traced) -> list[int]:
-    counts = [parameter.shape.count(None) for parameter in traced.parameters]
+    counts = [parameter.shape.count(None) for parameter in traced.interface.parameters]
     if sum(counts) != len(traced.function.dims):
         raise ValueError("the last axis of a 4-bit tensor must be static in an exported kernel")
     dims = itertools.count(len(counts))

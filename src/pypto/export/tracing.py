@@ -12,7 +12,7 @@ from pypto.frontend.signature import Annotation
 from pypto.frontend.traced import Traced
 from pypto.frontend.tracing import trace_kernel
 from pypto.language import dtypes, options
-from pypto.language.parameters import Parameter
+from pypto.language.interface import Parameter
 from pypto.language.tensor import Tensor
 from pypto.runtime import arguments
 from pypto.runtime.jit import JitCallableWrapper
@@ -32,10 +32,10 @@ def trace(kernel: object, given: Mapping[str, Any] | Sequence[Any]) -> tuple[Tra
     for name in list(signature.tensors)[len(positional) :]:
         named.setdefault(name, None)
     bound = signature.bind(positional, named)
-    tensors = {
-        name: arguments.declare(annotation, _parameter(annotation, bound.arguments[name]))
-        for name, annotation in signature.tensors.items()
-    }
+    signature.check_constants(bound, arguments.is_tensor, new_ir=kernel._new_ir)
+    tensors = signature.declare(
+        {name: _parameter(x, bound.arguments[name]) for name, x in signature.tensors.items()}
+    )
     with options.scope(**kernel._groups):
         traced, _ = trace_kernel(kernel._function, bound, tensors, new_ir=kernel._new_ir)
     return traced, list(tensors)
@@ -44,25 +44,23 @@ def trace(kernel: object, given: Mapping[str, Any] | Sequence[Any]) -> tuple[Tra
 def _parameter(annotation: Annotation, given: object) -> Parameter:
     """None leaves everything to the annotation."""
     what = f"argument '{annotation.name}'"
-    dtype, format = annotation.dtype, annotation.format or arguments.ND
     if isinstance(given, torch.Tensor):
-        own = dtypes.from_torch_dtype(given.dtype)
-        dtype = dtype if dtype in arguments._RELABELLINGS.get(own, ()) else own
-        shape: list[Any] = arguments.seen_shape(given, dtype or own, arguments.ND)
-    elif isinstance(given, Tensor):
-        dtype, shape = given._declared[1] or dtype, given.shape
-    elif given is None:
-        shape = Tensor(annotation.axes).shape
+        parameter = arguments.describe(annotation, given)
+        # Exported code makes no padded copy, so the size without the padding of NZ counts.
+        shape: list[Any] = arguments.seen_shape(given, parameter.dtype, arguments.ND)
+        parameter = annotation.parameter(parameter.dtype, shape, parameter.format)
+    elif isinstance(given, Tensor | None):
+        given = Tensor(annotation.axes) if given is None else given
+        dtype = given._declared[1] or annotation.dtype
+        if dtype is None or not given.shape:
+            raise TypeError(f"the annotation of {what} leaves its dtype or shape open: give them")
+        annotation.accept(dtype, given.shape)
+        parameter = annotation.parameter(dtype, given.shape, annotation.format or arguments.ND)
     else:
         raise TypeError(f"{what} must be a tensor, but is a {type(given).__name__}")
-    if dtype is None or not shape:
-        raise TypeError(f"the annotation of {what} leaves its dtype or shape open: give them")
-    annotation.check_shape(shape)
-    annotation.check_dtype(dtype)
-    sizes = [None if annotation.is_dynamic(k) else n for k, n in enumerate(shape)]
-    if unknown := [k for k, n in enumerate(sizes) if not isinstance(n, int | None)]:
+    if unknown := [k for k, n in enumerate(parameter.shape) if not isinstance(n, int | None)]:
         raise TypeError(f"axis {unknown[0]} of {what} is static: give its size")
-    blocks = zip(reversed(sizes), (256 // dtypes.bits(dtype), 16))
-    if format is arguments.NZ and any(n is None or n % block for n, block in blocks):
+    blocks = zip(reversed(parameter.shape), (256 // dtypes.bits(parameter.dtype), 16))
+    if parameter.format is arguments.NZ and any(n is None or n % block for n, block in blocks):
         raise ValueError(f"{what} is NZ, so its shape must be whole blocks of 16 rows of 32 bytes")
-    return Parameter(dtype, tuple(sizes), format)
+    return parameter

@@ -1,20 +1,28 @@
-"""Annotations of tensor parameters, and how arguments are checked against them."""
+"""What the annotations of a function accept.
+
+Every argument passes through `Annotation.accept`, whether it is a torch tensor, an example for
+`export`, or a tensor of a kernel that inlines the function.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeVar, overload
 
 from pypto._locks import cached_property
 from pypto.error import FeError
-from pypto.frontend import captures
+from pypto.ir.expr import Expr, Sym
+from pypto.language import symbolic, trace
 from pypto.language.dtypes import DataType
 from pypto.language.enums import StatusType, TileOpFormat
+from pypto.language.interface import Parameter
+from pypto.language.parameters import EXTRA_AXES
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Axis, Tensor
 
@@ -39,10 +47,9 @@ class Annotation:
         axes = [axis for axis in declared if axis is not ...]
         if any(axis is ... for axis in declared[:-1]):
             raise FeError(ValueError(f"`...` must come last in the shape of parameter '{name}'"))
-        is_open = not axes or any(a is ... or isinstance(a, StatusType) for a in declared)
-        return Annotation(name, tuple(axes), is_open, dtype, format)
+        return Annotation(name, tuple(axes), not axes or len(axes) < len(declared), dtype, format)
 
-    def is_dynamic(self, k: int) -> bool:
+    def _is_dynamic(self, k: int) -> bool:
         return (
             k < len(self.axes) and self.axes[k] is not StatusType.STATIC and self._size(k) is None
         )
@@ -55,22 +62,52 @@ class Annotation:
             return None
         return None if int(axis) == -1 else int(axis)
 
-    def fits(self, shape: Sequence[Any]) -> bool:
-        if len(shape) < len(self.axes) or (len(shape) > len(self.axes) and not self.is_open):
-            return False
-        wanted = map(self._size, range(len(self.axes)))
-        return all(a is None or (isinstance(b, int) and a == b) for a, b in zip(wanted, shape))
+    def _has_extra_axes(self, shape: Sequence[Any]) -> bool:
+        return len(shape) > len(self.axes) and not self.is_open
 
-    def check_shape(self, shape: Sequence[Any]) -> None:
+    def fits(self, shape: Sequence[Any]) -> bool:
+        if self._has_extra_axes(shape):
+            # In PyPTO a list with markers is only a least rank, and models rely on that to pass a
+            # gain of [1, 1, D] for [STATIC, STATIC].
+            has_markers = any(isinstance(axis, StatusType) for axis in self.axes)
+            if not (has_markers and all(isinstance(n, int) and n == 1 for n in shape[:-1])):
+                return False
+        wanted = map(self._size, range(len(self.axes)))
+        return len(shape) >= len(self.axes) and all(
+            a is None or (isinstance(b, int) and a == b) for a, b in zip(wanted, shape)
+        )
+
+    def accept(self, dtype: DataType, shape: Sequence[Any]) -> None:
+        """Raises unless an argument of this dtype and shape matches."""
         if not self.fits(shape):
             axes = [getattr(axis, "name", axis) for axis in self.axes] + ["..."] * self.is_open
             text = f"the shape {list(shape)} of argument '{self.name}' does not match the shape"
-            raise FeError(ValueError(f"{text} [{', '.join(map(str, axes))}] of its annotation"))
-
-    def check_dtype(self, dtype: DataType) -> None:
+            text += f" [{', '.join(map(str, axes))}] of its annotation"
+            advice = f"\nhelp: {EXTRA_AXES}" if self._has_extra_axes(shape) else ""
+            raise FeError(ValueError(text + advice))
         if self.dtype not in (None, dtype):
             text = f"the dtype {dtype} of argument '{self.name}' does not match the dtype"
             raise FeError(ValueError(f"{text} {self.dtype} of its annotation"))
+
+    def parameter(self, dtype: DataType, shape: Sequence[Any], format: TileOpFormat) -> Parameter:
+        """What a kernel sees of an accepted argument."""
+        sizes = (None if self._is_dynamic(k) else size for k, size in enumerate(shape))
+        return Parameter(dtype, tuple(sizes), format)
+
+    def declare(self, parameter: Parameter) -> Tensor:
+        """The tensor that the kernel's body gets."""
+        named = {k: x for k, x in enumerate(self.axes) if isinstance(x, SymbolicScalar)}
+        shape = [named.get(k, -1) if n is None else n for k, n in enumerate(parameter.shape)]
+        tensor = Tensor(shape, parameter.dtype, self.name, parameter.format)
+        tensor._is_vector = self._has_extra_axes(shape)
+        return tensor
+
+    def names(self, tensor: Tensor) -> Iterator[tuple[Sym, Expr]]:
+        """The symbol of each named axis, with the size of that axis in `tensor`."""
+        for axis, size in zip(self.axes, tensor._handle.kind.shape):
+            sym = axis._expr.atom if isinstance(axis, SymbolicScalar) else None
+            if isinstance(sym, Sym) and symbolic.is_free(sym):
+                yield sym, size
 
 
 class Signature:
@@ -87,15 +124,10 @@ class Signature:
 
     @cached_property
     def tensors(self) -> dict[str, Annotation]:
-        found = {}
-        for name, value in self._annotations.items():
-            if isinstance(value, Exception):
-                raise FeError(NameError(f"the annotation of parameter '{name}' failed: {value}"))
-            if annotation := Annotation.of(name, value):
-                found[name] = annotation
-        return found
+        found = (Annotation.of(name, value) for name, value in self._annotations.items())
+        return {annotation.name: annotation for annotation in found if annotation}
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
         try:
             bound = self.python.bind(*args, **kwargs)
         except TypeError as error:
@@ -104,13 +136,55 @@ class Signature:
         bound.apply_defaults()
         return bound
 
+    def check_constants(
+        self, bound: inspect.BoundArguments, is_tensor: Callable[[object], bool], *, new_ir: bool
+    ) -> None:
+        """Raises unless a kernel's tensor parameters come first, and no other gets a tensor."""
+        names = list(self.python.parameters)
+        others = [name for name in names if name not in self.tensors]
+        for name in others:
+            is_packed = self.python.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+            # The older dialect has an error of its own for `*args`.
+            values = bound.arguments[name] if is_packed and new_ir else [bound.arguments[name]]
+            if not any(map(is_tensor, values)):
+                continue
+            # An annotation may name what only a type checker imports, so one that cannot be
+            # evaluated is an error only here, where it had to describe a tensor.
+            if isinstance(error := self._annotations.get(name), Exception):
+                raise FeError(NameError(f"the annotation of parameter '{name}' failed: {error}"))
+            text = f"argument '{name}' is a tensor, but its parameter is not annotated"
+            raise FeError(TypeError(f"{text} with pypto.Tensor"))
+        if late := [name for name in names[len(self.tensors) :] if name in self.tensors]:
+            text = f"the tensor parameter '{late[0]}' must come before '{others[0]}'"
+            raise FeError(TypeError(f"{text}, which is no tensor"))
+
+    def declare(self, parameters: Mapping[str, Parameter]) -> dict[str, Tensor]:
+        """The tensors that the kernel's body gets."""
+        return {name: self.tensors[name].declare(x) for name, x in parameters.items()}
+
+    def inlining(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Checks a call from inside a kernel, and gives the scope of its named axes."""
+        arguments, names = self.bind(args, kwargs).arguments, list[tuple[Sym, Expr]]()
+        for name, annotation in self.tensors.items():
+            if isinstance(tensor := arguments[name], Tensor):
+                annotation.accept(tensor.dtype, tensor.shape)
+                names += annotation.names(tensor)
+            elif tensor is not None:
+                raise FeError(TypeError(f"argument '{name}' must be a tensor, but is {tensor!r}"))
+        return trace.current().axes.inlining(names)
+
 
 def _evaluated(annotation: object, function: Any) -> object:
+    """The value of an annotation that may be a string, or the exception that evaluating it gave."""
     if not isinstance(annotation, str) or not hasattr(function, "__code__"):
         return annotation
     code = function.__code__
-    cells = zip(code.co_freevars, function.__closure__ or ())
-    names = {name: captures.lookup(cell, None) for name, cell in cells}
+    names = {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            names[name] = cell.cell_contents
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if any(constant is code for constant in frame.f_code.co_consts):
@@ -120,15 +194,14 @@ def _evaluated(annotation: object, function: Any) -> object:
     try:
         return eval(annotation, function.__globals__ | names)
     except Exception as error:
-        # The annotation of any other parameter may name what only a type checker imports.
-        return error if "tensor" in annotation.lower() else None
+        return error.with_traceback(None)  # the frames would keep the caller's locals alive
 
 
 def dynamic(name: str) -> SymbolicScalar:
-    """A named dynamic axis for annotations. In the kernel it is the size of the first such axis."""
+    """A dynamic axis for annotations. Axes of one name must have one size, which is its value."""
     if not isinstance(name, str):
         raise FeError(TypeError(f"a dynamic axis needs a name, but got {name!r}"))
-    return SymbolicScalar(name)
+    return SymbolicScalar._of(symbolic.named_axis(name).expr, name)
 
 
 @overload
@@ -143,18 +216,7 @@ def function(func: Any = None) -> Any:
 
     @functools.wraps(func)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        check_tensors(signature, args, kwargs)
-        return func(*args, **kwargs)
+        with signature.inlining(args, kwargs):
+            return func(*args, **kwargs)
 
     return checked
-
-
-def check_tensors(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Checks a call that is inlined into a kernel."""
-    arguments = signature.bind(args, kwargs).arguments
-    for name, annotation in signature.tensors.items():
-        if isinstance(tensor := arguments[name], Tensor):
-            annotation.check_shape(tensor.shape)
-            annotation.check_dtype(tensor.dtype)
-        elif tensor is not None:
-            raise FeError(TypeError(f"argument '{name}' must be a tensor, but is {tensor!r}"))

@@ -9,8 +9,9 @@ from pypto.ir import tile as ir
 from pypto.language import observing, verification
 from pypto.language.config import get_global_config
 from pypto.language.enums import CompStage, RunMode
+from pypto.language.interface import Interface
 from pypto.language.options import option
-from pypto.language.parameters import Parameter, Parameters
+from pypto.language.parameters import Parameters
 from pypto.language.trace import Trace
 
 
@@ -19,7 +20,7 @@ class Traced:
     """A kernel, with the options that held when its trace ended."""
 
     function: ir.Function
-    parameters: list[Parameter]
+    interface: Interface
     copies: dict[int, ir.Buffer]  # the locals that stand for the 4-bit parameters
     runs: bool
     refusal: FeError | None
@@ -34,7 +35,7 @@ class Traced:
         verifies = option("verify", "enable_pass_verify")
         traced = Traced(
             trace.finish(name),
-            parameters.declared,
+            parameters.interface(),
             {k: copy.ref.buffer for k, copy in parameters.unpacked.items()},
             runs=option("host", "compile_stage") == CompStage.ALL_COMPLETE.value,
             refusal=trace.refusal,

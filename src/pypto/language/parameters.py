@@ -4,33 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from pypto.ir import scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import MAX_EXTENT, Expr, Sym
+from pypto.ir.expr import MAX_EXTENT, ONE, Expr, Sym
 from pypto.language import dtypes
 from pypto.language.cells import Alias
-from pypto.language.dtypes import DataType
-from pypto.language.enums import TileOpFormat
+from pypto.language.interface import Interface, Parameter
 from pypto.language.memory import Slot, Storage
 from pypto.language.ops import operands as check
 from pypto.language.ops.packing import pack_nibbles, unpack_nibbles
-from pypto.language.symbolic import is_free
+from pypto.language.symbolic import SymbolicScalar, is_free
 from pypto.language.tensor import Tensor, dynamic_axis
 from pypto.language.trace import Trace
 from pypto.language.views import NIBBLES
 
+EXTRA_AXES = "reshape the argument, or end the shape of the annotation with `...`"
 _CHUNK = 4096  # bytes of a 4-bit parameter that are converted at a time
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """What a kernel sees of an argument. None in `shape` is a dynamic axis."""
-
-    dtype: DataType
-    shape: tuple[int | None, ...]
-    format: TileOpFormat
 
 
 class Parameters:
@@ -49,6 +39,7 @@ class Parameters:
             trace.builder.parameter(tensor.name, dtypes.storage(kind.dtype), [0])
             return
         shape = [self._axis(size, tensor.name, k) for k, size in enumerate(kind.shape)]
+        self._constrain(tensor, shape)
         self.declared.append(Parameter(kind.dtype, tuple(n.value for n in shape), kind.format))
         if kind.dtype in NIBBLES:
             memory = self._unpack(tensor, shape)
@@ -61,7 +52,7 @@ class Parameters:
         )
 
     def _axis(self, size: Expr, name: str, position: int) -> Expr:
-        """Each dynamic axis gets a symbol of its own, since the launch compares none of them."""
+        """Each dynamic axis gets a symbol of its own, whose value the launch passes."""
         sym, trace = size.atom, self._trace
         if not size.terms:
             return size
@@ -70,12 +61,27 @@ class Parameters:
         )
         if not is_extent or sym in trace.builder.home:
             size = dynamic_axis(name, position)
-        if isinstance(sym, Sym) and is_free(sym):
-            trace.bound.setdefault(sym, size)
         (own,) = size.syms
         trace.builder.home[own] = trace.start.block
         trace.builder.dims.append(own)
         return size
+
+    def _constrain(self, tensor: Tensor, shape: list[Expr]) -> None:
+        """Binds the names of the axes, and notes which sizes each launch must compare."""
+        axes = self._trace.axes
+        # A tensor that has served another recording has its names only in its declaration.
+        declared = [x._expr if isinstance(x, SymbolicScalar) else ONE for x in tensor._declared[0]]
+        for named, size in zip(declared or tensor._handle.type.shape, shape):
+            if isinstance(sym := named.atom, Sym) and is_free(sym):
+                axes.bind(sym, size)
+        if tensor._is_vector:
+            reason = f"'{tensor.name}' has more axes than its annotation\nhelp: {EXTRA_AXES}"
+            for size in shape[:-1]:
+                axes.require_equal(size, ONE, reason)
+
+    def interface(self) -> Interface:
+        trace = self._trace
+        return Interface(self.declared, trace.builder.dims, trace.axes.equalities)
 
     def _unpack(self, tensor: Tensor, shape: list[Expr]) -> Storage:
         """The kernel works on a copy with one 4-bit code to a byte."""

@@ -31,6 +31,7 @@ _SMALL = 64  # terms up to this size are worth simplifying, to see whether they 
 reveal: ContextVar[Callable[[Expr], int | None]] = ContextVar("reveal", default=lambda _: None)
 
 _free: dict[str, Sym] = {}
+_named_axes: dict[str, Sym] = {}
 
 
 class Quotient(float):
@@ -45,8 +46,17 @@ def free_symbol(name: str) -> Sym:
     return _free.get(name) or _free.setdefault(name, Sym(name, wild=True))
 
 
+def named_axis(name: str) -> Sym:
+    """A free symbol that only an annotation can give a value. A plain one is 0 without that."""
+    return _named_axes.get(name) or _named_axes.setdefault(name, Sym(name, wild=True))
+
+
+def is_named_axis(atom: Atom) -> bool:
+    return isinstance(atom, Sym) and _named_axes.get(atom.name) is atom
+
+
 def is_free(atom: Atom) -> bool:
-    return isinstance(atom, Sym) and _free.get(atom.name) is atom
+    return (isinstance(atom, Sym) and _free.get(atom.name) is atom) or is_named_axis(atom)
 
 
 def to_expr(value: object) -> Expr:

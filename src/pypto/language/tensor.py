@@ -42,6 +42,7 @@ class Tensor(TensorMethods):
     ori_shape: Sequence[int] | None = None
     # What the constructor was told, which is what counts in an annotation.
     _declared: tuple[Sequence[Axis], DataType | None, TileOpFormat | None] = ((), None, None)
+    _is_vector = False  # whether a parameter accepts only 1 for each axis but its last
     _torch: Any = None  # the tensor that `from_torch` wrapped
     _policies: frozenset[CachePolicy] = frozenset()
     # Each keeps another tensor equal to this one, and takes the ids of those that are so already.

@@ -23,6 +23,7 @@ from pypto.ir.expr import ZERO, Expr, Sym
 from pypto.ir.types import Type
 from pypto.language import options, symbolic
 from pypto.language.guesses import Guesses
+from pypto.language.interface import NamedAxes
 from pypto.language.symbolic import SymInt
 
 MAX_OPERATIONS = 300_000  # nodes of the tile IR; most operations of the language are one to five
@@ -76,7 +77,8 @@ class Trace:
         self.builder: Builder = _Builder()
         self.start = self.here()
         self.guesses = Guesses()
-        self.bound: dict[Sym, Expr] = {}  # the free symbols that name a dynamic axis
+        self.axes = NamedAxes(self.builder.dims)
+        self.bound: dict[Sym, Expr] = {}  # the promised symbols that have been used
         self.promised: dict[Sym, Callable[[], Expr]] = {}  # symbols that are bound when first used
         self.opened: dict[Block, Point] = {}  # the point just before each block
         self.homes: dict[object, Point] = {}  # where each symbol, local and variable was made
@@ -213,6 +215,8 @@ class Trace:
 
     def _recall(self, sym: Sym) -> Expr:
         if (home := self.builder.home.get(sym)) is None:
+            if (size := self.axes.size(sym)) is not None:
+                return self.visible(size)
             if sym in self.promised:
                 self.bound[sym] = self.promised.pop(sym)()
             return self.visible(self.bound[sym]) if sym in self.bound else self._unbound(sym)
@@ -251,7 +255,7 @@ class Trace:
             for sym in e.syms
             if isinstance(sym.origin, Origin)
         }
-        return scalar.substitute(e, self.bound | alike)
+        return scalar.substitute(self.axes.resolved(e), self.bound | alike)
 
     def contents(self, handle: Any) -> str:
         """What to print after a tensor's type, where its data is known."""

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from pypto.error import FeError
-from pypto.frontend.signature import Annotation
+from pypto.frontend.signature import Annotation, Signature
 from pypto.language import dtypes
 from pypto.language.dtypes import DataType
 from pypto.language.enums import TileOpFormat
-from pypto.language.parameters import Parameter
-from pypto.language.symbolic import SymbolicScalar
+from pypto.language.interface import Parameter
 from pypto.language.tensor import Tensor
 from pypto.runtime import dlpack, hooks
 
@@ -32,8 +31,8 @@ _RELABELLINGS = {
 _numbers = itertools.count()
 
 
-def checked(tensor: object, what: str) -> torch.Tensor:
-    """`tensor` or, for another kind of array, a torch tensor on its memory, if it is usable."""
+def _contiguous(tensor: object, what: str) -> torch.Tensor:
+    """`tensor` or, for another kind of array, a torch tensor on its memory, if it is dense."""
     if dlpack.is_foreign(tensor):
         tensor = dlpack.adopt(tensor, what)
     if not isinstance(tensor, torch.Tensor):
@@ -45,12 +44,15 @@ def checked(tensor: object, what: str) -> torch.Tensor:
     return tensor
 
 
-def check_memory(tensor: torch.Tensor, what: str) -> None:
+def usable(argument: object, what: str) -> torch.Tensor:
+    """The torch tensor of an argument, if a kernel can run on its memory."""
+    tensor = _contiguous(argument, what)
     if not tensor.is_cpu and tensor.device.type not in ("npu", "cuda"):
         text = f"{what} is on the device '{tensor.device}', but kernels run only on CPU tensors,"
         raise FeError(ValueError(f"{text} npu tensors and CUDA tensors"))
     if tensor.numel() and not tensor.data_ptr():
         raise FeError(ValueError(f"{what} has no memory"))
+    return tensor
 
 
 def gpu_of(tensors: Sequence[torch.Tensor]) -> int:
@@ -94,7 +96,7 @@ def from_torch(
 
     The axes in `dynamic_axis` become dynamic, and `dtype` relabels the bytes.
     """
-    t = checked(t, "the argument of from_torch")
+    t = _contiguous(t, "the argument of from_torch")
     dtype, format = dtype or dtypes.from_torch_dtype(t.dtype), tensor_format or tagged_format(t)
     shape = seen_shape(t, dtype, format)
     for axis in map(operator.index, () if dynamic_axis is None else dynamic_axis):
@@ -107,28 +109,39 @@ def from_torch(
     return wrapped
 
 
-def bind(annotation: Annotation, argument: Any) -> tuple[torch.Tensor, Parameter]:
-    """The memory of a jit kernel's argument, and the parameter that it makes."""
-    what = f"argument '{annotation.name}'"
-    is_wrapped = isinstance(argument, Tensor) and argument._torch is not None
-    tensor = checked(argument._torch if is_wrapped else argument, what)
-    check_memory(tensor, what)
-    _, dtype, format = argument._declared if is_wrapped else (None, None, tagged_format(tensor))
-    dtype = dtype or dtypes.from_torch_dtype(tensor.dtype)
-    if annotation.dtype and annotation.dtype in _RELABELLINGS.get(dtype, ()):
-        dtype = annotation.dtype
-    if not annotation.fits(seen_shape(tensor, dtype, ND)):
-        annotation.check_shape(stored_shape(tensor, ND))
-    annotation.check_dtype(dtype)
-    format = annotation.format or format
-    sizes = enumerate(seen_shape(tensor, dtype, format))
-    return tensor, Parameter(
-        dtype, tuple(None if annotation.is_dynamic(k) else n for k, n in sizes), format
+def bind(
+    signature: Signature, bound: inspect.BoundArguments, *, new_ir: bool
+) -> tuple[list[torch.Tensor], dict[str, Parameter]]:
+    """The memory of each tensor argument of a jit kernel, and the parameter that it makes."""
+    signature.check_constants(bound, is_tensor, new_ir=new_ir)
+    tensors, parameters = [], {}
+    for name, annotation in signature.tensors.items():
+        argument = bound.arguments[name]
+        wrapper = argument if isinstance(argument, Tensor) and argument._torch is not None else None
+        tensors.append(
+            usable(argument if wrapper is None else wrapper._torch, f"argument '{name}'")
+        )
+        parameters[name] = describe(annotation, tensors[-1], wrapper)
+    return tensors, parameters
+
+
+def is_tensor(value: object) -> bool:
+    """Whether `value` can only be meant as a tensor. A NumPy array may also be a constant."""
+    return isinstance(value, torch.Tensor) or (
+        isinstance(value, Tensor) and value._torch is not None
     )
 
 
-def declare(annotation: Annotation, parameter: Parameter) -> Tensor:
-    """The tensor that a jit kernel's body gets."""
-    named = {k: x for k, x in enumerate(annotation.axes) if isinstance(x, SymbolicScalar)}
-    shape = [named.get(k, -1) if n is None else n for k, n in enumerate(parameter.shape)]
-    return Tensor(shape, parameter.dtype, annotation.name, parameter.format)
+def describe(
+    annotation: Annotation, tensor: torch.Tensor, wrapper: Tensor | None = None
+) -> Parameter:
+    """The parameter that `tensor` makes. A result of `from_torch` may relabel it."""
+    _, dtype, format = (None, None, tagged_format(tensor)) if wrapper is None else wrapper._declared
+    dtype = dtype or dtypes.from_torch_dtype(tensor.dtype)
+    if annotation.dtype and annotation.dtype in _RELABELLINGS.get(dtype, ()):
+        dtype = annotation.dtype
+    # An annotation may count the values of a 4-bit tensor, or its bytes.
+    values = seen_shape(tensor, dtype, ND)
+    annotation.accept(dtype, values if annotation.fits(values) else stored_shape(tensor, ND))
+    format = annotation.format or format or ND
+    return annotation.parameter(dtype, seen_shape(tensor, dtype, format), format)

@@ -33,6 +33,7 @@ from pypto.language import cells, observing, options, symbolic, trace
 from pypto.language.control import Index, Loop
 from pypto.language.guesses import Guesses
 from pypto.language.handle import Handle
+from pypto.language.interface import NamedAxes
 from pypto.language.ops import operands
 from pypto.language.ops.conversion import decoded
 from pypto.language.ops.value import Value
@@ -71,6 +72,7 @@ def defer_kernel(
                 parameters.add(tensor)
             form.callees.adapt(kernel)(*call.args, **call.kwargs)
             parameters.write_back()
+            parameters.interface().check(dims)  # inlined calls have added to it
         if form.refusal:
             raise form.refusal
 
@@ -140,6 +142,7 @@ class Eager(Structured):
         self._mark = Mark()
         super().__init__(Callees(hooks), new_ir=new_ir, replays=False)
         self.builder = _Executing(memory, dims)
+        self.axes = NamedAxes(self.builder.dims)
         self.start, self.guesses, self.homes = self.here(), _Known(self), _Forgetful()
         self._is_running = False  # afterwards the arguments' memory may be gone
 
@@ -176,8 +179,8 @@ class Eager(Structured):
     # Scalars stay symbols, since constants follow other rules, but each has one value for good.
 
     def visible(self, e: Expr) -> Expr:
-        free = (sym for sym in e.syms if sym not in self.builder.home)
-        return scalar.substitute(e, {sym: self.bound.get(sym, ZERO) for sym in free})
+        e = self.axes.resolved(e)
+        return scalar.substitute(e, {sym: ZERO for sym in e.syms if sym not in self.builder.home})
 
     def defined(self, e: Expr) -> Expr:
         (sym,) = e.syms

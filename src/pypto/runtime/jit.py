@@ -16,11 +16,11 @@ from pypto.error import FeError, for_user
 from pypto.frontend import source
 from pypto.frontend.captures import Capture, captured, is_plain
 from pypto.frontend.hooks import call as inlined
-from pypto.frontend.signature import Signature, check_tensors
+from pypto.frontend.signature import Signature
 from pypto.frontend.tracing import trace_kernel
 from pypto.language import config, options, trace
 from pypto.language.enums import RunMode
-from pypto.language.parameters import Parameter
+from pypto.language.interface import Parameter
 from pypto.language.platform import platform
 from pypto.language.tensor import Tensor
 from pypto.runtime import arguments, executable, hooks
@@ -86,12 +86,12 @@ class JitCallableWrapper:
         return str(getattr(self, "__qualname__", "kernel"))
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if trace.active() and any(isinstance(arg, Tensor) for arg in args):
-            check_tensors(self._signature, args, kwargs)
-            inlined(self._function)(*args, **kwargs)
+        if trace.active() and any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+            with self._signature.inlining(args, kwargs):
+                inlined(self._function)(*args, **kwargs)
             return
         bound = self._signature.bind(args, kwargs)
-        tensors, parameters = self._bind(bound)
+        tensors, parameters = arguments.bind(self._signature, bound, new_ir=self._new_ir)
         with trace.lock():
             key, entry, own = self._entry(bound, parameters)
             builder = self._guards(args, kwargs, bound, parameters, tensors)
@@ -102,31 +102,6 @@ class JitCallableWrapper:
         entry.kernel.launch(tensors)
         if is_ready(entry.kernel, tensors):
             self._launchers = (builder.build(entry.kernel), *self._launchers[: _LAUNCHERS - 1])
-
-    def _bind(
-        self, bound: inspect.BoundArguments
-    ) -> tuple[list[torch.Tensor], dict[str, Parameter]]:
-        annotations, names = self._signature.tensors, list(self._signature.python.parameters)
-        if late := [name for name in names[len(annotations) :] if name in annotations]:
-            first = next(name for name in names if name not in annotations)
-            text = (
-                f"the tensor parameter '{late[0]}' must come before '{first}', which is no tensor"
-            )
-            raise FeError(TypeError(text))
-        for name in names[len(annotations) :]:
-            is_packed = (
-                self._signature.python.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-            )
-            values = (
-                bound.arguments[name] if is_packed and self._new_ir else [bound.arguments[name]]
-            )
-            if any(isinstance(value, torch.Tensor) for value in values):
-                text = f"argument '{name}' is a torch tensor, but its parameter is not annotated"
-                raise FeError(TypeError(f"{text} with pypto.Tensor"))
-        pairs = [arguments.bind(annotations[name], bound.arguments[name]) for name in annotations]
-        return [tensor for tensor, _ in pairs], {
-            name: p for name, (_, p) in zip(annotations, pairs)
-        }
 
     def _entry(
         self, bound: inspect.BoundArguments, parameters: dict[str, Parameter]
@@ -158,7 +133,7 @@ class JitCallableWrapper:
             key = fingerprint([identity, described, options.settings(), values], kept)
             entry = cache.get(key)
             if entry is None or not all(capture.holds() for capture in entry.captures):
-                tensors = {n: arguments.declare(annotations[n], p) for n, p in parameters.items()}
+                tensors = self._signature.declare(parameters)
                 tracer = self._tracer(debugs)
                 traced, captures = tracer(function, bound, tensors, new_ir=self._new_ir)
                 entry = cache[key] = _Entry(Kernel(traced), captures + _ambient(), kept)
@@ -184,10 +159,10 @@ class JitCallableWrapper:
         builder = LauncherBuilder(args, kwargs)
         names = [*list(parameters)[: len(args)], *[""] * (len(args) - len(parameters)), *kwargs]
         given = {name: f"a{k}" for k, name in enumerate(names)}
-        for (name, parameter), tensor in zip(parameters.items(), tensors):
+        for name, tensor in zip(parameters, tensors):
             argument = bound.arguments[name]
             variable = given.get(name) or builder.constant(argument)
-            builder.require_tensor(variable, argument, tensor, parameter)
+            builder.require_tensor(variable, argument, tensor)
         for k, (name, value) in enumerate(zip(names, [*args, *kwargs.values()])):
             if name not in parameters:
                 builder.require_value(f"a{k}", value)

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -16,12 +17,18 @@ from pypto.error import PyptoRtError
 from pypto.frontend.traced import Traced
 from pypto.language import dtypes, verification
 from pypto.language.enums import TileOpFormat
-from pypto.language.parameters import Parameter
 from pypto.language.views import NIBBLES
 from pypto.runtime import dlpack, hooks, reports
 from pypto.runtime.arguments import ND, NZ, gpu_of, seen_shape, stored_shape
 from pypto.runtime.executable import Executable
 from pypto.runtime.nibbles import SharedCopies
+
+
+class _Layout(NamedTuple):
+    """The torch shape that an argument must be padded to, and the bytes that the kernel may use."""
+
+    shape: list[int]
+    size: int
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class Kernel:
         traced = self.traced
         return not (traced.simulates or traced.tolerances is not None) and all(
             p.dtype not in NIBBLES and (p.format is ND or None not in p.shape[-2:])
-            for p in traced.parameters
+            for p in traced.interface.parameters
         )
 
     def uses_gpu(self, tensors: Sequence[torch.Tensor]) -> bool:
@@ -71,45 +78,54 @@ class Kernel:
             if dlpack.is_read_only(tensor):
                 text = f"the kernel writes to '{ref.buffer.name}', but that array is read-only"
                 raise PyptoRtError(ValueError(text))
-        run = functools.partial(self._observed_run, tuple(tensors), formats, written)
+        layouts, dims = self._measure(tensors, formats)
+        self.traced.interface.check(dims)
+        run = functools.partial(self._observed_run, tuple(tensors), layouts, dims, written)
         if hooks.observer:
             hooks.observer(run, written)
         else:
             run()
 
+    def _measure(
+        self, tensors: Sequence[torch.Tensor], formats: Sequence[TileOpFormat] | None
+    ) -> tuple[list[_Layout], list[int]]:
+        """How the kernel will see each tensor, and the values of its dynamic axes."""
+        layouts, dims = [], []
+        for k, (parameter, tensor) in enumerate(zip(self.traced.interface.parameters, tensors)):
+            dtype, is_nz = parameter.dtype, NZ in (parameter.format, formats and formats[k])
+            format = NZ if is_nz and parameter.fits(seen_shape(tensor, dtype, NZ)) else ND
+            shape = parameter.sizes(seen_shape(tensor, dtype, format), f"argument {k}")
+            dims += [n for n, declared in zip(shape, parameter.shape) if declared is None]
+            if dtype in NIBBLES:
+                shape[-1] = (shape[-1] + 1) // 2
+                dims += shape[-1:] if parameter.shape[-1] is None else []
+            size = math.prod(shape) * dtypes.bytes_of(dtype)
+            layouts.append(_Layout(stored_shape(tensor, format), size))
+        return layouts, dims
+
     def _observed_run(
         self,
         tensors: tuple[torch.Tensor, ...],
-        formats: Sequence[TileOpFormat] | None,
+        layouts: Sequence[_Layout],
+        dims: Sequence[int],
         written: Sequence[torch.Tensor],
     ) -> None:
         """Shows the launch to autograd, and to torch's profiler."""
         torch._C._increment_version(written)
         if not torch.autograd.profiler._is_profiler_enabled:
-            self._run(tensors, formats)
+            self._run(tensors, layouts, dims)
             return
         with torch._C._profiler._RecordFunctionFast(f"pypto::{self.traced.function.name}", tensors):
-            self._run(tensors, formats)
+            self._run(tensors, layouts, dims)
 
-    def _run(self, tensors: Sequence[torch.Tensor], formats: Sequence[TileOpFormat] | None) -> None:
+    def _run(
+        self, tensors: Sequence[torch.Tensor], layouts: Sequence[_Layout], dims: Sequence[int]
+    ) -> None:
         assert self.executable
-        traced, executable, spans, dims = self.traced, self.executable, [], []
+        traced, executable, spans = self.traced, self.executable, []
         stagings: dict[tuple[int, ...], _Staging] = {}
         outputs: dict[int, _Staging] = {}
-        for k, (parameter, tensor) in enumerate(zip(traced.parameters, tensors)):
-            is_nz = NZ in (parameter.format, formats and formats[k])
-            format = (
-                NZ if is_nz and _fits(parameter, seen_shape(tensor, parameter.dtype, NZ)) else ND
-            )
-            shape = _shape(parameter, seen_shape(tensor, parameter.dtype, format), k)
-            dims += [n for n, declared in zip(shape, parameter.shape) if declared is None]
-            if parameter.dtype in NIBBLES:
-                shape[-1] = (shape[-1] + 1) // 2
-                dims += shape[-1:] if parameter.shape[-1] is None else []
-            size, stored = (
-                math.prod(shape) * dtypes.bytes_of(parameter.dtype),
-                stored_shape(tensor, format),
-            )
+        for k, (tensor, (stored, size)) in enumerate(zip(tensors, layouts)):
             if size > tensor.nbytes or math.prod(stored) > tensor.numel():
                 key = (tensor.data_ptr(), tensor.nbytes, size, *stored)  # aliases stay aliases
                 staging = stagings[key] = stagings.get(key) or _stage(tensor, stored, size)
@@ -133,25 +149,6 @@ class Kernel:
         if traced.tolerances is not None:
             goldens, traced.goldens = verification.take_goldens() or traced.goldens, ()
             reports.compare(tensors, goldens, traced.tolerances)
-
-
-def _fits(parameter: Parameter, shape: Sequence[int]) -> bool:
-    declared = parameter.shape
-    return len(declared) == len(shape) and all(a in (None, b) for a, b in zip(declared, shape))
-
-
-def _shape(parameter: Parameter, given: Sequence[int], position: int) -> list[int]:
-    """The declared shape, with each dynamic axis as long as in the argument."""
-    declared = parameter.shape
-    if len(given) != len(declared):
-        if declared.count(None) > 1:
-            text = f"argument {position} has the shape {list(given)}, which does not give the sizes"
-            raise PyptoRtError(
-                ValueError(f"{text} of the dynamic axes of a {len(declared)}-D tensor")
-            )
-        row = math.prod(n for n in declared if n is not None)
-        given = [math.prod(given) // max(row, 1)] * len(declared)
-    return [size if n is None else n for n, size in zip(declared, given)]
 
 
 def _stage(tensor: torch.Tensor, shape: Sequence[int], size: int) -> _Staging:

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 
 from pypto.frontend.captures import MISSING, Capture, is_plain
+from pypto.ir.expr import Expr
 from pypto.language import trace
-from pypto.language.parameters import Parameter
+from pypto.language.interface import Interface
 from pypto.language.tensor import Tensor
 from pypto.runtime import bridge, dlpack, executable, hooks, threads
 from pypto.runtime.arguments import gpu_of
@@ -90,8 +91,7 @@ class LauncherBuilder:
         self._checks = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
         self._tensors: list[str] = []
         self._adopted: set[str] = set()
-        self._models: list[tuple[torch.Tensor, list[int]]] = []
-        self._is_direct = True
+        self._models: list[torch.Tensor] = []
         self.require(f"hooks.is_nz is {self.constant(hooks.is_nz)}")
 
     def constant(self, value: object) -> str:
@@ -131,9 +131,7 @@ class LauncherBuilder:
             if capture.contents is not None:
                 self.require_equal(value, capture.contents)
 
-    def require_tensor(
-        self, name: str, argument: object, tensor: torch.Tensor, parameter: Parameter
-    ) -> None:
+    def require_tensor(self, name: str, argument: object, tensor: torch.Tensor) -> None:
         """The next argument must be like this one, which has `tensor`, but for its dynamic axes."""
         own = f"t{len(self._tensors)}"
         if isinstance(argument, Tensor):
@@ -149,19 +147,25 @@ class LauncherBuilder:
                 self.require(f"hooks.is_nz({name}) == {hooks.is_nz(tensor)}")
         self._tensors.append(own)
         self._adopted |= {own} - {name}
-        pairs = list(zip(parameter.shape, tensor.shape))
         self._constants["kept"].append(type(tensor))
-        self._models.append((tensor, [n if x is not None else bridge.DYNAMIC for x, n in pairs]))
-        self._is_direct &= all(x in (None, n) for x, n in pairs)
-        self._is_direct &= (
-            bool(pairs) or None not in parameter.shape
-        )  # a scalar has no size to read
+        self._models.append(tensor)
 
     def build(self, kernel: Kernel) -> Launcher:
         """For the aliases of the kernel's latest launch."""
-        is_direct = self._is_direct and kernel.is_direct
-        finish = self._on_gpu if kernel.uses_gpu([x for x, _ in self._models]) else self._native
-        template, fields = finish(kernel, is_direct)
+        interface = kernel.traced.interface
+        pairs = list(zip(interface.parameters, self._models))
+        shapes = [
+            [bridge.DYNAMIC if x is None else n for x, n in zip(parameter.shape, tensor.shape)]
+            for parameter, tensor in pairs
+        ]
+        # Otherwise the launcher only recognises the call, and the general way checks and runs it.
+        is_direct = (
+            kernel.is_direct
+            and all(p.fits(t.shape) or (not t.dim() and p.shape == (1,)) for p, t in pairs)
+            and self._require_equalities(interface)
+        )
+        finish = self._on_gpu if kernel.uses_gpu(self._models) else self._native
+        template, fields = finish(kernel, shapes, is_direct)
         written = list(itertools.compress(self._tensors, kernel.written))
         self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
         self._constants["general"] = kernel.launch
@@ -175,9 +179,26 @@ class LauncherBuilder:
         # The interpreter specialises code for one set of globals, so each gets a copy.
         return FunctionType(_compiled(text).replace(), self._constants)
 
-    def _native(self, kernel: Kernel, is_direct: bool) -> tuple[str, dict[str, object]]:
+    def _require_equalities(self, interface: Interface) -> bool:
+        """False if one of them compares more than plain axes and numbers."""
+        spelt: dict[Expr, object] = {
+            dim.expr: f"{self._tensors[position]}.size({axis})"
+            for dim, (position, axis) in zip(interface.dims, interface.dynamic_axes)
+        }
+        for equality in interface.equalities:
+            left, right = (spelt.get(side, side.value) for side in (equality.left, equality.right))
+            if None in (left, right):
+                return False
+            self.require(f"{left} == {right}")
+        return True
+
+    def _native(
+        self, kernel: Kernel, shapes: list[list[int]], is_direct: bool
+    ) -> tuple[str, dict[str, object]]:
         variant = kernel.executable.latest if kernel.executable else None
-        words = [word for model in self._models for word in bridge.tensor_words(*model)]
+        words = [
+            word for model in zip(self._models, shapes) for word in bridge.tensor_words(*model)
+        ]
         enter = bridge.builtins().enter
         self._constants["kept"].append(variant)  # the plan has only the address of its code
         self._constants |= {
@@ -187,9 +208,11 @@ class LauncherBuilder:
         count = "thread_count()" if variant and variant.loaded.uses_threads else 1
         return _NATIVE, {"bridge": bridge, "threads": count}
 
-    def _on_gpu(self, kernel: Kernel, is_direct: bool) -> tuple[str, dict[str, object]]:
+    def _on_gpu(
+        self, kernel: Kernel, shapes: list[list[int]], is_direct: bool
+    ) -> tuple[str, dict[str, object]]:
         dims = []
-        for name, (tensor, sizes) in zip(self._tensors, self._models):
+        for name, tensor, sizes in zip(self._tensors, self._models, shapes):
             own = [f"{name}_{axis}" for axis in range(len(sizes))]
             self._setup.append(f"[{', '.join(own)}] = {name}.shape")
             dims += [x for x, size in zip(own, sizes) if size == bridge.DYNAMIC]
@@ -202,7 +225,7 @@ class LauncherBuilder:
             ]
         is_direct &= not kernel.traced.function.callbacks
         self._constants["on_gpu"] = is_direct and kernel.executable and kernel.executable.on_gpu
-        self._constants["device"] = gpu_of([tensor for tensor, _ in self._models])
+        self._constants["device"] = gpu_of(self._models)
         return _ON_GPU, {"dims": "".join(f"{name}, " for name in dims)}
 
 

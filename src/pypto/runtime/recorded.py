@@ -14,7 +14,7 @@ from pypto.language import options, trace
 from pypto.language.tensor import Tensor
 from pypto.language.verification import set_verify_golden_data
 from pypto.runtime import launcher
-from pypto.runtime.arguments import ND, check_memory, checked, from_torch
+from pypto.runtime.arguments import ND, from_torch, usable
 from pypto.runtime.kernel import Kernel
 
 # Many programs record what they never run, so compiling waits for the first launch.
@@ -48,8 +48,9 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
         if not isinstance(tensor, Tensor) or tensor._torch is None:
             text = f"argument {position} must be a result of pypto.from_torch"
             raise PyptoRtError(TypeError(f"{text}, but is a {type(tensor).__name__}"))
-        check_memory(checked(tensor._torch, f"argument {position}"), f"argument {position}")
-    if len(tensors) != (count := len(function._traced.parameters)):
+        usable(tensor._torch, f"argument {position}")
+    parameters = function._traced.interface.parameters
+    if len(tensors) != (count := len(parameters)):
         text = f"{function.raw_name} has {count} parameters, but got {len(tensors)} arguments"
         raise PyptoRtError(TypeError(text))
     with trace.lock():
@@ -57,14 +58,14 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
             _kernels[function] = Kernel(function._traced)
     kernel, memory = _kernels[function], [x._torch for x in tensors]
     kernel.launch(memory, [x.format for x in tensors])
-    triples = list(zip(tensors, memory, function._traced.parameters))
+    triples = zip(tensors, memory, parameters)
     plain = all(
         x.format is ND and t.dim() == len(p.shape) and x.dtype is p.dtype for x, t, p in triples
     )
     if plain and launcher.is_ready(kernel, memory):
         builder = launcher.LauncherBuilder(tensors, {})
-        for position, triple in enumerate(triples):
-            builder.require_tensor(f"a{position}", *triple)
+        for position, tensor in enumerate(tensors):
+            builder.require_tensor(f"a{position}", tensor, tensor._torch)
         _launchers[function] = builder.build(kernel)
 
 

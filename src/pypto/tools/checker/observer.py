@@ -161,7 +161,7 @@ class _Watch:
             source = statement(at, ast.With)
         program = Program(function, dict(self._names), self._carrying.suspects)
         program.is_for_ascend = self._ascend is not None
-        for ref, parameter in zip(function.params, traced.parameters):
+        for ref, parameter in zip(function.params, traced.interface.parameters):
             if parameter.format is TileOpFormat.TILEOP_NZ:
                 program.padded.add(ref.buffer)
         if not self._view_stores.report(program, self._report):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pypto.frontend.captures import MISSING, captured, is_plain
 from pypto.ir import tile as ir
-from pypto.language.parameters import Parameter
+from pypto.language.interface import Parameter
 from pypto.passes.aliasing import Pattern
 from pypto.runtime.fingerprints import fingerprint
 from pypto.runtime.hooks import Tracing

@@ -7,6 +7,7 @@ from pypto.backends.cpu.standalone import launch, processors
 from pypto.backends.cpu.standalone.launch import Status
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
+from pypto.ir.expr import Expr
 from pypto.passes import aliasing
 
 # Must run on any processor of the architecture, to say that the rest cannot.
@@ -52,13 +53,15 @@ def build(
     *,
     symbol: str,
     slots: Sequence[int] | None,
+    equal: Sequence[tuple[Expr, Expr]],
     state: str,
 ) -> bytes:
     """An object that defines `int symbol(arguments..., int threads)`, which gives a `Status`.
 
     A kernel's words are the address of each parameter and then each dynamic axis. `slots` says
-    which word each argument is; without it, the one argument points to them all. Objects with the
-    same `state`, a weak symbol, share their threads and scratch memory.
+    which word each argument is; without it, the one argument points to them all. A call is
+    refused unless each pair of sizes in `equal` agrees. Objects with the same `state`, a weak
+    symbol, share their threads and scratch memory.
     """
     generated = compiler.generate(function, pattern, target)
     modules, pending = {kernel.ENTRY: generated.module}, list(generated.module.imports)
@@ -66,7 +69,7 @@ def build(
         if (name := pending.pop()) in compiler.ROUTINES and name not in modules:
             modules[name] = compiler.ROUTINES[name](target)
             pending += modules[name].imports
-    launcher = launch.build(function, generated, state, target, "fork_join" in modules)
+    launcher = launch.build(function, equal, generated, state, target, "fork_join" in modules)
     shell = _SHELL.format(
         state=state,
         state_bytes=launch.STATE_BYTES,

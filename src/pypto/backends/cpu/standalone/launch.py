@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Sequence
 
 from pypto.backends.cpu import context, kernel
 from pypto.backends.cpu.frames import Frame
@@ -10,7 +11,7 @@ from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.routines import pool
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
-from pypto.ir.expr import MAX_EXTENT
+from pypto.ir.expr import MAX_EXTENT, Expr
 from pypto.ir.types import Type
 
 
@@ -36,14 +37,19 @@ _MASK_BYTES = 1024  # room for 8192 processors
 
 
 def build(
-    function: ir.Function, generated: kernel.Kernel, state: str, target: Target, uses_threads: bool
+    function: ir.Function,
+    equal: Sequence[tuple[Expr, Expr]],
+    generated: kernel.Kernel,
+    state: str,
+    target: Target,
+    uses_threads: bool,
 ) -> Module:
     """`launch(words, threads)`."""
     module = Module()
     r = Routine("launch", target)
     words, asked = r.parameters(2)
     shared, status = r.address_of(state), r.cell(int(Status.BAD_ARGUMENT))
-    with r.when(_are_valid(function, words) & (asked >= 0)):
+    with r.when(_are_valid(function, equal, words) & (asked >= 0)):
         threads = _threads(module, state, asked) if uses_threads else r.const(1)
         sizes = (
             -(-size // _PAGE) * _PAGE for size in (generated.shared_bytes, generated.thread_bytes)
@@ -64,12 +70,14 @@ def _word(base: Value, offset: int | Value) -> Value:
     return base.routine.load(Type.I64, 1, base, offset)
 
 
-def _are_valid(function: ir.Function, words: Value) -> Value:
+def _are_valid(function: ir.Function, equal: Sequence[tuple[Expr, Expr]], words: Value) -> Value:
     r, count = words.routine, len(function.params)
     frame, valid = Frame(r, r.const(0), words), r.const(True, Type.BOOL)
     for slot, dim in enumerate(function.dims, count):
         frame.defined[dim] = size = _word(words, 8 * slot)
         valid &= (size >= 0) & (size <= MAX_EXTENT)
+    for left, right in equal:
+        valid &= frame.integer(left).eq(frame.integer(right))
     for slot, ref in enumerate(function.params):
         address, item = _word(words, 8 * slot), ref.buffer.dtype.size
         sizes = (frame.integer(size).to(Type.F64) for size in ref.shape)

@@ -1,0 +1,151 @@
+"""The description of a kernel's call, from which every check of its tensors derives.
+
+A trace builds the `Interface`. The general launch, the generated launchers and exported code all
+read it, so they accept the same calls.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pypto.error import FeError, PyptoRtError
+from pypto.ir import scalar
+from pypto.ir.expr import Expr, Sym
+from pypto.language import symbolic
+from pypto.language.dtypes import DataType
+from pypto.language.enums import TileOpFormat
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """What a kernel sees of an argument. None in `shape` is a dynamic axis."""
+
+    dtype: DataType
+    shape: tuple[int | None, ...]
+    format: TileOpFormat
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        return len(self.shape) == len(shape) and all(
+            declared in (None, size) for declared, size in zip(self.shape, shape)
+        )
+
+    def sizes(self, given: Sequence[int], what: str) -> list[int]:
+        """The declared shape, with each dynamic axis as long as in an argument of shape `given`.
+
+        A recorded function takes raw memory, so the ranks may differ.
+        """
+        declared = self.shape
+        if len(given) != len(declared):
+            if declared.count(None) > 1:
+                text = f"{what} has the shape {list(given)}, which does not give the sizes"
+                raise PyptoRtError(
+                    ValueError(f"{text} of the dynamic axes of a {len(declared)}-D tensor")
+                )
+            row = math.prod(n for n in declared if n is not None)
+            given = [math.prod(given) // max(row, 1)] * len(declared)
+        return [size if n is None else n for n, size in zip(declared, given)]
+
+
+class Equality(NamedTuple):
+    """Two sizes that must be equal in every call. Their symbols are the kernel's dynamic axes."""
+
+    left: Expr
+    right: Expr
+    reason: str
+
+    def check(self, dims: Mapping[Sym, int]) -> None:
+        sizes = {side: scalar.evaluate(side, dims) for side in (self.left, self.right)}
+        if sizes[self.left] != sizes[self.right]:
+            left, right = (f"{side} = {n}" if side.terms else str(n) for side, n in sizes.items())
+            raise FeError(ValueError(f"the sizes {left} and {right} differ, but {self.reason}"))
+
+
+@dataclass(frozen=True)
+class Interface:
+    """A launch passes the address of each parameter, and then the value of each of `dims`."""
+
+    parameters: Sequence[Parameter]
+    dims: Sequence[Sym]
+    equalities: Sequence[Equality]
+
+    @property
+    def dynamic_axes(self) -> list[tuple[int, int]]:
+        """The parameter and axis of each of `dims`, unless a 4-bit last axis adds to those."""
+        return [
+            (position, axis)
+            for position, parameter in enumerate(self.parameters)
+            for axis, size in enumerate(parameter.shape)
+            if size is None
+        ]
+
+    def check(self, dims: Sequence[int]) -> None:
+        """Raises unless these values of the dynamic axes go together."""
+        for equality in self.equalities:
+            equality.check(dict(zip(self.dims, dims)))
+
+
+class NamedAxes:
+    """The sizes that annotations have given to names in one trace, and what a launch must check."""
+
+    def __init__(self, dims: Sequence[Sym]) -> None:
+        self._dims = dims
+        # The kernel's own size comes first, and then that of each inlined call in progress.
+        self._sizes: dict[str, list[Expr]] = {}
+        self.equalities: list[Equality] = []
+
+    def bind(self, sym: Sym, size: Expr) -> None:
+        """Notes that an axis of one of the kernel's parameters has this name."""
+        first = self._sizes.setdefault(sym.name, [size])[0]
+        if symbolic.is_named_axis(sym):
+            self._require_one_size(sym.name, first, size)
+
+    @contextmanager
+    def inlining(self, axes: Sequence[tuple[Sym, Expr]]) -> Iterator[None]:
+        """Binds the names of a called function's annotations while its body runs."""
+        own: dict[str, Expr] = {}
+        for sym, size in axes:
+            size = self.resolved(size)
+            first = own.setdefault(sym.name, size)
+            if symbolic.is_named_axis(sym):
+                self._require_one_size(sym.name, first, size)
+        for name, size in own.items():
+            self._sizes.setdefault(name, []).append(size)
+        try:
+            yield
+        finally:
+            for name in own:
+                self._sizes[name].pop()
+
+    def size(self, sym: Sym) -> Expr | None:
+        """The value of a free symbol. A plain one may have none, but a named axis must."""
+        if not (sizes := self._sizes.get(sym.name) if symbolic.is_free(sym) else None):
+            if symbolic.is_named_axis(sym):
+                text = f"the dynamic axis '{sym.name}' has no size: no annotation has it as an axis"
+                advice = "put it in the shape of a tensor parameter, or use that tensor's .shape"
+                raise FeError(ValueError(f"{text}\nhelp: {advice}"))
+            return None
+        # A callee may reuse its caller's name for another size, until someone asks for the value.
+        for size in sizes[1:]:
+            self._require_one_size(sym.name, sizes[0], size)
+        return sizes[0]
+
+    def resolved(self, e: Expr) -> Expr:
+        """`e` with the size in place of each name that has one."""
+        sizes = {sym: size for sym in e.syms if (size := self.size(sym)) is not None}
+        return scalar.substitute(e, sizes) if sizes else e
+
+    def require_equal(self, left: Expr, right: Expr, reason: str) -> None:
+        """Constants are compared now, and dynamic axes at each launch. Data is not compared."""
+        equality, symbols = Equality(left, right, reason), left.syms | right.syms
+        if not symbols:
+            equality.check({})
+        elif left != right and symbols <= set(self._dims) and equality not in self.equalities:
+            self.equalities.append(equality)
+
+    def _require_one_size(self, name: str, left: Expr, right: Expr) -> None:
+        advice = "pass equal sizes, or give the axes different names"
+        self.require_equal(left, right, f"both are the dynamic axis '{name}'\nhelp: {advice}")
