@@ -97,6 +97,17 @@ class Output(NamedTuple):
     mode: Literal["store", "reduce", "scan"] = "store"
 
 
+# How many terms one F32 accumulator may take in turn. Each addition can be off by 2^-24 of the sum
+# so far, which keeps the whole within 4e-6 for terms of like size.
+MAX_F32_TERMS = 128
+
+
+def drifts(out: Output, terms: int) -> bool:
+    """Whether an accumulator that takes this many terms in turn needs the help of an F64."""
+    is_sum = out.mode != "store" and out.combine == "add"
+    return is_sum and out.value.dtype is Type.F32 and terms > MAX_F32_TERMS
+
+
 @dataclass(eq=False, slots=True)
 class Nest(Node):
     """Computes its outputs in turn at each point of a box.

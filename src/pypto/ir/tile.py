@@ -163,7 +163,10 @@ class Reinterpret(Tile):
 
 @dataclass(eq=False, slots=True)
 class Reduce(Tile):
-    """Combines the valid elements along `axis`, in any order. The axis stays, with length 1."""
+    """Combines the valid elements along `axis`, in any order. The axis stays, with length 1.
+
+    The error of a sum does not grow with its length, here or in a `Scan`: see `nests.drifts`.
+    """
 
     op: Combine
     axis: int

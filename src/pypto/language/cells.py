@@ -94,6 +94,11 @@ class Cell:
         """What this is a view of, for as long as it is nothing more."""
         return None
 
+    @property
+    def is_unrounded(self) -> bool:
+        """Whether a 16-bit float still has its FP32 value here."""
+        return False
+
     def tile(self, *, wide: bool = False) -> Tile | None:
         """The value, if it can be had without memory."""
         return None
@@ -138,10 +143,16 @@ class Value(Cell):
     def viewed(self) -> View | None:
         return None if self.written else self._view
 
+    @property
+    def _is_current(self) -> bool:
+        return not self.written and self.trace.follows(self.home.block)
+
+    @property
+    def is_unrounded(self) -> bool:
+        return self.initial.dtype is not storage(self.kind.dtype) and self._is_current
+
     def tile(self, *, wide: bool = False) -> Tile | None:
-        if self.written or not self.trace.follows(self.home.block):
-            return None
-        return self._as(wide)
+        return self._as(wide) if self._is_current else None
 
     def _as(self, wide: bool) -> Tile:
         trace, dtype = self.trace, storage(self.kind.dtype)

@@ -95,7 +95,7 @@ class Handle:
         inside = valid is None
         if valid is None:
             valid = [extent - scalar.tame(at) for extent, at in zip(self.valid(), offsets)]
-        if tile := cell.tile():
+        if tile := cell.tile(wide=cell.is_unrounded):
             return cell.trace.builder.window(tile, offsets, shape, valid)
         return cell.slot(kind).load(offsets, shape, valid, inside=inside)
 

@@ -222,6 +222,10 @@ class Tensor(TensorMethods):
         """The value for arithmetic: 16-bit floats come as F32, rounded only if they had to be."""
         return self._static().read(wide=True)
 
+    def _held(self, *, dynamic: bool = False) -> Tile:
+        """The value for rearranging, which neither rounds a 16-bit float nor widens it."""
+        return self._wide() if self._handle.cell.is_unrounded else self._tile(dynamic=dynamic)
+
     def _static(self) -> Handle:
         if not self._handle.kind.is_static:
             text = "Dynamic shape tensors are not allowed as operation operands"

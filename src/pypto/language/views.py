@@ -225,7 +225,7 @@ def reshape(
         )
         return Tensor._holding(input._target().alias(new))
     problem = "reshape() requires integer shape when using non-inplace reshape"
-    constants, tile = _constants(sizes, problem), input._tile()
+    constants, tile = _constants(sizes, problem), input._held()
     box = [size.const for size in _completed(exprs(constants), kind.count)]
     if math.prod(box) != kind.count.value:
         raise RuntimeError(f"a {kind} cannot be reshaped to {constants}: the element counts differ")
@@ -249,13 +249,13 @@ def _completed(shape: Sequence[Expr], count: Expr) -> list[Expr]:
 @observed
 def clone(input: Tensor) -> Tensor:
     """An independent copy."""
-    return Tensor._of(check.tensor("clone", input)._tile(), input.dtype, input.format)
+    return Tensor._of(check.tensor("clone", input)._held(), input.dtype, input.format)
 
 
 @observed
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Inserts an axis of length 1 at `dim`, in the shape and in the valid shape."""
-    tile = check.tensor("unsqueeze", input)._tile()
+    tile = check.tensor("unsqueeze", input)._held()
     k = check.axis("unsqueeze", dim, input.dim + 1)
     shape, valid = ((*sizes[:k], 1, *sizes[k:]) for sizes in (tile.shape, tile.valid))
     return Tensor._of(trace.builder().reshape(tile, shape, valid), input.dtype, input.format)

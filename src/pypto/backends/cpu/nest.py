@@ -13,6 +13,7 @@ from pypto.backends.cpu.maths.floats import bits
 from pypto.backends.cpu.points import Lanes, Points
 from pypto.ir import nests, primitives
 from pypto.ir import tile as ir
+from pypto.ir.types import Type
 from pypto.passes import simplifying
 
 _SCALAR = Lanes(1, 1)
@@ -78,6 +79,33 @@ class _Loops:
             yield index
             del self.indices[k]
 
+    def drifts(self, out: nests.Output) -> bool:
+        nest, plan = self.nest, self.plan
+        assert nest.along is not None and plan.along is not None
+        length = min(nest.axes[nest.along].capacity, plan.extents[plan.along].hi)
+        return nests.drifts(out, length // (plan.lanes if plan.along == plan.vector else 1))
+
+    @contextmanager
+    def summing(self, k: int, stop: Value, step: int, totals: Sequence[Cell]) -> Iterator[None]:
+        """A loop that combines into `totals`. Long sums move on to F64 after each run of terms."""
+        r, run = self.r, step * nests.MAX_F32_TERMS
+        pairs = zip(self.combining, totals)
+        sums = [total for out, total in pairs if out.mode == "reduce" and self.drifts(out)]
+        if not sums:
+            with self.loop(k, 0, stop, step):
+                yield
+            return
+        grand_totals = [r.cell(r.const(0, Type.F64, total.value.lanes)) for total in sums]
+        with r.loop(0, stop, run) as start:
+            for total in sums:
+                total.value = r.const(0, Type.F32, total.value.lanes)
+            with self.loop(k, start, stop.min(start + run), step):
+                yield
+            for total, grand in zip(sums, grand_totals):
+                grand.value += total.value.to(Type.F64)
+        for total, grand in zip(sums, grand_totals):
+            total.value = grand.value.to(Type.F32)
+
     def rows(self) -> Iterator[int]:
         """Opens the loop over groups of rows, then one over those left, and yields inside each."""
         k, rows = self.plan.row, self.plan.rows
@@ -100,7 +128,7 @@ class _Loops:
         extent = self.names.integer(self.plan.extents[k])
         whole = extent & -width
         if whole.constant != 0:
-            with self.loop(k, 0, whole, width):
+            with self.summing(k, whole, width, totals):
                 yield Lanes(width, width, rows)
         if width == 1 or extent.constant == whole.constant is not None:
             return
@@ -123,7 +151,7 @@ class _Loops:
         empty, totals = self.names.integer(self.plan.extents[along]) <= 0, []
         for out in self.combining:
             assert out.combine
-            dtype = out.value.dtype
+            dtype = Type.F64 if out.mode == "scan" and self.drifts(out) else out.value.dtype
             usual, finite = (
                 primitives.identity(out.combine, dtype, empty=e) for e in (False, True)
             )
@@ -152,14 +180,15 @@ class _Loops:
             assert out.combine
             total, neutral = next(cells), primitives.identity(out.combine, value.dtype)
             if self.plan.along != self.plan.vector:
-                total.value = _combined(out, total.value, value)
+                total.value = _combined(out, total.value, value.to(total.value.dtype))
                 if out.mode == "scan":
-                    points.write(out.target, total.value)
+                    points.write(out.target, total.value.to(value.dtype))
                 continue
             value = select(points.mask, value.splat(lanes.total), neutral)
             if out.mode == "scan":
                 sums = shuffles.scanned(value, neutral, functools.partial(_combined, out))
-                points.write(out.target, _combined(out, total.value, sums))
+                sums = sums.to(total.value.dtype)
+                points.write(out.target, _combined(out, total.value, sums).to(value.dtype))
                 total.value = _combined(out, total.value, sums.shuffle([sums.lanes - 1]))
             elif value.lanes > total.value.lanes:
                 total.value = elementwise.extreme_of_three(
@@ -182,7 +211,7 @@ class _Loops:
 
     def per_lane(self, along: int, lanes: Lanes) -> None:
         totals = self.start(along, lanes.total)
-        with self.loop(along, 0, self.names.integer(self.plan.extents[along]), 1):
+        with self.summing(along, self.names.integer(self.plan.extents[along]), 1, totals):
             self.body(lanes, totals)
         for out, total in zip(self.combining, totals):
             if out.mode == "reduce":

@@ -38,6 +38,11 @@ def _ufunc(combine: Callable[..., Any]) -> np.ufunc:
     return ufuncs[combine.__name__.removeprefix("combine_")]
 
 
+def _accumulator(x: Array, combine: Callable[..., Any]) -> Any:
+    """A GPU adds a block as a tree. NumPy adds in order, and needs F64 to be as accurate."""
+    return np.float64 if x.dtype == np.float32 and _ufunc(combine) is np.add else x.dtype
+
+
 class _Language:
     def __getattr__(self, name: str) -> Any:
         return getattr(tl, name)
@@ -60,12 +65,14 @@ class _Language:
         return tl.dot(a, b, total, **options)
 
     def reduce(self, x: Any, axis: int, combine: Callable[..., Any]) -> Any:
-        result = _ufunc(combine).reduce(_array(x), axis, _array(x).dtype)
+        data = _array(x)
+        result = _ufunc(combine).reduce(data, axis, _accumulator(data, combine)).astype(data.dtype)
         return _tensor(result, x.dtype, result.shape)
 
     def associative_scan(self, x: Any, axis: int, combine: Callable[..., Any]) -> Any:
-        result = _ufunc(combine).accumulate(_array(x), axis, _array(x).dtype)
-        return _tensor(result, x.dtype, x.shape)
+        data = _array(x)
+        result = _ufunc(combine).accumulate(data, axis, _accumulator(data, combine))
+        return _tensor(result.astype(data.dtype), x.dtype, x.shape)
 
 
 class _Library:

@@ -96,6 +96,13 @@ class Loops:
         dtype = self.out.value.dtype
         return self.s.constant(primitives.identity(self.out.combine, dtype, empty=empty), dtype)
 
+    def accumulator(self, k: int, at: Points, axes: Sequence[int]) -> tuple[Block, Type]:
+        """A variable that starts as the identity for the loop along `k`, and its type."""
+        trips, dtype = statements.span(self.nest.axes[k]) // self.sides[k], self.out.value.dtype
+        wide = Type.F64 if nests.drifts(self.out, trips) else dtype
+        start = elementwise.convert(self.s, self.identity(), dtype, wide)
+        return self.variable(at.spread(start, axes)), wide
+
     def folded(self, x: Block, k: int, op: ir.Combine | None) -> Block:
         if k not in x.axes:
             return x
@@ -108,13 +115,15 @@ class Loops:
         return at.spread(value, {k} & set(at.axes))
 
     def reduce(self) -> None:
-        k, outer = self.nest.along, self.points()
+        s, k, outer, dtype = self.s, self.nest.along, self.points(), self.out.value.dtype
         assert k is not None
         if self.has_loop(k):
             axes = (*outer.axes, *([k] if self.sides[k] > 1 else []))
-            total = self.variable(outer.spread(self.identity(), axes))
+            total, wide = self.accumulator(k, outer, axes)
             with self.axis(k):
-                self.assign(total, self.combined(total, self.terms(self.points(), k)))
+                terms = elementwise.convert(s, self.terms(self.points(), k), dtype, wide)
+                self.assign(total, self.combined(total, terms))
+            total = elementwise.convert(s, total, wide, dtype)
         else:
             with self.axis(k):
                 total = self.terms(self.points(), k)
@@ -128,9 +137,9 @@ class Loops:
         outer.write(self.out.target, result)
 
     def scan(self) -> None:
-        s, k, outer = self.s, self.nest.along, self.points()
+        s, k, outer, dtype = self.s, self.nest.along, self.points(), self.out.value.dtype
         assert k is not None
-        before = self.has_loop(k) and self.variable(outer.spread(self.identity(), outer.axes))
+        before, wide = self.accumulator(k, outer, outer.axes) if self.has_loop(k) else (None, dtype)
         with self.axis(k):
             at = self.points()
             result = self.terms(at, k)
@@ -139,11 +148,12 @@ class Loops:
                     f"tl.associative_scan({{}}, {result.axes.index(k)}, combine_{self.out.combine})"
                 )
                 result = s.apply(call, result)
-            result = self.combined(before, result) if before else result
-            at.write(self.out.target, result)
+            if before:
+                result = self.combined(before, elementwise.convert(s, result, dtype, wide))
+            at.write(self.out.target, elementwise.convert(s, result, wide, dtype))
             if before:
                 ends = [s.apply(f"{{}} == {self.sides[k] - 1}", at.lanes(k))] * (k in at.axes)
-                last = at.where(ends, result, self.identity())
+                last = at.where(ends, result, elementwise.convert(s, self.identity(), dtype, wide))
                 self.assign(before, self.folded(last, k, self.out.combine))
 
     def multiply(self, nest: statements.Product) -> None:

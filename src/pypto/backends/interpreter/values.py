@@ -109,7 +109,9 @@ def _compute(
         case ir.Reduce():
             return _reduce(node, inputs[0])
         case ir.Scan():
-            return _UFUNCS[node.op].accumulate(inputs[0], node.axis, dtype)
+            return (
+                _UFUNCS[node.op].accumulate(inputs[0], node.axis, _accumulator(node)).astype(dtype)
+            )
         case ir.Sort():
             return np.argsort(~inputs[0], kind="stable").astype(dtype)
         case ir.Matmul():
@@ -123,10 +125,14 @@ def _compute(
     raise AssertionError(f"unknown node {type(node).__name__}")
 
 
+def _accumulator(node: ir.Reduce | ir.Scan) -> Any:
+    """A wider sum stands nearest to every order of summation that a back end may choose."""
+    return np.float64 if node.dtype.is_float and node.op == "add" else node.dtype.numpy
+
+
 def _reduce(node: ir.Reduce, x: Array) -> Array:
     start = primitives.identity(node.op, node.dtype, empty=x.shape[node.axis] == 0)
-    # A wider sum stands nearest to every order of summation that a back end may choose.
-    wide = np.float64 if node.dtype.is_float and node.op == "add" else x.dtype
+    wide = _accumulator(node)
     result: Array = _UFUNCS[node.op].reduce(x, node.axis, wide, keepdims=True, initial=start)
     return result.astype(x.dtype)
 

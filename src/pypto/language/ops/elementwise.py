@@ -63,8 +63,13 @@ def rounded(op: str, x: Tensor) -> Value:
     return value.to(Type.I8) if value.type is Type.BOOL else value
 
 
+def computed(op: str, x: Tensor, allowed: DataTypes = ANY) -> Value:
+    """The numbers that arithmetic and reductions take, in which 16-bit floats are not rounded."""
+    return Value(x._wide()) if check.tensor(op, x, allowed).dtype in NUMBERS else rounded(op, x)
+
+
 def _computable(op: str, x: Operand) -> Argument:
-    return rounded(op, x) if check.is_tensor(x) and x.dtype not in NUMBERS else unrounded(op, x)
+    return computed(op, x) if check.is_tensor(x) else check.number(op, x)
 
 
 def stored(x: Value, dtype: DataType) -> Tensor:

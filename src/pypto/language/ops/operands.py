@@ -98,6 +98,11 @@ def read(op: str, x: object, allowed: DataTypes = ANY, *, dynamic: bool = False)
     return Value(tensor(op, x, allowed)._tile(dynamic=dynamic))
 
 
+def held(op: str, x: object, allowed: DataTypes = ANY, *, dynamic: bool = False) -> Value:
+    """A tensor's value for an operation that only moves it. What is unrounded stays so."""
+    return Value(tensor(op, x, allowed)._held(dynamic=dynamic))
+
+
 def result(x: Value, dtype: DataType, format: TileOpFormat = TileOpFormat.TILEOP_ND) -> Tensor:
     """A new tensor. An F32 value for a 16-bit float stays unrounded."""
     if UNBOUNDED in x.shape:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 @operation
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two axes."""
-    x = check.read("transpose", input)
+    x = check.held("transpose", input)
     first, second = (check.axis("transpose", dim, x.rank) for dim in (dim0, dim1))
     return input if first == second else check.result(x.swap(first, second), input.dtype)
 
@@ -41,7 +41,7 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
 @operation
 def permute(input_tensor: Tensor, dims: Sequence[int]) -> Tensor:
     """Reorders the axes: axis `k` of the result is axis `dims[k]` of the input."""
-    x = check.read("permute", input_tensor, dynamic=True)
+    x = check.held("permute", input_tensor, dynamic=True)
     axes = [check.axis("permute", dim, x.rank) for dim in check.sequence("permute", dims)]
     if sorted(axes) != list(range(x.rank)):
         raise RuntimeError(f"permute: {list(dims)} is no permutation of {x.rank} axes")
@@ -53,27 +53,32 @@ def expand_clone(
     input: Tensor, shape: Sequence[int], *, valid_shape: Sequence[SymInt] | None = None
 ) -> Tensor:
     """Repeats the axes of size 1 to fill `shape`. The result is fully valid unless told."""
-    x, sizes = check.read("expand_clone", input), check.static_shape("expand_clone", shape)
+    x, sizes = check.held("expand_clone", input), check.static_shape("expand_clone", shape)
     if len(sizes) != x.rank or not check.stretches(x.shape, sizes):
         raise RuntimeError(f"expand_clone cannot expand {input.shape} to {sizes}")
     valid = check.valid_extents("expand_clone", valid_shape, sizes)
     return check.result(x.broadcast(sizes, valid), input.dtype)
 
 
+def _alike(parts: Sequence[Value]) -> Sequence[Value]:
+    """Values of one dtype in one type, which is F32 if any of them is unrounded."""
+    return [x.widened() for x in parts] if len({x.type for x in parts}) > 1 else parts
+
+
 @operation
 def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Joins tensors along `dim`. Each takes up its static size, and the result is fully valid."""
-    parts = [check.read("concat", x) for x in check.sequence("concat", tensors)]
+    parts = [check.held("concat", x) for x in check.sequence("concat", tensors)]
     if not parts:
         raise RuntimeError("concat needs at least one tensor")
     dtype, axis = check.same_dtype("concat", *tensors), check.axis("concat", dim, parts[0].rank)
     if len({(x.rank, *replaced(x.shape, axis)) for x in parts}) > 1:
         raise RuntimeError(f"concat cannot join {[x.shape for x in tensors]} along dim {dim}")
-    return check.result(join(parts, axis), dtype)
+    return check.result(join(_alike(parts), axis), dtype)
 
 
 def _padded(op: str, x: Tensor, amounts: Sequence[int] | None, mode: str, value: Scalar) -> Tensor:
-    source, fill = check.read(op, x), check.number(op, value)
+    source, fill = check.held(op, x), check.number(op, value)
     if mode != "constant":
         raise RuntimeError(f"{op} supports only the mode 'constant', but got {mode!r}")
     if isinstance(fill, float) and x.dtype in INTEGERS:
@@ -85,7 +90,8 @@ def _padded(op: str, x: Tensor, amounts: Sequence[int] | None, mode: str, value:
         valid[~axis] += amount
     if x.dtype in PLAIN and str(fill) in ("0", "0.0"):
         return check.result(source.window(shape, valid), x.dtype)
-    return check.result(filled(source, shape, valid, constant(fill, x.dtype, source.rank)), x.dtype)
+    padding = constant(fill, x.dtype, source.rank).to(source.type)
+    return check.result(filled(source, shape, valid, padding), x.dtype)
 
 
 @operation
@@ -109,7 +115,7 @@ def fillpad(x: Tensor, mode: str = "constant", value: Scalar = 0) -> Tensor:
 
 
 def _triangle(op: str, input: Tensor, diagonal: SymInt) -> Tensor:
-    x = check.read(op, input, PLAIN)
+    x = check.held(op, input, PLAIN)
     if x.rank < 2:
         raise RuntimeError(f"{op} needs at least two axes, but got the shape {input.shape}")
     limit: Expr = scalar.clamp(trace.integer(diagonal), -x.shape[-2], x.shape[-1])
@@ -140,7 +146,7 @@ def _every(op: str, x: Value, start: int, step: int, dtype: DataType) -> Tensor:
 @operation
 def gathermask(self: Tensor, pattern_mode: int) -> Tensor:
     """Every second element of the last axis (modes 1, 2), every fourth (3 to 6), or all (7)."""
-    x, mode = check.read("gathermask", self), check.integer("gathermask", pattern_mode)
+    x, mode = check.held("gathermask", self), check.integer("gathermask", pattern_mode)
     if not 1 <= mode <= 7:
         raise RuntimeError(f"gathermask needs a pattern_mode from 1 to 7, but got {mode}")
     if mode == 7:
@@ -149,12 +155,12 @@ def gathermask(self: Tensor, pattern_mode: int) -> Tensor:
     return _every("gathermask", x, start, step, self.dtype)
 
 
-def _twins(op: str, input: Tensor, other: Tensor) -> tuple[Value, Value]:
-    a, b = check.read(op, input), check.read(op, other)
+def _twins(op: str, input: Tensor, other: Tensor) -> Sequence[Value]:
+    a, b = check.held(op, input), check.held(op, other)
     check.same_dtype(op, input, other)
     if a.shape != b.shape:
         raise RuntimeError(f"{op} needs equal shapes, but got {input.shape} and {other.shape}")
-    return a, b
+    return _alike([a, b])
 
 
 @operation
@@ -173,7 +179,7 @@ def interleave(input: Tensor, other: Tensor) -> list[Tensor]:
 def deinterleave(input: Tensor, other: Tensor | None = None) -> list[Tensor]:
     """The even and the odd elements along the last axis of `input`, followed by `other`."""
     if other is None:
-        x = check.read("deinterleave", input)
+        x = check.held("deinterleave", input)
         return [_every("deinterleave", x, start, 2, input.dtype) for start in (0, 1)]
     a, b = _twins("deinterleave", input, other)
     both = join([a, b], a.rank - 1)

@@ -13,7 +13,7 @@ from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import limits
-from pypto.language.ops.elementwise import rounded, stored
+from pypto.language.ops.elementwise import computed, stored
 from pypto.language.ops.operands import FLOATS
 from pypto.language.ops.registry import operation
 from pypto.language.ops.value import Value, primitive, splat
@@ -32,7 +32,7 @@ def _if_empty(reduced: Value, length: Expr, value: float) -> Value:
 
 
 def _reduce(op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool) -> Tensor:
-    x, dtype = rounded(op, input), input.dtype
+    x, dtype = computed(op, input), input.dtype
     axis = check.axis(op, dim, x.rank)
     if dtype == DataType.DT_BOOL and combine == "add":
         x, dtype = x.to(Type.I64), DataType.DT_INT64
@@ -46,7 +46,7 @@ def _reduce(op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool) -
 
 @operation
 def sum(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
-    """The sum along `dim`, in the input's dtype. Floats accumulate in FP32, in any order.
+    """The sum along `dim`, in the input's dtype. Floats accumulate in FP32 or more, in any order.
 
     BOOL is counted, in INT64.
     """
@@ -72,7 +72,7 @@ def amin(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
 
 
 def _locate(op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool) -> Tensor:
-    x = rounded(op, input)
+    x = computed(op, input)
     axis = check.axis(op, dim, x.rank)
     hit = x.eq(x.reduce(combine, axis))
     if x.type.is_float:
@@ -105,7 +105,7 @@ def var(
 
     `N` counts the static shape.
     """
-    x = check.read("var", input, FLOATS).widened()
+    x = computed("var", input, FLOATS)
     dims = [] if dim is None else check.sequence("var", dim) if check.is_sequence(dim) else [dim]
     axes = [check.axis("var", k, x.rank) for k in dims] or range(x.rank)
     if len(set(axes)) < len(axes):
@@ -117,13 +117,16 @@ def var(
         return terms
 
     count = math.prod(x.shape[axis] for axis in axes)
-    deviation = x - total(x) / count
+    # An error in the mean would add its square to the variance, so the mean takes two F32s.
+    mean = total(x.to(Type.F64)) / count
+    nearest = mean.to(Type.F32)
+    deviation = x - nearest - (mean - nearest.to(Type.F64)).to(Type.F32)
     variance = total(deviation * deviation) / max(0, count - check.real("var", correction))
     return check.result(variance if keepdim else variance.squeeze(*axes), input.dtype)
 
 
 def _scan(op: str, combine: Combine, input: Tensor, dim: int) -> Tensor:
-    x = rounded(op, input)
+    x = computed(op, input)
     axis = check.axis(op, dim, x.rank)
     if x.type.is_integer:
         return check.result(x.to(Type.I64).scan(combine, axis), DataType.DT_INT64)
@@ -145,7 +148,7 @@ def cumprod(input: Tensor, dim: int) -> Tensor:
 @operation
 def softmax(input: Tensor, dim: int) -> Tensor:
     """The softmax along `dim`, computed in FP32 and rounded once."""
-    x = check.read("softmax", input, FLOATS).widened()
+    x = computed("softmax", input, FLOATS)
     axis = check.axis("softmax", dim, x.rank)
     weights = (x - x.reduce("max", axis)).map("exp")
     shares = weights / weights.reduce("add", axis)
@@ -158,11 +161,11 @@ def rms_norm(input: Tensor, gamma: Tensor | None = None, epsilon: float = 1e-6) 
 
     The mean is over the static length of the last axis.
     """
-    x = check.read("rms_norm", input, FLOATS).widened()
+    x = computed("rms_norm", input, FLOATS)
     mean = (x * x).reduce("add", x.rank - 1) / x.shape[-1]
     normed = x / (mean + check.real("rms_norm", epsilon)).map("sqrt")
     if gamma is not None:
-        gain = check.read("rms_norm", gamma, FLOATS).widened()
+        gain = computed("rms_norm", gamma, FLOATS)
         if gain.shape[-1] != x.shape[-1] or not check.stretches(gain.shape, x.shape):
             raise RuntimeError(f"rms_norm needs gamma of shape [{x.shape[-1]}], not {gamma.shape}")
         normed *= gain.ranked(x.rank)

@@ -1,0 +1,105 @@
+"""Long sums, and where 16-bit floats are rounded."""
+
+import pytest
+import torch
+
+import pypto
+from pypto import DT_BF16, Tensor
+
+every_backend = pytest.mark.parametrize("backend", ["interpreter", "cpu", "gpu"], indirect=True)
+
+
+def apply(op, *inputs, like):
+    """`op(*inputs)` as a kernel, whose result has the shape and dtype of `like`."""
+
+    @pypto.jit
+    def kernel(a: Tensor(), b: Tensor(), c: Tensor(), out: Tensor()):
+        out[:] = op(*(a, b, c)[: len(inputs)])
+
+    kernel(*(inputs * 3)[:3], out := torch.empty(like.shape, dtype=like.dtype))
+    return out
+
+
+def assert_near(op, x, exact):
+    got = apply(op, x, like=exact.float())
+    assert ((got - exact).abs() <= 1e-5 * exact.abs()).all()
+
+
+@every_backend
+@pytest.mark.parametrize("name", ["sum", "cumsum"])
+@pytest.mark.parametrize(("shape", "dim"), [((2**18 + 5, 3), 0), ((1, 2**20 + 77), 1)])
+def test_the_error_of_a_sum_does_not_grow_with_its_length(backend, name, shape, dim):
+    x = torch.full(shape, 0.1)
+    assert_near(lambda t: getattr(t, name)(dim), x, getattr(x.double(), name)(dim))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_long_norms_and_variances_are_accurate(backend, dim):
+    x = (30_000 + torch.randn(2**19, 2)).transpose(0, dim).contiguous()
+    assert_near(lambda t: pypto.var(t, dim), x, x.double().var(dim))
+    x = (x > 30_003) * 0.7
+    assert_near(lambda t: pypto.softmax(t, dim), x, x.double().softmax(dim))
+    x += 0.3
+    assert_near(pypto.rms_norm, x, torch.rms_norm(x.double(), x.shape[-1:], eps=1e-6))
+
+
+@pytest.mark.parametrize("length", [0, 1, 128, 129, 8192, 8193, 20_001])
+def test_a_long_sum_of_run_time_length_takes_each_term_once(backend, length):
+    @pypto.jit
+    def kernel(x: Tensor([pypto.DYNAMIC, 1]), wide: Tensor([pypto.DYNAMIC, 5]), out: Tensor()):
+        out[0:, 0:] = pypto.sum(x[0:32768, :], 0, keepdim=True)
+        out[0:, 1:] = pypto.sum(wide[0:32768, :], 0, keepdim=True)
+
+    x = torch.randint(1, 99, (length, 6)).float()
+    x[:1, 3] = torch.inf
+    kernel(x[:, :1].contiguous(), x[:, 1:].contiguous(), out := torch.empty(1, 6))
+    assert torch.equal(out, x.sum(0, keepdim=True))
+
+
+MAXIMA = {
+    "kept": lambda x: x - x.amax(1, True),
+    "unsqueezed": lambda x: x - pypto.unsqueeze(x.amax(1), 1),
+    "reshaped": lambda x: x - pypto.expand_clone(x.amax(1).reshape([4, 1]), [4, 8]),
+    "transposed": lambda x: x - x.transpose(0, 1).amax(0, True).transpose(0, 1),
+    "viewed": lambda x: x[0:4, 0:8] - x.amax(1, True),
+    "joined": lambda x: pypto.concat([x[:, 0:4], x[:, 4:8]], 1) - x.clone().amax(1, True),
+    "padded": lambda x: x - pypto.pad(x, (0, 8), value=-torch.inf).amax(1, True),
+}
+
+
+@pytest.mark.parametrize("name", MAXIMA)
+def test_a_16_bit_value_less_its_maximum_is_zero_there(backend, name):
+    a, b = torch.randn(2, 4, 8).bfloat16()
+    exact = a.float() * b.float()
+    got = apply(lambda s, t: MAXIMA[name](s * t), a, b, like=a)
+    assert torch.equal(got, (exact - exact.amax(1, True)).bfloat16())
+
+
+def test_a_maximum_is_zero_in_a_later_loop_too(backend):
+    @pypto.jit
+    def kernel(a: Tensor(), b: Tensor(), out: Tensor()):
+        x = a * b
+        top = x.amax(1, True)
+        for j in pypto.loop(0, 8, 2):
+            out[0:, j:] = x[:, j : j + 2] - top
+
+    kernel(*torch.randn(2, 4, 8).bfloat16(), out := torch.empty(4, 8).bfloat16())
+    assert out.amax(1).tolist() == [0] * 4
+
+
+@every_backend
+def test_a_row_of_finite_fill_has_an_even_softmax(backend):
+    def by_hand(t, keep):
+        scores = pypto.where(keep, t, pypto.Element(DT_BF16, -1e9))
+        weights = pypto.exp(scores - pypto.amax(scores, -1, keepdim=True))
+        return weights / pypto.sum(weights, -1, keepdim=True)
+
+    x, keep = torch.randn(4, 8).bfloat16(), torch.arange(32).view(4, 8) > 10
+    exact = x.float().masked_fill(~keep, -1e9).softmax(-1)
+    torch.testing.assert_close(apply(by_hand, x, keep, like=x), exact.bfloat16())
+
+
+@pytest.mark.parametrize("name", ["sum", "cumsum"])
+def test_a_16_bit_sum_takes_and_gives_unrounded_values(backend, name):
+    one, small = torch.ones(1).bfloat16(), torch.full((1,), 2.0**-12).bfloat16()
+    assert apply(lambda a, b: getattr(a + b, name)(0) - a, one, small, like=one) == small
