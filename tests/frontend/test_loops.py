@@ -49,6 +49,27 @@ def test_loop_unroll_takes_the_largest_factors_first(form, stop, chunks):
     assert log[: count.item()].tolist() == wanted
 
 
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("step", [-2, 3])
+def test_loop_unroll_covers_the_range_of_any_step(form, step, is_constant):
+    def body(bounds, count, log):
+        by = step if is_constant else bounds[2]
+        for i, _ in pypto.loop_unroll(bounds[0], bounds[1], by, unroll_list=[5, 3]):
+            for column, value in enumerate([i, is_loop_end(i)]):
+                log[count[0], column] = value
+            count[0] = count[0] + 1
+
+    for stop in -26, -16, -9, -1, 1, 2, 16, 26, 33:
+        count, log = ints(0), torch.zeros(9, 2, dtype=torch.int32)
+        run(form, body, ints(1, stop, step), count, log)
+        wanted, i = [], 1
+        for k in 5 * step, 3 * step, step:
+            while range(i, stop, step) if k == step else (stop - i) / k >= 1:
+                wanted.append([i, not range(i + k, stop, step)])
+                i += k
+        assert log[: count.item()].tolist() == wanted
+
+
 def test_a_chunk_counts_steps_except_under_the_default_jit(form):
     seen = []
 

@@ -51,14 +51,14 @@ class Atom:
     `key` orders atoms after everything that they depend on, the same way in every process.
     """
 
-    __slots__ = ("__weakref__", "examples", "hi", "key", "lo", "scale", "syms", "wild")
+    __slots__ = ("__weakref__", "hi", "key", "lo", "samples", "scale", "syms", "wild")
     lo: int
     hi: int
     scale: int
     wild: bool
     key: tuple[Any, ...]
     syms: frozenset[Sym]
-    examples: tuple[int, ...] | None  # the prover's memo
+    samples: Any  # the memo of `samples`
 
     @property
     def expr(self) -> Expr:
@@ -89,7 +89,7 @@ class Sym(Atom):
         self.hi = max(lo, min([hi, *(bound.hi for bound in self.upper)]))
         self.scale = max(1, min((bound.scale for bound in self.upper), default=_USUAL_SIZE))
         self.key = (next(_serial), 0)
-        self.syms, self.examples = frozenset([self]), None
+        self.syms, self.samples = frozenset([self]), None
 
     def __repr__(self) -> str:
         return self.name
@@ -255,7 +255,7 @@ def call(op: str, args: tuple[Expr, ...], lo: int, hi: int) -> Expr:
     if (found := _calls.get((op, args))) is None:
         new = Call()
         new.op, new.args, new.lo, new.hi = op, args, lo, hi
-        new.wild, new.examples = any(arg.wild for arg in args), None
+        new.wild, new.samples = any(arg.wild for arg in args), None
         new.scale = max(1, min(_scale(op, args), max(-lo, hi)))
         new.syms = frozenset().union(*(arg.syms for arg in args))
         keys = (atom.key[:2] for arg in args for monomial, _ in arg.terms for atom in monomial)

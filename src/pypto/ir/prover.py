@@ -3,10 +3,10 @@
 The prover is sound and incomplete: False means "not shown".
 """
 
-from pypto.ir.expr import EVALUATE, Atom, Call, Expr, Int, Sym, expr
+from pypto.ir import samples
+from pypto.ir.expr import Atom, Call, Expr, Int, Sym, call, expr, truncating
 
 _STEPS = 120  # per question, which keeps compile time linear in the size of a program
-_LONG = 2**13 + 1  # an axis with many tiles and a tail
 
 
 def at_most(a: Int, b: Int) -> bool:
@@ -33,7 +33,7 @@ class _Search:
             if len(self.seen) > _STEPS:
                 return False
             self.seen[e] = False
-            self.seen[e] = min(_examples(e), default=0) >= 0 and any(
+            self.seen[e] = not samples.is_ever_negative(e) and any(
                 self._without(e, atom) for atom in _pivots(e)
             )
         return self.seen[e]
@@ -65,39 +65,12 @@ class _Search:
             slack = 0 if self.non_negative(-a if rising else a) else d - 1
             scaled = a - slack if rising else a + slack
             return self.non_negative(factor * scaled + rest * d + (d - 1))
-        if atom.op == "mod" and not rising and not b.wraps:
-            return self.non_negative(b - 1) and holds(b - 1)
+        if atom.op == "mod" and not b.wraps and self.non_negative(b - 1):
+            if not rising and holds(b - 1):
+                return True
+            if (d := b.value or 0) and not a.wraps:
+                return holds(a - call("div", (a, b), truncating(a.lo, d), truncating(a.hi, d)) * d)
         return False
-
-
-def _examples(e: Expr) -> tuple[int, ...]:
-    """Its values in the first and the last trip of the loops over long axes, if there are such.
-
-    A search that fails costs the most, and one of these refutes most false claims at once.
-    """
-    first = last = e.const
-    for monomial, coefficient in e.terms:
-        a = b = coefficient
-        for atom in monomial:
-            if atom.examples is None:
-                atom.examples = _examples_of(atom)
-            if not atom.examples:
-                return ()
-            a, b = a * atom.examples[0], b * atom.examples[1]
-        first, last = first + a, last + b
-    return () if e.wraps and max(abs(first), abs(last)) >= 2**63 else (first, last)
-
-
-def _examples_of(atom: Atom) -> tuple[int, ...]:
-    if isinstance(atom, Call):
-        found = tuple(map(EVALUATE[atom.op], *map(_examples, atom.args)))
-        return found if all(atom.lo <= x <= atom.hi for x in found) else ()
-    assert isinstance(atom, Sym)
-    most = min(atom.hi, max(atom.lo, _LONG))
-    tops = [min(bounds) for bounds in zip((most, most), *map(_examples, atom.upper))]
-    if min(tops, default=atom.lo - 1) < atom.lo:
-        return ()
-    return (max(atom.lo, min(tops[0], 0)) if atom.upper else most), tops[1]
 
 
 def _pivots(e: Expr) -> list[Atom]:

@@ -170,14 +170,16 @@ def _chunks(
     start, stop, step = map(trace.integer, (bounds.begin(), bounds.end(), bounds.step()))
     # Ascend, too, runs a marked loop in order unless this option is raised.
     is_trusted = bool(parallel) and option("runtime", "device_sched_parallelism") > 1
-    position = start
+    # The whole steps that are left are a remainder, whose small range keeps later proofs short.
+    position, left = start, scalar.maximum(scalar.divide(stop - start, step), 0)
+    ragged = scalar.maximum(scalar.trip_count(start, stop, step), 0) - left
     for factor in factors:
         stride = step * factor
         if factor == 1:
             count, ends = scalar.trip_count(position, stop, step), ONE
         else:
-            count = scalar.maximum(scalar.divide(stop - position, stride), 0)
-            ends = scalar.less_equal(scalar.trip_count(position + count * stride, stop, step), 0)
+            count, left = scalar.divide(left, factor), scalar.remainder(left, factor)
+            ends = scalar.less_equal(left + ragged, 0)
         chunk = Loop(now, count, str(name or "i"), is_trusted)
         counter = chunk.counter.expr
         value = position + stride * counter
