@@ -103,3 +103,44 @@ def test_a_row_of_finite_fill_has_an_even_softmax(backend):
 def test_a_16_bit_sum_takes_and_gives_unrounded_values(backend, name):
     one, small = torch.ones(1).bfloat16(), torch.full((1,), 2.0**-12).bfloat16()
     assert apply(lambda a, b: getattr(a + b, name)(0) - a, one, small, like=one) == small
+
+
+@every_backend
+@pytest.mark.parametrize("name", ["index_add", "index_add_"])
+def test_additions_to_16_bit_floats_do_not_stall(backend, name):
+    x, source = torch.zeros(2, 4).bfloat16(), torch.ones(600, 4).bfloat16()
+    index = (torch.arange(600) % 2).int()
+    got = apply(lambda t, i, s: getattr(pypto, name)(t, 0, i, s), x, index, source, like=x)
+    assert torch.equal(got, torch.full_like(x, 300))
+
+
+@every_backend
+@pytest.mark.parametrize("count", [1, 24])
+def test_index_add_rounds_once_for_each_call(backend, count):
+    @pypto.jit
+    def kernel(x: Tensor([2, pypto.DYNAMIC, 3]), index: Tensor([pypto.DYNAMIC]), source: Tensor()):
+        for k in pypto.loop(0, index.shape[0], count):
+            part = source[:, k : k + count, :]
+            pypto.index_add_(x, 1, index[k : k + count], part, alpha=0.3)
+
+    x, source = torch.randn(2, 5, 3).half(), torch.randn(2, 40, 3).half()
+    index, wanted = torch.randint(-1, 4, (40,)), x.clone()
+    for rows, terms in zip(index.split(count), (source.float() * 0.3).split(count, 1)):
+        wanted = wanted.float().index_add(1, rows[rows >= 0], terms[:, rows >= 0]).half()
+    kernel(x, index, source)
+    assert torch.equal(x, wanted)
+
+
+@every_backend
+def test_index_put_rounds_once_for_each_place(backend):
+    @pypto.jit
+    def kernel(x: Tensor(), rows: Tensor(), columns: Tensor(), values: Tensor()):
+        pypto.index_put_(x, (rows, columns), values, accumulate=True)
+
+    x, values = torch.randn(3, 3).bfloat16(), torch.randn(60).bfloat16()
+    rows, columns = torch.randint(3, (60,)), torch.randint(3, (60,)).to(torch.uint8)
+    places = rows[1:], columns[1:].long()
+    wanted = x.float().index_put(places, values[1:].float(), accumulate=True).bfloat16()
+    rows[0] = 1 - 2**32  # its low word is that of row 1
+    kernel(x, rows, columns, values)
+    assert torch.equal(x, wanted)

@@ -41,6 +41,15 @@ def zero_fills(program):
     return [out for out in outputs if isinstance(out.value, nests.Const)]
 
 
+def test_16_bit_totals_take_room_for_the_rows_that_are_touched(plan):
+    def kernel(x: Tensor(), index: Tensor(), rows: Tensor()):
+        pypto.index_add_(x, 0, index, rows)
+
+    x, rows = torch.zeros(4096, 16).half(), torch.ones(4, 16).half()
+    assert scratch(plan(kernel, x, torch.tensor([9, 7, 9, 9]), rows)) < 4 * rows.numel()
+    assert x[:, 0].nonzero().flatten().tolist() == [7, 9] and x[9, 0] == 3
+
+
 def test_a_flattened_table_is_gathered_from_in_place(plan):
     def kernel(x: Tensor([DYNAMIC] * 3), index: Tensor(), out: Tensor()):
         flat = pypto.reshape(x, [x.shape[0] * x.shape[1] * x.shape[2]], inplace=True)

@@ -245,6 +245,9 @@ class Scatter(Node):
 
     `value` and the `indices`, one for each axis of `ref`, have the rank of the box. They are
     stretched to its capacity `shape` like the operands of a `Map`.
+
+    What is added to 16-bit floats is F32, and each element's total is rounded once. All axes of
+    such a box but one must have an `Iota` among the indices.
     """
 
     ref: Ref

@@ -123,7 +123,12 @@ def _tile(node: ir.Tile) -> None:
 
 def _statement(node: ir.Node) -> None:
     if isinstance(node, ir.Assign | ir.Store | ir.Scatter):
-        require(node.value.dtype is node.ref.buffer.dtype, "writes the wrong type")
+        stored, is_sum = (
+            node.ref.buffer.dtype,
+            isinstance(node, ir.Scatter) and node.combine == "add",
+        )
+        wanted = Type.F32 if is_sum and stored.is_half else stored
+        require(node.value.dtype is wanted, "writes the wrong type")
     match node:
         case ir.Assign():
             require(tuple(n.value for n in node.ref.shape) == node.value.shape, "is not whole")

@@ -8,6 +8,7 @@ from pypto import _switches
 from pypto.ir import nest_verifier, nests, remarks, verifier
 from pypto.ir import tile as ir
 from pypto.passes import (
+    accumulating,
     aliasing,
     blocking,
     collapsing,
@@ -74,9 +75,16 @@ def simplify(
     return _through((x for x in _TILE_PASSES if paged or x is not staging.run), function)
 
 
+def bufferize(function: ir.Function, multiply: lowering.Multiply) -> nests.Program:
+    """The step from the tile IR to the buffer IR, for every code generator."""
+    # This comes last, since the other passes see better through one scatter than through its parts.
+    function = _through([accumulating.run], function)
+    return made_by(lowering.__name__, lowering.run(function, multiply))
+
+
 def lower(function: ir.Function, pattern: aliasing.Pattern, panel: int) -> nests.Program:
     """`panel` is the number of columns that the back end's matmul writes at a time."""
     # Splitting first, since a copy would lose what inspection puts on a loop.
     function = _through([splitting.run, inspection.run], simplify(function, pattern, paged=True))
-    program = lowering.run(function, functools.partial(matmuls.lower, panel=panel))
-    return _through(_NEST_PASSES, made_by(lowering.__name__, program))
+    program = bufferize(function, functools.partial(matmuls.lower, panel=panel))
+    return _through(_NEST_PASSES, program)

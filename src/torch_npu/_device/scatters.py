@@ -133,7 +133,8 @@ def _scatter_rows(x: Tensor, first: int, last: int, rows: Tensor, values: Tensor
     data = _box(x, first, last, how)
     outer, _, inner = data.shape
     rows, values = rows.contiguous(), _box(values.reshape(outer, len(rows), inner), 1, 1, how)
-    if inner == 1:
+    # Torch rounds a 16-bit float after each addition here, and `exchange` would not.
+    if inner == 1 and not (how == "add" and x.dtype in _HALVES):
         positions = _box(rows.expand(outer, -1), 1, 1)
         indexing.exchange(data, positions, values.view(-1), _flag(), how, True, False)
     else:

@@ -10,7 +10,7 @@ from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Sym
 from pypto.ir.types import Type
-from pypto.passes import aliasing, dead_code, forwarding, lowering, pipeline, rewriting
+from pypto.passes import aliasing, dead_code, forwarding, pipeline, rewriting
 from pypto.passes.elements import Elements, Place, Point
 from pypto.passes.storage import Storage, whole
 
@@ -20,7 +20,7 @@ _Rewrite = Callable[[list[ir.Node], list[ir.Buffer]], list[ir.Node]]
 
 def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
     function = pipeline.made_by(__name__, _with_ends_peeled(pipeline.simplify(function, pattern)))
-    program = pipeline.made_by(lowering.__name__, lowering.run(function, _multiply))
+    program = pipeline.bufferize(function, _multiply)
     program = _rewritten(program, _without_sorts)
     program = _rewritten(program, _with_last_iterations_sunk)
     program = _rewritten(program, _Accumulator(program).run)

@@ -84,17 +84,10 @@ class Machine:
         target, valid = self.array(node.ref), self.ints(node.valid)
         value, *indices = values.stretched(ir.inputs(node), inputs, node.shape, valid)
         inside, places = values.addresses(target.shape, indices)
-        flat, value = target.reshape(-1), value[inside]
-        # Each round applies the earliest update that is left for each place.
-        order = np.argsort(places, kind="stable")
-        turn = np.empty_like(order)
-        turn[order] = np.arange(len(order)) - np.searchsorted(places[order], places[order])
-        for number in range(turn.max(initial=-1) + 1):
-            now = turn == number
-            flat[places[now]] = _combined(node, flat[places[now]], value[now])
+        values.scatter(target.reshape(-1), places, value[inside], node.combine)
 
 
-def _combined(node: ir.Store | ir.Scatter, old: Array, new: Array) -> Array:
+def _combined(node: ir.Store, old: Array, new: Array) -> Array:
     if node.combine is None:
         return new
     wide = Type.F32 if node.value.dtype.is_half else node.value.dtype

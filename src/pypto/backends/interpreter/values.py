@@ -68,6 +68,17 @@ def addresses(shape: Sequence[int], indices: Sequence[Array]) -> tuple[Array, Ar
     return inside, places
 
 
+def scatter(flat: Array, places: Array, value: Array, combine: ir.Combine | None) -> None:
+    """Applies the updates in order. Totals have the type of `value` until they are stored."""
+    touched, from_end, slots = np.unique(places[::-1], return_index=True, return_inverse=True)
+    if combine is None:
+        flat[touched] = value[::-1][from_end]
+        return
+    totals = flat[touched].astype(value.dtype)
+    _UFUNCS[combine].at(totals, slots[::-1], value)
+    flat[touched] = totals
+
+
 def compute(
     node: ir.Tile, inputs: Sequence[Array], ints: Callable[[Sequence[Expr]], tuple[int, ...]]
 ) -> Array:

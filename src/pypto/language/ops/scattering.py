@@ -118,9 +118,9 @@ def _adder(
     factor, (low, high) = check.number(op, alpha), terms.type.limits
     if not isinstance(factor, Expr) and not low <= factor <= high:
         raise RuntimeError(f"{op}: {dtype.name} cannot hold an alpha of {factor}")
+    terms = terms.widened()
     if factor != 1:
-        wide = terms.widened()
-        terms = (wide * splat(factor, wide.type, wide.rank)).to(terms.type)
+        terms *= splat(factor, terms.type, terms.rank)
     indices = coordinates(terms.shape, axis, positions.unsqueeze(axis, terms.rank - axis - 1))
     valid = replaced(terms.valid, axis, *positions.valid)
     return lambda ref: _write(ref, indices, terms, valid, "add")
@@ -130,7 +130,10 @@ def _adder(
 def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
 ) -> Tensor:
-    """A copy of `input` with `alpha * source` added to the slices along `dim` in `index`."""
+    """A copy of `input` with `alpha * source` added to the slices along `dim` in `index`.
+
+    FP16 and BF16 are added in FP32, and each element is rounded once.
+    """
     add = _adder("index_add", input, dim, index, source, alpha)
     return check.result(_updated(check.read("index_add", input), add), input.dtype)
 
@@ -167,7 +170,8 @@ def index_put_(
 ) -> None:
     """`input[indices] = values`, or `+=`, in the memory of `input`.
 
-    The `indices` are 1-D and equally long, and address the first axes.
+    The `indices` are 1-D and equally long, and address the first axes. FP16 and BF16 are added
+    in FP32, and each element is rounded once.
     """
     op = "index_put_"
     check.tensor(op, input, NUMBERS if accumulate else ANY)
@@ -183,6 +187,7 @@ def index_put_(
     places = [x.unsqueeze(after=rows.rank - 1) for x in lists]
     places += [rows.iota(axis) for axis in range(1, rows.rank)]
     valid = [functools.reduce(scalar.minimum, (x.valid[0] for x in lists)), *rows.valid[1:]]
+    rows = rows.widened() if accumulate else rows
     _write(input._storage(), places, rows, valid, "add" if accumulate else None)
     input._changed()
 
