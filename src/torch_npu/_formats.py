@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from openpto._dynamo import hide_from_dynamo
 from torch_npu._device import registration
 
 __all__ = ["Format", "get_npu_format", "npu_format_cast", "npu_format_cast_"]
@@ -86,4 +87,4 @@ def _cast(tensor: torch.Tensor, acl_format: int) -> torch.Tensor:
 _library = registration.library("npu", "FRAGMENT")
 _library.define("npu_format_cast(Tensor self, int acl_format) -> Tensor")
 _library.impl("npu_format_cast", _cast, "CompositeImplicitAutograd")
-registration.hide_from_dynamo(_cast)
+hide_from_dynamo(_cast)

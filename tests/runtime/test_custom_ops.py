@@ -68,8 +68,20 @@ def gradients(model, x):
 
 
 def test_opcheck_passes_on_a_strided_argument():
-    x, weight = torch.randn(16, 11).T.requires_grad_(), torch.randn(1, 16, requires_grad=True)
-    assert set(torch.library.opcheck(norm, (x, weight), {"eps": 0.1}).values()) == {"SUCCESS"}
+    @pypto.jit
+    def scale(x: Rows, out: Rows, by: float):
+        for i in pypto.loop(0, x.shape[0], 8):
+            out[i:, :] = x[i : i + 8, :] * by
+
+    def backward(grad_out, grad_x, by):
+        scale(grad_out, grad_x, by)
+
+    @pypto.custom_op("test::scale", scale, backward=backward)
+    def scaled(x: torch.Tensor, *, by: float) -> torch.Tensor:
+        return torch.empty_like(x)
+
+    x = torch.randn(16, 11).T.requires_grad_()
+    assert set(torch.library.opcheck(scaled, (x,), {"by": 0.1}).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("device", ["cpu", "npu"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pypto.error import FeError
@@ -28,6 +29,8 @@ class Traced:
     tolerances: tuple[float, ...] | None  # relative and absolute, if verification is on
     goldens: verification.Goldens
     runner: ir.Runner | None = None  # stands in for the back end, under a tool
+    # Which parameters the latest launch read and which it wrote, if only the runner can tell.
+    accesses: tuple[Sequence[bool], Sequence[bool]] | None = None
 
     @staticmethod
     def finish(trace: Trace, name: str, parameters: Parameters) -> Traced:

@@ -8,6 +8,8 @@ import operator
 from collections.abc import Sequence
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from pypto.error import FeError
 from pypto.frontend.signature import Annotation, Signature
@@ -37,6 +39,9 @@ def _contiguous(tensor: object, what: str) -> torch.Tensor:
         tensor = dlpack.adopt(tensor, what)
     if not isinstance(tensor, torch.Tensor):
         raise FeError(TypeError(f"{what} must be a torch tensor, but is a {type(tensor).__name__}"))
+    if _is_stand_in(tensor):
+        text = f"{what} only stands for data, as tensors do under torch.export and torch.func"
+        raise FeError(ValueError(f"{text}\nhelp: wrap the kernel in pypto.custom_op"))
     if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous():
         raise dlpack.not_contiguous(what, ".contiguous()")
     if tensor.is_neg():
@@ -53,6 +58,11 @@ def usable(argument: object, what: str) -> torch.Tensor:
     if tensor.numel() and not tensor.data_ptr():
         raise FeError(ValueError(f"{what} has no memory"))
     return tensor
+
+
+def _is_stand_in(tensor: torch.Tensor) -> bool:
+    is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return is_transformed or isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
 def gpu_of(tensors: Sequence[torch.Tensor]) -> int:

@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._library.autograd import make_autograd_impl
+from torch.utils._pytree import tree_leaves
 
 from pypto.error import FeError
+from pypto.runtime import graphs
 
 Function = Callable[..., Any]
 _GRAD = "grad_"
@@ -19,7 +22,7 @@ def custom_op(
     kernel: Function,
     *,
     backward: Function | None = None,
-    mutates_args: Iterable[str] = (),
+    mutates_args: Iterable[str] | str = (),
 ) -> Callable[[Function], Any]:
     """Makes `kernel` the operator `name`, such as "mylib::rms_norm".
 
@@ -27,11 +30,13 @@ def custom_op(
     The kernel gets the operator's arguments by name, and the outputs in its other parameters.
 
     `backward` is a kernel that names any of those parameters, `grad_<output>` for each gradient
-    that it reads, and `grad_<argument>` for each that it writes; these start as zeros.
+    that it reads, and `grad_<argument>` for each that it writes; these start as zeros. A
+    derivative that it does not give is an error when it is needed.
     """
 
     def decorate(allocate: Function) -> Any:
-        forward = _Forward(name, kernel, allocate, tuple(mutates_args))
+        mutated = mutates_args if isinstance(mutates_args, str) else tuple(mutates_args)
+        forward = _Forward(name, kernel, allocate, mutated)
         if backward is not None:
             _Backward(name, backward, forward).attach()
         return forward.op
@@ -41,15 +46,35 @@ def custom_op(
 
 class _Forward:
     def __init__(
-        self, name: str, kernel: Function, allocate: Function, mutated: Sequence[str]
+        self, name: str, kernel: Function, allocate: Function, mutated: Sequence[str] | str
     ) -> None:
-        self._name, self._kernel, self._allocate, self._mutated = name, kernel, allocate, mutated
+        self._name, self._kernel, self._allocate = name, kernel, allocate
         self.signature = inspect.signature(allocate)
         self.outputs = [n for n in _required(kernel) if n not in self.signature.parameters]
-        self.schema = torch.library.infer_schema(allocate, mutates_args=mutated)
-        self.op = torch.library.custom_op(name, self._run, mutates_args=mutated, schema=self.schema)
+        schema = torch.library.infer_schema(allocate, mutates_args=mutated)
+        self.arguments = torch._C.parse_schema(name + schema).arguments
+        self._mutated = [x.name for x in self.arguments if x.alias_info and x.alias_info.is_write]
+        self.op = torch.library.custom_op(
+            name, self._run, mutates_args=self._mutated, schema=schema
+        )
         self.op.register_fake(lambda *args, **kwargs: self._prepare(self._bind(args, kwargs))[1])
         self._passed = set(inspect.signature(kernel).parameters)
+        self._record = make_autograd_impl(self.op._opoverload, self.op)
+        for key in "AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1":
+            self.op._lib.impl(name, self._with_autograd, key, with_keyset=True)  # type: ignore[no-untyped-call]
+
+    def _with_autograd(self, keys: object, /, *args: Any, **kwargs: Any) -> Any:
+        """Torch's own rule drops tangents, and leaves mutated tensors with their old history."""
+        tensors = [x for x in tree_leaves(args) if torch.is_tensor(x)]
+        graphs.refuse_tangents(self._name, tensors)
+        result = self._record(keys, *args, **kwargs)
+        if self._mutated and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            given = self._bind(args, kwargs)
+            written = [x for name in self._mutated for x in _listed(given[name])]
+            text = f"a gradient has reached what {self._name} mutated, but that has no derivative"
+            advice = "make the result an output of the pypto.custom_op, with a backward kernel"
+            graphs.block_gradients(written, tensors, f"{text}\nhelp: {advice}")
+        return result
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         bound = self.signature.bind(*args, **kwargs)
@@ -69,10 +94,11 @@ class _Forward:
         arguments, result = self._prepare(given := self._bind(args, kwargs))
         inputs = {name: value for name, value in arguments.items() if name in self._passed}
         mutated = {name: inputs.pop(name) for name in self._mutated if name in inputs}
+        copies = {name: _version(x) for name, x in mutated.items() if x is not given[name]}
         _launch(self._name, self._kernel, inputs, mutated | self.named(result))
-        for name, tensor in mutated.items():
-            if tensor is not given[name]:
-                given[name].copy_(tensor)
+        for name, version in copies.items():
+            if version is None or version != _version(mutated[name]):
+                given[name].copy_(mutated[name])
         return result
 
     def named(self, outputs: Any) -> dict[str, Any]:
@@ -84,9 +110,8 @@ class _Backward:
 
     def __init__(self, name: str, kernel: Function, forward: _Forward) -> None:
         self._name, self._kernel, self._forward = f"{name}_backward", kernel, forward
-        arguments = torch._C.parse_schema(name + forward.schema).arguments
-        tensors = [a.name for a in arguments if "Tensor" in str(a.type)]
-        types = {a.name: str(a.type) for a in arguments}
+        tensors = [a.name for a in forward.arguments if "Tensor" in str(a.type)]
+        types = {a.name: str(a.type) for a in forward.arguments}
         types |= {prefix + n: "Tensor" for n in forward.outputs for prefix in ("", _GRAD)}
         wanted = list(inspect.signature(kernel).parameters)
         self._targets = [n for n in tensors if _GRAD + n in wanted and _GRAD + n not in types]
@@ -122,7 +147,11 @@ class _Backward:
     ) -> None:
         ctx.positional = list(self._forward.signature.parameters)[: len(inputs)]
         values = dict(zip(ctx.positional, inputs)) | (keyword_only_inputs or {})
-        values |= self._forward.named(output)
+        values |= (outputs := self._forward.named(output))
+        ctx.set_materialize_grads(False)  # an output that nobody used then needs no test
+        ctx.outputs = {
+            n: (x.shape, {"dtype": x.dtype, "device": x.device}) for n, x in outputs.items()
+        }
         kept = {name: values[name] for name in self._inputs if name in values}
         ctx.saved_names = [name for name, value in kept.items() if torch.is_tensor(value)]
         ctx.save_for_backward(*(kept.pop(name) for name in ctx.saved_names))
@@ -134,9 +163,20 @@ class _Backward:
                 text = f"'{name}' requires a gradient, but the kernel of {self._name} has no"
                 raise FeError(RuntimeError(f"{text} parameter '{_GRAD}{name}'"))
         values = ctx.constants | dict(zip(ctx.saved_names, ctx.saved_tensors))
-        flat = [tensor for each in incoming for tensor in _listed(each)]
-        values |= {_GRAD + name: tensor for name, tensor in self._forward.named(flat).items()}
-        gradients = dict(zip(self._targets, self._op(*(values[name] for name in self._inputs))))
+        zeros = []
+        for name, gradient in zip(self._forward.outputs, tree_leaves(incoming), strict=True):
+            if _GRAD + name in self._passed:
+                shape, options = ctx.outputs[name]
+                is_unused = gradient is None
+                values[_GRAD + name] = torch.zeros(shape, **options) if is_unused else gradient
+            elif gradient is not None:
+                text = f"a gradient has reached the output '{name}' of a pypto.custom_op, but"
+                text += f" the kernel of {self._name} has no parameter '{_GRAD}{name}'"
+                advice = "add that parameter, or detach() the output"
+                zeros.append(graphs.require_zero(gradient, f"{text}\nhelp: {advice}"))
+        results = self._op(*(values[name] for name in self._inputs))
+        # The results depend on the tests, or else a compiler would drop those as unused.
+        gradients = {name: sum(zeros, start=x) for name, x in zip(self._targets, results)}
         return tuple(gradients.get(name) for name in ctx.positional)
 
 
@@ -145,17 +185,20 @@ def _launch(
 ) -> None:
     """Compiled graphs would silently go wrong after a write that the operator does not declare."""
     watched = {
-        name: tensor._version
+        name: _version(tensor)
         for name, tensor in inputs.items()
         if torch.is_tensor(tensor)
-        and not tensor.is_inference()
         and not any(tensor.untyped_storage() is x.untyped_storage() for x in written.values())
     }
     kernel(**inputs, **written)
     for name, version in watched.items():
-        if inputs[name]._version != version:
+        if _version(inputs[name]) != version:
             text = f"the kernel of {operator} writes to '{name}', which is not in mutates_args"
             raise FeError(RuntimeError(text))
+
+
+def _version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
 
 
 def _required(kernel: Function) -> list[str]:

@@ -6,7 +6,6 @@ every trip of a loop is traced afresh, a branch takes one side, and every value 
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -41,6 +40,7 @@ from pypto.language.parameters import Parameters
 from pypto.language.symbolic import SymbolicScalar, to_expr
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Mark, Point
+from pypto.passes.effects import Effects
 
 
 def defer_kernel(
@@ -67,6 +67,7 @@ def defer_kernel(
         fresh = {name: Tensor._holding(Handle(kind), name) for name, kind in kinds.items()}
         call = inspect.BoundArguments(arguments.signature, others | fresh)
         with options.Scope(settings), np.errstate(all="ignore"), form.entered():
+            traced.accesses = form.builder.read, form.builder.written
             parameters = Parameters(form)
             for tensor in fresh.values():
                 parameters.add(tensor)
@@ -89,7 +90,8 @@ def defer_kernel(
         traced = Traced.finish(outline, getattr(kernel, "__name__", "kernel"), parameters)
     finally:
         leave()
-    return dataclasses.replace(traced, runner=run), []
+    traced.runner = run
+    return traced, []
 
 
 class _Executing(Builder):
@@ -99,6 +101,7 @@ class _Executing(Builder):
         super().__init__()
         self.live = {self.root}
         self.revisits = False
+        self.read, self.written = [False] * len(memory), [False] * len(memory)
         self._memory, self._sizes = iter(memory), dims
         self.machine = Machine(ir.Function("", (), (), [], self.callbacks), [], [])
         self.machine.tiles, self.machine.buffers = WeakKeyDictionary(), WeakKeyDictionary()
@@ -115,6 +118,10 @@ class _Executing(Builder):
         # A local that outlives its block is declared again further out, and keeps its data.
         exists = isinstance(node, ir.Declare) and node.ref.buffer in self.machine.buffers
         if not (exists and self.revisits):
+            effects = Effects().of(node)
+            for k, ref in enumerate(self.params):
+                self.read[k] |= ref.buffer in effects.exposed
+                self.written[k] |= ref.buffer in effects.writes
             self.machine.execute(node)
         return node
 

@@ -18,7 +18,8 @@ from pypto.frontend.traced import Traced
 from pypto.language import dtypes, verification
 from pypto.language.enums import TileOpFormat
 from pypto.language.views import NIBBLES
-from pypto.runtime import dlpack, hooks, reports
+from pypto.passes.effects import Effects
+from pypto.runtime import dlpack, graphs, hooks, reports
 from pypto.runtime.arguments import ND, NZ, gpu_of, seen_shape, stored_shape
 from pypto.runtime.executable import Executable
 from pypto.runtime.nibbles import SharedCopies
@@ -54,6 +55,12 @@ class Kernel:
         """For each parameter."""
         return self.executable.written if self.executable else ()
 
+    @cached_property
+    def read(self) -> tuple[bool, ...]:
+        function = self.traced.function
+        exposed = Effects().of_block(function.body).exposed
+        return tuple(ref.buffer in exposed for ref in function.params)
+
     @property
     def is_direct(self) -> bool:
         """Whether tensors of the declared shapes can be passed on as addresses and sizes."""
@@ -71,7 +78,9 @@ class Kernel:
     ) -> None:
         if self.executable is None:
             return
-        written = list(itertools.compress(tensors, self.written))
+        name, written = self.traced.function.name, list(itertools.compress(tensors, self.written))
+        graphs.refuse_capture(name)
+        graphs.refuse_tangents(f"the kernel {name}", tensors)
         for ref, tensor in itertools.compress(
             zip(self.traced.function.params, tensors), self.written
         ):
@@ -80,7 +89,7 @@ class Kernel:
                 raise PyptoRtError(ValueError(text))
         layouts, dims = self._measure(tensors, formats)
         self.traced.interface.check(dims)
-        run = functools.partial(self._observed_run, tuple(tensors), layouts, dims, written)
+        run = functools.partial(self._observed_run, tuple(tensors), layouts, dims)
         if hooks.observer:
             hooks.observer(run, written)
         else:
@@ -104,19 +113,18 @@ class Kernel:
         return layouts, dims
 
     def _observed_run(
-        self,
-        tensors: tuple[torch.Tensor, ...],
-        layouts: Sequence[_Layout],
-        dims: Sequence[int],
-        written: Sequence[torch.Tensor],
+        self, tensors: tuple[torch.Tensor, ...], layouts: Sequence[_Layout], dims: Sequence[int]
     ) -> None:
-        """Shows the launch to autograd, and to torch's profiler."""
-        torch._C._increment_version(written)
-        if not torch.autograd.profiler._is_profiler_enabled:
-            self._run(tensors, layouts, dims)
-            return
-        with torch._C._profiler._RecordFunctionFast(f"pypto::{self.traced.function.name}", tensors):
-            self._run(tensors, layouts, dims)
+        """Shows the launch to torch's profiler, and to autograd."""
+        name = self.traced.function.name
+        try:
+            with torch._C._profiler._RecordFunctionFast(f"pypto::{name}", tensors):
+                self._run(tensors, layouts, dims)
+        finally:
+            accesses = self.traced.accesses or (self.read, self.written)
+            read, written = (list(itertools.compress(tensors, which)) for which in accesses)
+            torch._C._increment_version(written)
+        graphs.note_launch(name, read, written)
 
     def _run(
         self, tensors: Sequence[torch.Tensor], layouts: Sequence[_Layout], dims: Sequence[int]

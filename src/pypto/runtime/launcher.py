@@ -6,6 +6,7 @@ GPU back end, tensors too are checked in Python.
 
 from __future__ import annotations
 
+import builtins
 import copy
 import functools
 import itertools
@@ -20,7 +21,7 @@ from pypto.ir.expr import Expr
 from pypto.language import trace
 from pypto.language.interface import Interface
 from pypto.language.tensor import Tensor
-from pypto.runtime import bridge, dlpack, executable, hooks, threads
+from pypto.runtime import bridge, dlpack, executable, graphs, hooks, threads
 from pypto.runtime.arguments import gpu_of
 from pypto.runtime.fingerprints import fingerprint
 from pypto.runtime.kernel import Kernel
@@ -30,26 +31,39 @@ Launcher = Callable[[tuple[Any, ...], dict[str, Any]], bool]
 
 
 _NAMES = {
+    "__builtins__": builtins,  # Python needs them to show a warning
     "adopt": dlpack.adopt,
     "bump": torch._C._increment_version,
+    "dispatch": torch.utils._python_dispatch,
     "fingerprint": fingerprint,
+    "forward_ad": torch.autograd.forward_ad,
     "has_run": executable.has_run,
     "hooks": hooks,
     "idle": threads.idle,
     "is_read_only": dlpack.is_read_only,
+    "is_scripting": torch._C._is_tracing,
     "profiler": torch.autograd.profiler,
     "thread_count": torch.get_num_threads,
     "tracing": trace.active,
+    "underived": graphs.underived,
 }
+# A call that anything in torch may be watching takes the general way, which looks closer.
 _CHECKING = """
 def launch(args, kwargs):
     try:
         {setup}
         if not ({checks}):
             return False
+        is_watched = (
+            hooks.observer
+            or profiler._is_profiler_enabled
+            or dispatch._is_in_torch_dispatch_mode
+            or forward_ad._current_level >= 0
+            or is_scripting()
+            or (({needs_gradient}) and underived(({read}), ({written})))
+        )
     except Exception:
         return False
-    is_watched = hooks.observer or profiler._is_profiler_enabled
 """
 # With no scratch on offer, `enter` only checks the tensors, and the general way does the rest.
 _NATIVE = """
@@ -63,7 +77,6 @@ _NATIVE = """
     return not status or has_run(status)
 """
 _ON_GPU = """
-    addresses = [t.data_ptr() for t in [{tensors}]]
     if not all(addresses) and any(t.numel() and not t.data_ptr() for t in [{tensors}]):
         return False
     if is_watched or not on_gpu:
@@ -168,12 +181,17 @@ class LauncherBuilder:
         template, fields = finish(kernel, shapes, is_direct)
         written = list(itertools.compress(self._tensors, kernel.written))
         self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
+        read = list(itertools.compress(self._tensors, kernel.read))
+        floats = (name for name, x in zip(self._tensors, self._models) if x.is_floating_point())
+        watched = [name for name in floats if name in read + written]
         self._constants["general"] = kernel.launch
         text = (_CHECKING + template).format(
             **fields,
             setup="; ".join(self._setup),
             checks=" and ".join(self._checks),
             tensors=", ".join(self._tensors),
+            needs_gradient=" or ".join(f"{name}.requires_grad" for name in watched),
+            read="".join(f"{name}, " for name in read),
             written="".join(f"{name}, " for name in written),
         )
         # The interpreter specialises code for one set of globals, so each gets a copy.
@@ -223,6 +241,7 @@ class LauncherBuilder:
                 f"{name}.is_contiguous() and not {name}.is_neg()",
                 *(f"{x} == {size}" for x, size in zip(own, sizes) if size != bridge.DYNAMIC),
             ]
+        self._setup.append(f"addresses = [{', '.join(f'{x}.data_ptr()' for x in self._tensors)}]")
         is_direct &= not kernel.traced.function.callbacks
         self._constants["on_gpu"] = is_direct and kernel.executable and kernel.executable.on_gpu
         self._constants["device"] = gpu_of(self._models)

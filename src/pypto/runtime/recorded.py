@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from openpto._dynamo import hide_from_dynamo
 from pypto.error import PyptoRtError, boundary
 from pypto.frontend.recording import Function, get_last_function
 from pypto.language import options, trace
@@ -67,6 +68,9 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
         for position, tensor in enumerate(tensors):
             builder.require_tensor(f"a{position}", tensor, tensor._torch)
         _launchers[function] = builder.build(kernel)
+
+
+hide_from_dynamo(from_torch, _device_run_once_data_from_host)
 
 
 def verify(

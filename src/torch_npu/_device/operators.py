@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from openpto._dynamo import hide_from_dynamo
 from torch_npu import _formats
 from torch_npu._device import (
     composites,
@@ -68,7 +69,7 @@ def install() -> None:
     for name in *composites.LOWERED, *composites.WIDENED:
         kernel = composites.autocasting(overload(name), name in composites.LOWERED)
         library.impl(name, kernel, "AutocastPrivateUse1")
-    registration.hide_from_dynamo(
+    hide_from_dynamo(
         *(_copy, _to_copy, _set, _set_whole, _set_like, _item, _copy_from),
         *(kernel, *composites.KERNELS.values()),
     )

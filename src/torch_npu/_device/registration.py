@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from openpto._dynamo import hide_from_dynamo
 from torch_npu._device import autograd, dispatch, memory, patches, state
 
 is_named = False
@@ -21,14 +20,6 @@ _libraries: list[torch.library.Library] = []  # their kernels go when they do
 def library(namespace: str, kind: str = "IMPL") -> Any:
     _libraries.append(torch.library.Library(namespace, kind))  # type: ignore[no-untyped-call]
     return _libraries[-1]
-
-
-def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
-    """After a graph break, Dynamo would trace into any Python that an operator runs."""
-    frames: Any = eval_frame
-    skip = frames._FrameAction.SKIP
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def announce(module: ModuleType) -> None:
