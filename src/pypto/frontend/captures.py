@@ -6,8 +6,6 @@ import ast
 import copy
 import enum
 import functools
-import os
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,23 +16,16 @@ import numpy
 import torch
 
 from pypto.frontend import source
-from pypto.ir.builder import PACKAGE_DIR
+from pypto.frontend.source import is_library as is_library
 
 MISSING: Any = object()
 METADATA = "shape", "size", "dtype", "ndim", "dim", "numel", "device"  # of an array
 _READS_WHOLE = MISSING, "get", "items", "values", "keys", "copy", "index", "count"
 
-_LIBRARIES = (PACKAGE_DIR, *(os.path.dirname(m.__file__ or "") + os.sep for m in (numpy, torch)))
-_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
-
 _counts: dict[tuple[int, Any], object] = {}
 
 # A variable, followed by the attributes (names) and constant subscripts (1-tuples) taken of it.
 Chain = tuple[Any, ...]
-
-
-def is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or (file.startswith(_STANDARD) and "-packages" not in file)
 
 
 def is_plain(value: object) -> bool:

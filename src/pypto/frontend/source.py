@@ -5,21 +5,17 @@ import __future__
 
 import ast
 import copy
-import functools
-import linecache
-import os
-import sys
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from weakref import WeakValueDictionary
 
 from pypto import _locks
 from pypto._locks import cached_property
+from pypto.frontend import texts
 from pypto.frontend.rewrite import HOOKS, Definition, rewrite
+from pypto.frontend.texts import is_library as is_library
+from pypto.frontend.texts import nested as nested
 
-_IMPORTED_AT = time.time()
 _KEPT_SOURCES = 2048
 _parsing = _locks.lock()  # Python 3.11 counts the depth of all threads' syntax trees together
 
@@ -47,88 +43,29 @@ def is_rewritten(code: CodeType) -> bool:
     return id(code) in _rewritten
 
 
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
+def prepare(kernel: FunctionType) -> None:
+    """Rewrites a kernel as it is defined, and saves the files in which its helpers may be.
+
+    They are not known until the first call, and by then their files may have been edited.
+    """
+    with _parsing:
+        if id(kernel.__code__) not in _sources:
+            texts.save_nearby(kernel)
+        if found := find(kernel):
+            _ = found.rewritten
 
 
 def find(function: FunctionType) -> Source | None:
-    """The function's source, if there is one that can be trusted."""
-    with _parsing:
-        return _find(function)
-
-
-def _find(function: FunctionType) -> Source | None:
+    """The function's source, or None if no text at hand compiles to its code."""
     code = function.__code__
-    if (entry := _sources.pop(id(code), None)) is None:
-        file = code.co_filename
-        linecache.checkcache(file)
-        text = "".join(linecache.getlines(file, function.__globals__))
-        if not text and file == "<string>" and sys.argv[:1] == ["-c"]:
-            text = sys.orig_argv[-len(sys.argv)]
-        candidates = _definitions(text).get((code.co_name, code.co_firstlineno), [])
-        definition = _choose(candidates, code)
-        if definition and _may_have_changed(file) and not _compiles_to(definition, code):
-            definition = None
-        entry = code, Source(definition, code) if definition else None
-    _sources[id(code)] = entry  # the latest used comes last
-    if len(_sources) > _KEPT_SOURCES:
-        _sources.pop(next(iter(_sources)), None)
+    with _parsing:
+        if (entry := _sources.pop(id(code), None)) is None:
+            definition = texts.definition(function)
+            entry = code, Source(definition, code) if definition else None
+        _sources[id(code)] = entry  # the latest used comes last
+        if len(_sources) > _KEPT_SOURCES:
+            _sources.pop(next(iter(_sources)), None)
     return entry[1]
-
-
-@functools.lru_cache(maxsize=32)
-def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
-    found: dict[tuple[str, int], list[Definition]] = {}
-    try:
-        tree = ast.parse(text)
-    except (SyntaxError, ValueError):
-        return found
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Lambda):
-            found.setdefault(("<lambda>", node.lineno), []).append(node)
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            first = min(part.lineno for part in (node, *node.decorator_list))
-            found.setdefault((node.name, first), []).append(node)
-    return found
-
-
-def _choose(candidates: list[Definition], code: CodeType) -> Definition | None:
-    """Lambdas can share a line. Ours is the innermost whose body holds all the instructions."""
-    if len(candidates) > 1:
-        spans = [p for p in code.co_positions() if None not in p and (p[2], p[3]) != (0, 0)]
-        starts = [(line or 0, column or 0) for line, _, column, _ in spans]
-        ends = [(line or 0, column or 0) for _, line, _, column in spans]
-        candidates = [
-            node
-            for node in candidates
-            if isinstance(node, ast.Lambda) and spans
-            if (node.body.lineno, node.body.col_offset) <= min(starts)
-            if (node.end_lineno or 0, node.end_col_offset or 0) >= max(ends)
-        ]
-    return candidates[-1] if candidates else None
-
-
-def _may_have_changed(file: str) -> bool:
-    return file == "<string>" or (os.path.isfile(file) and os.path.getmtime(file) > _IMPORTED_AT)
-
-
-def _compiles_to(definition: Definition, code: CodeType) -> bool:
-    """A rough check, as the same source gives different instructions in different surroundings."""
-
-    def words(root: CodeType) -> set[object]:
-        return {
-            word
-            for part in nested(root)
-            for word in (*part.co_names, *part.co_varnames, *part.co_consts)
-            if isinstance(word, int | float) or word in (*part.co_names, *part.co_varnames)
-        }
-
-    if any(isinstance(node, ast.Assert) for node in ast.walk(definition)):
-        return True  # test runners compile these in their own way
-    return words(_compile(_bare(definition), code)) == words(code)
 
 
 def _bare(definition: Definition) -> Definition:

@@ -63,8 +63,8 @@ class JitCallableWrapper:
         self._backend = ""
         # One-time costs are paid here, and before anyone can edit the file.
         body = inspect.unwrap(function)
-        if isinstance(body, FunctionType) and (found := source.find(body)):
-            _ = found.rewritten
+        if isinstance(body, FunctionType):
+            source.prepare(body)
         executable.warm_up()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
