@@ -22,17 +22,21 @@ from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.routines import pool
 from pypto.ir.types import Type
-from pypto.runtime import dlpack, linker
+from pypto.runtime import dlpack, graphs, libtorch, linker
 
 OTHER_TENSORS = context.OTHER_ALIASES
 NOT_RUN = 16  # the tensors match, but there is no kernel in the plan or no scratch for it
+UNSURE = (
+    17  # the tensors match, but torch may have to know of the launch: see `graphs.is_concerned`
+)
 DYNAMIC = -1
 MAX_ARGUMENTS = 1024  # addresses and sizes that `enter` can pass on
 
 # A plan is I64 words: these, and then for each tensor its class, kind, rank and sizes.
-_ENTRY, _SHARED_BYTES, _THREAD_BYTES, _HOST, _TENSORS = range(0, 40, 8)
+_ENTRY, _SHARED_BYTES, _THREAD_BYTES, _HOST, _SCREENS, _TENSORS = range(0, 48, 8)
 # And these are what both builtins are bound to.
 _ADDRESS_NAME, _READ_TENSOR, _IS_NEGATED, _TRUE, _MAIN_THREAD = range(0, 40, 8)
+_IS_GRAD_ENABLED, _REQUIRES_GRAD, _IS_KEY_INCLUDED = range(40, 64, 8)
 _CLASS_OF_OBJECT = object.__basicsize__ - 8
 _FASTCALL = 0x80
 
@@ -44,9 +48,13 @@ class Code(NamedTuple):
     host: int = 0
 
 
-def plan(code: Code, tensors: Sequence[int] = ()) -> bytes:
-    """Whoever keeps the plan must keep the code and the tensors' classes alive."""
-    return struct.pack(f"{len(code) + len(tensors)}q", *code, *tensors)
+def plan(code: Code, tensors: Sequence[int] = (), *, screens: bool = False) -> bytes:
+    """Whoever keeps the plan must keep the code and the tensors' classes alive.
+
+    With a plan that `screens`, `enter` gives `UNSURE` in place of a launch that may concern torch.
+    """
+    words = (*code, screens, *tensors)
+    return struct.pack(f"{len(words)}q", *words)
 
 
 def tensor_words(model: torch.Tensor, sizes: Sequence[int]) -> list[int]:
@@ -60,7 +68,7 @@ class Builtins(NamedTuple):
     enter: Callable[..., int]
 
 
-_bound = (ctypes.c_int64 * 5)()
+_bound = (ctypes.c_int64 * 8)()
 
 
 def note_main_thread() -> None:
@@ -70,7 +78,9 @@ def note_main_thread() -> None:
 @functools.cache
 def builtins() -> Builtins:
     cpu = target.current()
-    library = linker.resident(f"bridge {sys.version}", cpu, lambda: _build(cpu)).library
+    name = f"bridge {sys.version} {torch.__version__}"
+    library = linker.resident(name, cpu, lambda: _build(cpu)).library
+    _bound[5:] = [libtorch.IS_GRAD_ENABLED, libtorch.REQUIRES_GRAD, libtorch.IS_KEY_INCLUDED]
     _bound[:4] = [id(sys.intern("address")), dlpack.READ_TENSOR, id(torch.Tensor.is_neg), id(True)]
     note_main_thread()
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
@@ -117,12 +127,31 @@ def _enter(cpu: target.Target, execute: str, match: str) -> Routine:
         wanted.value += 8 * (4 + _word(wanted.value, 24))
     result = r.cell(0)
     with r.when(dims.value.ne(0)):
-        result.value = r.call(execute, bound, plan, args, arguments)
+        with r.when(_may_concern_torch(bound, plan, args, count)):
+            result.value = r.call("PyLong_FromSsize_t", UNSURE)
+        with r.otherwise():
+            result.value = r.call(execute, bound, plan, args, arguments)
     with r.otherwise():
         r.call("PyErr_Clear")
         result.value = r.call("PyLong_FromSsize_t", OTHER_TENSORS)
     r.result = result.value
     return r
+
+
+def _may_concern_torch(bound: Value, plan: Value, args: Value, count: Value) -> Value:
+    """Whether a tracer may be at work, or a tensor needs a gradient."""
+    r = bound.routine
+
+    def ask(function: int, *arguments: Value | int) -> Value:
+        return (r.call(_word(bound, function), *arguments) & 1).ne(0)  # a C++ bool is one byte
+
+    answer = r.cell(r.const(False, Type.BOOL))
+    with r.when(_word(plan, _SCREENS).ne(0)):
+        for key in graphs.TRACING_KEYS:
+            answer.value |= ask(_IS_KEY_INCLUDED, int(key))
+        with r.when(ask(_IS_GRAD_ENABLED)), r.loop(3, count) as k:
+            answer.value |= ask(_REQUIRES_GRAD, _word(_word(args, 8 * k), libtorch.IMPLEMENTATION))
+    return answer.value
 
 
 def _match(cpu: target.Target) -> Routine:

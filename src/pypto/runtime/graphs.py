@@ -20,9 +20,17 @@ from pypto.error import FeError, PyptoRtError, user_span
 _C: Any = torch._C
 _PROXY_MODE = _C._TorchDispatchModeKey.PROXY
 _AS_OPERATOR = "wrap the kernel in pypto.custom_op"
+# A thread has one of these while a dispatch mode or TorchScript's tracer is active.
+TRACING_KEYS = [_C._parse_dispatch_key(name) for name in ("Python", "PreDispatch", "Tracer")]
 
 # The hook that each overwritten leaf has.
 _leaf_hooks = WeakIdKeyDictionary()
+
+
+def is_concerned(read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> bool:
+    """Whether a launch must take the general way, which refuses tracers and tells autograd."""
+    is_traced = any(map(_C._dispatch_tls_is_dispatch_key_included, TRACING_KEYS))
+    return is_traced or bool(_underived(read, written))
 
 
 def refuse_capture(kernel: str) -> None:
@@ -52,7 +60,7 @@ def refuse_tangents(what: str, tensors: Iterable[torch.Tensor]) -> None:
         raise FeError(RuntimeError(f"{text}\nhelp: {advice}"))
 
 
-def underived(read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _underived(read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Those of `written` that a plain kernel leaves without the derivative that autograd needs."""
     if not torch.is_grad_enabled():
         return []
@@ -87,7 +95,7 @@ def _leaf_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def note_launch(kernel: str, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
     """Tells autograd what a plain kernel has done."""
-    if results := underived(read, written):
+    if results := _underived(read, written):
         text = f"a gradient has reached what the kernel {kernel} wrote, but it has no derivative"
         advice = f"{_AS_OPERATOR} with a backward kernel, or call it under torch.no_grad()"
         block_gradients(results, read, f"{text}\nhelp: {advice}")

@@ -34,52 +34,46 @@ _NAMES = {
     "__builtins__": builtins,  # Python needs them to show a warning
     "adopt": dlpack.adopt,
     "bump": torch._C._increment_version,
-    "dispatch": torch.utils._python_dispatch,
     "fingerprint": fingerprint,
     "forward_ad": torch.autograd.forward_ad,
     "has_run": executable.has_run,
     "hooks": hooks,
     "idle": threads.idle,
+    "is_concerned": graphs.is_concerned,
     "is_read_only": dlpack.is_read_only,
-    "is_scripting": torch._C._is_tracing,
     "profiler": torch.autograd.profiler,
     "thread_count": torch.get_num_threads,
     "tracing": trace.active,
-    "underived": graphs.underived,
 }
-# A call that anything in torch may be watching takes the general way, which looks closer.
 _CHECKING = """
 def launch(args, kwargs):
     try:
         {setup}
         if not ({checks}):
             return False
-        is_watched = (
-            hooks.observer
-            or profiler._is_profiler_enabled
-            or dispatch._is_in_torch_dispatch_mode
-            or forward_ad._current_level >= 0
-            or is_scripting()
-            or (({needs_gradient}) and underived(({read}), ({written})))
-        )
     except Exception:
         return False
+    is_watched = hooks.observer or profiler._is_profiler_enabled or forward_ad._current_level >= 0
 """
 # With no scratch on offer, `enter` only checks the tensors, and the general way does the rest.
 _NATIVE = """
     status = enter(plan, [] if is_watched else idle, {threads}, {tensors})
-    if status == {bridge.OTHER_TENSORS}:
-        return False
-    if status == {bridge.NOT_RUN}:
-        general([{tensors}])
-        return True
+    if status:
+        if status == {bridge.UNSURE}:
+            is_watched = is_watched or is_concerned(({read}), ({written}))
+            status = enter(sure_plan, [] if is_watched else idle, {threads}, {tensors})
+        if status == {bridge.OTHER_TENSORS}:
+            return False
+        if status == {bridge.NOT_RUN}:
+            general([{tensors}])
+            return True
     bump(({written}))
     return not status or has_run(status)
 """
 _ON_GPU = """
     if not all(addresses) and any(t.numel() and not t.data_ptr() for t in [{tensors}]):
         return False
-    if is_watched or not on_gpu:
+    if is_watched or not on_gpu or is_concerned(({read}), ({written})):
         general([{tensors}])
         return True
     bump(({written}))
@@ -182,15 +176,12 @@ class LauncherBuilder:
         written = list(itertools.compress(self._tensors, kernel.written))
         self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
         read = list(itertools.compress(self._tensors, kernel.read))
-        floats = (name for name, x in zip(self._tensors, self._models) if x.is_floating_point())
-        watched = [name for name in floats if name in read + written]
         self._constants["general"] = kernel.launch
         text = (_CHECKING + template).format(
             **fields,
             setup="; ".join(self._setup),
             checks=" and ".join(self._checks),
             tensors=", ".join(self._tensors),
-            needs_gradient=" or ".join(f"{name}.requires_grad" for name in watched),
             read="".join(f"{name}, " for name in read),
             written="".join(f"{name}, " for name in written),
         )
@@ -217,11 +208,13 @@ class LauncherBuilder:
         words = [
             word for model in zip(self._models, shapes) for word in bridge.tensor_words(*model)
         ]
+        code = variant.code if variant and is_direct else bridge.Code()
         enter = bridge.builtins().enter
         self._constants["kept"].append(variant)  # the plan has only the address of its code
         self._constants |= {
             "enter": executable.hosted(enter) if kernel.traced.function.callbacks else enter,
-            "plan": bridge.plan(variant.code if variant and is_direct else bridge.Code(), words),
+            "plan": bridge.plan(code, words, screens=True),
+            "sure_plan": bridge.plan(code, words),
         }
         count = "thread_count()" if variant and variant.loaded.uses_threads else 1
         return _NATIVE, {"bridge": bridge, "threads": count}

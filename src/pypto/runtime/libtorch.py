@@ -1,0 +1,30 @@
+"""The few functions of torch's C++ that a launch calls directly.
+
+Through Python these questions would add a quarter to the time of a small launch.
+"""
+
+import ctypes
+
+import torch
+
+_library = ctypes.CDLL(torch._C.__file__)  # a look-up also searches what this library links to
+
+
+def _address(symbol: str) -> int:
+    return ctypes.cast(_library[symbol], ctypes.c_void_p).value or 0
+
+
+def _offset_of_implementation() -> int:
+    tensor = torch.empty(0, device="cpu")
+    words = (ctypes.c_uint64 * (torch._C.TensorBase.__basicsize__ // 8)).from_address(id(tensor))
+    return 8 * list(words).index(tensor._cdata)
+
+
+# bool c10::GradMode::is_enabled()
+IS_GRAD_ENABLED = _address("_ZN3c108GradMode10is_enabledEv")
+# bool c10::TensorImpl::requires_grad() const
+REQUIRES_GRAD = _address("_ZNK3c1010TensorImpl13requires_gradEv")
+# bool c10::impl::tls_is_dispatch_key_included(c10::DispatchKey)
+IS_KEY_INCLUDED = _address("_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE")
+# Where the Python object of a tensor keeps the address of its `TensorImpl`.
+IMPLEMENTATION = _offset_of_implementation()
