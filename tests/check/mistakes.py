@@ -163,13 +163,6 @@ def right_operand_has_a_shorter_k(p, v, out):
     out[:] = product
 
 
-@planted((6, 4), (8, 2, 4))
-def index_in_a_store_makes_the_tail_whole(x, out):
-    for h in loop(2):
-        for r in loop(0, 8, 4):
-            out[r : r + 4, h] = view(x, [4, 4], [r, 0])  # padding-read
-
-
 @planted((8, 4), ints([0, 1, 2, 3]), (2, 4))
 def scatter_update_with_a_fuller_index(cache, index, x):
     pypto.scatter_update(cache, -2, index, view(x, [4, 4], [0, 0]))  # padding-read

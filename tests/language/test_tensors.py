@@ -82,6 +82,20 @@ def test_subscripts_write_as_in_torch(backend, key):
     assert torch.equal(out, wanted)
 
 
+@pytest.mark.parametrize("form", ["jit", "recording"])
+def test_a_subscript_with_an_index_keeps_the_valid_shape(backend, form):
+    def body(new, cache, top):
+        top[:] = cache[0, 4:12, :].amax(0)
+        cache[1, 2:, :] = new[0:16, :]
+        cache[0, 0:, 3] = new[0:16, 0]
+
+    new, cache, top = torch.rand(3, 4), -1 - torch.rand(2, 7, 4), torch.empty(4)
+    wanted, largest = cache.clone(), cache[0, 4:].amax(0)
+    wanted[1, 2:5], wanted[0, :3, 3] = new, new[:, 0]
+    run(form, body, new, cache, top, dynamic=[0])
+    assert torch.equal(cache, wanted) and torch.equal(top, largest)
+
+
 def test_a_tensor_in_a_slice_gathers(backend):
     def body(x, index, out):
         out[:] = x[1:index]

@@ -193,6 +193,8 @@ def test_other_refusals_are_runtime_errors(call):
         (lambda: p.where(MASK, HALF, 0.0), "data type inconsistent"),
         (lambda: p.where(BYTE, X, HALF), "data type inconsistent"),
         (lambda: p.where(BYTE, BYTE, -1), "negative"),
+        (lambda: extended(bias=None), "did you mean 'bias_tensor'"),
+        (lambda: conv(extend_params={"reluType": 1}), "did you mean 'relu_type'"),
         (lambda: p.exp(torch.ones(2)), r"needs a Tensor, but got torch\.Tensor"),
         (lambda: p.where(MASK, p.Element(p.DT_UINT8, -1), 1), "negative"),
         (lambda: p.full([2], -1, p.DT_UINT16), "negative"),
@@ -242,8 +244,8 @@ def test_the_matmul_operator_needs_a_dtype_that_implies_its_result():
         (lambda: p.matmul(bare([4, 8], "FP8E5M2"), bare([8, 6], "FP8E4M3"), p.DT_BF16), "BF16"),
         (lambda: p.matmul(bare([4, 8], "FP4_E2M1"), bare([8, 6], "FP4_E2M1"), p.DT_INT32), "INT32"),
         (lambda: extended(bias_tensor=p.tensor(), scale_tensor=None, relu_type=1), "FP32"),
-        (lambda: extended(unknown=1), "FP32"),
-        (lambda: conv(extend_params={"unknown": 1}), "FP32"),
+        (lambda: extended(bias_tensor=None), "FP32"),
+        (lambda: conv(extend_params={"scale": 0.0}), "FP32"),
     ],
 )
 def test_mixtures_that_are_allowed_have_their_dtype(call, dtype):

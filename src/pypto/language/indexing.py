@@ -10,6 +10,7 @@ from pypto.ir.expr import Expr
 from pypto.language import dtypes, ops, trace, views
 from pypto.language.cells import Alias
 from pypto.language.observing import observed
+from pypto.language.ops import operands as check
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Origin
@@ -32,8 +33,10 @@ def read(tensor: Tensor, key: Any) -> Any:
         for item, start, size in zip(items, starts, tensor.shape)
     ]
     box = views.view(tensor, shape, starts)
-    kept = [size for item, size in zip(items, shape) if isinstance(item, slice)]
-    return box if len(kept) == len(shape) else views.reshape(box, kept)
+    indexed = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
+    if not indexed:
+        return box
+    return check.result(check.held("view", box).squeeze(*indexed), box.dtype, box.format)
 
 
 @observed
@@ -58,8 +61,10 @@ def write(tensor: Tensor, key: Any, value: Any) -> None:
         if value.dim != slices:
             text = f"a subscript with {slices} slices cannot take a tensor of shape {value.shape}"
             raise FeError(ValueError(text))
-        sizes = iter(value.shape)
-        value = views.reshape(value, [next(sizes) if isinstance(i, slice) else 1 for i in items])
+        x = check.read("assemble", value)
+        axes = iter(zip(x.shape, x.valid))
+        shape, valid = zip(*(next(axes) if isinstance(i, slice) else (1, 1) for i in items))
+        value = check.result(x.reshape(shape, valid), value.dtype, value.format)
     views.assemble(value, _starts(tensor, items), tensor)
 
 

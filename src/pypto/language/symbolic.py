@@ -150,14 +150,19 @@ class SymbolicScalar:
     __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
     __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
     __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
-    __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
+    __floordiv__, __rfloordiv__ = _operator("/"), _operator("/", reflected=True)
     __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)
     __and__, __rand__ = _operator("&&"), _operator("&&", reflected=True)
     __or__, __ror__ = _operator("||"), _operator("||", reflected=True)
     __lt__, __le__ = _operator("<"), _operator("<=")
     __gt__, __ge__ = _operator(">"), _operator(">=")
     __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+
+    def __truediv__(self, other: SymInt) -> SymbolicScalar:
+        return _marked(self.__floordiv__(other), self, other)
+
+    def __rtruediv__(self, other: SymInt) -> SymbolicScalar:
+        return _marked(self.__rfloordiv__(other), other, self)
 
     def __pos__(self) -> SymbolicScalar:
         return self
@@ -262,6 +267,18 @@ class SymbolicScalar:
     def __format__(self, spec: str) -> str:
         value = reveal.get()(self._expr) if self._expr.terms else self._expr.value
         return format(value if spec and value is not None else str(self), spec)
+
+
+class Truncated(SymbolicScalar):
+    """What `a / b` gives where it may drop a fraction, which a float operand must not do."""
+
+    __slots__ = ()
+
+
+def _marked(quotient: SymbolicScalar, a: SymInt, b: SymInt) -> SymbolicScalar:
+    if quotient is NotImplemented or quotient._expr * to_expr(b) is to_expr(a):
+        return quotient
+    return Truncated._spelt(quotient._expr, quotient._term)
 
 
 symbolic_scalar = SymbolicScalar

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from pypto.ir.expr import Expr
 from pypto.ir.types import Type
-from pypto.language.dtypes import DataType, storage
+from pypto.language.dtypes import DataType
 from pypto.language.enums import PrecisionType
+from pypto.language.ops import integers
 from pypto.language.ops import operands as check
 from pypto.language.ops.elementwise import apply, arithmetic, floating, unrounded
 from pypto.language.ops.operands import FLOATS, INTEGERS, Operand
@@ -54,6 +55,7 @@ def floor_div(input: Tensor, other: Operand) -> Tensor:
     def formula(a: Value, b: Value) -> Value:
         return (a / b).map("floor") if a.type.is_float else a // b
 
+    integers.require_fit("floor_div", other, input)
     return arithmetic("floor_div", formula, input, other)
 
 
@@ -64,6 +66,7 @@ def ceil_div(self: Tensor, other: Operand) -> Tensor:
     def formula(a: Value, b: Value) -> Value:
         return (a / b).map("ceil") if a.type.is_float else a // b + (a % b).ne(0).to(a.type)
 
+    integers.require_fit("ceil_div", other, self)
     return arithmetic("ceil_div", formula, self, other)
 
 
@@ -82,6 +85,7 @@ def fmod(
         rest = a % b
         return (rest.ne(0) & (a < 0).ne(b < 0)).select(rest - b, rest)
 
+    integers.require_fit("fmod", other, input)
     return arithmetic("fmod", formula, input, other, dtypes=FLOATS | INTEGERS)
 
 
@@ -97,6 +101,8 @@ def remainder(
         rest = a.map("fmod", b)
         return (rest.ne(0) & (rest < 0).ne(b < 0)).select(rest + b, rest)
 
+    integers.require_fit("remainder", input, other)
+    integers.require_fit("remainder", other, input)
     return arithmetic("remainder", formula, input, other, dtypes=FLOATS | INTEGERS, either=True)
 
 
@@ -109,7 +115,7 @@ def pow(
     INT32 yields to a float, and two different floats give FP32.
     """
     dtype = check.tensor("pow", base, FLOATS | INTEGERS).dtype
-    x, exponent = Value(base._wide()), unrounded("pow", other)
+    x, exponent = Value(base._wide()), unrounded("pow", other, dtype)
     if check.is_tensor(other):
         dtype = _power_dtype(dtype, check.supported("pow", other.dtype, FLOATS | INTEGERS))
     elif isinstance(exponent, float) and dtype not in FLOATS:
@@ -117,6 +123,7 @@ def pow(
     if dtype not in FLOATS:
         if isinstance(exponent, int) and exponent >= 0:
             return check.result(_repeated_product(x, exponent), dtype)
+        integers.require_fit("pow", other, base)
         return check.result(apply("pow", _integer_power, [x, exponent]), dtype)
     if isinstance(exponent, Value):
         exponent = exponent.to(Type.F32)
@@ -162,27 +169,32 @@ def _integer_power(x: Value, exponent: Value) -> Value:
     return (exponent < 0).select(reciprocal, power)
 
 
+def _extreme(op: str, which: str, a: Operand, b: Operand) -> Tensor:
+    operands = integers.bound(op, which, a, b), integers.bound(op, which, b, a)
+    return arithmetic(op, which, *operands, either=True, truncate=True)
+
+
 @operation
 def maximum(input: Operand, other: Operand) -> Tensor:
     """The larger of each pair; NaN propagates. Either operand may be a scalar."""
-    return arithmetic("maximum", "max", input, other, either=True, truncate=True)
+    return _extreme("maximum", "max", input, other)
 
 
 @operation
 def minimum(input: Operand, other: Operand) -> Tensor:
     """The smaller of each pair; NaN propagates. Either operand may be a scalar."""
-    return arithmetic("minimum", "min", input, other, either=True, truncate=True)
+    return _extreme("minimum", "min", input, other)
 
 
 @operation
 def clip(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Limits each element to `[min, max]`. A bound may be None; where they cross, `max` wins."""
     shape, clipped = check.read("clip", input).shape, input
-    for formula, bound in (("max", min), ("min", max)):
+    for which, bound in (("max", min), ("min", max)):
         if check.is_tensor(bound) and not check.stretches(bound._tile().shape, shape):
             raise RuntimeError(f"clip: a bound of shape {bound.shape} does not fit {list(shape)}")
         if bound is not None:
-            clipped = arithmetic("clip", formula, clipped, bound, truncate=True)
+            clipped = _extreme("clip", which, clipped, bound)
     return clipped
 
 
@@ -213,11 +225,7 @@ def expand_exp_dif(input: Tensor, other: Tensor) -> Tensor:
 @operation
 def gcd(input: Tensor, other: Operand) -> Tensor:
     """The greatest common divisor of each pair."""
-    dtype = check.tensor("gcd", input, INTEGERS).dtype
-    low, high = storage(dtype).limits
-    value = None if check.is_tensor(other) else check.number("gcd", other)
-    if isinstance(value, int) and not low <= value <= high:
-        raise RuntimeError(f"gcd: {value} is outside the range of {dtype.name}")
+    integers.require_fit("gcd", other, check.tensor("gcd", input, INTEGERS))
     return arithmetic("gcd", "gcd", input, other)
 
 
@@ -241,7 +249,7 @@ def axpy_(y: Tensor, x: Tensor, alpha: float = 1.0) -> Tensor:
         check.same_dtype("axpy_", y, x)
     if not check.stretches(term.shape, total.shape):
         raise RuntimeError(f"axpy_: x of shape {x.shape} does not broadcast to y of {y.shape}")
-    arguments = [total, term, check.number("axpy_", alpha)]
+    arguments = [total, term, check.number("axpy_", alpha, y.dtype)]
     return check.moved(
         check.result(apply("axpy_", lambda a, b, c: a + b * c, arguments), y.dtype), y
     )

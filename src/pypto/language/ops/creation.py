@@ -14,6 +14,7 @@ from pypto.language.ops.conversion import constant
 from pypto.language.ops.operands import INTEGERS, PLAIN, Scalar
 from pypto.language.ops.registry import operation
 from pypto.language.ops.value import Value, iota
+from pypto.language.symbolic import Truncated
 from pypto.language.trace import builder
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def full(
     shape = check.static_shape("full", size)
     valid = check.valid_extents("full", valid_shape, shape)
     check.unsigned_fits("full", fill_value, check.supported("full", dtype))
-    value = check.number("full", fill_value)
+    value = check.number("full", fill_value, dtype)
     if dtype in PLAIN and not isinstance(value, Expr):
         return check.result(Value(builder().splat(value, storage(dtype), shape, valid)), dtype)
     return check.result(constant(value, dtype, len(shape)).broadcast(shape, valid), dtype)
@@ -62,7 +63,9 @@ def arange(*args: float) -> Tensor:
     if not 1 <= len(args) <= 3:
         raise check.value_error(f"arange takes 1 to 3 arguments, but got {len(args)}")
     integral = not any(isinstance(check.number("arange", x), float) for x in args)
-    given = [check.real("arange", x) for x in args]
+    given = [
+        check.real("arange", int(x) if integral and isinstance(x, Truncated) else x) for x in args
+    ]
     start, end, step = [0, *given, 1] if len(args) == 1 else [*given, 1][:3]
     low, high = Type.I32.limits
     if any(isinstance(check.number("arange", x), int) and not low <= x <= high for x in args):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from pypto.ir.expr import ONE, Expr
 from pypto.ir.types import Type
-from pypto.language.dtypes import DataType, storage
+from pypto.language.dtypes import DataType
 from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import decoded, encoded
-from pypto.language.ops.operands import ANY, MINIFLOATS, NUMBERS, DataTypes, Operand
+from pypto.language.ops.operands import ANY, FRACTIONAL, NUMBERS, DataTypes, Operand
 from pypto.language.ops.value import Value, primitive, splat
 
 if TYPE_CHECKING:
@@ -45,16 +45,12 @@ def floating(op: str, formula: Formula, *operands: Operand, library: bool = True
     type = Type.F64 if dtype == DataType.DT_DOUBLE else Type.F32
     arguments = [_computable(op, x) for x in operands]
     arguments = [x.to(type) if isinstance(x, Value) else x for x in arguments]
-    return stored(apply(op, formula, arguments), dtype if is_float(dtype) else DataType.DT_FP32)
+    return stored(apply(op, formula, arguments), dtype if dtype in FRACTIONAL else DataType.DT_FP32)
 
 
 def predicate(op: str, formula: Formula, *operands: Tensor) -> Tensor:
     """A test of rounded values."""
     return check.result(apply(op, formula, [rounded(op, x) for x in operands]), DataType.DT_BOOL)
-
-
-def is_float(dtype: DataType) -> bool:
-    return dtype in MINIFLOATS or storage(dtype).is_float
 
 
 def rounded(op: str, x: Tensor) -> Value:
@@ -88,16 +84,15 @@ def common_dtype(
     tensors = [x for x in operands if check.is_tensor(x)]
     first = check.tensor(op, tensors[0] if either and tensors else operands[0])
     dtype = check.same_dtype(op, first, *tensors)
-    if not (truncate or is_float(dtype)):
-        for x in operands:
-            if not check.is_tensor(x) and isinstance(value := check.number(op, x), float):
-                raise check.type_error(f"{op} cannot combine {dtype.name} with the float {value}")
+    for value in (check.number(op, x, dtype) for x in operands if not check.is_tensor(x)):
+        if isinstance(value, float) and not (truncate or dtype in FRACTIONAL):
+            raise check.type_error(f"{op} cannot combine {dtype.name} with the float {value}")
     return check.supported(op, dtype, dtypes)
 
 
-def unrounded(op: str, x: Operand) -> Argument:
+def unrounded(op: str, x: Operand, dtype: DataType) -> Argument:
     """An operand of arithmetic, where 16-bit floats carry their FP32 value along."""
-    return Value(x._wide()) if check.is_tensor(x) else check.number(op, x)
+    return Value(x._wide()) if check.is_tensor(x) else check.number(op, x, dtype)
 
 
 def apply(op: str, formula: Formula, arguments: Sequence[Argument]) -> Value:

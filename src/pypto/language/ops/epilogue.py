@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -23,6 +24,7 @@ Extras: TypeAlias = Mapping[str, Any]
 # The bits of an F32 that the matrix unit keeps: 10 of the mantissa.
 SHORT_MANTISSA = 0xFFFFE000
 
+_KEYS = ("bias_tensor", "relu_type", "scale", "scale_tensor", "trans_mode")
 _BIASES: dict[DataType, DataTypes] = {
     DataType.DT_FP16: (DataType.DT_FP16, DataType.DT_FP32),
     DataType.DT_BF16: (DataType.DT_BF16, DataType.DT_FP32),
@@ -32,11 +34,15 @@ _BIASES: dict[DataType, DataTypes] = {
 
 
 def given(op: str, extend_params: object) -> Extras:
-    """The entries of `extend_params` that hold something. Unknown keys are never looked at."""
+    """The entries of `extend_params` that hold something."""
     if extend_params is None:
         return {}
     if not isinstance(extend_params, dict):
         raise check.type_error(f"{op}: extend_params is a dict, not {type(extend_params).__name__}")
+    if unknown := [key for key in extend_params if key not in _KEYS]:
+        (nearest,) = difflib.get_close_matches(str(unknown[0]).lower(), _KEYS, n=1, cutoff=0)
+        advice = f"did you mean {nearest!r}? Its keys are {', '.join(_KEYS)}"
+        raise check.value_error(f"{op}: extend_params has no key {unknown[0]!r}\nhelp: {advice}")
     return {
         key: value
         for key, value in extend_params.items()

@@ -6,26 +6,26 @@ import math
 import operator
 from typing import TYPE_CHECKING
 
+from pypto.ir.expr import ZERO
 from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.element import Element
+from pypto.language.ops import integers
 from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import constant, decoded
 from pypto.language.ops.elementwise import (
-    Argument,
     Formula,
     apply,
     arithmetic,
     common_dtype,
-    is_float,
     predicate,
     rounded,
     unrounded,
 )
-from pypto.language.ops.operands import ANY, BITS, Operand
+from pypto.language.ops.operands import ANY, BITS, FRACTIONAL, Operand
 from pypto.language.ops.registry import operation
 from pypto.language.ops.rounding import sign_bit
-from pypto.language.ops.value import Value
+from pypto.language.ops.value import Value, primitive, splat
 
 if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
@@ -36,12 +36,18 @@ def _compare(op: str, formula: Formula, input: Tensor, other: Operand) -> Tensor
     if check.is_tensor(other):
         return predicate(op, formula, input, other)
     x, value = rounded(op, input), check.number(op, other)
-    right: Argument = value
-    if is_float(dtype):
-        right = decoded(constant(value, dtype, x.rank), dtype)
-    elif isinstance(value, float) and x.type.fit(value) != value:
-        x = x.to(Type.F64)  # truncating the scalar would make `2 >= 2.5` true
-    return check.result(apply(op, formula, [x, right]), DataType.DT_BOOL)
+    if dtype in FRACTIONAL:
+        result = apply(op, formula, [x, decoded(constant(value, dtype, x.rank), dtype)])
+    elif isinstance(value, float) and not value.is_integer():
+        result = apply(op, formula, [x.to(Type.F64), value])  # or `2 >= 2.5` would be true
+    else:
+        result = apply(op, formula, [x, value])
+        if (side := integers.side(value, x.type.limits)) is not ZERO:
+            # Beyond the range of its type, a number compares with every element as `side` with 0.
+            sign = splat(side, Type.I64, x.rank)
+            beyond = apply(op, formula, [0, sign])
+            result = primitive("select", sign.eq(0), result, beyond, valid=result.valid)
+    return check.result(result, DataType.DT_BOOL)
 
 
 @operation
@@ -135,7 +141,7 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     if condition.dtype == DataType.DT_UINT8:
         raise check.type_error("where needs a BOOL condition, but got DT_UINT8")
     mask = check.read("where", condition, [DataType.DT_BOOL])
-    branches = [unrounded("where", x) for x in (input, other)]
+    branches = [unrounded("where", x, dtype) for x in (input, other)]
     carrier = DataType.DT_FP32 if storage(dtype).is_half else dtype
     sides = [x if isinstance(x, Value) else constant(x, carrier, mask.rank) for x in branches]
     return check.result(apply("where", "select", [mask, *sides]), dtype)
@@ -194,10 +200,13 @@ def bitwise_xor(first: Tensor, second: Operand) -> Tensor:
 @operation
 def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
     """`input << other`. Either operand may be a scalar."""
+    integers.require_fit("bitwise_left_shift", other, input)
     return _bitwise("bitwise_left_shift", "shl", input, other, either=True)
 
 
 @operation
 def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
     """`input >> other`, arithmetic for signed dtypes. Either operand may be a scalar."""
+    integers.require_fit("bitwise_right_shift", input, other)
+    integers.require_fit("bitwise_right_shift", other, input)
     return _bitwise("bitwise_right_shift", "shr", input, other, either=True)

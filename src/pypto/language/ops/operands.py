@@ -19,7 +19,7 @@ from pypto.language.dtypes import DataType
 from pypto.language.element import Element
 from pypto.language.enums import TileOpFormat
 from pypto.language.ops.value import Value
-from pypto.language.symbolic import SymbolicScalar
+from pypto.language.symbolic import SymbolicScalar, Truncated
 
 if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
@@ -44,6 +44,7 @@ FP4 = _named("FP4_E2M1 FP4_E2M1X2 FP4_E1M2 FP4_E1M2X2")
 FACTORS = FLOATS | FP8 | FP4 | _named("HF8 INT8")
 MINIFLOATS = FP8 | FP4 | _named("HF8 FP8E8M0")
 ANY = frozenset(DataType) - _named("HF4 BOTTOM")
+FRACTIONAL = ANY - BITS - {DataType.DT_INT4}
 
 
 def type_error(text: str) -> PyptoError:
@@ -131,8 +132,15 @@ def same_dtype(op: str, first: Tensor, *others: Tensor) -> DataType:
     return first.dtype
 
 
-def number(op: str, x: object) -> float | Expr:
-    """A scalar operand as an int, a float, or an integer known only at run time."""
+def number(op: str, x: object, dtype: DataType | None = None) -> float | Expr:
+    """A scalar operand as an int, a float, or an integer known only at run time.
+
+    `dtype` is that of the tensor which it meets.
+    """
+    if isinstance(x, Truncated) and dtype in FRACTIONAL:
+        text = f"{op}: the quotient {x} of two scalars is a truncated integer, and no fraction"
+        advice = "for `t * (a / b)` write `t * a / b`, or write `a // b` if truncation is meant"
+        raise type_error(f"{text}\nhelp: {advice}")
     if isinstance(x, Element):
         return int(x.value) if x.dtype in INTEGERS and math.isfinite(x.value) else x.value
     if isinstance(x, SymbolicScalar):
@@ -156,6 +164,7 @@ def real(op: str, x: object) -> float:
     if isinstance(x, Element):
         return float(x.value)
     if isinstance(x, SymbolicScalar):
+        number(op, x, DataType.DT_FP32)
         return float(integer(op, x))
     if isinstance(x, float | numbers.Real):
         return float(x)

@@ -78,7 +78,7 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def _padded(op: str, x: Tensor, amounts: Sequence[int] | None, mode: str, value: Scalar) -> Tensor:
-    source, fill = check.held(op, x), check.number(op, value)
+    source, fill = check.held(op, x), check.number(op, value, x.dtype)
     if mode != "constant":
         raise RuntimeError(f"{op} supports only the mode 'constant', but got {mode!r}")
     if isinstance(fill, float) and x.dtype in INTEGERS:

@@ -87,9 +87,9 @@ def scatter(
         check.index_fits("scatter", positions.shape, value.shape, None)
         value = value.window(positions.shape, positions.valid).to(target.type)
     elif reduce:
-        value = splat(check.number("scatter", src), target.type, x.rank)
+        value = splat(check.number("scatter", src, input.dtype), target.type, x.rank)
     else:
-        value = constant(check.number("scatter", src), input.dtype, x.rank)
+        value = constant(check.number("scatter", src, input.dtype), input.dtype, x.rank)
     indices, combine = coordinates(positions.shape, axis, positions), _REDUCTIONS[reduce]
     updated = _updated(target, lambda ref: _write(ref, indices, value, positions.valid, combine))
     return check.result(updated.to(x.type), input.dtype)
@@ -115,7 +115,7 @@ def _adder(
             f"{op}: an index of shape {index.shape} and a source of shape {source.shape} "
             f"do not fit {input.shape} along dim {dim}"
         )
-    factor, (low, high) = check.number(op, alpha), terms.type.limits
+    factor, (low, high) = check.number(op, alpha, dtype), terms.type.limits
     if not isinstance(factor, Expr) and not low <= factor <= high:
         raise RuntimeError(f"{op}: {dtype.name} cannot hold an alpha of {factor}")
     terms = terms.widened()

@@ -20,6 +20,7 @@ from pypto.tools.checker.marks import CLEAN, FIRST_FAULT, NOTHING, Marks
 from pypto.tools.checker.memory import Memory, Source
 from pypto.tools.checker.program import Program, writes_in
 from pypto.tools.checker.sites import LoopIndex, Site, op_of
+from pypto.tools.checker.subscripts import Subscripts
 
 # These define what stands for padding, and so do the nodes that no call of the user's made.
 _FILLING = frozenset(["", "pad", "fillpad", "conv", "topk", "sort32", "quant_mx"])
@@ -50,6 +51,7 @@ class Checked(Machine):
         super().__init__(program.function, memory, dims)
         self.program, self.faults = program, Faults(report)
         self.memory = Memory(program, self, self.faults, memory)
+        self.subscripts = Subscripts(self.faults)
         self.marks: dict[ir.Tile, Marks] = {}
         self.sources: dict[ir.Tile, Source] = {}
         self.bad: dict[Sym | ir.Var, np.int32] = {}  # the integers that stem from a fault
@@ -93,6 +95,8 @@ class Checked(Machine):
                 settle = functools.partial(self._settle, node)
                 found = marks.propagate(node, inputs, operands, result.shape, self.ints, settle)
             found = self._nans(node, inputs, result, found)
+        if self.program.is_for_ascend and (fault := self.subscripts.see(node, result.shape)):
+            found = np.maximum(marks.dense(found, result.shape), fault)
         has_scalars = self.bad and isinstance(node, ir.Load | ir.Window | ir.Splat)
         if has_scalars and (fault := self._fault_in(ir.scalars(node))):
             found = np.broadcast_to(fault, result.shape)
@@ -181,9 +185,14 @@ class Checked(Machine):
             found = np.broadcast_to(fault, self.tiles[node.value].shape)
         if isinstance(node, ir.Assign):
             self.memory.assign(node, found, source)
+            self.subscripts.assign(node)
         elif isinstance(node, ir.Store):
             self.memory.store(node, found, source)
+            if longer := self.subscripts.longer(node.value):
+                self.memory.store_padding(node, longer)
         else:
+            for fault in (f for x in node.indices for f in self.subscripts.longer(x).values()):
+                self.faults.tell(fault, "error", (node.position, "it serves as an index here"))
             self.memory.scatter(node, [found, *(self.marks[index] for index in node.indices)])
 
     def _host_call(self, node: ir.HostCall) -> None:

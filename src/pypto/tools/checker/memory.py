@@ -20,6 +20,7 @@ from pypto.tools.checker.outputs import Outputs
 from pypto.tools.checker.program import Program
 from pypto.tools.checker.races import Place, Races, same_memory
 from pypto.tools.checker.sites import op_of
+from pypto.tools.checker.subscripts import Axes
 
 
 class Source(enum.IntEnum):
@@ -191,6 +192,22 @@ class Memory:
             node, Place(buffer, shape, there), data[here], None if found is None else found[here]
         )
 
+    def store_padding(self, node: ir.Store, longer: Axes) -> None:
+        """Marks what a store would overwrite on Ascend, where some axes of its value are full."""
+        valid, fault = self._machine.tiles[node.value].shape, min(longer.values())
+        box = [node.value.shape[k] if k in longer else n for k, n in enumerate(valid)]
+        shape, offsets = map(self._machine.ints, (node.ref.shape, node.offsets))
+        if marks.sticks_out(shape, offsets, box):
+            where = self._program.name(node.ref.buffer) + marks.subscript(offsets, box)
+            text = f"Ascend writes {where} here, but its shape is {list(shape)}"
+            self._faults.tell(fault, "warning", (node.position, text))
+        there, here = values.overlap(shape, offsets, box)
+        is_padding = ~values.window(np.ones(valid, bool), [0] * len(box), box)[here]
+        if is_padding.any():
+            buffer = self._same.get(node.ref.buffer, node.ref.buffer)
+            self._shadow(buffer, shape)[there][is_padding] = fault
+            self._reaches(node, buffer, np.array([fault]))
+
     def _overhang(self, node: ir.Store, found: Array, here: values.Slices, source: Source) -> None:
         shape, offsets = map(self._machine.ints, (node.ref.shape, node.offsets))
         dropped = found == CLEAN
@@ -235,15 +252,19 @@ class Memory:
         place = Place(node.ref.buffer, shape, tuple(index[inside] for index in indices))
         self._put(node, place, data[inside], None if worst is None else worst[inside])
 
+    def _reaches(self, node: ir.Store | ir.Scatter, buffer: ir.Buffer, found: Array) -> None:
+        if buffer in self._same and found.max(initial=0) >= FIRST_FAULT:
+            self._dirty.add(buffer)
+            self.outputs.stored(node, buffer, found)
+
     def _put(self, node: ir.Store | ir.Scatter, place: Place, data: Array, found: Marks) -> None:
         buffer = self._same.get(place.buffer, place.buffer)
         if self.races.loops:
             self.races.write(node, place, self._machine.buffers[place.buffer], data)
         if node.combine and (old := self._read(node, place)) is not None:
             found = old if found is None else np.maximum(old, found)
-        if buffer in self._same and found is not None and found.max(initial=0) >= FIRST_FAULT:
-            self._dirty.add(buffer)
-            self.outputs.stored(node, buffer, found)
+        if found is not None:
+            self._reaches(node, buffer, found)
         if found is None and self._marks.get(buffer, ()) is None:
             return
         shadow = self._shadow(buffer, place.shape)

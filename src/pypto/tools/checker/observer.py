@@ -83,6 +83,7 @@ class _Watch:
         names = _names_of(operands, frame)
         span = error._span(frame, frame.f_lasti, frame.f_lineno)
         site = Site.of(span, op, names[0] if names else "")
+        site.states_valid_shape = kwargs.get("valid_shape") is not None
         nodes = self.trace.builder.block.nodes
         count, self.is_inside_call = len(nodes), op not in _SUBSCRIPTS
         try:

@@ -21,6 +21,7 @@ class Site(ir.Position):
     op: str
     span: Span
     subject: str  # the name of the first tensor operand, if it has one
+    states_valid_shape = False  # whether the call is given a `valid_shape`
 
     @staticmethod
     def of(span: Span, op: str = "", subject: str = "") -> Site:

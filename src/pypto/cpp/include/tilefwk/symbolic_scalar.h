@@ -59,7 +59,7 @@ public:
     OPENPTO_ARITHMETIC(+, +=, "add")
     OPENPTO_ARITHMETIC(-, -=, "sub")
     OPENPTO_ARITHMETIC(*, *=, "mul")
-    OPENPTO_ARITHMETIC(/, /=, "truediv")
+    OPENPTO_ARITHMETIC(/, /=, "floordiv")
     OPENPTO_ARITHMETIC(%, %=, "mod")
     OPENPTO_OPERATOR(==, "eq")
     OPENPTO_OPERATOR(!=, "ne")

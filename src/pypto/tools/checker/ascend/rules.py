@@ -11,6 +11,7 @@ from pypto.ir.expr import Expr
 from pypto.language.enums import TileOpFormat
 from pypto.language.ops.operands import FP4
 from pypto.language.options import option
+from pypto.language.tensor import Tensor
 from pypto.tools.checker.ascend import dtypes, matrix, operations, vector
 from pypto.tools.checker.ascend.chips import Chip
 from pypto.tools.checker.ascend.problems import (
@@ -94,7 +95,8 @@ class Ascend:
         copies = (
             (op == "view" and arguments["dtype"] is not None)
             or (op == "assemble" and isinstance(next(iter(arguments["args"]), []), list | tuple))
-            or (op == "reshape" and is_view and not arguments["inplace"] and _is_partial(call))
+            or (op == "reshape" and is_view and not arguments["inplace"] and _is_partial(first))
+            or (op == "read" and any(x.dim < first.dim and _is_partial(x) for x in call.results))
         )
         if copies and (tile := option("hint", "vec_tile_shapes")):
             yield from vector.alignment(op, tile, first.dtype, "error")
@@ -149,8 +151,7 @@ class Ascend:
             self._tell(call.site, Problem("ascend-unroll", text, advice, "warning"))
 
 
-def _is_partial(call: Call) -> bool:
-    view = call.operands[0]
+def _is_partial(view: Tensor) -> bool:
     return known_valid(view) != view.shape
 
 
