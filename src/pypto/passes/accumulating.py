@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from pypto.ir import tile as ir
 from pypto.ir.builder import Builder
+from pypto.ir.expr import ONE
 from pypto.ir.types import Type
 from pypto.passes import rewriting
 
@@ -34,8 +35,8 @@ def _add_and_round(build: Builder, node: ir.Scatter) -> None:
     counted = {index.axis for index in node.indices if isinstance(index, ir.Iota)}
     if axes := [k for k in range(rank) if k not in counted and node.shape[k] > 1]:
         (axis,) = axes
-        unit, valid = [1] * rank, [*[1] * axis, node.valid[axis], *[1] * (rank - axis - 1)]
-        unit[axis] = length = node.shape[axis]
+        unit, valid, length = [1] * rank, [ONE] * rank, node.shape[axis]
+        unit[axis], valid[axis] = length, node.valid[axis]
         lists = [
             build.reshape(build.window(index, [0] * rank, unit, valid), [length], [valid[axis]])
             for index in node.indices
@@ -56,11 +57,11 @@ def _first_occurrences(build: Builder, lists: Sequence[ir.Tile]) -> ir.Tile:
     # A sort takes only I32 keys. It is stable, so sorting by each in turn sorts by them all.
     keys = [build.convert(x, Type.I32) for x in lists]
     keys += [build.convert(build.map("shr", x, 32), Type.I32) for x in lists if x.dtype.size == 8]
-    order = build.sort(keys[0], *shape)
+    order = build.sort(keys[0], shape[0])
     for key in keys[1:]:
-        moves = build.sort(build.gather(key, [order], valid), *shape)
+        moves = build.sort(build.gather(key, [order], valid), shape[0])
         order = build.gather(order, [moves], valid)
-    rank, starts = build.iota(1, 0, *shape), build.splat(0, Type.I32, shape, valid)
+    rank, starts = build.iota(1, 0, shape[0]), build.splat(0, Type.I32, shape, valid)
     for key in keys:
         ordered = build.gather(key, [order], valid)
         changes = build.map("ne", ordered, build.window(ordered, [-1], shape, valid))
