@@ -31,6 +31,29 @@ static void *work(void *unused) {
     return unused;
 }
 
+static void flush_subnormals(int on) {
+#ifdef __aarch64__
+    __builtin_aarch64_set_fpcr(on << 24);
+#else
+    __builtin_ia32_ldmxcsr(0x1F80 | on << 15);
+#endif
+}
+
+/* The workers exist already, so they cannot merely inherit the mode. */
+static void check_float_mode(void) {
+    static int32_t x[SIZE], out[SIZE];
+    for (int k = 0; k < SIZE; ++k) {
+        x[k] = 1;
+    }
+    for (int round = 1; round <= 20; ++round) {
+        flush_subnormals(round % 2);
+        assert(scale((float *)x, ROWS, (float *)out, ROWS, 3) == OPENPTO_OK);
+        for (int k = 0; k < SIZE; ++k) {
+            assert(out[k] == (round % 2 ? 0 : 2));
+        }
+    }
+}
+
 int main(void) {
     static float x[128] = {1}, out[128];
     assert(OPENPTO_ABI_VERSION == 1);
@@ -47,6 +70,7 @@ int main(void) {
     int before = count_threads();
     work(NULL);
     assert(count_threads() >= before + 2);
+    check_float_mode();
 
     pthread_t callers[4];
     for (int k = 0; k < 4; ++k) {
