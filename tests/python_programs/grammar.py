@@ -36,6 +36,7 @@ NEW_TILES = {
 }
 TILES = {
     "arithmetic": ["$held + $held", "$held + $new", "$held + $digit", "$held * 2", "$new"],
+    "scalar operand": ["$held + ($int + 0)", "pypto.full([3, 2], $int + 0, pypto.DT_INT32)"],
     "tensor alias": ["$held", "$held"],
     "conditional expression": ["($tile if $test else $tile)"],
 }
@@ -56,7 +57,12 @@ STATEMENTS = {
     "tensor alias": ["$swap_tiles"],
     "move": ["$held[:] = $tile", "$held[:] = $held", "$held.move($tile)"],
     "assemble": ["$held[$atom % 3:, :] = x[7:8, :]", "$held.assemble(x[0:2, :], [1, 0])"],
-    "temporary": ["tmp = $int; see(log, tmp)", "tmp = $tile; see_tile(log, tmp)"],
+    "assignment expression": ["$test and ($name := $int)", "see(log, ($name := $int) + $name)"],
+    "temporary": [
+        "tmp = $tile; del tmp",
+        "tmp = $int; see(log, tmp)",
+        "tmp = $tile; see_tile(log, tmp)",
+    ],
     "Python loop": [
         "for at, tile in enumerate([$tile, $tile]): see_tile(log, tile + at)",
         "for at, number in zip(range(2), ($int, $int)): $int_target = (number + at) % 97",
@@ -75,7 +81,9 @@ LOOPS = {
     ],
     "unroll_list": ["for {i} in pypto.loop($count, unroll_list=[2, 1]):"],
     "loop_unroll": ["for {i}, {k} in pypto.loop_unroll($count, unroll_list=[2]):"],
-    "Python loop": ["for {k} in range(2):"],
+    "loop over a place": ["for $int_target in pypto.loop($count):"],
+    "Python loop": ["for {k} in range(2):", "for {k}, {t} in enumerate([$held, $held]):"],
+    "with": ["with contextlib.nullcontext($int) as {k}:"],
 }
 
 # The recording form carries values only in tensors, and Python cannot see its scalars' values.

@@ -134,10 +134,14 @@ def _is_refusal(error):
 
 
 def _gist(error):
-    """The first line of a message, without the names and numbers of one program."""
+    """The first line of a message, without the names, numbers and expressions of one program."""
     line = re.sub(r"ErrCode: \w+, ", "", f"{type(error).__name__}: {error}".splitlines()[0])
-    names = r"`[^`]*`|'[^']*'|\b(\w*\d+|acc|count|given|offset|box|tmp)\b(\.\w+|\[[^]]*\]|\(\))*"
-    return re.sub(names, "_", line)[:120]
+    names = r"`[^`]*`|'[^']*'|\b(\w*\d+|acc|count|given|offset|box|tmp)\b"
+    parts, count = r"[\w.]*(\([^()]*\)|\[[^][]*\])|_\.\w+|__", 1
+    line = re.sub(names, "_", line)
+    while count:
+        line, count = re.subn(parts, "_", line)
+    return line[:120]
 
 
 def reproducer(program, verdict):

@@ -1,7 +1,11 @@
 """What a generated program starts with. A reproducer quotes the definitions that it uses."""
 
+# ruff: noqa: F401
+
 import collections
+import contextlib
 import contextvars
+import copy
 import dataclasses
 import functools
 import heapq
@@ -14,8 +18,6 @@ import numpy as np
 import torch
 
 import pypto
-
-MODULES = [collections, contextvars, dataclasses, functools, heapq, itertools, operator, os, types]
 
 
 def call(kernel, numbers, *arguments):
@@ -45,10 +47,10 @@ def recorded(body):
     """Makes a kernel that records `body` at each call."""
 
     def kernel(*tensors):
-        wrapped = [pypto.from_torch(tensor) for tensor in tensors]
-        with pypto.function("kernel", *wrapped):
-            body(*wrapped)
-        pypto.runtime._device_run_once_data_from_host(*wrapped)
+        handles = [pypto.from_torch(tensor) for tensor in tensors]
+        with pypto.function("kernel", *handles):
+            body(*handles)
+        pypto.runtime._device_run_once_data_from_host(*handles)
 
     return kernel
 
@@ -128,6 +130,14 @@ def new_closure(a, b):
         a = value
 
     return types.SimpleNamespace(get=get, put=put, b=b)
+
+
+def wrapped(function):
+    @functools.wraps(function)
+    def wrapper(*arguments, **keywords):
+        return function(*arguments, **keywords)
+
+    return wrapper
 
 
 def store(container, key, value):

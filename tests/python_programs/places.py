@@ -61,42 +61,54 @@ class Place:
         return (usual if is_usual else random.choice(others)).replace("@", self.owner)
 
 
+def _item(index, reads=(), writes=()):
+    reads = f"operator.getitem(@, {index})", *reads
+    writes = f"store(@, {index}, ?)", f"operator.setitem(@, {index}, ?)", *writes
+    return Slot(f"@[{index}]", reads, writes)
+
+
 def _index(index):
-    return Slot(f"@[{index}]", (), (f"store(@, {index}, ?)", f"operator.setitem(@, {index}, ?)"))
+    copies = "[*@]", "tuple(@)", "@.copy()", "(lambda *items: items)(*@)"
+    return _item(index, [f"{copy}[{index}]" for copy in copies], [f"@.__setitem__({index}, ?)"])
 
 
 def _key(key):
-    reads = f'@.get("{key}")', f'@.setdefault("{key}", 0)'
-    writes = f"@.update({key}=?)", f'@.update({{"{key}": ?}})', f'store(@, "{key}", ?)'
+    reads = f'@.get("{key}")', f'@.setdefault("{key}", 0)', f'dict(@)["{key}"]', f'{{**@}}["{key}"]'
     without_source = f"""eval("lambda d, v: d.update({key}=v)")(@, ?)"""
-    return Slot(f'@["{key}"]', reads, (*writes, without_source))
+    writes = f"@.update({key}=?)", f'@.update({{"{key}": ?}})', without_source
+    return _item(f'"{key}"', reads, writes)
 
 
 def _attribute(name, reads=(), writes=()):
-    reads, writes = (f'getattr(@, "{name}")', *reads), (f'setattr(@, "{name}", ?)', *writes)
-    return Slot(f"@.{name}", reads, writes)
+    reads = f'getattr(@, "{name}")', f'operator.attrgetter("{name}")(@)', *reads
+    return Slot(f"@.{name}", reads, (f'setattr(@, "{name}", ?)', *writes))
 
 
 NAME = Slot("@")
 _INDICES, _LAST_TWO = (_index(0), _index(1)), (_index(-2), _index(-1))
 _KEYS, _ATTRIBUTES = (_key("a"), _key("b")), (_attribute("a"), _attribute("b"))
+_BY_SLICES = _item(0, ["@[:1][0]", "next(iter(@))"], ["@[:1] = [?]"]), _index(1)
+_BY_VIEWS = _key("a"), _item('"b"', ["[*@.values()][1]", "[v for _, v in @.items()][1]"])
 _IN_VARS = _attribute("a", ['vars(@)["a"]'], ['@.__dict__["a"] = ?']), _attribute("b")
+_BY_COPIES = _attribute("a", ["copy.copy(@).a"]), _attribute("b", ["dataclasses.replace(@).b"])
 _BY_METHODS = Slot(None, ("@.get()",), ("@.put(?)",)), _attribute("b")
 
 # Each entry gives an expression that makes a container of two values, and their slots.
 CONTAINERS = {
-    "list": ("[{}, {}]", _INDICES),
-    "dict": ('{{"a": {}, "b": {}}}', _KEYS),
+    "list": ("[{}, {}]", _BY_SLICES),
+    "dict": ('{{"a": {}, "b": {}}}', _BY_VIEWS),
     "deque": ("collections.deque([{}, {}])", _INDICES),
     "defaultdict": ("collections.defaultdict(int, a={}, b={})", _KEYS),
     "ordered dict": ("collections.OrderedDict(a={}, b={})", _KEYS),
+    "library dict": ("collections.UserDict(a={}, b={})", _KEYS),
+    "library list": ("collections.UserList([{}, {}])", _INDICES),
     "object": ("Plain({}, {})", _IN_VARS),
     "slots": ("Slotted({}, {})", _ATTRIBUTES),
-    "dataclass": ("Record({}, {})", _ATTRIBUTES),
+    "dataclass": ("Record({}, {})", _BY_COPIES),
     "namespace": ("types.SimpleNamespace(a={}, b={})", _IN_VARS),
     "property": ("WithProperty({}, {})", _ATTRIBUTES),
     "methods": ("WithMethods({}, {})", _BY_METHODS),
-    "item methods": ("WithItems({}, {})", _INDICES),
+    "item methods": ("WithItems({}, {})", (_item(0), _item(1))),
     "class attribute": ("new_class({}, {})", (_attribute("a", ["@().a"]), _attribute("b"))),
     "module attribute": ("new_module({}, {})", _ATTRIBUTES),
     "closure": ("new_closure({}, {})", _BY_METHODS),
@@ -167,6 +179,21 @@ SETTINGS = {
     "text": _setting("@ = Record(1, 2)", ["len(str(@))", 'len(f"{@.a}")'], ['@.a = "a" * ?']),
     "new attribute": _setting(
         "@ = Plain(1, 2)", ['getattr(@, "c", 0)', 'int(hasattr(@, "c"))'], ["@.c = ?"]
+    ),
+    "type of a number": _setting("@ = [1]", ["len(repr(@[0]))"], ["@[0] = 1.0", "@[0] = True"]),
+    "order of a dict": _setting("@ = {1: 0, 2: 0}", ["next(iter(@))"], ["@[1] = @.pop(1)"]),
+    "replaced object": _setting("@ = [Plain(1, 2)]", ["@[0].a"], ["@[0] = Slotted(?, 2)"]),
+    "inherited attribute": _setting("@ = new_class(1, 2)()", ["@.a"], ["@.a = ?", "type(@).a = ?"]),
+    "replaced method": _setting(
+        "@ = new_class(lambda self: 1, 2)()", ["@.a()"], ["type(@).a = lambda self: ?"]
+    ),
+    "library object": _setting(
+        "@ = collections.ChainMap({}, {0: 1})",
+        ["@[0]", "@.get(0)"],
+        ["@[0] = ?", "@.maps[1][0] = ?"],
+    ),
+    "torch module": _setting(
+        "@ = torch.nn.Identity()", ["int(@.training)"], ["@.train(not @.training)"]
     ),
     "float": _setting("@ = Plain(0.5, 2)", ["int(@.a * 2)"], ["@.a = ? / 2"]),
 }

@@ -12,6 +12,8 @@ from python_programs.judge import judge
 from python_programs.statements import NEEDED
 from python_programs.writer import is_call
 
+_ONE, _TILE = ast.Constant(1), ast.parse("x[0:3, :]", mode="eval").body
+
 
 def shrink(program, verdict, judge=judge):
     """The smallest program found that gets a verdict of the same kind, and that verdict."""
@@ -83,6 +85,10 @@ def _without_name(lines, position):
     name = re.match(r"\s*(\w+) = ", line) or re.match(r'\s*os\.environ[^"]*"(\w+)', line)
     if name and line.endswith(NEEDED):
         kept, k = [], 0
+        if name[1].startswith("arg"):  # The kernel and its calls stay, without this argument.
+            lines = [
+                text.replace(f", {name[1]})", ")") if "kernel" in text else text for text in lines
+            ]
         while k < len(lines):
             if re.search(rf"\b{name[1]}(\b|_)", lines[k]):
                 k = _end_of_statement(lines, k)
@@ -94,7 +100,7 @@ def _without_name(lines, position):
 
 def _without_header(lines, position):
     """Puts the body of a loop, or one side of a branch, in the place of the whole statement."""
-    if re.match(r"\s*(for|if) .*:$", lines[position]):
+    if re.match(r"\s*(for|if|with) .*:$", lines[position]):
         side, end = position, _end_of_statement(lines, position)
         while side < end:
             body = [line[4:] for line in lines[side + 1 : _end(lines, side)]]
@@ -123,19 +129,21 @@ def _simpler(node):
         case ast.UnaryOp(op=ast.Not()):
             return [node.operand]
         case ast.Compare():
-            return [ast.Constant(1), ast.Constant(0)]
+            return [_ONE, ast.Constant(0)]
         case ast.BinOp(op=ast.Mod(), left=ast.BinOp(op=ast.Add()) as total):
-            return [ast.Constant(1), total.left, total.right, total]
+            return [_ONE, total.left, total.right, total]
         case ast.BinOp(right=ast.List() | ast.Dict()):
             return [node.right]
         case ast.BinOp():
             return [node.left]
+        case ast.Call(args=[ast.Name("x"), n, log, _, _, *box]):  # This calls a helper.
+            return [ast.Call(node.func, [node.args[0], n, log, _ONE, _TILE, *box], [])]
         case ast.Call(func=ast.Name("getattr"), args=[owner, ast.Constant(name)]):
             return [ast.Attribute(owner, name)]
         case ast.Call(func=ast.Name("min" | "max"), args=[_, _]):
             return node.args
         case ast.Call(func=ast.Attribute(attr="view" | "full" | "tensor", value=ast.Name("pypto"))):
-            return [ast.parse("x[0:3, :]", mode="eval").body]
+            return [_TILE]
     return []
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from python_programs import grammar
-from python_programs.places import NAME, Level, Place
+from python_programs.places import CONTAINERS, LARGE_CONTAINERS, NAME, Level, Place
 
 # This marks a line that others need, such as a first value. The shrinker keeps it while they stay.
 NEEDED = "  # needed"
@@ -79,14 +79,18 @@ class StatementWriter:
         places = self.function.places
         return self.pick([p for p in places if p.holds == holds and p.writable >= writable])
 
-    def target(self, holds):
-        place = self.pick([p for p in self.function.places if p.holds == holds and _is_target(p)])
+    def target(self, holds, suits=lambda place: place.target):
+        places = self.function.places
+        place = self.pick([p for p in places if p.holds == holds and p.writable and suits(p)])
         self.function.declare(place)
         return place.target
 
     def assign(self, place, value):
         self.function.declare(place)
         return place.write(self.random, value)
+
+    def helper_call(self):
+        return self.fill(self.pick(self.helpers)[0])
 
     def hole_digit(self):
         return str(self.random.randint(1, 9))
@@ -103,7 +107,7 @@ class StatementWriter:
         if self.nesting > 2 or self.chance(0.5):
             return self.hole_atom()
         if self.helpers and self.chance(0.25):
-            return self.helper_call()
+            return f"{self.helper_call()}[0]"
         return self.fill(self.choose(grammar.INTEGERS))
 
     def hole_test(self):
@@ -125,7 +129,12 @@ class StatementWriter:
         return self.fill(self.choose(grammar.NEW_TILES))
 
     def hole_tile(self):
+        if self.nesting <= 2 and self.helpers and self.chance(0.15):
+            return f"{self.helper_call()}[1]"
         return self.fill("$held + 1" if self.nesting > 2 else self.choose(grammar.TILES))
+
+    def hole_name(self):
+        return self.target("int", lambda place: place.slot is NAME)
 
     def hole_int_target(self):
         return self.target("int")
@@ -155,15 +164,39 @@ class StatementWriter:
 
     def block(self, depth, planted=()):
         """A few statements, with the lines `planted` somewhere among them or inside one."""
-        parts = []
-        for _ in range(self.random.randint(1, 3)):
-            if not parts or self.statements_left > 0:
-                parts.append(self.statement(depth))
-        if planted:
-            deeper = depth < 3 and self.chance(0.25)
-            lines = self.construct(depth, planted) if deeper else planted
-            parts.insert(self.random.randint(0, len(parts)), lines)
-        return [line for part in parts for line in part]
+        with self.scope():
+            head, parts = self.inner_state(), []
+            own = self.function.places[-1:] if head else []
+            for _ in range(self.random.randint(1, 3)):
+                if not parts or self.statements_left > 0:
+                    parts.append(self.statement(depth))
+            if planted:
+                deeper = depth < 3 and self.chance(0.25)
+                lines = self.construct(depth, planted) if deeper else planted
+                parts.insert(self.random.randint(0, len(parts)), lines)
+        return [*head, *(line for part in parts for line in part), *map(self.see, own)]
+
+    def inner_state(self):
+        """Sometimes opens a block with a new container, or with a new name for an old one."""
+        old, level = self.pick(self.function.places), self.function.level
+        if old.has_container and self.uses("container alias", 0.3):
+            place, value = old.through(self.fresh("alias"), level), old.owner
+        elif self.uses("inner container", 0.3):
+            template, slots = self.container(CONTAINERS)
+            place = Place(old.holds, self.fresh("inner"), slots[0], level)
+            value = template.format(old.read(self.random), "0")
+        else:
+            return []
+        self.function.places += [place] * 3  # The block is short, and should use it.
+        return [f"{place.owner} = {value}{NEEDED}"]
+
+    def container(self, table):
+        table = LARGE_CONTAINERS if self.chance(0.06) else table
+        self.used.add(kind := self.pick([*table]))
+        return table[kind]
+
+    def see(self, place):
+        return f"{'see' if place.holds == 'int' else 'see_tile'}(log, {place.read(self.random)})"
 
     def statement(self, depth):
         if depth < 3 and self.statements_left > 0 and self.chance([0.75, 0.35, 0.2][depth]):
@@ -201,7 +234,7 @@ class StatementWriter:
         first_line = self.fill(header.format(**names))
         with self.scope():
             for key, name in names.items():
-                self.add_name("tile" if key == "t" else "int", name, writable=False)
+                self.add_name("tile" if key == "t" else "int", name, writable=key != "i")
             if header.startswith("for {i} in pypto.loop("):
                 self.function.indices.append(names["i"])
             return [first_line, *indent(self.block(depth + 1, planted))]
@@ -242,7 +275,3 @@ class StatementWriter:
             lines = ["for _ in pypto.loop(1):", *indent(lines)]
         read = self.pick(other.reads).replace("@", place.owner)
         return [f"{place.owner} = {other.first}{NEEDED}", *lines, f"see(log, {read})"]
-
-
-def _is_target(place):
-    return place.writable and place.target

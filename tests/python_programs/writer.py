@@ -12,7 +12,6 @@ from random import Random
 from python_programs import grammar
 from python_programs.places import (
     CONTAINERS,
-    LARGE_CONTAINERS,
     NAME,
     OUTER_CONTAINERS,
     SETTINGS,
@@ -27,7 +26,7 @@ _OPTIONAL = {
     *(*grammar.INTEGERS, *grammar.TESTS, *grammar.NEW_TILES, *grammar.TILES),
     *(*grammar.STATEMENTS, *grammar.LOOPS),
     *("loop begin and end", "container alias", "helper", "Python generator", "late name"),
-    *("private change", "harmless change", "harmless counter", "setting"),
+    *("private change", "harmless change", "harmless counter", "setting", "inner container"),
 } - _ALWAYS
 REFUSABLE = {
     *grammar.REFUSABLE_LOOPS,
@@ -100,11 +99,6 @@ class Writer(StatementWriter):
         if name == self.argument and slots == [NAME]:
             level = Level.KERNEL  # A parameter is one of the kernel's own names.
         return [Place(holds, owner, slot, level) for holds, slot in zip(kinds, slots)]
-
-    def container(self, table):
-        table = LARGE_CONTAINERS if self.chance(0.06) else table
-        self.used.add(kind := self.pick([*table]))
-        return table[kind]
 
     def level(self):
         if self.recording:
@@ -181,18 +175,16 @@ class Writer(StatementWriter):
             if passed.has_container:
                 parameters, arguments = f"{parameters}, box", f"{arguments}, {passed.owner}"
                 function.places.append(passed.through("box", Level.HELPER))
-            body = [*self.block(1), self.fill(f"return $atom{NEEDED}")]
+            body = [*self.block(1), self.fill(f"return $atom, $held{NEEDED}")]
         if level is Level.MODULE and self.chance(0.4):
             self.used.add("method")
             method = function.define(f"def run(self, {parameters}):", body)
             lines, name = [f"class {name}:", *indent(method)], f"{name}().run"
         else:
             lines = function.define(f"def {name}({parameters}):", body)
+            name = self.pick([name, name, f"wrapped({name})", f"functools.partial({name})"])
         self.heads[level] += lines
         self.helpers.append((f"{name}({arguments})", max(level, passed.level)))
-
-    def helper_call(self):
-        return self.fill(self.pick(self.helpers)[0])
 
     def generator_loop(self, at_run_time):
         """Defines a generator of integers and tiles, and returns a loop over it."""
@@ -202,6 +194,8 @@ class Writer(StatementWriter):
             body = self.construct(1, step) if at_run_time else [*step, *self.block(1), *step]
         self.heads[level] += function.define(f"def {name}(x, n, log, offset, given):", body)
         source = f"{name}(x, n, log, $atom, $held)"
+        consumers = ["@", "@", "list(@)", "itertools.islice(@, 1)", "(item for item in @)"]
+        source = self.pick(consumers).replace("@", source)
         headers = [
             f"for {{k}}, {{t}} in {source}:",
             f"for {{i}}, ({{k}}, {{t}}) in enumerate({source}):",
@@ -221,7 +215,7 @@ class Writer(StatementWriter):
             return self.generator_loop(at_run_time=True)
         if self.excuse == "state left for the next call":
             place, lines = self.outside_counter()
-            return [*lines, f"see(log, {place.read(self.random)})"]
+            return [*lines, self.see(place)]
         other = grammar.OTHERS[self.excuse.removeprefix("changed ")]
         (place,) = self.holder(self.level(), ["other"], ["None"])
         self.heads[Level.KERNEL].append(self.assign(place, other.first) + NEEDED)
@@ -252,11 +246,7 @@ class Writer(StatementWriter):
         while self.statements_left > 0:
             parts.append(self.statement(0))
         self.random.shuffle(parts)
-        reads = [
-            f"{'see' if place.holds == 'int' else 'see_tile'}(log, {place.read(self.random)})"
-            for place in self.kernel.places
-            if self.chance(0.85)
-        ]
+        reads = [self.see(place) for place in self.kernel.places if self.chance(0.85)]
         return [*self.heads[Level.KERNEL], *(line for part in parts for line in part), *reads]
 
     def calls(self, arguments):
