@@ -18,7 +18,6 @@ from pypto.ir.types import Type
 
 CHUNK = 2**16
 NAMES = [name for name in maths.FUNCTIONS if PRIMITIVES[name].types == {Type.F32}]
-LARGEST_OPERAND = dict.fromkeys(["sin", "cos", "tan"], 2.0**28)
 
 
 def compiled(name, cpu):
@@ -62,9 +61,7 @@ def ulp_errors(got, exact):
 def patterns(name, stride):
     steps = np.arange(CHUNK, dtype=np.uint32) * np.uint32(stride)
     for first in range(0, 2**32, CHUNK * stride):
-        x = (steps + np.uint32(first)).view(np.float32)
-        x[np.abs(x) > LARGEST_OPERAND.get(name, np.inf)] = 0
-        yield (x,)
+        yield ((steps + np.uint32(first)).view(np.float32),)
 
 
 def pairs(count):

@@ -56,8 +56,6 @@ def test_error_is_within_its_bound(op, exhaustive):
     rng = np.random.default_rng(0)
     grids = np.meshgrid(*[edges()] * PRIMITIVES[op].arity)
     operands = [floats(grid.ravel(), noise(rng, 200000 if exhaustive else 10000)) for grid in grids]
-    if op in PERIODIC:
-        operands = [x[~(np.abs(x) > 2**28)] for x in operands]
     check(op, operands, exhaustive)
 
 
@@ -72,11 +70,11 @@ def test_angles_near_quarter_turns_keep_their_relative_accuracy(op, exhaustive):
     check(op, [floats(np.arange(-42000, 42000) * (math.pi / 2))], exhaustive)
 
 
-@pytest.mark.parametrize("op", ["sin", "cos"])
-def test_huge_angles_stay_in_range(op, exhaustive):
-    x = floats(np.exp2(np.linspace(16, 127.99, 50000)))
-    for variant in variants(op, exhaustive):
-        assert (np.abs(Lanewise(op, [F32], F32, *variant)(floats(x, -x))) <= 1).all()
+@pytest.mark.parametrize("op", PERIODIC)
+def test_huge_angles_are_as_accurate(op, exhaustive):
+    # No float is nearer to a multiple of a quarter turn than the last of these.
+    x = floats(np.exp2(np.linspace(16, 127.99, 50000)), [16367173 * 2.0**72])
+    check(op, [floats(x, -x)], exhaustive)
 
 
 @pytest.mark.parametrize(

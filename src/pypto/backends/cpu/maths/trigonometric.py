@@ -3,12 +3,16 @@
 import math
 
 from pypto.backends.cpu.loop import Value, fma, select
-from pypto.backends.cpu.maths.floats import bits, clamp, copysign, fabs, in_f64, polynomial, rounder
+from pypto.backends.cpu.maths.floats import bits, copysign, fabs, in_f64, polynomial, rounder
+from pypto.backends.cpu.maths.rounding import rint
 from pypto.ir.types import Type
 
 # 1 / pi to 83 bits. The head has 29, so its product with an F32 is exact.
 _HEAD, _REST = 341782637 / 2**30, 7.340831634506093e-10
-_LARGEST_ANGLE = 2.0**52  # beyond it, the half turns cannot be counted
+_LARGEST_ANGLE = 2.0**28  # for which that is enough
+# 1 / pi to 196 bits, in pieces that are short enough too.
+_BITS = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820F
+_PIECES = [(_BITS >> shift & 2**28 - 1) * 2.0 ** (shift - 196) for shift in range(0, 196, 28)]
 
 # sin(pi * r) / r in r**2, up to r = 1 / 2
 _SINE = 0.0775603868563, -0.598242126348, 2.55006972632, -5.1677096848, 3.1415926369
@@ -19,10 +23,27 @@ _ARCTANGENT = (
 )
 
 
-def _sine(x: Value, phase: float) -> Value:
+def _half_turns(x: Value) -> tuple[Value, Value]:
+    """`x / pi`, but for some whole turns, as the sum of an exact part and a rest.
+
+    Large angles take Payne and Hanek's reduction, which drops the whole turns piece by piece.
+    """
+    r, is_large = x.routine, fabs(x) > _LARGEST_ANGLE
+    head, rest = r.cell(x * _HEAD), r.cell(x * _REST)
+    with r.when(is_large.mask_bits().ne(0), rare=True):
+        exact = small = x.like(0)
+        for piece in _PIECES:
+            part = x * piece
+            part -= 2 * rint(part * 0.5)
+            coarse = part + 2.0**12 - 2.0**12  # multiples of 2^-41 add up exactly
+            exact, small = exact + coarse, small + (part - coarse)
+        head.value = select(is_large, exact, head.value)
+        rest.value = select(is_large, small, rest.value)
+    return head.value, rest.value
+
+
+def _sine(x: Value, head: Value, rest: Value, phase: float) -> Value:
     """`sin(x + phase * pi)`, as `(-1)**n * sin(pi * r)` for n + r half turns."""
-    angle = clamp(x, -_LARGEST_ANGLE, _LARGEST_ANGLE)
-    head, rest = angle * _HEAD, angle * _REST
     turns = head + rest
     rounded = (turns + phase if phase else turns) + rounder(Type.F64)
     r = head - (rounded - rounder(Type.F64) - phase) + rest
@@ -33,17 +54,18 @@ def _sine(x: Value, phase: float) -> Value:
 
 @in_f64
 def sin(x: Value) -> Value:
-    return _sine(x, 0)
+    return _sine(x, *_half_turns(x), 0)
 
 
 @in_f64
 def cos(x: Value) -> Value:
-    return _sine(x, 0.5)
+    return _sine(x, *_half_turns(x), 0.5)
 
 
 @in_f64
 def tan(x: Value) -> Value:
-    return _sine(x, 0) / _sine(x, 0.5)
+    turns = _half_turns(x)
+    return _sine(x, *turns, 0) / _sine(x, *turns, 0.5)
 
 
 def _angle(y: Value, x: Value) -> Value:
