@@ -36,13 +36,18 @@ class Buffer:
 
     A local with a static `size` (in elements) exists for the whole launch and starts as zeros.
     One without exists from a `Declare` to the end of that block. Buffers are disjoint, except that
-    a `volatile` parameter may overlap other volatile ones.
+    a parameter may share memory with those in its `overlaps`.
     """
 
     name: str
     dtype: Type
     size: int | None
-    volatile: bool = False
+    overlaps: tuple[Buffer, ...] = field(default=(), kw_only=True, repr=False)
+
+    @property
+    def volatile(self) -> bool:
+        """Whether a write to another buffer may change this one."""
+        return bool(self.overlaps)
 
 
 @dataclass(eq=False, slots=True)

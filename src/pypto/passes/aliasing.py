@@ -1,7 +1,7 @@
 """Which parameters share memory. A kernel is compiled for one such pattern at a time."""
 
 import dataclasses
-import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,16 +9,19 @@ from pypto.ir import tile as ir
 from pypto.passes import rewriting
 from pypto.passes.effects import Effects
 
+Span = tuple[int, int]  # The address of the first byte, and the address after the last.
+
 
 @dataclass(frozen=True)
 class Pattern:
-    """Parameter `i` overlaps only those with its `leaders[i]`, or where neither is written.
+    """Each parameter's group and leader, both given as the number of their first member.
 
-    The members of a group start at one address and have one type, unless it is `ragged`.
+    Parameters in different groups do not overlap, unless neither is written. Within a group, those
+    that start at one address and have one type share a leader, and are compiled as one buffer.
     """
 
+    groups: tuple[int, ...]
     leaders: tuple[int, ...]
-    ragged: tuple[int, ...] = ()
 
 
 def written(function: ir.Function) -> tuple[bool, ...]:
@@ -26,37 +29,43 @@ def written(function: ir.Function) -> tuple[bool, ...]:
     return tuple(ref.buffer in writes for ref in function.params)
 
 
-def risky_pairs(is_written: Sequence[bool]) -> Iterator[tuple[int, int]]:
-    """The parameters whose overlap would matter."""
-    pairs = itertools.combinations(range(len(is_written)), 2)
-    return ((a, b) for a, b in pairs if is_written[a] or is_written[b])
+def overlapping(spans: Sequence[Span]) -> Iterator[tuple[int, int]]:
+    """The pairs of spans that overlap. A sweep in address order does not try the other pairs."""
+    unfinished: list[int] = []
+    for b in sorted(range(len(spans)), key=spans.__getitem__):
+        start = spans[b][0]
+        unfinished = [a for a in unfinished if spans[a][1] > start]
+        for a in unfinished:
+            yield (a, b) if a < b else (b, a)
+        unfinished.append(b)
 
 
-def overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
-    return a[0] < b[1] and b[0] < a[1]
-
-
-def find(
-    params: Sequence[ir.Ref], is_written: Sequence[bool], spans: Sequence[tuple[int, int]]
-) -> Pattern:
-    """The pattern of a launch whose parameters lie at these (start, stop) addresses."""
-    leaders = list(range(len(params)))
-    for a, b in risky_pairs(is_written):
-        if overlap(spans[a], spans[b]):
-            joined = leaders[a], leaders[b]
-            leaders = [min(joined) if leader in joined else leader for leader in leaders]
-    kinds = [(span[0], ref.buffer.dtype) for span, ref in zip(spans, params)]
-    ragged = {leader for kind, leader in zip(kinds, leaders) if kind != kinds[leader]}
-    return Pattern(tuple(leaders), tuple(sorted(ragged)))
+def find(params: Sequence[ir.Ref], is_written: Sequence[bool], spans: Sequence[Span]) -> Pattern:
+    """The pattern of a launch whose parameters lie at these addresses."""
+    pairs = list(overlapping(spans))
+    groups, leaders = list(range(len(params))), list(range(len(params)))
+    for a, b in pairs:
+        if (is_written[a] or is_written[b]) and groups[a] != groups[b]:
+            kept, joined = sorted((groups[a], groups[b]))
+            groups = [kept if group == joined else group for group in groups]
+    kinds = [(group, span[0], ref.buffer.dtype) for group, span, ref in zip(groups, spans, params)]
+    for a, b in pairs:
+        if kinds[a] == kinds[b]:
+            leaders[b] = min(leaders[b], a)
+    return Pattern(tuple(groups), tuple(leaders))
 
 
 def apply(function: ir.Function, pattern: Pattern) -> ir.Function:
-    """Makes each group one buffer, or marks its members volatile."""
-    buffers = [ref.buffer for ref in function.params]
-    new: dict[ir.Buffer, ir.Buffer] = {}
-    for buffer, leader in zip(buffers, pattern.leaders):
-        if leader in pattern.ragged:
-            new[buffer] = dataclasses.replace(buffer, volatile=True)
-        elif buffers[leader] is not buffer:
-            new[buffer] = buffers[leader]
-    return rewriting.renamed(function, new) if new else function
+    """Gives the parameters of each leader one buffer, which knows the others in its group."""
+    if len(set(pattern.groups)) == len(pattern.groups):
+        return function
+    buffers = {
+        k: dataclasses.replace(function.params[k].buffer) for k in sorted({*pattern.leaders})
+    }
+    members = defaultdict(list)
+    for leader, buffer in buffers.items():
+        members[pattern.groups[leader]].append(buffer)
+    for leader, buffer in buffers.items():
+        buffer.overlaps = tuple(x for x in members[pattern.groups[leader]] if x is not buffer)
+    new = {ref.buffer: buffers[leader] for ref, leader in zip(function.params, pattern.leaders)}
+    return rewriting.renamed(function, new)

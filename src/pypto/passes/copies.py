@@ -4,7 +4,7 @@ Both come from `out.move(scatter_update(cache, ...))`, with a large cache and a 
 """
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence, Set
 
 from pypto.ir import scalar
 from pypto.ir import tile as ir
@@ -14,28 +14,29 @@ from pypto.passes.effects import Effects
 
 
 def run(function: ir.Function) -> ir.Function:
-    effects = Effects()
+    effects, dims, outermost = Effects(), set(function.dims), set(function.body)
     params = {ref.buffer for ref in function.params}
-    copies = _copies(function.body, effects)
-    onto_itself, repeated = dict[ir.Node, Expr](), dict[Hashable, set[ir.Node]]()
-    for store, load in copies.items():
+    guards, repeated = dict[ir.Node, Expr](), dict[Hashable, set[ir.Node]]()
+    for store, load in _copies(function.body, effects).items():
         if (matters := _changes_anything(store, load)) is not ONE:
-            onto_itself[store] = matters
+            guards[store] = matters
         elif len({store.ref.buffer, load.ref.buffer} & params) == 2:
             fixed = (*ir.scalars(store), *ir.scalars(load))
-            if all(e.syms <= set(function.dims) for e in fixed):
+            if all(e.syms <= dims for e in fixed):
                 repeated.setdefault((store.ref.buffer, load.ref.buffer, fixed), set()).add(store)
     body = function.body
     for stores in repeated.values():
-        body = _sunk(body, stores, effects)
-    if not onto_itself and body is function.body:
+        if not stores <= outermost:
+            body = _sunk(body, stores, effects)
+    guards.update(_last_trips(body, set().union(*repeated.values()), dims, effects))
+    if not guards and body is function.body:
         return function
 
     def guarded(node: ir.Node) -> list[ir.Node]:
-        if node not in onto_itself:
+        if node not in guards:
             return [node]
         assert isinstance(node, ir.Store)
-        return [] if onto_itself[node] is ZERO else [_copy_if(onto_itself[node], node)]
+        return [] if guards[node] is ZERO else [_copy_if(guards[node], node)]
 
     body = rewriting.expanded(body, guarded)
     return dead_code.run(dataclasses.replace(function, body=body))
@@ -60,12 +61,12 @@ def _copies(block: Sequence[ir.Node], effects: Effects) -> dict[ir.Store, ir.Loa
     found: dict[ir.Store, ir.Load] = {}
     fresh: dict[object, set[ir.Load]] = {}
     for node in block:
-        if isinstance(node, ir.Load) and not node.ref.buffer.volatile:
-            fresh.setdefault(node.ref.buffer, set()).add(node)
-        elif isinstance(node, ir.Store) and isinstance(load := node.value, ir.Load):
-            plain = node.combine is None and not node.ref.buffer.volatile
-            if plain and load in fresh.get(load.ref.buffer, ()):
-                found[node] = load
+        match node:
+            case ir.Load():
+                fresh.setdefault(node.ref.buffer, set()).add(node)
+            case ir.Store(value=ir.Load() as load, combine=None):
+                if load in fresh.get(load.ref.buffer, ()):
+                    found[node] = load
         for inner in ir.blocks(node):
             found |= _copies(inner, effects)
         for storage in effects.of(node).writes:
@@ -83,7 +84,7 @@ def _sunk(body: list[ir.Node], stores: set[ir.Node], effects: Effects) -> list[i
     assert isinstance(load, ir.Load)
     source = load.ref.buffer
     others = (getattr(node, "ref", None) for node in ir.walk(span) if node not in stores)
-    if stores.issubset(span) or any(ref and ref.buffer is store.ref.buffer for ref in others):
+    if store.ref.buffer.volatile or any(ref and ref.buffer is store.ref.buffer for ref in others):
         return body
 
     def ends_in_step(block: Sequence[ir.Node]) -> bool:
@@ -103,3 +104,31 @@ def _sunk(body: list[ir.Node], stores: set[ir.Node], effects: Effects) -> list[i
     span = rewriting.expanded(span, lambda node: [ir.SetVar(due, ONE) if node in stores else node])
     copy = _copy_if(flag.expr, store)
     return [*body[: places[0]], *span, ir.GetVar(flag, due), copy, *body[places[-1] + 1 :]]
+
+
+def _last_trips(
+    block: Sequence[ir.Node],
+    stores: Set[ir.Node],
+    dims: Set[Sym],
+    effects: Effects,
+    loops: Sequence[ir.For] = (),
+) -> Iterator[tuple[ir.Store, Expr]]:
+    """The copies that every trip of a loop makes and none reads, with a test for the last trip.
+
+    These could not be sunk, as when a write through another view of the source follows them.
+    `loops` are those round the block with no branch in between, innermost first.
+    """
+    for node in block:
+        if isinstance(node, ir.Store) and node in stores:
+            target, tests = node.ref.buffer, []
+            for loop in loops:
+                if not effects.of(loop).exposed.isdisjoint([target, *target.overlaps]):
+                    break
+                tests.append(scalar.equal(loop.index.expr, loop.count - 1))
+                if not loop.count.syms <= dims:  # It may be empty in the outer loop's last trip.
+                    break
+            if tests:
+                yield node, scalar.logical_and(*tests)
+        for inner in ir.blocks(node):
+            enclosing = (node, *loops) if isinstance(node, ir.For) else ()
+            yield from _last_trips(inner, stores, dims, effects, enclosing)

@@ -45,10 +45,10 @@ def conflicts(loop: ir.For, shared: Set[Storage]) -> Iterator[Conflict]:
         if not isinstance(node, ir.Load | ir.Store | ir.Scatter | ir.Assign | ir.Declare):
             continue
         buffer = node.ref.buffer
-        if buffer.volatile:
-            yield Conflict(f"{buffer.name} overlaps another argument")
         if buffer not in shared:
             continue
+        if buffer.volatile:
+            yield Conflict(f"{buffer.name} overlaps another argument")
         if isinstance(node, ir.Scatter):
             yield Conflict(f"scattered writes to {buffer.name} may collide", buffer)
             continue

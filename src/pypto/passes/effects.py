@@ -12,7 +12,7 @@ _NONE: Set[Storage] = frozenset()
 
 class Summary(NamedTuple):
     exposed: Set[Storage] = _NONE  # may be read before it is replaced
-    writes: Set[Storage] = _NONE  # may be written
+    writes: Set[Storage] = _NONE  # may be written, perhaps through a buffer that overlaps it
     replaces: Set[Storage] = _NONE  # is certainly written whole
 
 
@@ -37,7 +37,7 @@ class Effects:
             case ir.HostCall(result=ir.Ref(buffer)):
                 return Summary(writes={buffer}, replaces={buffer})
             case ir.Store() | ir.Scatter():
-                return Summary(writes={node.ref.buffer})
+                return Summary(writes={node.ref.buffer, *node.ref.buffer.overlaps})
             case ir.For() if node not in self._known:
                 self._known[node] = self.of_block(node.body)._replace(replaces=_NONE)
             case ir.If() if node not in self._known:

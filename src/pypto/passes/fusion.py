@@ -88,7 +88,6 @@ def _costs(function: ir.Function) -> tuple[set[ir.Tile], dict[ir.Tile, int]]:
             isinstance(node, _WHOLE)
             or heights[node] > _MAX_HEIGHT
             or (isinstance(node, ir.Reshape) and node.packs)
-            or (isinstance(node, ir.Load) and node.ref.buffer.volatile)
         ):
             stored.add(node)
     return stored, costs

@@ -172,7 +172,7 @@ class _Lowering:
 
     def scatter(self, node: ir.Scatter) -> None:
         place = self.place(node.ref)
-        self.save(ir.inputs(node), {place.buffer})
+        self.save(ir.inputs(node), {place.buffer, *place.buffer.overlaps})
 
         def compute(elements: Elements, point: Point) -> nests.Output:
             indices = [elements.stretched(index, node, point) for index in node.indices]
@@ -261,5 +261,6 @@ class _Lowering:
 
 
 def _same_or_apart(target: nests.Access, fetch: nests.Access) -> bool:
-    same = fetch.offset is target.offset and fetch.dtype is target.dtype and not fetch.lookups
-    return same or fetch.buffer is not target.buffer
+    if fetch.buffer is not target.buffer:
+        return fetch.buffer not in target.buffer.overlaps
+    return fetch.offset is target.offset and fetch.dtype is target.dtype and not fetch.lookups

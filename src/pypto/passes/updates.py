@@ -48,7 +48,7 @@ def _round_trips(
                 and set(getattr(back, "offsets", ())) <= {ZERO}
             ):
                 yield out, back
-        if isinstance(node, ir.Load) and not node.ref.buffer.volatile:
+        if isinstance(node, ir.Load):
             fresh.setdefault(node.ref.buffer, set()).add(node)
         for inner in ir.blocks(node):
             yield from _round_trips(inner, effects)

@@ -32,7 +32,7 @@ class Executable:
         if any(isinstance(x, ir.HostCall) and x.result for x in ir.walk(function.body)):
             raise PyptoRtError(NotImplementedError("pypto.distributed does not run on a GPU"))
         self.function, self._written = function, aliasing.written(function)
-        self._pairs = list(aliasing.risky_pairs(self._written))
+        self._compiled = functools.cache(self._compile)
         self._measured = functools.lru_cache(maxsize=1024)(self._measure)
         self._runs: dict[Hashable, Callable[..., None]] = {}
 
@@ -46,14 +46,12 @@ class Executable:
         key: tuple[Hashable, ...] = device, rough
         if functools.reduce(operator.or_, at, 0) % ALIGNMENT:
             key += (compiler.alignments(at),)
-        for a, b in self._pairs:
-            if -sizes[a] < at[a] - at[b] < sizes[b]:
-                key += ((a, b, at[a] == at[b]),)
+        spans = [(start, start + size) for start, size in zip(at, sizes)]
+        key += tuple((a, b, at[a] == at[b]) for a, b in aliasing.overlapping(spans))
         if (run := self._runs.get(key)) is None:
-            spans = [(start, start + size) for start, size in zip(at, sizes)]
             pattern = aliasing.find(self.function.params, self._written, spans)
             traits = compiler.Traits(*rough, compiler.alignments(at))
-            run = self._runs[key] = self._compile(pattern, traits, device)
+            run = self._runs[key] = self._compiled(pattern, traits, device)
         return run(*addresses, *dims)
 
     def _measure(self, dims: tuple[int, ...]) -> tuple[list[int], compiler.RoughDims]:

@@ -19,8 +19,8 @@ class SharedCopies:
     def executable(self, plain: Executable, spans: Sequence[tuple[int, int]]) -> Executable:
         """What to run on arguments that lie at these (start, stop) addresses."""
         traced, copies, pairs = self._traced, self._traced.copies, []
-        for a, b in aliasing.risky_pairs(plain.written):
-            if copies.keys() & {a, b} and aliasing.overlap(spans[a], spans[b]):
+        for a, b in sorted(aliasing.overlapping(spans)):
+            if copies.keys() & {a, b} and (plain.written[a] or plain.written[b]):
                 if spans[a] != spans[b] or not copies.keys() >= {a, b}:
                     names = (repr(traced.function.params[k].buffer.name) for k in (a, b))
                     text = (

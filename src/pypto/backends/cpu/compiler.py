@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pypto.backends.cpu import kernel, llvm
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.matmul import blocked, entry, operands, product
-from pypto.backends.cpu.routines import checkpoint, pool, sort
+from pypto.backends.cpu.routines import aliases, checkpoint, pool, sort
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
 from pypto.passes import aliasing, pipeline
 
 # Each by the symbol that other code calls.
 ROUTINES: dict[str, Callable[[Target], Module]] = {
+    aliases.NAME: aliases.build,
     "checkpoint": checkpoint.build,
     "fork_join": pool.build,
     "sort_keys": sort.build,

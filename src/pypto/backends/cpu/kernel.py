@@ -17,7 +17,7 @@ from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.matmul import entry as matmul
 from pypto.backends.cpu.nest import Hints
-from pypto.backends.cpu.routines import checkpoint
+from pypto.backends.cpu.routines import aliases, checkpoint
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
@@ -57,10 +57,10 @@ def generate(
     r = Routine(ENTRY, target)
     own, arguments, threads = r.parameters(3)
     frame = Frame(r, own, arguments)
+    # Each argument is loaded where it is used. Keeping hundreds alive would cost LLVM their square.
     names = [*(ref.buffer for ref in program.params), *program.dims]
-    given = [r.load(Type.I64, 1, arguments, 8 * slot) for slot in range(len(names))]
-    frame.defined |= zip(names, given)
-    expected = _aliases_match(frame, program.params, given, pattern, written)
+    frame.captured = {name: slot for slot, name in enumerate(names)}
+    expected = aliases.match(frame, program, pattern, written, generator.module)
     r.store(threads, own, context.THREADS)
     r.store(select(expected, r.const(context.DONE), context.OTHER_ALIASES), own, context.STATUS)
     with r.when(expected), probe(frame, program):
@@ -70,24 +70,6 @@ def generate(
     r.result = r.load(Type.I64, 1, own, context.STATUS)
     generator.module.add(r, export=True)
     return Kernel(generator.module, generator.shared.size, context.LOCALS + generator.own.size)
-
-
-def _aliases_match(
-    frame: Frame,
-    params: Sequence[ir.Ref],
-    starts: Sequence[Value],
-    pattern: aliasing.Pattern,
-    written: Sequence[bool],
-) -> Value:
-    stops = [start + frame.integer(ref.bytes) for ref, start in zip(params, starts)]
-    matches = frame.routine.const(True, Type.BOOL)
-    for a, leader in enumerate(pattern.leaders):
-        if leader != a and leader not in pattern.ragged:
-            matches &= starts[a].eq(starts[leader])
-    for a, b in aliasing.risky_pairs(written):
-        if pattern.leaders[a] != pattern.leaders[b]:
-            matches &= (stops[a] <= starts[b]) | (stops[b] <= starts[a])
-    return matches
 
 
 class _Generator:

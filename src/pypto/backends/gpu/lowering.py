@@ -199,7 +199,8 @@ def _with_lasting_lets(
     out: list[ir.Node] = []
     later: set[ir.Buffer] = set()
     for node in reversed(block):
-        later |= statements.buffers_written([node])
+        for buffer in statements.buffers_written([node]):
+            later |= {buffer, *buffer.overlaps}
         if isinstance(node, nests.Let) and (
             node.sym in fetched or not later.isdisjoint(nests.buffers(node))
         ):

@@ -97,11 +97,12 @@ def _advice(before: object, now: object) -> str:
 
 def _aliases(function: ir.Function, pattern: Pattern) -> str:
     groups = defaultdict(list)
-    for ref, leader in zip(function.params, pattern.leaders):
-        groups[leader].append(ref.buffer.name)
+    for ref, group in zip(function.params, pattern.groups):
+        groups[group].append(ref.buffer.name)
+    ragged = {group for group, leader in zip(pattern.groups, pattern.leaders) if group != leader}
     texts = [
-        f"{' and '.join(names)} {'overlap' if leader in pattern.ragged else 'are the same memory'}"
-        for leader, names in groups.items()
+        f"{' and '.join(names)} {'overlap' if group in ragged else 'are the same memory'}"
+        for group, names in groups.items()
         if len(names) > 1
     ]
     return printable(", ".join(texts)) or "no arguments share memory"

@@ -1,0 +1,71 @@
+"""Compiling takes work in proportion to the kernel. Work is counted here, and never timed."""
+
+import collections
+import linecache
+
+import pytest
+import torch
+
+import pypto
+from pypto.backends.cpu import llvm
+from pypto.ir import prover
+from pypto.runtime import disk_cache, executable
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Runs the kernel with this text, and gives its prover steps and lines of LLVM assembly."""
+    counts, step, assemble = collections.Counter(), prover._Search.non_negative, llvm.object_code
+
+    def counted_step(search, e):
+        counts["steps"] += 1
+        return step(search, e)
+
+    def counted_assembly(text, target):
+        counts["lines"] += text.count("\n") * ("@kernel(" in text)
+        return assemble(text, target)
+
+    executable.warm_up()
+    monkeypatch.setenv("PYPTO_BACKEND", "cpu")
+    monkeypatch.setattr(prover._Search, "non_negative", counted_step)
+    monkeypatch.setattr(llvm, "object_code", counted_assembly)
+    monkeypatch.setattr(disk_cache, "load", lambda name: None)
+
+    def run(lines, *tensors):
+        text, names = "\n".join(lines) + "\n", {"pypto": pypto, "Rows": pypto.Tensor([-1, 8])}
+        file = f"<kernel {hash(text)}>"
+        monkeypatch.setitem(linecache.cache, file, (len(text), None, text.splitlines(True), file))
+        exec(compile(text, file, "exec"), names)
+        counts.clear()
+        pypto.jit(names["kernel"])(*tensors)
+        return dict(counts)
+
+    return run
+
+
+def test_work_grows_as_the_number_of_arguments(compiled):
+    def work(count):
+        names, tensors = [f"a{k}" for k in range(count)], torch.ones(count, 3, 8)
+        lines = [f"def kernel({', '.join(f'{a}: Rows' for a in names)}):"]
+        lines += [f" for i in pypto.loop({a}.shape[0]): {a}[i:, :] = -{a}[i:i+1, :]" for a in names]
+        counts = compiled(lines, *tensors)
+        assert tensors.eq(-1).all()
+        return counts
+
+    small, large = work(16), work(64)
+    assert all(large[kind] <= 4.2 * small[kind] for kind in ("steps", "lines"))
+
+
+@pytest.mark.parametrize("factors", [[8, 4, 2], [5, 3]])
+@pytest.mark.parametrize("bounds", ["n[{}]", "n[2] - 1, n[{}]"])
+def test_each_body_of_nested_unrolled_loops_takes_few_proof_steps(compiled, bounds, factors):
+    lines = [
+        "def kernel(x: Rows, n: pypto.Tensor(), out: Rows):",
+        f" for a, rows in pypto.loop_unroll({bounds.format(0)}, unroll_list={factors}):",
+        f"  for b, _ in pypto.loop_unroll({bounds.format(1)}, unroll_list={factors}):",
+        "   out[a + 15 * b :, :] = x[a + 15 * b : a + 15 * b + rows, :] * 2.0",
+    ]
+    x, out = torch.randn(30, 8), torch.zeros(30, 8)
+    counts = compiled(lines, x, torch.tensor([15, 1, 1], dtype=torch.int32), out)
+    assert torch.equal(out[:15], 2 * x[:15]) and not out[15:].any()
+    assert counts["steps"] < 400 * (len(factors) + 1) ** 2
