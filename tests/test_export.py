@@ -41,9 +41,10 @@ def test_the_files_of_abi_version_1(command, name, machine):
     code = Path("scale.o").read_bytes()
     assert code[:4] == b"\x7fELF" and code[18] == machine
     sample = Path(__file__).parent / "cpp" / "scale_v1.h"
-    assert (
-        re.sub("Target: .*", "Target: aarch64", Path("scale.h").read_text()) == sample.read_text()
-    )
+    header = re.sub("Target: .*", "Target: aarch64", Path("scale.h").read_text())
+    # A header may gain lines, but keeps all that the first of this version had, in order.
+    lines = (line.rstrip(",") for line in header.splitlines())
+    assert all(line.rstrip(",") in lines for line in sample.read_text().splitlines())
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 from pypto.distributed.operations import shmem_load, shmem_store
 from pypto.ir import scalar
+from pypto.ir.expr import MAX_EXTENT
 from pypto.ir.types import Type
-from pypto.language import ops
+from pypto.language import bounds, ops
 from pypto.language.dtypes import DataType
 from pypto.language.observing import observed
 from pypto.language.ops import epilogue
 from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import factor
+from pypto.language.ops.gathering import looked_up
 from pypto.language.ops.operands import FACTORS
 from pypto.language.ops.value import Value, iota, splat
 from pypto.language.options import get_operation_options, set_operation_options
@@ -55,9 +57,13 @@ def _paged_rows(
     top, left = (splat(offset, Type.I64, 2) for offset in origin)
     token = tokens.swap(0, 1).to(Type.I64)
     entry, column = token // page, iota(2, 1, width)
+    table = looked_up(op, block_table, table, 1, entry)
     block = table.gather([splat(0, Type.I32, 2), entry], token.valid).to(Type.I64)
+    block = block.min(2 * MAX_EXTENT // page + 1)  # Its rows must not wrap round into the tensor.
     listed = (entry >= 0) & (entry < splat(table.valid[1], Type.I64, 2)) & (block >= 0)
     row = listed.select(block * page + token % page + top, -1)
+    rows = bounds.stored_shape(src)[0]
+    bounds.check_indices(op, src, 0, row.tile, rows)
     if origin[1].value != 0:
         column = column.to(Type.I64) + left
     valid = [token.valid[0], scalar.minimum(view.valid[1], width)]

@@ -11,14 +11,14 @@ from pypto.tools.checker import check
 def test_results_are_those_of_compiled_code(way, exhaustive, monkeypatch):
     for seed in range(3000, 3400 if exhaustive else 3012):
         program = programs.generate(seed)
-        wanted, _ = harness.run(program, seed, "cpu")
+        wanted = harness.run(program, seed, "cpu").tensors
         with monkeypatch.context() as patches:
             if way == "checked":
                 with check(raises=False) as report:
-                    got, _ = harness.run(program, seed, "cpu")
+                    got = harness.run(program, seed, "cpu").tensors
                 assert report.launches
             else:
                 patches.setenv("PYPTO_DEBUG", "1")
-                got, _ = harness.run(program, seed, "cpu")
+                got = harness.run(program, seed, "cpu").tensors
         limit = harness.REAL_TOLERANCE * program.real
         torch.testing.assert_close(got, wanted, rtol=0, atol=limit, msg=f"seed {seed}")

@@ -4,6 +4,12 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+/* The first header of this ABI version, which lacks the later statuses. */
+#define scale scale_v1
+#include "scale_v1.h"
+#undef scale
+#undef OPENPTO_EXPORTED_scale_H
+
 #include "scale.h"
 #include "scale_in_place.h"
 
@@ -24,7 +30,8 @@ static void *work(void *unused) {
     }
     assert(scale(x, ROWS, out, ROWS, 3) == OPENPTO_OK);
     assert(scale_in_place(out, ROWS, out, ROWS, 0) == OPENPTO_OK);
-    assert(scale(x, ROWS, out, 1, 3) == OPENPTO_OK); /* writes no more than the one row */
+    assert(scale(x, ROWS, out, 1, 3) == OPENPTO_OUT_OF_RANGE); /* writes just the one row */
+    assert(scale(x, 16, out, 1, 3) == OPENPTO_OK);             /* a tile may overhang */
     for (int k = 0; k < SIZE; ++k) {
         assert(out[k] == (k < 64 ? 2 : 4) * x[k]);
     }

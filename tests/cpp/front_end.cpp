@@ -271,6 +271,22 @@ TEST(Run, RefusesBadBuffers) {
     EXPECT_REFUSED("thread count", kernel.Run({{x, {2, 4}}, y}, -1));
 }
 
+TEST(Run, ReportsAnIndexOutOfRangeAtItsLine) {
+    Tensor table(DT_FP32, {4}), index(DT_INT32, {2}), out(DT_FP32, {2});
+    const int line = __LINE__ + 2;
+    FUNCTION("f", {table, index}, {out}) {
+        out = Gather(table, index, 0);
+    }
+    Floats data = {1, 2, 3, 4}, result(2);
+    Ints bad = {1, 7}, good = {3, -1};
+    Error error = Refusal([&] { Kernel::Last().Run({data, bad, result}); });
+    EXPECT_EQ(error.Line(), line);
+    EXPECT_PRED_FORMAT2(IsSubstring, "index 7 is out of range", error.what());
+    EXPECT_PRED_FORMAT2(IsSubstring, "size is 4", error.what());
+    Kernel::Last().Run({data, good, result});
+    EXPECT_EQ(result, (Floats{4, 0}));
+}
+
 TEST(Run, TakesOverlappingBuffersInProgramOrder) {
     Floats data = {1, 2, 3, 4, 0, 0, 0, 0, 0, 0, 0, 0};
     Doubling().Run({{data.data(), 8, {2, 4}}, {data.data() + 4, 8}});

@@ -1,6 +1,7 @@
 """Faults that kernel compilers are known for, at the level of memory and scheduling."""
 
 import mmap
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from generator.harness import guarded
 
 import pypto
 from pypto import DYNAMIC, Tensor
+from pypto.error import PyptoRtError
 
 FP32 = pypto.DT_FP32
 
@@ -47,7 +49,9 @@ def test_wild_offsets_read_zero_and_write_nothing(backend, offset, scale):
         out[:] = pypto.matmul(tile, x[0:8, :], FP32) + tile
 
     x, out = guarded(torch.ones(40, 8), True), torch.ones(1, 8)
-    kernel(x, torch.tensor([offset]), out)
+    is_negative = offset * scale & 2**63
+    with nullcontext() if is_negative else pytest.raises(PyptoRtError, match="out of range"):
+        kernel(x, torch.tensor([offset]), out)
     assert (x == 1).all()
     assert (out == 0).all()
 

@@ -218,10 +218,8 @@ def test_a_view_is_a_mere_base_for_a_paged_gather(form):
 def test_storage_bounds_a_flattened_alias(form, claimed):
     def body(x, out):
         source, target = (pypto.reshape(t, [claimed, 8], inplace=True) for t in (x, out))
-        for r in loop(5):
-            pypto.assemble(
-                view(source, [2, 8], [r * 2, 0], valid_shape=[2, 8]) + 1.0, [r * 2, 0], target
-            )
+        for r in loop(6):  # the last tile overhangs the storage
+            pypto.assemble(view(source, [2, 8], [r, 0], valid_shape=[2, 8]) + 1.0, [r, 0], target)
 
     x, memory = torch.randn(2, 3, 8), torch.zeros(3, 3, 8)
     run(form, body, x, memory[:2], dynamic=[0, 1])

@@ -173,7 +173,8 @@ def test_a_buffer_that_is_too_small_is_never_overrun():
     with pypto.function("k", x, out):
         out[:] = x + 1.0
     memory = torch.full((16,), 5.0)
-    launch(memory[:2], memory[8:12])
+    with pytest.raises(PyptoRtError, match="index 7 is out of range"):
+        launch(memory[:2], memory[8:12])
     assert memory.tolist() == [5] * 8 + [6, 6, 1, 1] + [5] * 4
 
 

@@ -37,7 +37,7 @@ def test_a_paged_gather_reads_past_the_end_of_a_short_alias(form, viewed):
 def test_a_cache_update_reaches_through_a_view_only_where_that_is_whole(form, trips, first):
     def body(cache, slots, rows, out):
         for i in loop(first, first + trips):
-            whole = pypto.view(cache, [4, 8], [i * 4, 0])
+            whole = pypto.view(cache, [4, 8], [-i, 0])
             out[0:, :] = pypto.scatter_update(whole, -2, slots, rows)
 
     cache, rows, out = torch.randn(4, 8), torch.randn(1, 8), torch.empty(4, 8)
@@ -45,7 +45,7 @@ def test_a_cache_update_reaches_through_a_view_only_where_that_is_whole(form, tr
     run(form, body, cache, ints([2]), rows, out)
     if first == 0:
         wanted[2] = rows
-        assert_close(out, wanted)
+    assert_close(out[2], rows[0])
     assert_close(cache, wanted)
 
 

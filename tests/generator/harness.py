@@ -9,6 +9,7 @@ import mmap
 import os
 import random
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -16,6 +17,8 @@ import torch
 import pypto
 from generator import programs
 from pypto.backends.cpu import context, costs, kernel, prefetching, versions
+from pypto.backends.interpreter.machine import Machine
+from pypto.error import PyptoRtError
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.types import Type
@@ -101,18 +104,32 @@ def _features(program):
             yield "fused"
 
 
+class Outcome(NamedTuple):
+    tensors: list
+    aliased: bool
+    faults: set  # the messages of all that the interpreter meets, or the one that a back end raises
+
+
 def run(program, seed, backend, printed=None):
+    """A launch runs to its end whatever checks fail, so its results can still be compared."""
     tensors, aliased = arguments(program, seed)
+    faults = set()
     name, namespace = "<generated>", {}
     linecache.cache[name] = len(program.source), None, program.source.splitlines(True), name
     with (
         mock.patch.dict(os.environ, PYPTO_BACKEND=backend),
         pypto.options(verify_options={"enable_pass_verify": printed is not None}),
         redirect_stdout(printed),
+        mock.patch.object(Machine, "note", lambda m, fault: faults.add(str(fault.error(m.sites)))),
     ):
         exec(compile(program.source, name, "exec"), namespace)
-        namespace["launch"](*tensors)
-    return tensors, aliased
+        try:
+            namespace["launch"](*tensors)
+        except PyptoRtError as error:
+            if "is out of range" not in str(error):
+                raise
+            faults.add(str(error))
+    return Outcome(tensors, aliased, faults)
 
 
 @contextmanager
@@ -153,20 +170,25 @@ def check(seed):
     program = programs.generate(seed)
     features = {"recorded" if program.recorded else "jit"}
     printed = io.StringIO(), io.StringIO()
-    wanted, aliased = run(program, seed, "interpreter", printed[0])
+    wanted = run(program, seed, "interpreter", printed[0])
     for scratch in threads.idle:
         for words in scratch.shared_words, *scratch.words[:, context.LOCALS // 8 :]:
             words[: 2**15] = 0x7B7B7B7B7B7B7B7B  # shows a read of what was never written
     with optimisations_forced(seed, features):
-        got, _ = run(program, seed, "cpu", printed[1])
+        got = run(program, seed, "cpu", printed[1])
     if printed[0].getvalue() != printed[1].getvalue():
         return features, f"it prints {printed[1].getvalue()}, not {printed[0].getvalue()}"
-    features |= {"aliased"} if aliased else set()
-    return features, difference(program, got, wanted)
+    return features | traits(wanted), difference(program, got, wanted)
+
+
+def traits(outcome):
+    return set(["aliased"] * outcome.aliased + ["fault"] * bool(outcome.faults))
 
 
 def difference(program, got, wanted):
-    for x, ours, theirs in zip(program.params, got, wanted):
+    if not got.faults <= wanted.faults or bool(got.faults) != bool(wanted.faults):
+        return f"it raises {got.faults or 'nothing'}, but the faults are {wanted.faults or 'none'}"
+    for x, ours, theirs in zip(program.params, got.tensors, wanted.tensors):
         close = (ours - theirs).abs() <= REAL_TOLERANCE if program.real else ours == theirs
         if not close.all():
             at = tuple((~close).nonzero()[0].tolist())

@@ -25,7 +25,7 @@ def _features(schedule):
 def check(seed):
     """What the program exercised, and what differed, if anything. For use in `gpu_back_end`."""
     program, rng, features = programs.generate(seed), random.Random(seed), set()
-    wanted, aliased = harness.run(program, seed, "interpreter")
+    wanted = harness.run(program, seed, "interpreter")
     with ExitStack() as patches:
         patches.enter_context(processors(rng.choice([2, 132])))
         for owner, name, value in [
@@ -39,5 +39,5 @@ def check(seed):
             (sorting, "RUN", rng.choice([4, sorting.RUN])),
         ]:
             patches.enter_context(mock.patch.object(owner, name, value))
-        got, _ = harness.run(program, seed, "gpu")
-    return features | ({"aliased"} if aliased else set()), harness.difference(program, got, wanted)
+        got = harness.run(program, seed, "gpu")
+    return features | harness.traits(wanted), harness.difference(program, got, wanted)

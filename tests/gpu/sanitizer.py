@@ -14,7 +14,7 @@ import numpy as np
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from pypto.backends.gpu import emulation
-from pypto.runtime import gpu
+from pypto.runtime import gpu, gpu_faults
 
 RUBBISH = 0x7B
 
@@ -43,6 +43,9 @@ class Sanitizer:
             return
         size = pointers.get_element_ty().primitive_bitwidth // 8
         first, last = int(addresses.min()), int(addresses.max())
+        table = gpu_faults.table()
+        if is_store and table.address <= first and last + size <= table.address + table.bytes:
+            return  # programs may race to report their faults
         if not any(start <= first and last + size <= stop for start, stop in self.spans):
             raise Fault("an access is out of range")
         if (addresses % size).any():

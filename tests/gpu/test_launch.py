@@ -94,10 +94,19 @@ def test_autograd_notices_what_a_launch_writes(cuda):
 def test_the_recording_form_takes_cuda_tensors(cuda):
     x, out = pypto.tensor([8], FP32), pypto.tensor([8], FP32)
     with pypto.function("negate", x, out):
-        out[:] = x * -1.0
+        out[0:] = x[0:5] * -1.0
     short, result = torch.randn(5), torch.ones(8).cuda()  # the first is padded on the device
     pypto.runtime._device_run_once_data_from_host(*map(pypto.from_torch, (short.cuda(), result)))
-    assert result.cpu().tolist() == [*(-short).tolist(), 0, 0, 0]
+    assert result.cpu().tolist() == [*(-short).tolist(), 1, 1, 1]
+
+
+def test_a_fault_is_raised_once_by_its_call_or_a_later_one(cuda):
+    x = torch.randn(300).cuda()
+    assert doubles(x)
+    with pytest.raises(PyptoError, match=r"out of range for axis 0 of 'out', whose size is 100"):
+        double(x, torch.zeros(100).cuda())
+        pypto.runtime._device_synchronize()
+    assert doubles(x)
 
 
 def test_copies_on_the_device_keep_their_overlap(cuda, monkeypatch):

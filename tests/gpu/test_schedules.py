@@ -89,7 +89,7 @@ def test_the_independent_part_of_a_dependent_loop_runs_ahead(schedules, monkeypa
 
 
 def test_a_loop_with_large_locals_runs_in_waves(schedules, monkeypatch):
-    monkeypatch.setattr(scratch, "WAVE_BYTES", 3 * 4 * 24 * 8)
+    monkeypatch.setattr(scratch, "WAVE_BYTES", 4 * 4 * 24 * 8)
 
     @pypto.jit
     def kernel(x: Tensor([DYNAMIC, 8]), index: Tensor(), out: Tensor([DYNAMIC, 8])):

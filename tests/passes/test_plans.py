@@ -56,7 +56,7 @@ def test_a_flattened_table_is_gathered_from_in_place(plan):
         out[:] = pypto.index_select(flat, 0, index)
 
     x, out = torch.randn(2, 3, 4), torch.empty(3)
-    assert not of_kind(plan(kernel, x, torch.tensor([23, 24, 5]), out), nests.Allocate)
+    assert not of_kind(plan(kernel, x, torch.tensor([23, -1, 5]), out), nests.Allocate)
     assert out.tolist() == [x[1, 2, 3], 0, x[0, 1, 1]]
 
 

@@ -76,7 +76,7 @@ def test_a_sequential_loop(explain, body, reason):
                 {body}
             out[0:, :] = total
 
-        steps(torch.ones(5, 8), torch.ones(5, 8))
+        steps(torch.ones(5, 8), torch.ones(6, 8))
     """)
     assert notes(report, "for i") == [f"sequential: {reason}"]
 

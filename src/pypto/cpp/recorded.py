@@ -12,6 +12,7 @@ from pypto.backends.cpu.standalone import processors
 from pypto.export import files
 from pypto.frontend.traced import Traced
 from pypto.ir import scalar
+from pypto.ir.faults import Fault
 from pypto.language import dtypes
 from pypto.language.tensor import Tensor
 from pypto.passes import aliasing
@@ -63,6 +64,10 @@ class Recorded:
         target = processors.named("native", amx=True)
         code = files.object_code(self._traced, pattern, target, _ENTRY, None)
         return _linked(code), _ENTRY
+
+    def fail(self, record: Sequence[int]) -> None:
+        """Raises the error of a check that has failed in the library's code."""
+        raise Fault(*record).error(self._traced.function.sites)
 
     def export(self, stem: str, target: str) -> None:
         pairs = [(leader, k) for k, leader in enumerate(self._leaders) if leader != k]

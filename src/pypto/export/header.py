@@ -30,6 +30,7 @@ _MEANINGS = {
     Status.OVERLAP: "a written tensor overlaps another, or a pair below is not the same memory",
     Status.UNSUPPORTED_CPU: "this processor lacks instructions that the kernel uses",
     Status.OUT_OF_MEMORY: "the outputs may be partly written",
+    Status.OUT_OF_RANGE: "an index or offset was past the end of its axis: the outputs are wrong",
 }
 
 _HEADER = """\
@@ -46,6 +47,10 @@ enum openpto_status {{
 }};
 #elif OPENPTO_ABI_VERSION != {version}
 #error "{name} was exported with another ABI version than a kernel before it"
+#endif
+/* An earlier header of the same ABI version may have defined the enum without this. */
+#ifndef OPENPTO_OUT_OF_RANGE
+#define OPENPTO_OUT_OF_RANGE {out_of_range}
 #endif
 
 #ifdef __cplusplus
@@ -122,6 +127,7 @@ def text(
     return _HEADER.format(
         name=name,
         version=ABI_VERSION,
+        out_of_range=int(Status.OUT_OF_RANGE),
         statuses=",\n".join(
             f"    /* {_MEANINGS[x]} */\n    OPENPTO_{x.name} = {x:d}" for x in Status
         ),

@@ -23,6 +23,13 @@ class Decision(Mark):
     outcome: bool
 
 
+# Each path numbers its own callbacks and sites, so the line stands in for that number.
+_COMPARED: dict[type, tuple[str, ...]] = {
+    ir.HostCall: ("tiles", "scalars", "result", "position"),
+    ir.Check: ("fails", "index", "size", "position"),
+}
+
+
 @dataclass
 class Tracing:
     """What is left to merge of one path."""
@@ -81,7 +88,7 @@ class Merger:
         if sym := ir.defined(b):
             self._twins[sym] = ir.defined(a)
         self._twins[b] = a
-        names = ["tiles", "scalars", "result", "position"] if type(a) is ir.HostCall else None
+        names = _COMPARED.get(type(a))
         return all(
             self._same(getattr(a, n), getattr(b, n)) for n in names or ir.field_names(type(a))
         )

@@ -14,6 +14,7 @@ from typing import TypeVar
 from pypto.ir import primitives, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import INT_MAX, INT_MIN, ONE, ZERO, Expr, Int, Sym, expr, exprs
+from pypto.ir.provenance import Provenance
 from pypto.ir.tile import Buffer, Combine, Node, Position, Ref, Tile, Var
 from pypto.ir.types import Type
 
@@ -62,6 +63,9 @@ class Builder:
         self.params: list[Ref] = []
         self.dims: list[Sym] = []
         self.callbacks: list[ir.Callback] = []
+        self.sites: list[ir.Site] = []
+        self.provenance = Provenance()
+        self._only_for_data: list[ir.Check] = []
 
     def emit(self, node: N) -> N:
         node.position = node.position or user_position()
@@ -71,8 +75,12 @@ class Builder:
         return node
 
     def finish(self, name: str) -> ir.Function:
+        # Only now is it known what the later statements of a loop assign to its variables.
+        for check in self._only_for_data:
+            if not self.provenance.is_data(check.index):
+                check.fails = ZERO
         params, dims = tuple(self.params), tuple(self.dims)
-        return ir.Function(name, params, dims, self.root.nodes, self.callbacks)
+        return ir.Function(name, params, dims, self.root.nodes, self.callbacks, self.sites)
 
     # Control
 
@@ -152,14 +160,43 @@ class Builder:
     def extract(self, value: Tile, name: str = "element", origin: Hashable = None) -> Expr:
         lo, hi = (INT_MIN, INT_MAX) if value.dtype.size == 8 else map(int, value.dtype.limits)
         sym = Sym(name, lo, hi, wild=True, origin=origin)
+        self.provenance.extracted(sym, value)
         return self.emit(ir.Extract(sym, value)).sym.expr
 
     def get(self, var: Var, origin: Hashable = None) -> Expr:
         sym = Sym(var.name, min(var.lo, 0), max(var.hi, 0), wild=True, origin=origin)
+        self.provenance.flows([var], sym)
         return self.emit(ir.GetVar(sym, var)).sym.expr
 
     def set(self, var: Var, value: Int) -> None:
+        self.provenance.flows(expr(value).syms, var)
         self.emit(ir.SetVar(var, expr(value)))
+
+    def extreme(self, op: Combine, x: Tile) -> Expr:
+        """The "min" or "max" of all the valid elements of an integer tile that has some."""
+        # Rows come first, as in other nests, unless they would leave a result of run-time size.
+        for axis in sorted(range(len(x.shape)), key=lambda k: (x.shape[k] != ir.UNBOUNDED, -k)):
+            x = x if x.shape[axis] == 1 else self.reduce(op, x, axis)
+        return self.extract(x, op)
+
+    def check(
+        self,
+        site: ir.Site,
+        conditions: Sequence[Expr],
+        index: Expr,
+        size: Expr,
+        *,
+        only_data: bool = False,
+    ) -> None:
+        """Notes a fault where all the `conditions` hold.
+
+        With `only_data`, it is one only if `index` stems from the elements of a tensor.
+        """
+        if (fails := scalar.logical_and(*conditions)) is not ZERO:
+            check = ir.Check(len(self.sites), fails, index, size, position=site.position)
+            self.sites.append(site)
+            self._only_for_data += [check] * only_data
+            self.emit(check)
 
     def host_call(
         self,

@@ -17,8 +17,7 @@ INT_MIN, INT_MAX = -(2**63), 2**63 - 1
 # No axis is longer, and no loop has more trips.
 MAX_EXTENT = 2**40
 
-# Terms up to this scale are taken not to overflow. One that did would need a size above 2**32,
-# or two sizes above 2**24 multiplied together.
+# Terms up to this scale are taken not to overflow, which `overflow` has each launch check.
 _USUAL_SIZE, _TAME_SCALE = 2**16, 2**47
 
 _serial = itertools.count()
@@ -256,7 +255,8 @@ def call(op: str, args: tuple[Expr, ...], lo: int, hi: int) -> Expr:
         new = Call()
         new.op, new.args, new.lo, new.hi = op, args, lo, hi
         new.wild, new.samples = any(arg.wild for arg in args), None
-        new.scale = max(1, min(_scale(op, args), max(-lo, hi)))
+        deciding, divisor = deciding_arguments(op, args)
+        new.scale = max(1, min(max(arg.scale for arg in deciding) // divisor, max(-lo, hi)))
         new.syms = frozenset().union(*(arg.syms for arg in args))
         keys = (atom.key[:2] for arg in args for monomial, _ in arg.terms for atom in monomial)
         newest, height = max(keys, default=(-1, 0))
@@ -265,13 +265,14 @@ def call(op: str, args: tuple[Expr, ...], lo: int, hi: int) -> Expr:
     return found.expr
 
 
-def _scale(op: str, args: tuple[Expr, ...]) -> int:
+def deciding_arguments(op: str, args: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], int]:
+    """A call's magnitude is at most the largest of these arguments', divided by the number."""
     a, b = args[-2:]
     if op == "div":
-        return a.scale // abs(b.value or 1)
+        return (a,), abs(b.value or 1)
     if op == "mod" or (op == "min" and b.lo >= 0) or (op == "max" and b.hi <= 0):
-        return a.scale
-    return max(a.scale, b.scale)
+        return (a,), 1
+    return (a, b), 1
 
 
 def expr(value: Int) -> Expr:

@@ -1,6 +1,6 @@
 """Proves inequalities between expressions, by replacing atoms with their symbolic bounds.
 
-The prover is sound and incomplete: False means "not shown".
+The prover is incomplete: False means "not shown". It is sound for the sizes that `overflow` admits.
 """
 
 from pypto.ir import samples

@@ -21,6 +21,7 @@ from pypto.ir.types import Array, Type
 UNBOUNDED = MAX_EXTENT
 
 Combine = Literal["add", "mul", "min", "max"]
+AccessKind = Literal["index", "view", "store", "argument"]
 
 
 class Position(NamedTuple):
@@ -28,6 +29,15 @@ class Position(NamedTuple):
 
     file: str
     line: int
+
+
+class Site(NamedTuple):
+    """What a `Check` watches, in the user's terms. Generated code knows only its number."""
+
+    kind: AccessKind
+    op: str
+    subject: str  # such as "axis 0 of 'cache'"
+    position: Position | None
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -284,6 +294,20 @@ class SetVar(Node):
 
 
 @dataclass(eq=False, slots=True)
+class Check(Node):
+    """Notes a fault at the function's site number `site`, if `fails` is not zero.
+
+    The launch goes on, and reports any one of its faults at the end. So a check orders nothing.
+    `index` and `size` are for the message.
+    """
+
+    site: int
+    fails: Expr
+    index: Expr
+    size: Expr
+
+
+@dataclass(eq=False, slots=True)
 class HostCall(Node):
     """Calls the function's callback number `callback`, in program order.
 
@@ -335,6 +359,7 @@ class Function:
     dims: tuple[Sym, ...]
     body: list[Node]
     callbacks: list[Callback] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
 
 
 # Runs a function on the flat bytes of each parameter, given the values of its `dims`.

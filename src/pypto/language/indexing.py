@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pypto.error import FeError
-from pypto.ir.expr import Expr
-from pypto.language import dtypes, ops, trace, views
+from pypto.ir.expr import ONE, Expr
+from pypto.language import bounds, dtypes, ops, trace, views
 from pypto.language.cells import Alias
 from pypto.language.observing import observed
 from pypto.language.ops import operands as check
@@ -36,7 +36,11 @@ def read(tensor: Tensor, key: Any) -> Any:
     indexed = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
     if not indexed:
         return box
-    return check.result(check.held("view", box).squeeze(*indexed), box.dtype, box.format)
+    x = check.held("view", box)
+    # The result is valid along the other axes even if an index lies past the end of its own.
+    claimed = [ONE if axis in indexed else extent for axis, extent in enumerate(x.valid)]
+    bounds.check_view(tensor, [trace.integer(start) for start in starts], claimed)
+    return check.result(x.squeeze(*indexed), box.dtype, box.format)
 
 
 @observed
@@ -134,6 +138,7 @@ def _check_integers(tensor: Tensor, done: str) -> None:
 
 def _element(tensor: Tensor, indices: Sequence[Expr]) -> SymbolicScalar:
     _check_integers(tensor, "read")
+    bounds.check_element(tensor, indices)
     now, handle, unit = trace.current(), tensor._handle, [1] * len(indices)
     tile, cell = handle.window(indices, unit, unit), handle.cell
     source = cell.memory.ref() if isinstance(cell, Alias) else cell

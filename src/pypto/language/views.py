@@ -12,7 +12,7 @@ from pypto.ir.builder import Block, user_position
 from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, exprs
 from pypto.ir.tile import Combine, Tile
 from pypto.ir.types import Type
-from pypto.language import dtypes, ops, trace
+from pypto.language import bounds, dtypes, ops, trace
 from pypto.language.cells import Alias, Kind, Reference, Value
 from pypto.language.dtypes import DataType
 from pypto.language.handle import Handle
@@ -59,7 +59,8 @@ def view(
     """The box of size `shape` at `offsets` of `input` as it is now, or its bytes as `dtype`.
 
     As much of the box is valid as lies in the valid part of `input`, unless `valid_shape` says
-    otherwise. Elements outside `input` read as 0.
+    otherwise. Elements outside `input` read as 0, but an offset from a tensor's data that puts
+    valid elements past its end is an error.
     """
     handle = check.tensor("view", input)._handle
     if dtype is not None:
@@ -78,6 +79,7 @@ def view(
     if not box or min(box) < 0 or math.prod(box) > MAX_EXTENT:
         raise FeError(ValueError(f"a view cannot have the shape {box}"))
     tile, base = handle.window(origin, box, valid), input._underlying()
+    bounds.check_view(input, origin, tile.valid)
     base = base._replace(origin=[a + b for a, b in zip(base.origin, origin)])
     kind = Kind(kind.dtype, exprs(box), kind.format)
     return Tensor._holding(Handle(kind, Value(trace.current(), kind, tile, base)))
@@ -117,8 +119,8 @@ def _reinterpreted(input: Tensor, dtype: DataType) -> Tensor:
 def assemble(*args: Any, parallel: bool = False, **named: Any) -> None:
     """`assemble(src, offsets, dst)` writes the valid region of `src` into `dst` at `offsets`.
 
-    `assemble([(src, offsets), ...], dst)` does so for each pair in turn. What falls outside `dst`
-    is dropped. `parallel` promises that the writes do not overlap.
+    `assemble([(src, offsets), ...], dst)` does so for each pair in turn. What overhangs `dst` is
+    dropped, but starting past its end is an error. `parallel` promises that writes do not overlap.
     """
     given = [*args, *(named.pop(key) for key in ("src", "srcs", "offsets", "dst") if key in named)]
     if named or len(given) not in (2, 3):
@@ -144,6 +146,7 @@ def _store(op: str, src: Tensor, offsets: object, dst: Tensor, combine: Combine 
         raise RuntimeError(f"{op} needs one format, but writes {src.format} to {dst.format}")
     origin, tile = _integers(f"the offsets of {op}", offsets, dst.dim), src._tile()
     dst._target().slot().store(origin, tile, combine)
+    bounds.check_store(op, dst, origin, tile.valid)
     dst._changed()
 
 

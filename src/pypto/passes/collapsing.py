@@ -17,7 +17,8 @@ def _collapsed(outer: ir.Node) -> list[ir.Node]:
         return [outer]
     *reads, inner = outer.body
     lets = [node for node in reads if isinstance(node, nests.Let)]
-    if not (isinstance(inner, nests.For) and inner.parallel) or len(lets) < len(reads):
+    checks = [node for node in reads if isinstance(node, ir.Check)]
+    if not (isinstance(inner, nests.For) and inner.parallel) or len(lets + checks) < len(reads):
         return [outer]
     # The reads are repeated for each inner iteration, so none may see what another one wrote.
     nodes = list(ir.walk(inner.body))
@@ -35,7 +36,7 @@ def _collapsed(outer: ir.Node) -> list[ir.Node]:
     row = scalar.divide(index.expr, columns)
     body = [
         nests.Let(outer.index, nests.Index(Type.I64, row)),
-        *lets,
+        *reads,
         nests.Let(inner.index, nests.Index(Type.I64, index.expr - row * columns)),
         *inner.body,
     ]

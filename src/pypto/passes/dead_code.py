@@ -1,9 +1,10 @@
-"""Drops whatever cannot reach a parameter or the host."""
+"""Drops whatever cannot reach a parameter, a check or the host."""
 
 import dataclasses
 from collections.abc import Sequence
 
 from pypto.ir import tile as ir
+from pypto.ir.expr import ZERO
 from pypto.passes.effects import Effects, Storage
 
 
@@ -45,6 +46,8 @@ class _Sweep:
         summary = self.effects.of(node)
         if isinstance(node, ir.HostCall):
             needed = True
+        elif isinstance(node, ir.Check):
+            needed = node.fails is not ZERO
         elif isinstance(node, ir.Declare) and node.ref.buffer.size is None:
             needed = node.ref.buffer in self.used
         elif summary.writes:

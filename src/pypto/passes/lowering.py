@@ -124,6 +124,8 @@ class _Lowering:
             case ir.SetVar():
                 output = nests.Output(self.variable(node.var), nests.Index(Type.I64, node.value))
                 storage.emit(nests.Nest((), (output,)))
+            case ir.Check():
+                storage.emit(node)
             case ir.HostCall():
                 refs, valid = list(map(storage.copy, node.tiles)), [x.valid for x in node.tiles]
                 if node.result:

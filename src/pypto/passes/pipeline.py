@@ -11,6 +11,7 @@ from pypto.passes import (
     accumulating,
     aliasing,
     blocking,
+    checks,
     collapsing,
     copies,
     dead_code,
@@ -84,7 +85,8 @@ def bufferize(function: ir.Function, multiply: lowering.Multiply) -> nests.Progr
 
 def lower(function: ir.Function, pattern: aliasing.Pattern, panel: int) -> nests.Program:
     """`panel` is the number of columns that the back end's matmul writes at a time."""
-    # Splitting first, since a copy would lose what inspection puts on a loop.
-    function = _through([splitting.run, inspection.run], simplify(function, pattern, paged=True))
+    function = simplify(function, pattern, paged=True)
+    # Splitting precedes inspection, since a copy would lose what that puts on a loop.
+    function = _through([splitting.run, inspection.run, checks.run], function)
     program = bufferize(function, functools.partial(matmuls.lower, panel=panel))
     return _through(_NEST_PASSES, program)

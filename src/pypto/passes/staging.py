@@ -20,7 +20,7 @@ MAX_ROWS = 64
 STEP = 32  # divides each cut, since no dot instruction may straddle one
 _MAX_PAGES = 32  # each has its own code
 _MAX_UNROLLED = 16
-_GATHERING = ir.Load, ir.Window, ir.Reshape, ir.Extract
+_GATHERING = ir.Load, ir.Window, ir.Reshape, ir.Extract, ir.Check
 
 _T = TypeVar("_T", bound=ir.Tile)
 

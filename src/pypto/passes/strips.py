@@ -28,7 +28,7 @@ def run(program: nests.Program) -> nests.Program:
 def _in_strips(loop: ir.Node) -> list[ir.Node]:
     if not (isinstance(loop, nests.For) and loop.parallel and loop.count.value):
         return [loop]
-    work = [node for node in loop.body if not isinstance(node, nests.Let)]
+    work = [node for node in loop.body if not isinstance(node, nests.Let | ir.Check)]
     lets = loop.body[: len(loop.body) - len(work)]
     first = loop.body[len(lets)] if work else None
     if not isinstance(first, nests.Matmul) or not (columns := first.n.value):

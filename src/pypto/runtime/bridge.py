@@ -4,7 +4,8 @@
     enter(plan, idle, threads, *tensors)    checks the tensors against the plan, and reads them
 
 Both take a scratch from the list `idle`, run the plan's kernel with the GIL released, and give its
-status, or one of those below. They use only the stable part of Python's C API, and DLPack's.
+status, or one of those below. For a failed check they give the bytes of its record instead. They
+use only the stable part of Python's C API, and DLPack's.
 """
 
 import ctypes
@@ -41,6 +42,9 @@ _CLASS_OF_OBJECT = object.__basicsize__ - 8
 _FASTCALL = 0x80
 
 
+Outcome = int | bytes
+
+
 class Code(NamedTuple):
     entry: int = 0
     shared_bytes: int = 0
@@ -64,8 +68,8 @@ def tensor_words(model: torch.Tensor, sizes: Sequence[int]) -> list[int]:
 
 
 class Builtins(NamedTuple):
-    run: Callable[..., int]
-    enter: Callable[..., int]
+    run: Callable[..., Outcome]
+    enter: Callable[..., Outcome]
 
 
 _bound = (ctypes.c_int64 * 8)()
@@ -203,6 +207,7 @@ def _execute(cpu: target.Target, poll: str) -> Routine:
     bound, plan, args, arguments = r.parameters(4)
     idle, entry = _word(args, 8), _word(plan, _ENTRY)
     threads = r.call("PyLong_AsSsize_t", _word(args, 16)).min(pool.MAX_THREADS)
+    fault = r.stack(context.FAULT_BYTES)
     status, count = r.cell(NOT_RUN), r.call("PyList_Size", idle)
     with r.when(entry.ne(0) & (count > 0)):
         scratch = r.call("PyList_GetItem", idle, count - 1)
@@ -222,6 +227,8 @@ def _execute(cpu: target.Target, poll: str) -> Routine:
             saved = r.call("PyEval_SaveThread")
             status.value = r.call(entry, own, arguments, threads)
             r.call("PyEval_RestoreThread", saved)
+            for word in range(0, context.FAULT_BYTES, 8):
+                r.store(_word(own, context.FAULT + word), fault, word)
             r.call("PyList_Append", idle, scratch)
             r.call("Py_DecRef", scratch)
             with r.when(_word(own, context.RAISED).ne(0)):
@@ -229,7 +236,10 @@ def _execute(cpu: target.Target, poll: str) -> Routine:
                 r.store(0, own, context.RAISED)
     result = r.cell(0)
     with r.when(r.call("PyErr_Occurred").eq(0)):
-        result.value = r.call("PyLong_FromSsize_t", status.value)
+        with r.when(status.value.eq(context.OUT_OF_RANGE)):
+            result.value = r.call("PyBytes_FromStringAndSize", fault, context.FAULT_BYTES)
+        with r.otherwise():
+            result.value = r.call("PyLong_FromSsize_t", status.value)
     r.result = result.value
     return r
 

@@ -76,6 +76,7 @@ def defer_kernel(
             parameters.interface().check(dims)  # inlined calls have added to it
         if form.refusal:
             raise form.refusal
+        form.builder.machine.raise_fault()
 
     outline = trace.Trace()
     leave = outline.enter()
@@ -103,7 +104,7 @@ class _Executing(Builder):
         self.revisits = False
         self.read, self.written = [False] * len(memory), [False] * len(memory)
         self._memory, self._sizes = iter(memory), dims
-        self.machine = Machine(ir.Function("", (), (), [], self.callbacks), [], [])
+        self.machine = Machine(ir.Function("", (), (), [], self.callbacks, self.sites), [], [])
         self.machine.tiles, self.machine.buffers = WeakKeyDictionary(), WeakKeyDictionary()
 
     def parameter(self, *args: Any) -> ir.Ref:
@@ -111,6 +112,18 @@ class _Executing(Builder):
         self.machine.syms |= zip(self.dims, self._sizes)
         self.machine.buffers[ref.buffer] = next(self._memory).view(ref.buffer.dtype.numpy)
         return ref
+
+    def check(
+        self,
+        site: ir.Site,
+        conditions: Sequence[Expr],
+        index: Expr,
+        size: Expr,
+        *,
+        only_data: bool = False,
+    ) -> None:
+        if not only_data or self.provenance.is_data(index):
+            super().check(site, conditions, index, size)
 
     def emit(self, node: N) -> N:
         if self.block not in self.live:
@@ -222,6 +235,7 @@ class Eager(Structured):
             for name, cell in variables.values() if loop.body.repeats else ():
                 if isinstance(old := get(cell), int | SymbolicScalar):
                     number = self._holding(Sym(name, wild=True), self.value(to_expr(old)))
+                    self.builder.provenance.flows(to_expr(old).syms, *number.syms)
                     put(cell, SymbolicScalar._of(number))
             # Blocks tell the front end which values cross into a loop, and so are rounded.
             block = Block(self.block, repeats=True) if loop.body.repeats else self.block

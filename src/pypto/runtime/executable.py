@@ -14,6 +14,8 @@ from pypto.error import PyptoRtError
 from pypto.ir import scalar, verifier
 from pypto.ir import tile as ir
 from pypto.ir.builder import Builder
+from pypto.ir.faults import Fault
+from pypto.ir.overflow import Limits
 from pypto.ir.types import Type
 from pypto.passes import aliasing
 from pypto.runtime import bridge, hooks, host, linker, threads
@@ -41,7 +43,7 @@ class Executable:
     def __init__(self, function: ir.Function, runner: ir.Runner | None = None) -> None:
         if _switches.verify_ir():
             verifier.verify(function)
-        self._function = function
+        self.function = function
         self._target = target.current() if _switches.backend() == "cpu" and not runner else None
         self.wants_gpu = _switches.backend() == "gpu" and not runner
         self._interpret = runner or interpreter.run
@@ -55,7 +57,7 @@ class Executable:
         The caller vouches that each address has as many bytes as its parameter's shape needs.
         """
         with host.Launch():
-            # Native code checks the aliases that it was compiled for, before it does anything else.
+            # Native code first checks the aliases and sizes that it was compiled for.
             if self.latest is None or not self.latest.run(self._pack(*arguments)):
                 self._run_slowly(arguments)
 
@@ -67,19 +69,24 @@ class Executable:
             raise PyptoRtError(ValueError(f"{text}\nhelp: pass copies made with .cpu()"))
         from pypto.runtime import gpu
 
-        return gpu.Executable(self._function)
+        return gpu.Executable(self.function)
 
     @property
     def is_native(self) -> bool:
         return self._target is not None
 
     @cached_property
+    def _limits(self) -> Limits:
+        return Limits(self.function)
+
+    @cached_property
     def written(self) -> tuple[bool, ...]:
-        return aliasing.written(self._function)
+        return aliasing.written(self.function)
 
     def _run_slowly(self, arguments: Sequence[int]) -> None:
-        function = self._function
+        function = self.function
         dims = arguments[len(function.params) :]
+        self._limits.check(dims)
         values = dict(zip(function.dims, dims))
         spans = [
             (start, start + scalar.evaluate(ref.bytes, values))
@@ -96,7 +103,7 @@ class Executable:
             with linker.lock:
                 if pattern not in self._variants:  # another thread may have been first
                     loaded = (hooks.load_kernel or linker.kernel)(function, pattern, self._target)
-                    self._variants[pattern] = Variant(loaded, function.callbacks)
+                    self._variants[pattern] = Variant(loaded, function)
         self.latest = variant = self._variants[pattern]
         if not variant.run(self._pack(*arguments)):
             raise AssertionError("native code disagrees about which arguments overlap")
@@ -105,39 +112,43 @@ class Executable:
 class Variant:
     """Native code for one pattern of aliases."""
 
-    def __init__(self, loaded: linker.Loaded, callbacks: Sequence[ir.Callback]) -> None:
-        self.loaded = loaded
+    def __init__(self, loaded: linker.Loaded, function: ir.Function) -> None:
+        self.loaded, self._sites = loaded, function.sites
         entry = loaded.library[kernel.ENTRY]
-        self._host = host.Host(callbacks) if callbacks else None
+        self._host = host.Host(function.callbacks) if function.callbacks else None
         server = self._host.address if self._host else 0
         self.code = bridge.Code(entry, loaded.shared_bytes, loaded.thread_bytes, server)
         self._plan = bridge.plan(self.code)
 
     def run(self, arguments: bytes) -> bool:
-        """False, with nothing done, if the arguments have another pattern."""
+        """False, with nothing done, if the arguments have another pattern or are too large."""
         count = torch.get_num_threads() if self.loaded.uses_threads else 1
         run = bridge.builtins().run
         while (status := run(self._plan, threads.idle, count, arguments)) == bridge.NOT_RUN:
             threads.provide(self.code.shared_bytes, self.code.thread_bytes, count)
         if self._host:
             host.launch().raise_failure()
-        return has_run(status)
+        return has_run(status, self._sites)
 
 
-def hosted(enter: Callable[..., int]) -> Callable[..., int]:
+def hosted(
+    enter: Callable[..., bridge.Outcome], sites: Sequence[ir.Site]
+) -> Callable[..., bridge.Outcome]:
     """The bridge's `enter`, for code that calls the host."""
 
-    def run(*arguments: object) -> int:
+    def run(*arguments: object) -> bridge.Outcome:
         with host.Launch():
             status = enter(*arguments)
             host.launch().raise_failure()
-            has_run(status)
+            has_run(status, sites)
         return status
 
     return run
 
 
-def has_run(status: int) -> bool:
+def has_run(status: bridge.Outcome, sites: Sequence[ir.Site]) -> bool:
+    if isinstance(status, bytes):
+        raise Fault(*struct.unpack("3q", status)).error(sites)
     if status == context.OUT_OF_MEMORY:
         raise MemoryError("there is not enough memory for a local tensor of run-time size")
     return status == context.DONE

@@ -16,13 +16,14 @@ import torch
 
 from pypto import _switches
 from pypto.backends.gpu import compiler, host, lowering, tiling
-from pypto.backends.gpu.kernel import ALIGNMENT, Kernel
+from pypto.backends.gpu.kernel import ALIGNMENT, FAULT_TABLE, FIRST_SITE, Kernel
 from pypto.error import PyptoRtError
 from pypto.ir import scalar
 from pypto.ir import tile as ir
+from pypto.ir.overflow import Limits
 from pypto.ir.types import Array, Type
 from pypto.passes import aliasing
-from pypto.runtime import hooks, linker
+from pypto.runtime import gpu_faults, hooks, linker
 
 
 class Executable:
@@ -33,8 +34,12 @@ class Executable:
             raise PyptoRtError(NotImplementedError("pypto.distributed does not run on a GPU"))
         self.function, self._written = function, aliasing.written(function)
         self._compiled = functools.cache(self._compile)
+        self._limits = Limits(function)
         self._measured = functools.lru_cache(maxsize=1024)(self._measure)
         self._runs: dict[Hashable, Callable[..., None]] = {}
+        with linker.lock:
+            self._faults = gpu_faults.table()
+        self._first_site = self._faults.register(function.sites)
 
     def __call__(self, addresses: Sequence[int], dims: tuple[int, ...], device: int) -> None:
         """`device` is the number of a GPU, or -1 for the host and Triton's interpreter."""
@@ -52,9 +57,11 @@ class Executable:
             pattern = aliasing.find(self.function.params, self._written, spans)
             traits = compiler.Traits(*rough, compiler.alignments(at))
             run = self._runs[key] = self._compiled(pattern, traits, device)
-        return run(*addresses, *dims)
+        run(*addresses, *dims)
+        return self._faults.raise_fault()
 
     def _measure(self, dims: tuple[int, ...]) -> tuple[list[int], compiler.RoughDims]:
+        self._limits.check(dims)
         values = dict(zip(self.function.dims, dims))
         sizes = [scalar.evaluate(ref.bytes, values) for ref in self.function.params]
         return sizes, compiler.rough(self.function, dims)
@@ -81,6 +88,8 @@ class Executable:
             "empty": functools.partial(_allocate, torch.empty, where),
             "zeros": functools.partial(_allocate, torch.zeros, where),
             "read": _read,
+            FAULT_TABLE.name: self._faults.address,
+            FIRST_SITE.name: self._first_site,
         }
         exec(compile(text, f"{__file__}:generated", "exec"), names)
         run: Callable[..., None] = names[host.ENTRY]

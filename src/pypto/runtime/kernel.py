@@ -15,9 +15,11 @@ import torch
 from pypto._locks import cached_property
 from pypto.error import PyptoRtError
 from pypto.frontend.traced import Traced
+from pypto.ir import tile as ir
 from pypto.language import dtypes, verification
 from pypto.language.enums import TileOpFormat
 from pypto.language.views import NIBBLES
+from pypto.passes import shortfall
 from pypto.passes.effects import Effects
 from pypto.runtime import dlpack, graphs, hooks, reports
 from pypto.runtime.arguments import ND, NZ, gpu_of, seen_shape, stored_shape
@@ -48,6 +50,7 @@ class Kernel:
         self.traced = traced
         self.executable = Executable(traced.function, traced.runner) if traced.runs else None
         self._shared_copies = SharedCopies(traced) if traced.copies else None
+        self._for_short_arguments = functools.cache(functools.partial(_checking_short, traced))
         self._timeline = reports.Timeline(traced.function.name)
 
     @cached_property
@@ -133,30 +136,56 @@ class Kernel:
         traced, executable, spans = self.traced, self.executable, []
         stagings: dict[tuple[int, ...], _Staging] = {}
         outputs: dict[int, _Staging] = {}
+        short: list[tuple[int, int]] = []
         for k, (tensor, (stored, size)) in enumerate(zip(tensors, layouts)):
             if size > tensor.nbytes or math.prod(stored) > tensor.numel():
                 key = (tensor.data_ptr(), tensor.nbytes, size, *stored)  # aliases stay aliases
                 staging = stagings[key] = stagings.get(key) or _stage(tensor, stored, size)
                 if self.written[k]:
                     outputs[id(staging)] = staging
+                if size > (present := math.prod(stored) * tensor.element_size()):
+                    short.append((k, present))
                 tensor = staging.memory
             spans.append((tensor.data_ptr(), tensor.data_ptr() + size))
         if self._shared_copies:
             executable = self._shared_copies.executable(executable, spans)
+        if short:
+            executable = self._for_short_arguments(executable, tuple(short))
         start = time.perf_counter()
         addresses = [address for address, _ in spans]
-        if (device := gpu_of(tensors)) >= 0:
-            executable.on_gpu(addresses, tuple(dims), device)
-        else:
-            executable([*addresses, *dims])
-        seconds = time.perf_counter() - start
-        for staging in outputs.values():
-            staging.original.copy_(staging.mirror)
+        try:
+            if (device := gpu_of(tensors)) >= 0:
+                executable.on_gpu(addresses, tuple(dims), device)
+            else:
+                executable([*addresses, *dims])
+            seconds = time.perf_counter() - start
+        finally:
+            for staging in outputs.values():
+                staging.original.copy_(staging.mirror)
         if traced.simulates:
             self._timeline.record(start, seconds)
         if traced.tolerances is not None:
             goldens, traced.goldens = verification.take_goldens() or traced.goldens, ()
             reports.compare(tensors, goldens, traced.tolerances)
+
+
+def _checking_short(
+    traced: Traced, executable: Executable, short: Sequence[tuple[int, int]]
+) -> Executable:
+    """A version for when the argument at each of these positions has only so many bytes."""
+    function, present, packed = executable.function, {}, set()
+    for k, size in short:
+        buffer = function.params[k].buffer
+        if k in traced.copies:
+            present[traced.copies[k]] = 2 * size
+            packed.add(buffer)
+        else:
+            present[buffer] = size // buffer.dtype.size
+    # The loops that convert between a 4-bit argument and its copy go through all of both.
+    loops = (list(ir.walk([node])) for node in function.body)
+    converting = (x for x in loops if any(hasattr(y, "ref") and y.ref.buffer in packed for y in x))
+    exempt = set(itertools.chain.from_iterable(converting))
+    return Executable(shortfall.checked(function, present, exempt), traced.runner)
 
 
 def _stage(tensor: torch.Tensor, shape: Sequence[int], size: int) -> _Staging:

@@ -68,7 +68,7 @@ _NATIVE = """
             general([{tensors}])
             return True
     bump(({written}))
-    return not status or has_run(status)
+    return not status or has_run(status, sites)
 """
 _ON_GPU = """
     if not all(addresses) and any(t.numel() and not t.data_ptr() for t in [{tensors}]):
@@ -209,10 +209,11 @@ class LauncherBuilder:
             word for model in zip(self._models, shapes) for word in bridge.tensor_words(*model)
         ]
         code = variant.code if variant and is_direct else bridge.Code()
-        enter = bridge.builtins().enter
+        enter, function = bridge.builtins().enter, kernel.traced.function
         self._constants["kept"].append(variant)  # the plan has only the address of its code
         self._constants |= {
-            "enter": executable.hosted(enter) if kernel.traced.function.callbacks else enter,
+            "enter": executable.hosted(enter, function.sites) if function.callbacks else enter,
+            "sites": function.sites,
             "plan": bridge.plan(code, words, screens=True),
             "sure_plan": bridge.plan(code, words),
         }

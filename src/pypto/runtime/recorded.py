@@ -34,7 +34,10 @@ def _device_fini() -> None:
 def _device_synchronize() -> None:
     """Waits for the GPU, if one is in use. A launch on the CPU is complete when it returns."""
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        from pypto.runtime import gpu_faults
+
         torch.cuda.synchronize()
+        gpu_faults.table().raise_fault()
 
 
 @boundary(PyptoRtError)

@@ -10,6 +10,7 @@ from pypto.backends.cpu.matmul import blocked, entry, operands, product
 from pypto.backends.cpu.routines import aliases, checkpoint, pool, sort
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
+from pypto.ir.overflow import Limits
 from pypto.passes import aliasing, pipeline
 
 # Each by the symbol that other code calls.
@@ -39,7 +40,9 @@ def generate(
     probe: kernel.Probe = kernel.no_probe,
 ) -> kernel.Kernel:
     program = pipeline.lower(function, pattern, operands.spill(target))
-    return kernel.generate(program, pattern, aliasing.written(function), target, probe)
+    return kernel.generate(
+        program, pattern, aliasing.written(function), Limits(function), target, probe
+    )
 
 
 def compile_kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Binary:

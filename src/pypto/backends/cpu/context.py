@@ -17,7 +17,9 @@ FUEL, POLLED = 64, 72
 SHARED_BYTES, CONTEXTS = 80, 88  # what this scratch has room for
 RAISED = 96  # three words: the exception of a signal's handler
 PROFILE = 120  # where this thread counts, in a profiled kernel
-HEADER_BYTES = 128
+# Three words of the caller's: the site of a failed check or `NO_FAULT`, its index and its size.
+FAULT, FAULT_BYTES, NO_FAULT = 128, 24, -1
+HEADER_BYTES = 256
 
 # Packed operands of a matmul, then the locals of parallel loops.
 PACKED_A = HEADER_BYTES
@@ -27,4 +29,4 @@ PACKED_B_BYTES = 320 * 1024
 LOCALS = PACKED_B + PACKED_B_BYTES
 
 # What a kernel returns.
-DONE, OTHER_ALIASES, OUT_OF_MEMORY, STOPPED = range(4)
+DONE, OTHER_ALIASES, OUT_OF_MEMORY, STOPPED, OUT_OF_RANGE, TOO_LARGE = range(6)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
+from pypto._locks import cached_property
 from pypto.backends.cpu import arena, context, costs, nest, prefetching, versions
 from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Routine, Value, select
@@ -22,6 +23,7 @@ from pypto.backends.cpu.target import Target
 from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.ir.overflow import Limits
 from pypto.ir.types import Type
 from pypto.passes import aliasing
 
@@ -50,6 +52,7 @@ def generate(
     program: nests.Program,
     pattern: aliasing.Pattern,
     written: Sequence[bool],
+    limits: Limits,
     target: Target,
     probe: Probe = no_probe,
 ) -> Kernel:
@@ -62,14 +65,30 @@ def generate(
     frame.captured = {name: slot for slot, name in enumerate(names)}
     expected = aliases.match(frame, program, pattern, written, generator.module)
     r.store(threads, own, context.THREADS)
-    r.store(select(expected, r.const(context.DONE), context.OTHER_ALIASES), own, context.STATUS)
-    with r.when(expected), probe(frame, program):
+    fit = _sizes_fit(arguments + 8 * len(program.params), limits)
+    status = select(expected, r.const(context.DONE), context.OTHER_ALIASES)
+    status = select(fit, status, context.TOO_LARGE)
+    r.store(status, own, context.STATUS)
+    r.store(context.NO_FAULT, own, context.FAULT)
+    with r.when(status.eq(context.DONE)), probe(frame, program):
         generator.scope(frame, program.locals, program.body)
     if target.is_x86:
         r.fence()
-    r.result = r.load(Type.I64, 1, own, context.STATUS)
+    status, site = (r.load(Type.I64, 1, own, word) for word in (context.STATUS, context.FAULT))
+    is_fault = status.eq(context.DONE) & site.ne(context.NO_FAULT)
+    r.result = select(is_fault, r.const(context.OUT_OF_RANGE), status)
     generator.module.add(r, export=True)
     return Kernel(generator.module, generator.shared.size, context.LOCALS + generator.own.size)
+
+
+def _sizes_fit(sizes: Value, limits: Limits) -> Value:
+    """`sizes` is the address of the dynamic axes. Products are floats, which cannot overflow."""
+    r = sizes.routine
+    fit = r.const(True, Type.BOOL)
+    for axes, most in limits.most.items():
+        factors = (r.load(Type.I64, 1, sizes, 8 * k).max(1).to(Type.F64) for k in axes)
+        fit &= functools.reduce(operator.mul, factors) <= most
+    return fit
 
 
 class _Generator:
@@ -110,6 +129,8 @@ class _Generator:
                         frame.defined[node.sym] = nest.scalar_value(frame, node.value).to(Type.I64)
                     case nests.Allocate():
                         self.allocate(frame, node.ref, allocations)
+                    case ir.Check():
+                        self.check(frame, node)
                     case nests.HostCall():
                         self.host_call(frame, node)
                     case nests.For():
@@ -180,6 +201,23 @@ class _Generator:
             r.store(context.OUT_OF_MEMORY, caller, context.STATUS)
         cleanup.enter_context(r.when(memory.ne(0)))
         cleanup.callback(r.call, "free", memory)
+
+    def check(self, frame: Frame, node: ir.Check) -> None:
+        r = frame.routine
+        with r.when(frame.integer(node.fails).ne(0)):
+            operands = map(frame.integer, (node.index, node.size))
+            r.call(self.note_fault, frame.context, node.site, *operands)
+
+    @cached_property
+    def note_fault(self) -> str:
+        """The routine by which any thread reports to the launching one. The first fault stays."""
+        r = Routine("note_fault", self.target)
+        own, site, index, size = r.parameters(4)
+        record = r.load(Type.I64, 1, own, context.CALLER) + context.FAULT
+        with r.when(r.atomic("cmpxchg", record, context.NO_FAULT, site).eq(context.NO_FAULT)):
+            r.store(index, record, 8)
+            r.store(size, record, 16)
+        return self.module.add(r)
 
     def host_call(self, frame: Frame, node: nests.HostCall) -> None:
         """See `runtime.host` for the message."""

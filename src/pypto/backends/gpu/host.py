@@ -7,12 +7,13 @@ and what the runtime gives it:
     empty(size), zeros(size)        device memory, as a tensor of bytes
     read(memory, offset, dtype, shape, valid)       waits for the device, and gives a NumPy array
     callbacks
+    fault_table, first_site         the values of those arguments of a kernel
 """
 
 from collections.abc import Iterable, Sequence
 
 from pypto.backends.gpu.compiler import Repeat, Schedule
-from pypto.backends.gpu.kernel import Argument, Kernel
+from pypto.backends.gpu.kernel import FAULT_TABLE, FIRST_SITE, Argument, Kernel
 from pypto.backends.gpu.source import Source
 from pypto.backends.gpu.staging import Fetch
 from pypto.ir import nests
@@ -55,6 +56,7 @@ class _Host:
         addresses = [f"p{k}" for k in range(len(program.params))]
         self.addresses |= {ref.buffer: name for ref, name in zip(program.params, addresses)}
         s.syms |= (dims := {sym: f"n{k}" for k, sym in enumerate(program.dims)})
+        s.syms |= {sym: sym.name for sym in (FAULT_TABLE, FIRST_SITE)}
         if self.schedule.scratch.value != 0:
             self.allocate(None, f"empty({s.integer(self.schedule.scratch)})")
         self.block(self.schedule.steps)

@@ -19,6 +19,12 @@ from pypto.ir.expr import ONE, ZERO, Expr, Sym
 
 ALIGNMENT = 16  # bytes, the widest load
 
+# Every kernel reports its failed checks in one table of I64s, which the host can read at any time.
+# The first word names the site, counting from the kernel's `FIRST_SITE`. Then each of `FAULT_SLOTS`
+# holds an index and a size, so that programs which fail at different sites do not mix them up.
+FAULT_TABLE, FIRST_SITE = Sym("fault_table"), Sym("first_site")
+FAULT_SLOTS = 256
+
 # What a kernel is given: a buffer's address, the scratch memory's (None), or an integer.
 Argument = ir.Buffer | Sym | None
 # What encloses a stage: a loop, a `Let` before it, or a condition that only the device can test.
@@ -47,6 +53,11 @@ class Environment:
     frames: Mapping[Opened | None, Frame]
     alignments: Mapping[ir.Buffer, int]  # of the parameters
     round_dims: Set[Sym]  # those that are multiples of `ALIGNMENT`
+
+
+def fault_slot(site: int) -> int:
+    """The word of the fault table that takes the index of a site's check. Its size comes next."""
+    return 1 + 2 * (site % FAULT_SLOTS)
 
 
 def generate(stage: Stage, context: Sequence[Enclosing], environment: Environment) -> Kernel:
@@ -213,6 +224,8 @@ class _Generator:
                 case nests.Let():
                     memory.prepare(nests.buffers(node), [])
                     s.syms[node.sym] = nest.scalar_value(memory, node.value)
+                case ir.Check():
+                    self.check(node)
                 case nests.For():
                     self.loop(node)
                 case ir.If():
@@ -221,6 +234,15 @@ class _Generator:
                         if side or header != "else":
                             with memory.optional(), s.suite(header):
                                 self.block(side)
+
+    def check(self, node: ir.Check) -> None:
+        """The stores are masked, since a branch could keep Triton from pipelining the loop."""
+        s, slot = self.s, fault_slot(node.site)
+        table = s.let(f"{self.argument(FAULT_TABLE)}.to(tl.pointer_type(tl.int64))")
+        site = s.let(f"{self.argument(FIRST_SITE)} + {node.site}")
+        words = {slot: s.integer(node.index), slot + 1: s.integer(node.size), 0: site}
+        for word, value in words.items():
+            s.line(f"tl.store({table} + {word}, {value}, {s.test(node.fails).name})")
 
     def nest(self, node: nests.Nest) -> None:
         starts = {}

@@ -44,7 +44,9 @@ def pipelined(loop: nests.For) -> nests.For:
     The total is copied to a local, which can stay in registers, and the loop over the user's tiles
     of K is joined with the one within a tile.
     """
-    product = loop.body[0] if len(loop.body) == 1 else None
+    checks: list[ir.Node] = [node for node in loop.body if isinstance(node, ir.Check)]
+    work = [node for node in loop.body if node not in checks]
+    product = work[0] if len(work) == 1 else None
     if loop.parallel or not (isinstance(product, Product) and product.accumulates):
         return loop
     (*outer, _, columns), (out,) = product.axes, product.outputs
@@ -62,7 +64,8 @@ def pipelined(loop: nests.For) -> nests.For:
         _flattened(loop, product),
         nests.Nest(axes, (nests.Output(total, local),), position=product.position),
     ]
-    # A single trip keeps the three together, and owns the local.
+    body += [nests.For(loop.index, loop.count, checks, position=loop.position)] * bool(checks)
+    # A single trip keeps these together, and owns the local.
     return nests.For(scalar.counter("once", ONE), ONE, body, False, (buffer,))
 
 

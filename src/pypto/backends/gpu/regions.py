@@ -85,6 +85,7 @@ class Region:
         self.body, self.facts = body, facts
         self.loops = dict(_enclosing(body, ()))  # round each nest and `Let`
         self.nests = [node for node in self.loops if isinstance(node, nests.Nest)]
+        self.has_checks = any(isinstance(node, ir.Check) for node in ir.walk(body))
         self.defined = statements.syms_defined(body)
         self.uses: dict[ir.Buffer, list[Use]] = defaultdict(list)
         for node in self.loops:

@@ -123,10 +123,11 @@ class _Planner:
     def kernel(self, body: Sequence[ir.Node], own: Set[ir.Buffer], where: tiling.Setting) -> _Plan:
         lets: list[ir.Node] = [node for node in body if isinstance(node, nests.Let)]
         region = Region(body, own | statements.locals_of(body), self.facts)
-        if not region.nests:
+        if not (region.nests or region.has_checks):
             return _Plan(0, lets)
         chosen = tiling.choose(region, where)
-        return _Plan(chosen.time, [Stage(chosen, position=region.nests[0].position), *lets])
+        position = (region.nests or body)[0].position
+        return _Plan(chosen.time, [Stage(chosen, position=position), *lets])
 
     def on_host(self, node: ir.Node, own: Set[ir.Buffer], where: tiling.Setting) -> _Plan:
         if isinstance(node, nests.Let):

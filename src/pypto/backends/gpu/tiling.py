@@ -268,7 +268,7 @@ class _Model:
 
     def warps(self, peak: int, sides: Mapping[nests.Nest, list[int]]) -> int:
         if not self.products:
-            wanted = min(max(map(math.prod, sides.values())) // (32 * _THREAD_POINTS), 8)
+            wanted = min(max(map(math.prod, sides.values()), default=0) // (32 * _THREAD_POINTS), 8)
             return min(power_of_two(max(wanted, peak // (32 * 64))), 16)
         # Where one matmul feeds another, Triton gives each warp 16 whole rows.
         is_fed = any(

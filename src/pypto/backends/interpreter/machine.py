@@ -9,18 +9,22 @@ from pypto.backends.interpreter import values
 from pypto.ir import primitives, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym, wrap
+from pypto.ir.faults import Fault
 from pypto.ir.types import Array, Type
 
 
 def run(function: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
     """Runs `function` on the flat bytes of each parameter."""
     with np.errstate(all="ignore"):
-        Machine(function, memory, dims).block(function.body)
+        machine = Machine(function, memory, dims)
+        machine.block(function.body)
+    machine.raise_fault()
 
 
 class Machine:
     def __init__(self, function: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
-        self.callbacks = function.callbacks
+        self.callbacks, self.sites = function.callbacks, function.sites
+        self.fault: Fault | None = None  # the first
         self.syms: dict[Sym, int] = dict(zip(function.dims, dims, strict=True))
         self.vars: dict[ir.Var, int] = {}
         self.tiles: MutableMapping[ir.Tile, Array] = {}
@@ -28,6 +32,13 @@ class Machine:
             ref.buffer: data.view(ref.buffer.dtype.numpy)
             for ref, data in zip(function.params, memory, strict=True)
         }
+
+    def raise_fault(self) -> None:
+        if self.fault:
+            raise self.fault.error(self.sites)
+
+    def note(self, fault: Fault) -> None:
+        self.fault = self.fault or fault
 
     def ints(self, exprs: Sequence[Expr]) -> tuple[int, ...]:
         return tuple(scalar.evaluate(e, self.syms) for e in exprs)
@@ -69,6 +80,8 @@ class Machine:
                 self.syms[node.sym] = self.vars.get(node.var, 0)
             case ir.SetVar():
                 self.vars[node.var] = scalar.evaluate(node.value, self.syms)
+            case ir.Check() if scalar.evaluate(node.fails, self.syms):
+                self.note(Fault(node.site, *self.ints([node.index, node.size])))
             case ir.HostCall():
                 result = [self.array(node.result)] if node.result else []
                 self.callbacks[node.callback]([*inputs, *result], self.ints(node.scalars))

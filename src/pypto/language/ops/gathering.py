@@ -1,11 +1,13 @@
-"""Reads at positions that tensors hold. A position out of range reads 0."""
+"""Reads at positions that tensors hold. A negative one reads 0; one past the end is a fault."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from pypto.ir.expr import ONE
+from pypto.ir.prover import at_most
 from pypto.ir.tile import UNBOUNDED, Ref
+from pypto.language import bounds
 from pypto.language.ops import operands as check
 from pypto.language.ops.operands import INTEGERS
 from pypto.language.ops.registry import operation
@@ -16,13 +18,21 @@ if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
 
 
+def looked_up(op: str, input: Tensor, x: Value, axis: int, index: Value) -> Value:
+    """Checks `index`, and gives what it addresses: `x`, or all rows that an alias leaves out."""
+    end = bounds.ends(input)[axis]
+    bounds.check_indices(op, input, axis, index.tile, end)
+    return x if at_most(end, input._handle.kind.shape[axis]) else Value(input._base()[0])
+
+
 @operation
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The elements that `index` picks along `dim`, in the shape of `index`, as `torch.gather`."""
     x, positions = check.read("gather", input), check.read("gather", index, INTEGERS)
     axis = check.axis("gather", dim, x.rank)
     check.index_fits("gather", positions.shape, x.shape, axis)
-    return check.result(x.take(axis, positions), input.dtype)
+    table = looked_up("gather", input, x, axis, positions)
+    return check.result(table.take(axis, positions), input.dtype)
 
 
 @operation
@@ -34,7 +44,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if listed.rank > 2:
         raise RuntimeError(f"index_select needs a 1-D or 2-D index, but got {index.shape}")
     shape, valid = replaced(x.shape, axis, *listed.shape), replaced(x.valid, axis, *listed.valid)
-    after = x.rank - axis - 1
+    table, after = looked_up("index_select", input, x, axis, listed), x.rank - axis - 1
     if UNBOUNDED in listed.shape:
         # A dynamic tile cannot be reshaped, but the memory that holds it can.
         ref = index._storage()
@@ -47,4 +57,4 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     kept = [*range(axis), *range(len(shape) - after, len(shape))]
     indices = [iota(len(shape), k, shape[k], valid[k]) for k in kept]
     indices.insert(axis, listed)
-    return check.result(x.gather(indices, valid), input.dtype)
+    return check.result(table.gather(indices, valid), input.dtype)

@@ -1,4 +1,7 @@
-"""Writes at positions that tensors hold, in row-major order. One out of range is skipped."""
+"""Writes at positions that tensors hold, in row-major order.
+
+A negative position is skipped, and one past the end is a fault.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from pypto.ir import scalar
 from pypto.ir.builder import Block
 from pypto.ir.expr import ZERO, Expr, Int
 from pypto.ir.tile import UNBOUNDED, Combine, Ref
+from pypto.language import bounds
 from pypto.language.dtypes import DataType
 from pypto.language.memory import Slot
 from pypto.language.ops import operands as check
@@ -18,7 +22,7 @@ from pypto.language.ops.conversion import constant
 from pypto.language.ops.operands import ANY, INTEGERS, NUMBERS, Operand, Scalar
 from pypto.language.ops.registry import operation
 from pypto.language.ops.value import Value, coordinates, replaced, splat
-from pypto.language.trace import builder
+from pypto.language.trace import builder, current
 
 if TYPE_CHECKING:
     from pypto.language.symbolic import SymInt
@@ -36,6 +40,14 @@ def _write(
     combine: Combine | None = None,
 ) -> None:
     builder().scatter(ref, [index.tile for index in indices], value.tile, valid, combine)
+
+
+def _ends(input: Tensor, *, in_place: bool) -> list[Expr]:
+    """A copy has only the rows that an alias claims, however many its storage holds."""
+    ends, shape = bounds.ends(input), input._handle.kind.shape
+    return (
+        ends if in_place else [scalar.minimum(a, current().visible(b)) for a, b in zip(ends, shape)]
+    )
 
 
 def _updated(x: Value, write: Callable[[Ref], None]) -> Value:
@@ -80,6 +92,7 @@ def scatter(
     x = check.read("scatter", input, NUMBERS if reduce else ANY)
     positions, axis = check.read("scatter", index), check.axis("scatter", dim, x.rank)
     check.index_fits("scatter", positions.shape, x.shape, axis)
+    bounds.check_indices("scatter", input, axis, positions.tile, _ends(input, in_place=False)[axis])
     target = x.widened() if reduce else x
     if check.is_tensor(src):
         value = check.read("scatter", src)
@@ -121,6 +134,8 @@ def _adder(
     terms = terms.widened()
     if factor != 1:
         terms *= splat(factor, terms.type, terms.rank)
+    end = _ends(input, in_place=op == "index_add_")[axis]
+    bounds.check_indices(op, input, axis, positions.tile, end)
     indices = coordinates(terms.shape, axis, positions.unsqueeze(axis, terms.rank - axis - 1))
     valid = replaced(terms.valid, axis, *positions.valid)
     return lambda ref: _write(ref, indices, terms, valid, "add")
@@ -187,6 +202,8 @@ def index_put_(
     places = [x.unsqueeze(after=rows.rank - 1) for x in lists]
     places += [rows.iota(axis) for axis in range(1, rows.rank)]
     valid = [functools.reduce(scalar.minimum, (x.valid[0] for x in lists)), *rows.valid[1:]]
+    for axis, (x, end) in enumerate(zip(lists, _ends(input, in_place=True))):
+        bounds.check_indices(op, input, axis, x.window(x.shape, valid[:1]).tile, end)
     rows = rows.widened() if accumulate else rows
     _write(input._storage(), places, rows, valid, "add" if accumulate else None)
     input._changed()
@@ -223,7 +240,10 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
         flat = Ref(ref.buffer, (scalar.product(ref.shape[:outer]), *ref.shape[outer:]))
         _write(flat, places, rows, valid)
 
-    if (ref := input._parameter_ref()) is not None:
+    ref = input._parameter_ref()
+    end = scalar.product(_ends(input, in_place=ref is not None)[:outer])
+    bounds.check_indices(op, input, 0, slots.tile, end)
+    if ref is not None:
         write(ref)
         return input._reference(ref, input)
     x = check.read(op, input, dynamic=True)

@@ -12,6 +12,7 @@ from pypto.backends.interpreter.machine import Machine
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
+from pypto.ir.faults import Fault
 from pypto.ir.types import Array, Type
 from pypto.tools.checker import marks, nans
 from pypto.tools.checker.faults import Faults, Trip
@@ -42,6 +43,7 @@ def run(program: Program, memory: Sequence[Array], dims: Sequence[int], report: 
     with np.errstate(all="ignore"):
         machine.block(program.function.body)
     machine.memory.finish()
+    machine.report_failed_checks()
 
 
 class Checked(Machine):
@@ -56,6 +58,7 @@ class Checked(Machine):
         self.sources: dict[ir.Tile, Source] = {}
         self.bad: dict[Sym | ir.Var, np.int32] = {}  # the integers that stem from a fault
         self._control: np.int32 | None = None  # the fault that decided on this block
+        self._failed: dict[int, tuple[ir.Site, str, str]] = {}
         self._trips = 0  # of the chunks of one loop so far
 
     def execute(self, node: ir.Node) -> None:
@@ -72,11 +75,24 @@ class Checked(Machine):
             case ir.Store() | ir.Scatter() | ir.Assign() | ir.Declare():
                 self._write(node)
                 super().execute(node)
+            case ir.Check():
+                super().execute(node)
             case ir.HostCall():
                 super().execute(node)
                 self._host_call(node)
             case _:
                 self._integer(node)
+
+    def note(self, fault: Fault) -> None:
+        """What would make the call raise is an error here, and the program goes on."""
+        site, (text, advice) = self.sites[fault.site], fault.describe(self.sites)
+        self._failed.setdefault(fault.site, (site, text + self.faults.where(), advice))
+
+    def report_failed_checks(self) -> None:
+        """They come last, since a finding that the marks give for the same line says more."""
+        for site, text, advice in self._failed.values():
+            name = f"{'index' if site.kind == 'argument' else site.kind}-out-of-bounds"
+            self.faults.report._add(name, "error", site.position, text, advice)
 
     # Tiles
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import difflib
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -57,7 +58,10 @@ class Observer:
         def run(function: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
             if self.is_active:
                 self.report.launches += 1
-                machine.run(program, memory, dims, self.report)
+                # A launch may ask for another version, such as one for short arguments.
+                is_same = function is program.function
+                version = program if is_same else dataclasses.replace(program, function=function)
+                machine.run(version, memory, dims, self.report)
             else:  # a recording has outlived the check
                 interpreter.run(function, memory, dims)
 

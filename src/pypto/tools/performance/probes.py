@@ -58,7 +58,7 @@ class Probes:
 
     @contextmanager
     def __call__(self, frame: Frame, node: ir.Node | nests.Program) -> Iterator[None]:
-        if isinstance(node, ir.If | nests.Let | nests.Allocate):
+        if isinstance(node, ir.If | ir.Check | nests.Let | nests.Allocate):
             yield
             return
         r, site = frame.routine, Site(len(self.sites), node)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pypto.backends.cpu import compiler, kernel, llvm
+from pypto.backends.cpu import compiler, context, kernel, llvm
 from pypto.backends.cpu.standalone import launch, processors
 from pypto.backends.cpu.standalone.launch import Status
 from pypto.backends.cpu.target import Target
@@ -58,10 +58,10 @@ def build(
 ) -> bytes:
     """An object that defines `int symbol(arguments..., int threads)`, which gives a `Status`.
 
-    A kernel's words are the address of each parameter and then each dynamic axis. `slots` says
-    which word each argument is; without it, the one argument points to them all. A call is
-    refused unless each pair of sizes in `equal` agrees. Objects with the same `state`, a weak
-    symbol, share their threads and scratch memory.
+    A kernel's words are the address of each parameter, each dynamic axis, and room for the record
+    of a failed check. `slots` says which word each argument is; without it, the one argument points
+    to them all. A call is refused unless each pair of sizes in `equal` agrees. Objects with the
+    same `state`, a weak symbol, share their threads and scratch memory.
     """
     generated = compiler.generate(function, pattern, target)
     modules, pending = {kernel.ENTRY: generated.module}, list(generated.module.imports)
@@ -87,7 +87,7 @@ def _arguments(slots: Sequence[int] | None, pointers: int) -> dict[str, str]:
     if slots is None:
         return {"parameters": "ptr %words, ", "gather": ""}
     typed = {slot: f"{'ptr' if slot < pointers else 'i64'} %a{slot}" for slot in slots}
-    lines = [f"%words = alloca [{len(slots)} x i64]"]
+    lines = [f"%words = alloca [{len(slots) + context.FAULT_BYTES // 8} x i64]"]
     for slot, argument in typed.items():
         lines.append(f"%p{slot} = getelementptr i64, ptr %words, i64 {slot}")
         lines.append(f"store {argument}, ptr %p{slot}")

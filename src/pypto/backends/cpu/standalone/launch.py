@@ -11,7 +11,7 @@ from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.routines import pool
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
-from pypto.ir.expr import MAX_EXTENT, Expr
+from pypto.ir.expr import Expr
 from pypto.ir.types import Type
 
 
@@ -23,6 +23,15 @@ class Status(enum.IntEnum):
     OVERLAP = 2
     UNSUPPORTED_CPU = 3
     OUT_OF_MEMORY = 4
+    OUT_OF_RANGE = 5
+
+
+_STATUSES = {
+    context.DONE: Status.OK,
+    context.OTHER_ALIASES: Status.OVERLAP,
+    context.TOO_LARGE: Status.BAD_ARGUMENT,
+    context.OUT_OF_RANGE: Status.OUT_OF_RANGE,
+}
 
 
 # The state that a program's kernels share. The pool's comes first.
@@ -44,7 +53,7 @@ def build(
     target: Target,
     uses_threads: bool,
 ) -> Module:
-    """`launch(words, threads)`."""
+    """`launch(words, threads)`. The record of a failed check is left in the three words after."""
     module = Module()
     r = Routine("launch", target)
     words, asked = r.parameters(2)
@@ -58,8 +67,11 @@ def build(
         status.value = r.const(int(Status.OUT_OF_MEMORY))
         with r.when(scratch.ne(0)):
             outcome = r.call(kernel.ENTRY, scratch, words, threads)
+            record = words + 8 * (len(function.params) + len(function.dims))
+            for word in range(0, context.FAULT_BYTES, 8):
+                r.store(_word(scratch, context.FAULT + word), record, word)
             _give_back(shared, scratch)
-            for theirs, ours in (context.DONE, Status.OK), (context.OTHER_ALIASES, Status.OVERLAP):
+            for theirs, ours in _STATUSES.items():
                 status.value = select(outcome.eq(theirs), r.const(int(ours)), status.value)
     r.result = status.value
     module.add(r, export=True)
@@ -75,7 +87,7 @@ def _are_valid(function: ir.Function, equal: Sequence[tuple[Expr, Expr]], words:
     frame, valid = Frame(r, r.const(0), words), r.const(True, Type.BOOL)
     for slot, dim in enumerate(function.dims, count):
         frame.defined[dim] = size = _word(words, 8 * slot)
-        valid &= (size >= 0) & (size <= MAX_EXTENT)
+        valid &= size >= 0
     for left, right in equal:
         valid &= frame.integer(left).eq(frame.integer(right))
     for slot, ref in enumerate(function.params):

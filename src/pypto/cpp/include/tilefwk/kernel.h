@@ -85,11 +85,12 @@ public:
 private:
     using Error = npu::tile_fwk::Error;
     using Site = detail::Site;
-    enum Status { OK, BAD_ARGUMENT, OVERLAP, UNSUPPORTED_CPU, OUT_OF_MEMORY }; // as in an exported header
+    enum Status { OK, BAD_ARGUMENT, OVERLAP, UNSUPPORTED_CPU, OUT_OF_MEMORY, OUT_OF_RANGE }; // as in an exported header
+    static constexpr size_t FAULT_WORDS = 3; // native code leaves a failed check in these, after its arguments
 
     // Native code for one pattern of overlaps. It is never unloaded, since workers sleep in it.
     struct Variant {
-        int (*entry)(const int64_t *words, int threads);
+        int (*entry)(int64_t *words, int threads);
         Variant *next;
     };
 
@@ -125,7 +126,7 @@ private:
                         site);
         }
         std::vector<int64_t> words;
-        words.reserve(4 * buffers.size());
+        words.reserve(4 * buffers.size() + FAULT_WORDS);
         for (const Buffer &buffer : buffers) {
             words.push_back(reinterpret_cast<int64_t>(buffer.data_));
         }
@@ -192,8 +193,14 @@ private:
     }
 
     // False, with nothing done, if the buffers overlap in another pattern.
-    bool Launch(const Variant &variant, const std::vector<int64_t> &words, int threads, Site site) const {
+    bool Launch(const Variant &variant, std::vector<int64_t> &words, int threads, Site site) const {
+        const size_t count = words.size();
+        words.resize(count + FAULT_WORDS);
         int status = variant.entry(words.data(), threads);
+        if (status == OUT_OF_RANGE) {
+            detail::Call(site, ".fail", state_->recorded, std::vector<int64_t>(words.begin() + count, words.end()));
+        }
+        words.resize(count);
         if (status != OK && status != OVERLAP) {
             const char *text = status == OUT_OF_MEMORY     ? " is out of memory"
                                : status == UNSUPPORTED_CPU ? " needs instructions that this processor lacks"
