@@ -58,7 +58,7 @@ def ulp_errors(got, exact):
     return errors
 
 
-def patterns(name, stride):
+def patterns(stride):
     steps = np.arange(CHUNK, dtype=np.uint32) * np.uint32(stride)
     for first in range(0, 2**32, CHUNK * stride):
         yield ((steps + np.uint32(first)).view(np.float32),)
@@ -107,7 +107,7 @@ def main():
     print("|---|" + "--:|---|" * len(args.cpu))
     for name in args.functions:
         unary = PRIMITIVES[name].arity == 1
-        samples = patterns(name, args.stride) if unary else pairs(args.pairs)
+        samples = patterns(args.stride) if unary else pairs(args.pairs)
         cells = (f" {error:.2f} | {at} |" for error, at in measure(name, args.cpu, samples))
         print(f"| `{name}` |" + "".join(cells), flush=True)
 
