@@ -8,7 +8,7 @@ import torch
 from ops.harness import bare, data, run
 
 import pypto
-from pypto.error import PyptoError
+from pypto.error import PyptoError, PyptoRtError
 
 COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
 VALUES = {
@@ -68,6 +68,19 @@ UNFIT = {
 def test_a_constant_that_would_wrap_into_a_wrong_result_is_refused(op):
     with pytest.raises(RuntimeError, match=f"{op}: -?257 is outside the range of DT_INT8"):
         UNFIT[op](bare([4], "INT8"), 257)
+
+
+@pytest.mark.parametrize("op", ["maximum", "minimum", "floor_div", "bitwise_right_shift"])
+def test_so_is_a_run_time_scalar(backend, op):
+    @pypto.jit
+    def kernel(x: pypto.Tensor(), n: pypto.Tensor()):
+        x[:] = UNFIT[op](x, n[0])
+
+    kernel(x := torch.tensor([-9, 9], dtype=torch.int8), torch.tensor([2]))
+    wanted = {"maximum": [2, 9], "minimum": [-9, -2], "floor_div": [-5, 4]}
+    assert x.tolist() == wanted.get(op, [-3, 2])
+    with pytest.raises(PyptoRtError, match=f"{op}: -?257 is outside the range of DT_INT8"):
+        kernel(x, torch.tensor([257]))
 
 
 USES = [

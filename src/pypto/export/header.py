@@ -30,7 +30,7 @@ _MEANINGS = {
     Status.OVERLAP: "a written tensor overlaps another, or a pair below is not the same memory",
     Status.UNSUPPORTED_CPU: "this processor lacks instructions that the kernel uses",
     Status.OUT_OF_MEMORY: "the outputs may be partly written",
-    Status.OUT_OF_RANGE: "an index or offset was past the end of its axis: the outputs are wrong",
+    Status.OUT_OF_RANGE: "an index, offset or scalar was out of range: the outputs are wrong",
 }
 
 _HEADER = """\

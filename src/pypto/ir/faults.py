@@ -11,6 +11,7 @@ _ADVICE = {
     "view": "check the data that gives the offset, or give an unused view an empty valid_shape",
     "store": "check the offsets and the size of the target, or narrow the source's valid shape",
     "argument": "pass a tensor of the declared size, or declare the axis as -1",
+    "number": "cast the tensor to a dtype that holds it",
 }
 
 
@@ -25,9 +26,12 @@ class Fault(NamedTuple):
         """Gives the message and the advice."""
         site = sites[self.site]
         text = f"index {self.index} is out of range for {site.subject}, whose size is {self.size}"
+        if site.kind == "number":
+            text = f"{self.index} is outside the range of {site.subject}"
         return f"{site.op}: {text}", _ADVICE[site.kind]
 
     def error(self, sites: Sequence[ir.Site]) -> PyptoRtError:
-        error = PyptoRtError(IndexError("\nhelp: ".join(self.describe(sites))))
-        position = sites[self.site].position
-        return error.at(Span(*position)) if position else error
+        site = sites[self.site]
+        cause = OverflowError if site.kind == "number" else IndexError
+        error = PyptoRtError(cause("\nhelp: ".join(self.describe(sites))))
+        return error.at(Span(*site.position)) if site.position else error

@@ -34,7 +34,7 @@ class Position(NamedTuple):
 class Site(NamedTuple):
     """What a `Check` watches, in the user's terms. Generated code knows only its number."""
 
-    kind: AccessKind
+    kind: AccessKind | Literal["number"]  # the last is a scalar that its dtype may not hold
     op: str
     subject: str  # such as "axis 0 of 'cache'"
     position: Position | None

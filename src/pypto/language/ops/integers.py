@@ -9,11 +9,14 @@ from __future__ import annotations
 import math
 
 from pypto.ir import scalar
+from pypto.ir.builder import user_position
 from pypto.ir.expr import INT_MAX, INT_MIN, ZERO, Expr, expr
+from pypto.ir.tile import Site
 from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import limits
 from pypto.language.ops.operands import ANY, FRACTIONAL, Operand
 from pypto.language.symbolic import SymbolicScalar
+from pypto.language.trace import builder
 
 
 def side(value: float | Expr, ends: tuple[float, float]) -> Expr:
@@ -30,13 +33,19 @@ def _meets_integers(x: Operand, other: Operand) -> bool:
 
 
 def require_fit(op: str, x: Operand, other: Operand) -> None:
-    """Refuses `x` if it is a number that the integer tensor `other` cannot hold."""
+    """Refuses `x` if it is a number that the integer tensor `other` cannot hold.
+
+    A scalar that is known only at run time is checked then.
+    """
     if not (_meets_integers(x, other) and check.is_tensor(other)):
         return
     value, dtype = check.number(op, x), other.dtype
+    beyond = side(value, limits(dtype))
     if isinstance(value, Expr):
-        return
-    if side(value, limits(dtype)) is not ZERO or math.isnan(value):
+        site = Site("number", op, dtype.name, user_position())
+        conditions = [beyond, scalar.any_in(check.read(op, other).valid)]
+        builder().check(site, conditions, value, ZERO)
+    elif beyond is not ZERO or math.isnan(value):
         text = f"{op}: {value} is outside the range of {dtype.name}"
         raise RuntimeError(f"{text}\nhelp: cast the tensor to a dtype that holds it")
 
