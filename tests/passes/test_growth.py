@@ -8,8 +8,10 @@ import torch
 
 import pypto
 from pypto.backends.cpu import llvm
+from pypto.backends.gpu import staging
 from pypto.ir import prover
 from pypto.runtime import disk_cache, executable
+from pypto.runtime.kernel import Kernel
 
 
 @pytest.fixture
@@ -31,13 +33,15 @@ def compiled(monkeypatch):
     monkeypatch.setattr(llvm, "object_code", counted_assembly)
     monkeypatch.setattr(disk_cache, "load", lambda name: None)
 
-    def run(lines, *tensors):
+    def run(lines, *tensors, calls=1):
         text, names = "\n".join(lines) + "\n", {"pypto": pypto, "Rows": pypto.Tensor([-1, 8])}
         file = f"<kernel {hash(text)}>"
         monkeypatch.setitem(linecache.cache, file, (len(text), None, text.splitlines(True), file))
         exec(compile(text, file, "exec"), names)
         counts.clear()
-        pypto.jit(names["kernel"])(*tensors)
+        kernel = pypto.jit(names["kernel"])
+        for _ in range(calls):
+            kernel(*tensors)
         return dict(counts)
 
     return run
@@ -69,3 +73,28 @@ def test_each_body_of_nested_unrolled_loops_takes_few_proof_steps(compiled, boun
     counts = compiled(lines, x, torch.tensor([15, 1, 1], dtype=torch.int32), out)
     assert torch.equal(out[:15], 2 * x[:15]) and not out[15:].any()
     assert counts["steps"] < 400 * (len(factors) + 1) ** 2
+
+
+def test_a_repeated_call_of_very_many_arguments_is_launched_directly(compiled, monkeypatch):
+    launches, launch = [], Kernel.launch
+    monkeypatch.setattr(Kernel, "launch", lambda *a: launches.append(launch(*a)))
+    names, tensors = [f"a{k}" for k in range(600)], torch.ones(600, 1, 8)
+    lines = [f"def kernel({', '.join(f'{a}: Rows' for a in names)}):"]
+    compiled([*lines, " a599[0:, :] = a599[0:1, :] + a0[0:1, :]"], *tensors, calls=4)
+    assert tensors[-1].eq(5).all() and len(launches) <= 2
+
+
+def test_planning_for_the_gpu_grows_as_the_number_of_statements(compiled, gpu, monkeypatch):
+    planned, region = [], staging.Region
+    monkeypatch.setenv("PYPTO_BACKEND", "gpu")
+    monkeypatch.setattr(staging, "_MAX_JOINED", 4)
+    monkeypatch.setattr(staging, "Region", lambda *a: planned.append(len(a[0])) or region(*a))
+
+    def work(count):
+        planned.clear()
+        lines, x = [f" x[{k}:, :] = -x[{k}:{k + 1}, :]" for k in range(count)], torch.ones(count, 8)
+        compiled(["def kernel(x: pypto.Tensor()):", *lines], x)
+        assert x.eq(-1).all()
+        return sum(planned)
+
+    assert work(64) <= 4.2 * work(16)

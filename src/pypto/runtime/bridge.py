@@ -31,14 +31,14 @@ UNSURE = (
     17  # the tensors match, but torch may have to know of the launch: see `graphs.is_concerned`
 )
 DYNAMIC = -1
-MAX_ARGUMENTS = 1024  # addresses and sizes that `enter` can pass on
+_STACK_BYTES = 8192  # `enter` keeps the addresses and sizes of a longer call on the heap.
 
 # A plan is I64 words: these, and then for each tensor its class, kind, rank and sizes.
 _ENTRY, _SHARED_BYTES, _THREAD_BYTES, _HOST, _SCREENS, _TENSORS = range(0, 48, 8)
 # And these are what both builtins are bound to.
 _ADDRESS_NAME, _READ_TENSOR, _IS_NEGATED, _TRUE, _MAIN_THREAD = range(0, 40, 8)
 _IS_GRAD_ENABLED, _REQUIRES_GRAD, _IS_KEY_INCLUDED = range(40, 64, 8)
-_CLASS_OF_OBJECT = object.__basicsize__ - 8
+_CLASS_OF_OBJECT, _SIZE_OF_OBJECT = object.__basicsize__ - 8, object.__basicsize__
 _FASTCALL = 0x80
 
 
@@ -123,8 +123,13 @@ def _enter(cpu: target.Target, execute: str, match: str) -> Routine:
     r = Routine("enter", cpu)
     self, args, count = r.parameters(3)
     bound, plan = r.call("PyLong_AsVoidPtr", self), r.call("PyBytes_AsString", _word(args))
-    arguments = r.stack(8 * MAX_ARGUMENTS)
-    wanted, dims = r.cell(plan + _TENSORS), r.cell(arguments + 8 * (count - 3))
+    # A plan has at least a word for each address and size, so its length is room enough.
+    room, heap = _word(_word(args), _SIZE_OF_OBJECT), r.cell(0)
+    with r.when(room > _STACK_BYTES, rare=True):
+        heap.value = r.call("PyMem_Malloc", room)
+    arguments = select(room > _STACK_BYTES, heap.value, r.stack(_STACK_BYTES))
+    wanted = r.cell(plan + _TENSORS)
+    dims = r.cell(select(arguments.eq(0), 0, arguments + 8 * (count - 3)))
     with r.loop(3, count) as k, r.when(dims.value.ne(0)):
         address = arguments + 8 * (k - 3)
         dims.value = r.call(match, bound, _word(args, 8 * k), wanted.value, address, dims.value)
@@ -138,6 +143,8 @@ def _enter(cpu: target.Target, execute: str, match: str) -> Routine:
     with r.otherwise():
         r.call("PyErr_Clear")
         result.value = r.call("PyLong_FromSsize_t", OTHER_TENSORS)
+    with r.when(heap.value.ne(0), rare=True):
+        r.call("PyMem_Free", heap.value)
     r.result = result.value
     return r
 

@@ -84,9 +84,7 @@ _ON_GPU = """
 
 def is_ready(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> bool:
     """Not while it awaits its native code, which a launcher would then never use."""
-    code, function = kernel.executable, kernel.traced.function
-    if len(function.params) + len(function.dims) > bridge.MAX_ARGUMENTS:
-        return False
+    code = kernel.executable
     return kernel.uses_gpu(tensors) or not (code and code.is_native and code.latest is None)
 
 

@@ -18,6 +18,8 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym, expr
 
 _LIKELY_BLIND_TRIPS = 8  # of a loop whose length only the device knows
+# A kernel is planned anew for each statement that joins it, so it stops growing at this many.
+_MAX_JOINED = 48
 
 
 @dataclass(eq=False, slots=True)
@@ -111,7 +113,7 @@ class _Planner:
             if ir.blocks(node):
                 opened = self.opened(node, private(k, k + 1), where)
                 best = opened if opened and opened.time < alone.time else alone
-            joined = None if start is None else kernel(start, k + 1)
+            joined = None if start is None or k - start >= _MAX_JOINED else kernel(start, k + 1)
             if joined and joined.time <= plans[-1].time + best.time:
                 plans[-1] = joined
             else:
