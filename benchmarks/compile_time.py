@@ -1,15 +1,17 @@
-"""How compile time and memory grow with the size of an unrolled body.
+"""How compile time and memory grow with an unrolled body, with arguments, and with nested loops.
 
-Each stage has a width of its own, so that no two of its loop nests can share code.
+Each stage of the body has a width of its own, so that no two of its loop nests can share code.
 """
 
 import argparse
 import os
 import resource
+import runpy
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 
@@ -35,8 +37,8 @@ def unrolled(x: pypto.Tensor(), w: pypto.Tensor(), out: pypto.Tensor(), stages: 
         out[row:, :] = total
 
 
-def measure(operations: int) -> None:
-    stages = -(-operations // OPERATIONS_PER_STAGE)
+def operations(count: int) -> float:
+    stages = -(-count // OPERATIONS_PER_STAGE)
     x, w, out = torch.randn(40, 32), torch.randn(32, 17 + stages), torch.empty(40, 1)
     start = time.perf_counter()
     unrolled(x, w, out, stages)
@@ -46,17 +48,53 @@ def measure(operations: int) -> None:
         scores = x @ w[:, : 17 + stage] * 0.25 + 1
         total = total * 0.5 + (scores.softmax(-1) * scores).sum(-1, True).abs()
     torch.testing.assert_close(out, total, rtol=1e-4, atol=1e-4)
-    peak = sum(resource.getrusage(who).ru_maxrss for who in PROCESSES) / 1024
-    print(f"{stages * OPERATIONS_PER_STAGE:10}{stages:9}{seconds:9.2f}{peak:9.0f}")
+    return seconds
 
+
+def first_call(lines: list[str], *tensors: torch.Tensor) -> float:
+    path = Path(os.environ["PYPTO_CACHE_DIR"], "generated.py")
+    path.write_text("\n".join(["import pypto", "Rows = pypto.Tensor([-1, 64])", *lines]))
+    kernel = pypto.jit(runpy.run_path(str(path))["kernel"])
+    start = time.perf_counter()
+    kernel(*tensors)
+    return time.perf_counter() - start
+
+
+def arguments(count: int) -> float:
+    """Each tensor is updated by a loop of its own, as in a fused optimizer."""
+    names = [f"a{k}" for k in range(count)]
+    lines = [f"def kernel({', '.join(f'{a}: Rows' for a in names)}):"]
+    lines += [
+        f" for i in pypto.loop(0, {a}.shape[0], 8): {a}[i:, :] = -{a}[i:i+8, :]" for a in names
+    ]
+    return first_call(lines, *torch.ones(count, 9, 64))
+
+
+def nested_unrolls(depth: int) -> float:
+    """The bounds come from data, and each loop multiplies the number of bodies by 4."""
+    loop = "for i{0}, _ in pypto.loop_unroll(n[{0}], unroll_list=[8, 4, 2]):"
+    row = " + ".join(f"i{k}" for k in range(depth))
+    lines = ["def kernel(x: Rows, n: pypto.Tensor(), out: Rows):"]
+    lines += [" " * (k + 1) + loop.format(k) for k in range(depth)]
+    lines += [" " * (depth + 1) + f"out[{row}:, :] = -x[{row} : {row} + 8, :]"]
+    return first_call(lines, torch.ones(9, 64), torch.ones(depth).int(), torch.ones(9, 64))
+
+
+SIZES = {operations: (512, 5008), arguments: (64, 256), nested_unrolls: (2, 3, 4)}
 
 if __name__ == "__main__":
+    kinds = {kind.__name__: kind for kind in SIZES}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--operations", type=int, help="measure one size, in this process")
-    if operations := parser.parse_args().operations:
+    for name in kinds:
+        parser.add_argument(f"--{name}", type=int, help="measure one size, in this process")
+    chosen = {name: size for name, size in vars(parser.parse_args()).items() if size}
+    for name, size in chosen.items():
         with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"]:
-            measure(operations)
-    else:
-        print("operations  matmuls  seconds  peak MB", flush=True)
-        for size in 500, 5000:
-            subprocess.run([sys.executable, __file__, f"--operations={size}"], check=True)
+            seconds = kinds[name](size)
+        peak = sum(resource.getrusage(who).ru_maxrss for who in PROCESSES) / 1024
+        print(f"{name:16}{size:6}{seconds:9.2f}{peak:9.0f}")
+    if not chosen:
+        print(f"{'size':>22}  seconds  peak MB", flush=True)
+        for name, kind in kinds.items():
+            for size in SIZES[kind]:
+                subprocess.run([sys.executable, __file__, f"--{name}={size}"], check=True)

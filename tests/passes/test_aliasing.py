@@ -16,6 +16,7 @@ from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Builder
 from pypto.ir.expr import expr
+from pypto.ir.overflow import Limits
 from pypto.ir.types import Type
 from pypto.passes import aliasing, lowering
 from pypto.runtime import disk_cache, executable, linker
@@ -175,7 +176,7 @@ def test_a_write_through_one_view_does_not_change_what_was_read_through_another(
 
 def test_native_code_accepts_just_the_patterns_that_it_can_serve():
     """The oracle tries every pair. Empty spans and equal starts are frequent."""
-    rng = random.Random(0)
+    rng, cpu = random.Random(0), target.current()
     for count in 1, 2, 3, 5, 40:
         builder, is_written = Builder(), [rng.random() < 0.5 for _ in range(count)]
         for _ in range(count):
@@ -189,9 +190,9 @@ def test_native_code_accepts_just_the_patterns_that_it_can_serve():
 
         pattern = aliasing.find(function.params, is_written, spans := draw())
         program = nests.Program("nothing", function.params, function.dims, (), [])
-        generated = cpu_kernel.generate(program, pattern, is_written, target.current())
-        binary = compiler.compile_module(generated.module, target.current(), 0, 4096)
-        loaded = linker.link(binary, lambda name: linker.routine(name, target.current()))
+        generated = cpu_kernel.generate(program, pattern, is_written, Limits(function), cpu)
+        binary = compiler.compile_module(generated.module, cpu, 0, 4096)
+        loaded = linker.link(binary, lambda name: linker.routine(name, cpu))
         variant = executable.Variant(loaded, [])
         for _ in range(100):
             trial = [
