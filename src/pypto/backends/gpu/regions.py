@@ -17,7 +17,7 @@ from pypto.backends.gpu import statements
 from pypto.backends.gpu.statements import Permutation, Product
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import ZERO, Expr, Sym, expr, polynomial
+from pypto.ir.expr import ONE, ZERO, Expr, Sym, expr, polynomial
 from pypto.ir.prover import at_most
 
 _Live = tuple[Set[ir.Buffer], Set[ir.Buffer]]
@@ -139,6 +139,8 @@ class Region:
                     dimension.held = max(dimension.held, statements.top(use.axes[k]))
         for dimension in filter(self._is_independent, self.dimensions):
             stops = dict.fromkeys(nest.axes[k].hi for nest, k in dimension.members)
+            if self.has_checks:  # They need a program to run in, even if no nest has a point.
+                stops[ONE] = None
             is_fixed = all(self.defined.isdisjoint(stop.syms) for stop in stops)
             dimension.stop = (
                 functools.reduce(scalar.maximum, stops) if is_fixed else expr(dimension.top)
