@@ -17,7 +17,9 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
-import torch_npu  # noqa: F401
+from torch_npu._device import state
+
+state._SALT = 0  # the samples seed torch themselves, and both devices must then draw alike
 
 DEVICE = "npu:0"
 LEAST_AGREEMENT = 0.9

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 from torch.testing import assert_close
 
@@ -141,6 +142,36 @@ def test_draws_are_seeded_and_leave_the_cpus_sequence_alone():
     assert torch.equal(*draws) and not torch.equal(draws[0], torch.randn(50, device="npu"))
     own = [torch.rand(3, device="npu", generator=torch.Generator("npu")) for _ in range(2)]
     assert torch.equal(*own) and isinstance(torch.default_generator, torch.Generator)
+
+
+def test_the_device_does_not_repeat_the_cpus_draws():
+    torch.manual_seed(3)
+    assert not torch.equal(torch.randn(50), torch.randn(50, device="npu").cpu())
+    assert torch.npu.initial_seed() == 3
+
+
+@pytest.mark.parametrize("draw", [F.dropout, torch.poisson, lambda x: F.rrelu(-x, training=True)])
+def test_a_draw_never_touches_the_cpus_generator(draw, monkeypatch):
+    x, before, own = torch.ones(50).npu(), torch.get_rng_state(), torch.npu.get_rng_state()
+    monkeypatch.delattr(torch, "default_generator")  # another thread could be drawing from it
+    draw(x)
+    monkeypatch.undo()
+    assert torch.equal(torch.get_rng_state(), before)
+    assert not torch.equal(torch.npu.get_rng_state(), own)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_mask_of_dropout(reentrant):
+    x = torch.ones(200, device="npu", requires_grad=True)
+    y = torch.utils.checkpoint.checkpoint(F.dropout, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert torch.equal(x.grad, y) and set(y.tolist()) == {0, 2}
+
+
+def test_a_norm_does_not_overflow_under_autocast():
+    x = torch.full((1, 70000), 300.0).half().npu()
+    with torch.autocast("npu", torch.float16):
+        assert F.cosine_similarity(x, x).item() == pytest.approx(1, abs=1e-2)
 
 
 def test_threads_do_not_repeat_each_others_draws():

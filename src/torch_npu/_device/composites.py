@@ -74,7 +74,12 @@ WIDENED = (
     *("pow.Tensor_Scalar", "pow.Tensor_Tensor", "sum", "sum.dim_IntList", "prod", "cumsum"),
     *("softmax.int", "log_softmax.int", "logsumexp", "layer_norm", "group_norm", "cdist"),
     *("cross_entropy_loss", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
-    *("kl_div", "binary_cross_entropy_with_logits"),
+    *("kl_div", "binary_cross_entropy_with_logits", "nll_loss2d", "poisson_nll_loss"),
+    *("cosine_embedding_loss", "hinge_embedding_loss", "margin_ranking_loss", "soft_margin_loss"),
+    *("multi_margin_loss", "multilabel_margin_loss", "triplet_margin_loss"),
+    *("cosine_similarity", "dist", "pdist", "renorm", "linalg_vector_norm", "linalg_matrix_norm"),
+    *("linalg_matrix_norm.str_ord", "norm.Scalar", "norm.ScalarOpt_dim", "frobenius_norm.dim"),
+    *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "pow.Scalar", "prod.dim_int", "cumprod"),
 )
 _AUTOCAST = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
 

@@ -28,8 +28,7 @@ class Operator:
             (k, a.name) for k, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write
         ]
         self._tensors = [k for k, a in enumerate(arguments) if isinstance(a.type, torch.TensorType)]
-        self._is_random = torch.Tag.nondeterministic_seeded in op.tags
-        self._takes_generator = any(a.name == "generator" and a.kwarg_only for a in arguments)
+        self._generator = next((k for k, a in enumerate(arguments) if a.name == "generator"), None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call()
@@ -54,13 +53,14 @@ class Operator:
         return result if leaves else call.outward(result, index)
 
     def _run(self, index: int, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if not self._is_random or kwargs.get("generator") is not None:
-            return self._compute(args, kwargs)
-        with state.lock:
-            if self._takes_generator:
-                return self._compute(args, {**kwargs, "generator": state.generator(index)})
-            with state.drawing_from(index):
-                return self._compute(args, kwargs)
+        """A random operator draws from its device's generator, unless it is given another."""
+        if (position := self._generator) is not None:
+            if position < len(args):
+                given = args[position] or state.generator(index)
+                args = [*args[:position], given, *args[position + 1 :]]
+            else:
+                kwargs = {**kwargs, "generator": kwargs.get("generator") or state.generator(index)}
+        return self._compute(args, kwargs)
 
     def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if any(isinstance(args[k], (int, float, complex)) for k in self._tensors if k < len(args)):

@@ -58,6 +58,7 @@ def install() -> None:
         "record_stream": lambda tensor, stream: None,
         "_copy_from": _copy_from,
         "_to_copy": _to_copy,
+        "native_dropout": _dropout,
     }
     for name, kernel in kernels.items():
         library.impl(name, kernel, "PrivateUse1")
@@ -70,7 +71,7 @@ def install() -> None:
         kernel = composites.autocasting(overload(name), name in composites.LOWERED)
         library.impl(name, kernel, "AutocastPrivateUse1")
     hide_from_dynamo(
-        *(_copy, _to_copy, _set, _set_whole, _set_like, _item, _copy_from),
+        *(_copy, _to_copy, _set, _set_whole, _set_like, _item, _copy_from, _dropout),
         *(kernel, *composites.KERNELS.values()),
     )
 
@@ -115,6 +116,14 @@ def _to_copy(tensor: torch.Tensor, **options: Any) -> Any:
 def _copy_from(source: Any, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     _copy(target, source)
     return target
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Torch's kernel takes no generator, and so would draw from the CPU's."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+    return (x * mask).mul_(0 if p == 1 else 1 / (1 - p)), mask
 
 
 def _item(tensor: torch.Tensor) -> Any:

@@ -4,42 +4,73 @@ generators and no streams. Several of them would crash the process."""
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from torch_npu._device import memory, registration, state
 
+Function = Callable[..., Any]
+
 _C: Any = torch._C
+_LOAD_PRIORITY = 19  # torch asks about external devices later
 
 
-def apply() -> None:
+def fill_gaps() -> None:
+    """These change only calls that name the device, and calls that would raise without it."""
     _patch_storage(torch.UntypedStorage)
     torch.Generator = _Generator  # type: ignore[misc]
-    npu = torch.get_device_module("npu")
-    _C._accelerator_synchronizeDevice = lambda index: None
-    _C._accelerator_isAllocatorInitialized = lambda: False
-    _C._accelerator_getDeviceIndex = npu.current_device
-    _C._accelerator_setDeviceIndex = npu.set_device
-    _C._accelerator_getMemoryInfo = npu.mem_get_info
-    torch.random._fork_rng_warned_already = True  # that saving 16 devices' states is slow
+    torch.serialization.register_package(_LOAD_PRIORITY, lambda storage: None, _want_to_load)
     _pin_by_copying()
-    _bypass_inductor()
 
 
-def keep_accelerator(unless: Callable[[], bool]) -> None:
-    """Naming the device makes it the accelerator, even of a program that has not asked for it."""
+def hide_until_wanted(npu: Any) -> None:
+    """Naming the device makes it the accelerator, even of a program that has not asked for it.
 
-    def answering(ask: Callable[..., Any]) -> Callable[..., Any]:
-        before = ask()
-        return lambda *args, **kwargs: ask(*args, **kwargs) if unless() else before
+    So until the program does, torch's Python gets the answers that it would get without the name.
+    """
+
+    def choose(owner: Any, name: str, hidden: Function, shown: Function | None = None) -> None:
+        shown = shown or getattr(owner, name)
+
+        def chosen(*args: Any, **kwargs: Any) -> Any:
+            return (shown if memory.is_wanted else hidden)(*args, **kwargs)
+
+        setattr(owner, name, chosen)
+
+    def constant(value: object) -> Function:
+        return lambda *args, **kwargs: value
+
+    def refuse(*args: Any) -> NoReturn:
+        raise RuntimeError("Cannot access accelerator device when none is available.")
 
     for name in "_get_accelerator", "_accelerator_getAccelerator":
-        setattr(_C, name, answering(getattr(_C, name)))
+        choose(_C, name, constant(getattr(_C, name)()))
+    served: dict[str, Function | None] = {
+        "synchronizeDevice": constant(None),
+        "isAllocatorInitialized": constant(False),
+        "getDeviceIndex": npu.current_device,
+        "setDeviceIndex": npu.set_device,
+        "getMemoryInfo": npu.mem_get_info,
+        "getStream": None,
+    }
+    for name, function in served.items():
+        choose(_C, f"_accelerator_{name}", refuse, function)
+    activities, own = (
+        _C._autograd._supported_activities,
+        _C._profiler.ProfilerActivity.PrivateUse1,
+    )
+    choose(torch.autograd, "_supported_activities", lambda: activities() - {own})
 
 
-def _bypass_inductor() -> None:
+def _want_to_load(storage: object, location: str) -> None:
+    """Torch loads a tensor only onto a device that is available. It does the rest itself."""
+    if location.partition(":")[0] == "npu":
+        registration.want()
+
+
+def bypass_inductor() -> None:
     """Inductor has no code generator for the device, so such graphs run as they were traced."""
     wrapper: Any = torch._TorchCompileInductorWrapper
     inductor = wrapper.__call__
@@ -86,8 +117,13 @@ class _GeneratorType(type(_C.Generator)):  # type: ignore[misc]
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not _Generator:
             return super().__call__(*args, **kwargs)
-        on_npu = _names_npu(args[0] if args else kwargs.get("device"))
-        return _C.Generator() if on_npu else _C.Generator(*args, **kwargs)
+        if _names_npu(args[0] if args else kwargs.get("device")):
+            registration.want()
+            return _C.Generator()
+        return _C.Generator(*args, **kwargs)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return type.__subclasscheck__(_C.Generator if cls is _Generator else cls, other)
 
     def __instancecheck__(cls, value: object) -> bool:
         return type.__instancecheck__(_C.Generator if cls is _Generator else cls, value)
@@ -95,6 +131,14 @@ class _GeneratorType(type(_C.Generator)):  # type: ignore[misc]
 
 class _Generator(torch._C.Generator, metaclass=_GeneratorType):
     """`torch.Generator`, which gives a CPU generator for the npu."""
+
+
+# The pickle of any generator names this class, and must load where OpenPTO is not installed.
+_Generator.__module__, _Generator.__name__, _Generator.__qualname__ = (
+    "torch",
+    "Generator",
+    "Generator",
+)
 
 
 def _pin_by_copying() -> None:

@@ -1,4 +1,8 @@
-"""Makes torch know the device, in two steps: its name on import, its operators on first use."""
+"""Makes torch know the device in steps, so that a program that never uses it notices nothing.
+
+Importing gives it its name. Once the program wants it, it becomes torch's accelerator. Its
+operators come with its first use.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
 from openpto._dynamo import hide_from_dynamo
 from torch_npu._device import autograd, dispatch, memory, patches, state
@@ -23,14 +27,15 @@ def library(namespace: str, kind: str = "IMPL") -> Any:
 
 
 def announce(module: ModuleType) -> None:
-    """Makes `module` `torch.npu`. Naming the device makes it torch's accelerator, so where that
-    is CUDA, the name waits until `torch.npu` or `Tensor.npu` is used."""
+    """Makes `module` `torch.npu`. In torch's C++ a named device displaces a real accelerator, so
+    where there is one, the name waits until `torch.npu` or `Tensor.npu` is used."""
     torch.npu = module  # type: ignore[attr-defined]
     torch.Tensor.npu = _tensor_npu  # type: ignore[attr-defined]
     torch.Tensor.is_npu = property(memory.is_npu)  # type: ignore[attr-defined]
     torch.nn.Module.npu = _module_npu  # type: ignore[attr-defined]
     # Counting comes first because, unlike asking, it does not spoil a later fork.
-    if not (torch.cuda.device_count() or torch.cuda.is_available()):
+    others = torch.cuda, torch.xpu, torch.mps
+    if not any(other.device_count() or other.is_available() for other in others):
         _name()
 
 
@@ -41,14 +46,22 @@ def _name() -> None:
     module = vars(torch).pop("npu")
     for owner, name in (torch.Tensor, "npu"), (torch.Tensor, "is_npu"), (torch.nn.Module, "npu"):
         delattr(owner, name)  # torch insists on adding these itself
-    patches.keep_accelerator(unless=module.is_available)
-    _setup_privateuseone_for_python_backend("npu", module, device_guard=autograd.Guard())
+    patches.hide_until_wanted(module)
+    backend_registration.rename_privateuse1_backend("npu")
+    backend_registration.generate_methods_for_privateuse1_backend()
+    torch._register_device_module("npu", module)  # type: ignore[no-untyped-call]
+    torch._C._acc.register_python_privateuseone_hook(backend_registration._DummyPrivateUse1Hook())
     torch.Tensor.npu = _tensor_npu  # type: ignore[attr-defined]
     library("_").fallback(_fallback, "PrivateUse1")
     library("_").fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     hide_from_dynamo(_fallback, autograd.Guard.type_, initialize, memory._Charge.__del__)
-    patches.apply()
+    patches.fill_gaps()
     is_named = True
+
+
+def want() -> None:
+    """Notes that the program is written for the device."""
+    memory.is_wanted = True
 
 
 def initialize() -> None:
@@ -63,10 +76,15 @@ def initialize() -> None:
         from torch_npu import _hccl
         from torch_npu._device import operators
 
+        # With a guard, autograd starts a thread for the device, and then refuses to run in a fork.
+        torch._C._acc.register_python_privateuseone_device_guard(autograd.Guard())
         operators.install()
         _hccl.install_collectives()
+        patches.bypass_inductor()
         torch.autograd.Variable._execution_engine = autograd.Engine()
-        is_initialized = True
+        torch.random._fork_rng_warned_already = True  # that saving 16 devices' states is slow
+        # Checkpointing restores the random state only of a device that says this.
+        vars(torch.get_device_module("npu"))["_initialized"] = is_initialized = True
 
 
 def _fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,10 +19,13 @@ class _Selection(threading.local):
     recording: Recording | None = None  # of the graph that this thread is capturing
 
 
+_SALT = 0x9E3779B9  # a generator uses only the low 32 bits of a seed
+_SEED_BYTES = 8  # its state begins with the seed that it reports
+
 selected = _Selection()
 generators: dict[int, torch.Generator] = {}
 _seed: int | None = None
-# A child must not inherit the device half installed, nor torch's generator on loan.
+# A child must not inherit the device half installed.
 lock = threading.RLock()
 os.register_at_fork(
     before=lock.acquire,
@@ -45,27 +46,25 @@ def index_of(device: torch.types.Device) -> int:
 
 
 def generator(index: int) -> torch.Generator:
-    if index not in generators:
-        generators[index] = torch.Generator()
-        generators[index].manual_seed(torch.initial_seed() if _seed is None else _seed)
-    return generators[index]
+    with lock:
+        if index not in generators:
+            generators[index] = torch.Generator()
+            seed(index, torch.initial_seed() if _seed is None else _seed)
+        return generators[index]
 
 
-def seed_all(seed: int) -> None:
+def seed(index: int, number: int) -> None:
+    """Starts another sequence than the CPU's for this seed. Otherwise noise that is drawn on the
+    device would equal data that was drawn on the CPU."""
+    own = generator(index)
+    reported = own.manual_seed(number).get_state()[:_SEED_BYTES]
+    state = own.manual_seed(own.initial_seed() ^ _SALT).get_state()
+    state[:_SEED_BYTES] = reported
+    own.set_state(state)
+
+
+def seed_all(number: int) -> None:
     global _seed
-    _seed = seed
-    for each in generators.values():
-        each.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def drawing_from(index: int) -> Iterator[None]:
-    """Lends a device's random state to CPU operators that take no generator. Needs the lock."""
-    own, default = generator(index), torch.default_generator
-    saved = default.get_state()
-    default.set_state(own.get_state())
-    try:
-        yield
-    finally:
-        own.set_state(default.get_state())
-        default.set_state(saved)
+    _seed = number
+    for index in generators:
+        seed(index, number)

@@ -60,14 +60,13 @@ _limits: dict[int, dict[str, int]] = {}
 
 
 def is_available() -> bool:
-    """Whether the program has shown that it is written for the device.
+    """Whether the user's own code has imported `torch_npu`, or the device has been used.
 
-    Libraries import `torch_npu` wherever it is installed, and move to the npu if this is true.
+    Libraries import `torch_npu` wherever it is installed, and take Ascend's paths if this is true.
     """
-    if "torch_npu" in vars(sys.modules["__main__"]):
+    if memory.is_wanted and not registration.is_named:
         registration.initialize()
-        return True
-    return memory.is_wanted or ("pypto" in sys.modules and registration.is_named)
+    return memory.is_wanted
 
 
 def is_initialized() -> bool:
@@ -89,7 +88,7 @@ def current_device() -> int:
 def set_device(device: Device) -> None:
     """Selects a device for this thread. A negative number changes nothing."""
     registration.initialize()
-    memory.is_wanted = True
+    registration.want()
     if not (isinstance(device, int) and device < 0):
         state.selected.index = state.index_of(device)
 

@@ -17,7 +17,7 @@ __all__ = [
 
 
 def manual_seed(seed: int) -> None:
-    state.generator(state.selected.index).manual_seed(int(seed))
+    state.seed(state.selected.index, int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
