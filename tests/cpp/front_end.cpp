@@ -104,6 +104,28 @@ TEST(Control, BranchesAtRunTime) {
     EXPECT_EQ(out, (Floats{2, 1, 0, -1, 4, 5, 9, 9}));
 }
 
+TEST(Control, RefusesToReadAScalarThatALoopShouldHaveCarried) {
+    Tensor y(DT_INT32, {2});
+    auto record = [&](int trips) {
+        FUNCTION("f", {}, {y}) {
+            SymbolicScalar total = 5, last = 0;
+            LOOP("sum", DYNAMIC_LOOP, i, LoopRange(trips)) {
+                SymbolicScalar next = total + 2;
+                total = next;
+                last = i;
+                last += 3;
+            }
+            SetTensorData(last, {0}, y);
+            SetTensorData(total, {1}, y);
+        }
+    };
+    EXPECT_REFUSED("from its own old value", record(4));
+    record(1);
+    Ints out(2);
+    Kernel::Last().Run({out});
+    EXPECT_EQ(out, (Ints{3, 7}));
+}
+
 TEST(Control, BranchesOutsideAnyLoop) {
     Tensor flag(DT_INT32, {1}), y(DT_INT32, {2});
     FUNCTION("f", {flag}, {y}) {

@@ -101,6 +101,20 @@ def test_ranks_that_disagree_about_a_buffer_are_told(machines):
     assert all(map(quotes, errors))
 
 
+@APART
+def test_a_buffer_cannot_span_two_launches(machines):
+    @pypto.jit
+    def exchanges(x: Tensor(), group: str, count: int):
+        for _ in range(count):
+            exchange(x, group)
+
+    def work(rank, group):
+        for count in 1 + rank, 2 - rank:
+            exchanges(torch.ones(2, 2), group, count)
+
+    assert any(quotes(error, "in another launch") for error in run(work, machines=machines))
+
+
 def test_a_pe_outside_the_group_is_refused():
     errors = run(lambda rank, group: exchange(torch.ones(2, 2), group, pe=2))
     assert quotes(errors[0], "no PE 2 in a group of 2", "shmem_put(x")

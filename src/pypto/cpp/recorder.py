@@ -146,6 +146,13 @@ class Recorder:
         self._loops.append(_Loop(control.LoopRange(begin, end, step), passes))
         return self._loops[-1]
 
+    def repeats(self, loop: _Loop) -> bool:
+        """Whether the loop may have several trips."""
+        span, step = (
+            to_expr(x).value for x in (loop.range.end() - loop.range.begin(), loop.range.step())
+        )
+        return span is None or step is None or len(range(0, span, step)) > 1
+
     def advance(self, loop: _Loop) -> SymbolicScalar | None:
         index = loop.index = next(loop.passes, None)
         if index is None:

@@ -68,6 +68,7 @@ class Group:
     def __init__(self, backend: Any, name: str, ranks: list[int]) -> None:
         self.name, self.ranks, self.pe, self.size = name, ranks, backend.rank(), backend.size()
         self.created = 0  # buffers
+        self.finished = 0  # how many of them earlier launches created
         self.has_failed = False
         self.heaps: list[Heap | Link] = []
         self.backend, self._links = backend, list[Link]()
@@ -115,6 +116,7 @@ class Group:
         The number is negative after a failure, which leaves the ranks out of step for good.
         """
         self.has_failed |= has_failed
+        self.finished = self.created
         self.own.progress = progress = ~self.own.progress if has_failed else self.created
         for link in self._links:
             link.announce(progress)

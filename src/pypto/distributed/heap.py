@@ -21,6 +21,10 @@ from pypto.distributed import posix
 from pypto.ir.types import Array, Type
 
 BARRIER = 1  # the key of a counter that `clear_counters` leaves alone; programs' keys are even
+MISMATCH = (
+    "with another shape or dtype, or in another launch\n"
+    "help: in each launch all ranks must create the same buffers, in one order"
+)
 _ENTRY = 3  # the key of a buffer's own node
 
 # The memory is addressed in I64 words. First come two mutexes and the bell, and then these.
@@ -40,11 +44,12 @@ _SPIN = 300e-6  # seconds
 
 
 class Buffer:
-    """The `number`th symmetric buffer of its group."""
+    """The `number`th symmetric buffer of its group. The `first` was the first of its launch."""
 
-    def __init__(self, number: int, dtype: Type, shape: tuple[int, ...]) -> None:
-        self.number, self.dtype, self.shape = number, dtype, shape
-        self.signature = hash((dtype.size, dtype.is_float, dtype is Type.BF16, shape))
+    def __init__(self, number: int, first: int, dtype: Type, shape: tuple[int, ...]) -> None:
+        self.number, self.first, self.dtype, self.shape = number, first, dtype, shape
+        # Ranks whose launches make different numbers of buffers would mix the data of two launches.
+        self.signature = hash((first, dtype.size, dtype.is_float, dtype is Type.BF16, shape))
         self.arrays: dict[Heap, Array] = {}
 
 
@@ -196,10 +201,7 @@ class Heap:
         if is_new:
             words[node + _USERS], words[node + _SIGNATURE] = self._users, buffer.signature
         elif words[node + _SIGNATURE] != buffer.signature:
-            text = f"another rank has created buffer {buffer.number} with another shape or dtype"
-            raise RuntimeError(
-                f"{text}\nhelp: all ranks must create the same buffers, in one order"
-            )
+            raise RuntimeError(f"another rank has created buffer {buffer.number} {MISMATCH}")
         return node
 
     def _counter(self, buffer: Buffer, key: int) -> int:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from pypto import _switches
-from pypto.distributed.heap import Buffer, Heap
+from pypto.distributed.heap import MISMATCH, Buffer, Heap
 from pypto.ir.types import Array, Type
 
 # The tags keep these messages apart from the program's own.
@@ -81,9 +81,18 @@ class Link:
         sent: Array | None = None,
         received: Array | None = None,
     ) -> int:
-        number, dtype, shape = (buffer.number, buffer.dtype, buffer.shape) if buffer else _NO_BUFFER
+        buffer = buffer or _NO_BUFFER
+        number, shape = buffer.number, buffer.shape
         header, answer = np.zeros(_WORDS, np.int64), np.zeros(1, np.int64)
-        fields = request, number, _TYPES.index(dtype), len(shape), *shape, *words
+        fields = (
+            request,
+            number,
+            buffer.first,
+            _TYPES.index(buffer.dtype),
+            len(shape),
+            *shape,
+            *words,
+        )
         header[: len(fields)] = fields
         limit = datetime.timedelta(seconds=_switches.peer_timeout())
         with self._turn:
@@ -97,7 +106,7 @@ class Link:
                 raise ConnectionError(f"PE {self._pe} has died or does not answer") from error
         if answer[0] == _REFUSED:
             text = f"PE {self._pe} has no memory for buffer {number}, or has created it"
-            raise RuntimeError(f"{text} with another shape or dtype")
+            raise RuntimeError(f"{text} {MISMATCH}")
         return int(answer[0])
 
     def _move(self, method: Any, array: Array, tag: int, limit: datetime.timedelta) -> Array:
@@ -113,8 +122,9 @@ class Link:
         request = None
         with contextlib.suppress(RuntimeError):  # the connection has closed
             while request != _Request.GOODBYE:
-                request, number, dtype, rank, *words = self._receive([_WORDS], Type.I64).tolist()
-                buffer = Buffer(number, _TYPES[dtype], tuple(words[:rank]))
+                header = self._receive([_WORDS], Type.I64).tolist()
+                request, number, first, dtype, rank, *words = header
+                buffer = Buffer(number, first, _TYPES[dtype], tuple(words[:rank]))
                 try:
                     answer, *data = self._carry_out(request, buffer, words[rank:])
                 except RuntimeError:
@@ -141,7 +151,7 @@ class Link:
         return (0,)
 
 
-_NO_BUFFER: tuple[int, Type, tuple[int, ...]] = 0, Type.I32, ()
+_NO_BUFFER = Buffer(0, 0, Type.I32, ())
 
 
 def _type_of(data: Array) -> Type:

@@ -46,7 +46,7 @@ listener: Callable[[list[Event], list[Group]], None] | None = None
 
 class Buffer(heap.Buffer):
     def __init__(self, group: Group, dtype: Type, shape: tuple[int, ...]) -> None:
-        super().__init__(group.created, dtype, shape)
+        super().__init__(group.created, group.finished, dtype, shape)
         self.group, self.barriers = group, 0
         group.created += 1
 

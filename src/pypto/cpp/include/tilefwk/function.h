@@ -98,7 +98,11 @@ class Loop {
 public:
     Loop(Site site, const std::string &, npu::tile_fwk::FunctionType, const char *index,
          const npu::tile_fwk::LoopRange &range, const UnrollList & = {}, bool = false, bool parallel = false)
-        : site_(site), passes_(Call(site, ":loop", index, range.Begin(), range.End(), range.Step(), parallel).object) {}
+        : site_(site), passes_(Call(site, ":loop", index, range.Begin(), range.End(), range.Step(), parallel).object) {
+        if (Call(site, ":repeats", passes_).number) {
+            repetition_.emplace(site);
+        }
+    }
 
     struct Iterator {
         SymbolicScalar operator*() const { return *index; }
@@ -119,6 +123,7 @@ public:
 private:
     Site site_;
     Handle passes_;
+    std::optional<Lineage::Repetition> repetition_;
 };
 
 inline bool Decide(const SymbolicScalar &condition, OPENPTO_SITE) { return Call(site, ":decide", condition).number; }

@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "data_type.h"
+#include "detail/lineage.h"
 
 namespace npu::tile_fwk {
 
@@ -73,13 +74,16 @@ public:
 #undef OPENPTO_OPERATOR
 
     friend void Encode(pto_::Message &out, const SymbolicScalar &scalar) {
+        scalar.lineage_.CheckRead();
         out.Add(scalar.object_ ? 'o' : 'i', scalar.constant_);
     }
 
 private:
     template <class... Operands>
     static SymbolicScalar Apply(const char *name, const Operands &...operands) {
-        return SymbolicScalar(pto_::CallNearby(":arithmetic", name, operands...));
+        SymbolicScalar result(pto_::CallNearby(":arithmetic", name, operands...));
+        (result.lineage_.DeriveFrom(operands.lineage_), ...);
+        return result;
     }
 
     template <class T>
@@ -90,6 +94,7 @@ private:
 
     pto_::Handle object_;
     int64_t constant_ = 0; // or the id of the object
+    pto_::Lineage lineage_;
 };
 
 } // namespace npu::tile_fwk
