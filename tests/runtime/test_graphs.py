@@ -269,6 +269,15 @@ def test_an_operator_does_not_drop_a_tangent():
         multiples(forward_ad.make_dual(torch.ones(4), torch.ones(4)))
 
 
+@tracing
+def test_forward_mode_leaves_operators_alone_that_need_no_derivative_of_a_kernel():
+    ones, index = torch.ones(4).npu(), torch.arange(4).npu()
+    with forward_ad.dual_level():
+        assert multiples(ones)[0].tolist() == [2] * 4
+        y = ones.scatter(0, index, forward_ad.make_dual(ones, ones * 3))
+        assert forward_ad.unpack_dual(y).tangent.tolist() == [3] * 4
+
+
 def test_mutates_args_may_be_unknown():
     @pypto.custom_op("graphs::unknown", pypto.jit(body), mutates_args="unknown")
     def into(x: torch.Tensor, out: torch.Tensor) -> None: ...

@@ -51,7 +51,9 @@ def refuse_capture(kernel: str) -> None:
 
 def refuse_tangents(what: str, tensors: Iterable[torch.Tensor]) -> None:
     """Raises in forward-mode differentiation, which needs the derivative at once."""
-    if forward_ad._current_level >= 0 and any(
+    if forward_ad._current_level < 0 or _is_inside_operator():
+        return
+    if any(
         forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
         for tensor in tensors
     ):
@@ -60,9 +62,14 @@ def refuse_tangents(what: str, tensors: Iterable[torch.Tensor]) -> None:
         raise FeError(RuntimeError(f"{text}\nhelp: {advice}"))
 
 
+def _is_inside_operator() -> bool:
+    """An operator that launches a kernel answers for the derivative itself."""
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality))
+
+
 def _underived(read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Those of `written` that a plain kernel leaves without the derivative that autograd needs."""
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or _is_inside_operator():
         return []
     if any(map(_is_computed, read)):
         return list(written)
