@@ -38,6 +38,12 @@ def flattened(cache, out, at, row):
     out[:] = pypto.scatter_update(pages, -2, at, pypto.reshape(row, [1, 1, *row.shape]))
 
 
+def reshaped_back(cache, out, at, row):
+    pages = pypto.reshape(cache, [cache.shape[0] // 4, 4, 1, cache.shape[1]], inplace=True)
+    updated = pypto.scatter_update(pages, -2, at, pypto.reshape(row, [1, 1, *row.shape]))
+    out.move(pypto.reshape(updated, cache.shape))
+
+
 def scattered(cache, out, at, row):
     cache.scatter_(0, pypto.expand_clone(at, row.shape), row)
 
@@ -57,7 +63,9 @@ def stored(cache, out, at, row):
 
 # Each update, and whether it takes a cache of dynamic size.
 UPDATES = [(x, True) for x in (moved, flattened, put, stored)]
-UPDATES += [(x, False) for x in (moved, assembled, flattened, scattered, scattered_out)]
+UPDATES += [
+    (x, False) for x in (moved, assembled, flattened, reshaped_back, scattered, scattered_out)
+]
 
 # The second view of an allocation whose first is `[ROWS, 16]` of INT32.
 VIEWS = {

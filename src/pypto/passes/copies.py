@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence, Set
 
 from pypto.ir import scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import ONE, ZERO, Expr, Sym
+from pypto.ir.expr import ONE, ZERO, Expr, Sym, exprs
 from pypto.passes import dead_code, rewriting
 from pypto.passes.effects import Effects
 
@@ -44,6 +44,8 @@ def run(function: ir.Function) -> ir.Function:
 
 def _changes_anything(store: ir.Store, load: ir.Load) -> Expr:
     """One tensor passed twice has two names for a dynamic first axis, which strides ignore."""
+    if store.value is not load:
+        return ZERO  # `_copies` takes a reshape only if it changes nothing.
     (rows, *inner), (load_rows, *load_inner) = store.ref.shape, load.ref.shape
     same = (store.ref.buffer, store.offsets, inner) == (load.ref.buffer, load.offsets, load_inner)
     # Rows past the end of the load's layout would be written as zeros.
@@ -67,11 +69,22 @@ def _copies(block: Sequence[ir.Node], effects: Effects) -> dict[ir.Store, ir.Loa
             case ir.Store(value=ir.Load() as load, combine=None):
                 if load in fresh.get(load.ref.buffer, ()):
                     found[node] = load
+            case ir.Store(value=ir.Reshape(operands=(ir.Load() as load,)), combine=None):
+                if load in fresh.get(node.ref.buffer, ()) and _only_changes_layout(node, load):
+                    found[node] = load
         for inner in ir.blocks(node):
             found |= _copies(inner, effects)
         for storage in effects.of(node).writes:
             fresh.pop(storage, None)
     return found
+
+
+def _only_changes_layout(store: ir.Store, load: ir.Load) -> bool:
+    """Whether both take the whole of their layouts, so that a reshape moves no element."""
+    return {*store.offsets, *load.offsets} == {ZERO} and all(
+        tile.valid == exprs(tile.shape) == ref.shape
+        for tile, ref in ((load, load.ref), (store.value, store.ref))
+    )
 
 
 def _sunk(body: list[ir.Node], stores: set[ir.Node], effects: Effects) -> list[ir.Node]:
