@@ -35,6 +35,7 @@ def _create(settings: Any, options: object) -> Backend:
     from pypto.distributed import groups
 
     registration.initialize()
+    registration.want()
     size = settings.group_size
     backend = Backend(settings.store, settings.group_rank, size, settings.timeout)
     backend.name_for_kernels = settings.group_id

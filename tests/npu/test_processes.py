@@ -51,6 +51,7 @@ def test_a_program_that_has_not_asked_for_the_device_does_not_get_it():
             import torch_npu
         later()
         assert torch.npu.is_available() and torch.accelerator.current_accelerator().type == "npu"
+        assert torch.Stream().device.type == "npu"
     """)  # fmt: skip
 
 

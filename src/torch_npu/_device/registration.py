@@ -6,6 +6,7 @@ operators come with its first use.
 
 from __future__ import annotations
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -62,6 +63,14 @@ def _name() -> None:
 def want() -> None:
     """Notes that the program is written for the device."""
     memory.is_wanted = True
+    if is_named:
+        _register_guard()
+
+
+@functools.cache
+def _register_guard() -> None:
+    """This waits, since with a guard autograd starts a thread and then refuses to run in a fork."""
+    torch._C._acc.register_python_privateuseone_device_guard(autograd.Guard())
 
 
 def initialize() -> None:
@@ -76,8 +85,7 @@ def initialize() -> None:
         from torch_npu import _hccl
         from torch_npu._device import operators
 
-        # With a guard, autograd starts a thread for the device, and then refuses to run in a fork.
-        torch._C._acc.register_python_privateuseone_device_guard(autograd.Guard())
+        _register_guard()
         operators.install()
         _hccl.install_collectives()
         patches.bypass_inductor()
