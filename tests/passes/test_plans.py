@@ -60,6 +60,32 @@ def test_a_flattened_table_is_gathered_from_in_place(plan):
     assert out.tolist() == [x[1, 2, 3], 0, x[0, 1, 1]]
 
 
+@pytest.mark.parametrize("shape", [[2**16], [256, 256]])
+def test_checking_its_indices_leaves_a_gather_parallel(plan, shape):
+    def kernel(x: Tensor(), index: Tensor(), out: Tensor()):
+        out[:] = pypto.index_select(x, 0, index)
+
+    x, index, out = torch.randn(9), torch.randint(9, shape), torch.empty(shape)
+    (loop,) = of_kind(plan(kernel, x, index, out), nests.For)
+    assert torch.equal(out, x[index])
+    assert loop.parallel
+    assert any(access.lookups for nest in loop.body for access in nests.fetches(nest))
+
+
+def test_checked_stores_still_merge_and_their_loops_collapse(plan):
+    def kernel(x: Tensor([DYNAMIC, 16]), a: Tensor([DYNAMIC, 16]), b: Tensor([DYNAMIC, 16])):
+        for i in pypto.loop(0, x.shape[0], 4):
+            for j in pypto.loop(0, 16, 8):
+                tile = pypto.exp(x[i : i + 4, j : j + 8])
+                a[i:, j:], b[i:, j:] = tile, -tile
+
+    x, a, b = torch.randn(3, 10, 16)
+    program = plan(kernel, x, a, b)
+    torch.testing.assert_close([a, b], [x.exp(), -x.exp()])
+    assert [loop.parallel for loop in of_kind(program, nests.For)] == [True]
+    assert (len(of_kind(program, ir.Check)), len(of_kind(program, nests.Nest))) == (2, 1)
+
+
 def test_a_chain_of_maps_and_views_is_one_nest_without_temporaries(plan):
     def kernel(x: Tensor(), out: Tensor()):
         y = pypto.exp(pypto.transpose(x, 0, 1)[2:10, :])

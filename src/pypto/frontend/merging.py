@@ -26,7 +26,7 @@ class Decision(Mark):
 # Each path numbers its own callbacks and sites, so the line stands in for that number.
 _COMPARED: dict[type, tuple[str, ...]] = {
     ir.HostCall: ("tiles", "scalars", "result", "position"),
-    ir.Check: ("fails", "index", "size", "position"),
+    ir.Check: ("lows", "highs", "index", "size", "position"),
 }
 
 

@@ -21,6 +21,8 @@ from pypto.ir.types import Type
 PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 N = TypeVar("N", bound=Node)
+# A pair `(a, b)` holds if `a <= b`. A single expression, such as a valid extent, does if positive.
+Condition = Expr | tuple[Expr, Expr]
 
 
 def user_position() -> Position | None:
@@ -78,7 +80,7 @@ class Builder:
         # Only now is it known what the later statements of a loop assign to its variables.
         for check in self._only_for_data:
             if not self.provenance.is_data(check.index):
-                check.fails = ZERO
+                check.lows, check.highs = (ONE,), (ZERO,)
         params, dims = tuple(self.params), tuple(self.dims)
         return ir.Function(name, params, dims, self.root.nodes, self.callbacks, self.sites)
 
@@ -182,7 +184,7 @@ class Builder:
     def check(
         self,
         site: ir.Site,
-        conditions: Sequence[Expr],
+        conditions: Sequence[Condition],
         index: Expr,
         size: Expr,
         *,
@@ -192,8 +194,11 @@ class Builder:
 
         With `only_data`, it is one only if `index` stems from the elements of a tensor.
         """
-        if (fails := scalar.logical_and(*conditions)) is not ZERO:
-            check = ir.Check(len(self.sites), fails, index, size, position=site.position)
+        pairs = ((ONE, x) if isinstance(x, Expr) else x for x in conditions)
+        undecided = [(a, b) for a, b in pairs if a.interval[1] > b.interval[0]]
+        lows, highs = (tuple(pair[side] for pair in undecided) for side in (0, 1))
+        check = ir.Check(len(self.sites), lows, highs, index, size, position=site.position)
+        if check.can_fail:
             self.sites.append(site)
             self._only_for_data += [check] * only_data
             self.emit(check)

@@ -185,11 +185,6 @@ def logical_or(*conditions: Int) -> Expr:
     return functools.reduce(maximum, map(truth, conditions), ZERO)
 
 
-def any_in(extents: Iterable[Expr]) -> Expr:
-    """Whether a box with these extents has any element."""
-    return logical_and(*(less(0, if_positive(extent)) for extent in extents))
-
-
 def select(condition: Int, a: Int, b: Int) -> Expr:
     condition, a, b = truth(condition), expr(a), expr(b)
     if condition.value is not None or a is b:

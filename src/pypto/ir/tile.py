@@ -295,16 +295,22 @@ class SetVar(Node):
 
 @dataclass(eq=False, slots=True)
 class Check(Node):
-    """Notes a fault at the function's site number `site`, if `fails` is not zero.
+    """Notes a fault at the function's site number `site`, if each of `lows` is at most its `highs`.
 
     The launch goes on, and reports any one of its faults at the end. So a check orders nothing.
-    `index` and `size` are for the message.
+    `index` and `size` are for the message. The comparisons are no single expression, since building
+    that takes proofs which would cost more than tracing the access does.
     """
 
     site: int
-    fails: Expr
+    lows: tuple[Expr, ...]
+    highs: tuple[Expr, ...]
     index: Expr
     size: Expr
+
+    @property
+    def can_fail(self) -> bool:
+        return all(a.interval[0] <= b.interval[1] for a, b in zip(self.lows, self.highs))
 
 
 @dataclass(eq=False, slots=True)

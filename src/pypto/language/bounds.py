@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from pypto.ir import scalar
 from pypto.ir.builder import user_position
 from pypto.ir.expr import INT_MAX, ONE, ZERO, Expr
-from pypto.ir.prover import at_most
 from pypto.ir.tile import AccessKind, Site, Tile
 from pypto.ir.types import Type
 from pypto.language import trace
@@ -64,15 +63,11 @@ def check_indices(op: str, tensor: Tensor, axis: int, indices: Tile, size: Expr)
     builder = trace.builder()
     if indices.dtype is Type.U64:  # The largest would be negative as scalars.
         indices = builder.map("min", indices, INT_MAX)
-    exist = scalar.any_in(indices.valid)
-    if exist is ZERO:
-        return
-    site = _site("index", op, tensor, axis)
-    highest = builder.extreme("max", indices)
-    builder.check(site, [scalar.less_equal(size, highest), exist], highest, size)
+    site, highest = _site("index", op, tensor, axis), builder.extreme("max", indices)
+    builder.check(site, [(size, highest), *indices.valid], highest, size)
     if _is_strict():
         lowest = builder.extreme("min", indices)
-        builder.check(site, [scalar.less(lowest, 0), exist], lowest, size)
+        builder.check(site, [(lowest, -ONE), *indices.valid], lowest, size)
 
 
 def check_store(op: str, target: Tensor, offsets: Sequence[Expr], valid: Sequence[Expr]) -> None:
@@ -80,11 +75,11 @@ def check_store(op: str, target: Tensor, offsets: Sequence[Expr], valid: Sequenc
     if _is_strict():
         _check_whole("store", op, target, offsets, valid)
         return
-    for axis, (offset, extent, size) in enumerate(zip(offsets, valid, ends(target))):
-        if (beyond := _is_beyond(offset, extent, size)) is not ZERO:
-            others = (scalar.less_equal(0, x) for k, x in enumerate(offsets) if k != axis)
-            conditions = [beyond, scalar.any_in(valid), *others]
-            trace.builder().check(_site("store", op, target, axis), conditions, offset, size)
+    for axis, (offset, size) in enumerate(zip(offsets, ends(target))):
+        if offset.interval[1] >= size.interval[0]:
+            site = _site("store", op, target, axis)
+            others = ((ZERO, other) for k, other in enumerate(offsets) if k != axis)
+            trace.builder().check(site, [(size, offset), *valid, *others], offset, size)
 
 
 def check_view(source: Tensor, offsets: Sequence[Expr], valid: Sequence[Expr]) -> None:
@@ -92,13 +87,10 @@ def check_view(source: Tensor, offsets: Sequence[Expr], valid: Sequence[Expr]) -
     if _is_strict():
         _check_whole("view", "view", source, offsets, valid)
     elif any(offset.wild for offset in offsets):
-        for axis, (offset, extent, size) in enumerate(zip(offsets, valid, ends(source))):
-            if offset.wild and (beyond := _is_beyond(offset, extent, size)) is not ZERO:
-                site, conditions = (
-                    _site("view", "view", source, axis),
-                    [beyond, scalar.any_in(valid)],
-                )
-                trace.builder().check(site, conditions, offset, size, only_data=True)
+        for axis, (offset, size) in enumerate(zip(offsets, ends(source))):
+            if offset.wild:
+                site = _site("view", "view", source, axis)
+                trace.builder().check(site, [(size, offset), *valid], offset, size, only_data=True)
 
 
 def check_element(source: Tensor, indices: Sequence[Expr]) -> None:
@@ -107,18 +99,11 @@ def check_element(source: Tensor, indices: Sequence[Expr]) -> None:
         _check_whole("index", "element read", source, indices, [ONE] * len(indices))
 
 
-def _is_beyond(offset: Expr, extent: Expr, size: Expr) -> Expr:
-    """Whether a span starts at or after `size`, where it is not empty."""
-    if at_most(scalar.tame(offset) + scalar.if_positive(extent), size):
-        return ZERO
-    return scalar.less_equal(size, offset)
-
-
 def _check_whole(
     kind: AccessKind, op: str, tensor: Tensor, offsets: Sequence[Expr], valid: Sequence[Expr]
 ) -> None:
-    builder, exists = trace.builder(), scalar.any_in(valid)
+    builder = trace.builder()
     for axis, (offset, extent, size) in enumerate(zip(offsets, valid, ends(tensor))):
-        site, past = _site(kind, op, tensor, axis), scalar.less(size, scalar.tame(offset) + extent)
-        builder.check(site, [scalar.less(offset, 0), exists], offset, size)
-        builder.check(site, [past, exists], scalar.maximum(offset, size), size)
+        site, last = _site(kind, op, tensor, axis), scalar.tame(offset) + extent - 1
+        builder.check(site, [(offset, -ONE), *valid], offset, size)
+        builder.check(site, [(size, last), *valid], scalar.maximum(offset, size), size)

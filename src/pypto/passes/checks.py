@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Sequence, Set
 
 from pypto.ir import tile as ir
-from pypto.ir.expr import Expr, Sym
+from pypto.ir.expr import Sym
 from pypto.passes import rewriting
 
 
@@ -25,15 +25,17 @@ def _extremes(nodes: Sequence[ir.Node]) -> set[ir.Node]:
 
     The first of several reductions stays, since it can share a pass over the indices.
     """
+    extracts = [x for x in nodes if isinstance(x, ir.Extract) and isinstance(x.value, ir.Reduce)]
+    if not extracts:
+        return set()
     users = collections.Counter(tile for node in nodes for tile in ir.inputs(node))
     others = (node for node in nodes if not isinstance(node, ir.Check))
     needed = set().union(*(e.syms for node in others for e in ir.scalars(node)))
     found: set[ir.Node] = set()
-    for node in nodes:
-        if isinstance(node, ir.Extract) and node.sym not in needed:
+    for node in extracts:
+        if node.sym not in needed:
             tile = node.value
-            if isinstance(tile, ir.Reduce):
-                found.add(node)
+            found.add(node)
             while isinstance(tile, ir.Reduce) and users[tile] == 1:
                 if isinstance(tile.operands[0], ir.Reduce):
                     found.add(tile)
@@ -43,11 +45,11 @@ def _extremes(nodes: Sequence[ir.Node]) -> set[ir.Node]:
 
 def _placed(block: Sequence[ir.Node], last: Set[ir.Node]) -> list[ir.Node]:
     """Puts the nodes of `last` at the end, and each check just after the integers that it reads."""
-    checks: dict[Expr, ir.Check] = {}  # One of those that fail together is enough.
+    checks: dict[object, ir.Check] = {}  # One of those that fail together is enough.
     rest: list[ir.Node] = []
     for node in block:
         if isinstance(node, ir.Check):
-            checks.setdefault(node.fails, node)
+            checks.setdefault((node.lows, node.highs), node)
         else:
             rest.append(rewriting.with_blocks(node, lambda inner: _placed(inner, last)))
     rest.sort(key=last.__contains__)

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 
 from pypto.ir import tile as ir
-from pypto.ir.expr import ZERO
 from pypto.passes.effects import Effects, Storage
 
 
@@ -47,7 +46,7 @@ class _Sweep:
         if isinstance(node, ir.HostCall):
             needed = True
         elif isinstance(node, ir.Check):
-            needed = node.fails is not ZERO
+            needed = node.can_fail
         elif isinstance(node, ir.Declare) and node.ref.buffer.size is None:
             needed = node.ref.buffer in self.used
         elif summary.writes:

@@ -12,6 +12,7 @@ from pypto.ir.prover import at_most
 from pypto.passes import elements, rewriting
 
 _MAX_OUTPUTS = 4  # more would run out of registers, and make equal nests rarer
+_LONG_GATHER = 2**14  # elements
 
 
 def run(program: nests.Program) -> nests.Program:
@@ -55,6 +56,10 @@ def _joined(first: nests.Nest, second: nests.Nest) -> nests.Nest | None:
         first, outputs=first.outputs + second.outputs, along=next(iter(alongs), None)
     )
     fetches, targets = nests.fetches(both), nests.targets(both)
+    # Threads can share a long gather only while it is no part of a reduction along its one axis.
+    is_long = len(both.axes) == 1 and both.axes[0].capacity > _LONG_GATHER
+    if is_long and first.along != second.along and any(access.lookups for access in fetches):
+        return None
     fit = not any(access.buffer.volatile for access in (*fetches, *targets)) and all(
         _in_step(out, access) or (out.mode == "store" and _apart(out.target, access, both.axes))
         for out in both.outputs

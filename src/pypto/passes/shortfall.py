@@ -34,11 +34,11 @@ def checked(
             return [node]
         build, buffer = Builder(), access.ref.buffer
         build.sites, size = sites, expr(present[buffer])
-        last, exists = _last_element(build, node, access)
+        last, box = _last_element(build, node, access)
         subject = f"the elements of {repr(buffer.name) if buffer.name else 'an argument'}"
         op = "read" if isinstance(access, ir.Load) else "write"
         site = ir.Site("argument", op, subject, node.position)
-        build.check(site, [scalar.less_equal(size, last), exists], last, size)
+        build.check(site, [(size, last), *box], last, size)
         for new in build.root.nodes:
             new.position = node.position and ir.Position(*node.position)
         return [*build.root.nodes, node]
@@ -50,8 +50,8 @@ def checked(
 
 def _last_element(
     build: Builder, node: ir.Node, access: ir.Load | ir.Store | ir.Scatter
-) -> tuple[Expr, Expr]:
-    """The highest row-major position that `node` touches, and whether it touches any."""
+) -> tuple[Expr, Sequence[Expr]]:
+    """The highest row-major position that `node` touches, and a box that it needs to touch any."""
     ref = access.ref
     if isinstance(access, ir.Scatter):
         origin = [ZERO] * len(ref.shape)
@@ -61,8 +61,7 @@ def _last_element(
     if isinstance(node, ir.Gather):
         return _last_indexed(build, node, node.operands[1:], ref, access.offsets, stops)
     last = sum(((stop - 1) * stride for stop, stride in zip(stops, ref.strides)), start=ZERO)
-    extents = (stop - scalar.maximum(start, 0) for start, stop in zip(access.offsets, stops))
-    return last, scalar.any_in(extents)
+    return last, [stop - scalar.maximum(start, 0) for start, stop in zip(access.offsets, stops)]
 
 
 def _last_indexed(
@@ -72,7 +71,7 @@ def _last_indexed(
     ref: ir.Ref,
     origin: Sequence[Expr],
     stops: Sequence[Expr],
-) -> tuple[Expr, Expr]:
+) -> tuple[Expr, Sequence[Expr]]:
     """The indices count from `origin`, and reach memory only before `stops`."""
 
     def number(e: Expr) -> ir.Tile:
@@ -87,4 +86,4 @@ def _last_indexed(
         tests.append(build.map("lt", place, number(stop)))
     for test in tests:
         flat = build.map("select", test, flat, -1, valid=node.valid)
-    return build.extreme("max", flat), scalar.any_in(node.valid)
+    return build.extreme("max", flat), node.valid

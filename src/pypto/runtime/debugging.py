@@ -25,7 +25,7 @@ from pypto.frontend.targets import Targets, Variables, get, put
 from pypto.frontend.traced import Traced
 from pypto.ir import scalar
 from pypto.ir import tile as ir
-from pypto.ir.builder import Block, Builder, N
+from pypto.ir.builder import Block, Builder, Condition, N
 from pypto.ir.expr import ZERO, Expr, Sym
 from pypto.ir.types import Array
 from pypto.language import cells, observing, options, symbolic, trace
@@ -116,7 +116,7 @@ class _Executing(Builder):
     def check(
         self,
         site: ir.Site,
-        conditions: Sequence[Expr],
+        conditions: Sequence[Condition],
         index: Expr,
         size: Expr,
         *,

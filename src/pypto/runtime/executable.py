@@ -86,7 +86,6 @@ class Executable:
     def _run_slowly(self, arguments: Sequence[int]) -> None:
         function = self.function
         dims = arguments[len(function.params) :]
-        self._limits.check(dims)
         values = dict(zip(function.dims, dims))
         spans = [
             (start, start + scalar.evaluate(ref.bytes, values))
@@ -96,6 +95,7 @@ class Executable:
             self.on_gpu(arguments[: len(spans)], tuple(dims), -1)
             return
         if self._target is None:
+            self._limits.check(dims)
             self._interpret(function, [host.bytes_at(a, b - a) for a, b in spans], dims)
             return
         pattern = aliasing.find(function.params, self.written, spans)
@@ -106,6 +106,7 @@ class Executable:
                     self._variants[pattern] = Variant(loaded, function)
         self.latest = variant = self._variants[pattern]
         if not variant.run(self._pack(*arguments)):
+            self._limits.check(dims)
             raise AssertionError("native code disagrees about which arguments overlap")
 
 

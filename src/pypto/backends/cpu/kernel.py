@@ -204,7 +204,8 @@ class _Generator:
 
     def check(self, frame: Frame, node: ir.Check) -> None:
         r = frame.routine
-        with r.when(frame.integer(node.fails).ne(0)):
+        tests = (frame.integer(a) <= frame.integer(b) for a, b in zip(node.lows, node.highs))
+        with r.when(functools.reduce(operator.and_, tests, r.const(True, Type.BOOL))):
             operands = map(frame.integer, (node.index, node.size))
             r.call(self.note_fault, frame.context, node.site, *operands)
 

@@ -241,8 +241,9 @@ class _Generator:
         table = s.let(f"{self.argument(FAULT_TABLE)}.to(tl.pointer_type(tl.int64))")
         site = s.let(f"{self.argument(FIRST_SITE)} + {node.site}")
         words = {slot: s.integer(node.index), slot + 1: s.integer(node.size), 0: site}
+        fails = s.test(scalar.logical_and(*map(scalar.less_equal, node.lows, node.highs)))
         for word, value in words.items():
-            s.line(f"tl.store({table} + {word}, {value}, {s.test(node.fails).name})")
+            s.line(f"tl.store({table} + {word}, {value}, {fails.name})")
 
     def nest(self, node: nests.Nest) -> None:
         starts = {}

@@ -1,6 +1,7 @@
 """The interpreter's state and statements. A tile's value is the array of its valid box."""
 
 import math
+import operator
 from collections.abc import MutableMapping, Sequence
 
 import numpy as np
@@ -80,7 +81,7 @@ class Machine:
                 self.syms[node.sym] = self.vars.get(node.var, 0)
             case ir.SetVar():
                 self.vars[node.var] = scalar.evaluate(node.value, self.syms)
-            case ir.Check() if scalar.evaluate(node.fails, self.syms):
+            case ir.Check() if all(map(operator.le, self.ints(node.lows), self.ints(node.highs))):
                 self.note(Fault(node.site, *self.ints([node.index, node.size])))
             case ir.HostCall():
                 result = [self.array(node.result)] if node.result else []

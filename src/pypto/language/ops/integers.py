@@ -43,7 +43,7 @@ def require_fit(op: str, x: Operand, other: Operand) -> None:
     beyond = side(value, limits(dtype))
     if isinstance(value, Expr):
         site = Site("number", op, dtype.name, user_position())
-        conditions = [beyond, scalar.any_in(check.read(op, other).valid)]
+        conditions = [scalar.truth(beyond), *check.read(op, other).valid]
         builder().check(site, conditions, value, ZERO)
     elif beyond is not ZERO or math.isnan(value):
         text = f"{op}: {value} is outside the range of {dtype.name}"
