@@ -44,12 +44,18 @@ def _wanted(
         if isinstance(node, nests.Nest) and MIN_POINTS <= costs.points(node) <= _MAX_POINTS:
             alike.setdefault((lets, *(axis.capacity for axis in node.axes)), []).append(node)
     for group in alike.values():
-        if carriers := [x for x in group if x.axes and not x.outputs[0].target.lookups]:
+        if carriers := [x for x in group if _can_carry(x)]:
             carrier = max(carriers, key=cost.of)
             for reader in group:
                 for access in nests.fetches(reader):
                     if later := _next(access, reader, carrier, step, params):
                         yield carrier, later
+
+
+def _can_carry(nest: nests.Nest) -> bool:
+    """A scatter has no vectors, and a search for the highest index is over too soon."""
+    is_search = all(out.combine == "max" and out.value.dtype.is_integer for out in nest.outputs)
+    return bool(nest.axes) and not (nest.outputs[0].target.lookups or is_search)
 
 
 def _next(
