@@ -133,3 +133,21 @@ def test_statuses_threads_and_two_kernels_in_one_program(sh, tmp_path, target):
     compiler = ["aarch64-linux-gnu-gcc", "-static"] if is_arm else ["gcc"]
     sh(*compiler, "-I.", HERE / "calls.c", "scale.o", "scale_in_place.o", "-pthread")
     sh(*["qemu-aarch64"] * is_arm, "./a.out")
+
+
+def test_sizes_whose_product_would_overflow_are_a_bad_argument(sh, tmp_path):
+    @pypto.jit
+    def area(x: pypto.Tensor([-1, -1, -1], pypto.DT_FP32), out: pypto.Tensor([1], pypto.DT_INT64)):
+        out[0] = (x.shape[0] * x.shape[1]).min(5)
+
+    export(area, tmp_path)
+    (tmp_path / "main.c").write_text("""
+        #include "area.h"
+        int main(void) {
+            int64_t n = 0, one = 1;
+            int refused = area(0, one << 32, one << 31, 0, &n, 1) == OPENPTO_BAD_ARGUMENT && n == 0;
+            return !(refused && area(0, one << 32, 9, 0, &n, 1) == OPENPTO_OK && n == 5);
+        }
+    """)
+    sh("gcc", "main.c", "area.o", "-pthread")
+    sh("./a.out")

@@ -46,7 +46,7 @@ class Limits:
         for axes, factor in bound.items():
             if axes and factor:
                 most = int(_LARGEST / (factor * len(bound)))
-                self.most[axes] = min(self.most.get(axes, _LARGEST), most)
+                self.most[axes] = min(self.most.get(axes, most), most)
 
     def _of(self, e: Expr) -> _Bound:
         total: _Bound = {(): abs(e.const)} if e.const else {}

@@ -87,7 +87,7 @@ def _sizes_fit(sizes: Value, limits: Limits) -> Value:
     fit = r.const(True, Type.BOOL)
     for axes, most in limits.most.items():
         factors = (r.load(Type.I64, 1, sizes, 8 * k).max(1).to(Type.F64) for k in axes)
-        fit &= functools.reduce(operator.mul, factors) <= most
+        fit &= functools.reduce(operator.mul, factors) <= float(most)
     return fit
 
 
