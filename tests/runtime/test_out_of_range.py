@@ -200,6 +200,16 @@ def test_an_empty_store_may_lie_anywhere(way):
     assert torch.equal(out, table())
 
 
+def test_a_whole_store_into_an_empty_tensor_raises(way):
+    def kernel(x: Tensor([6, 4]), out: Rows):
+        out[:] = x
+
+    with fault(0, 0):
+        pypto.jit(kernel)(table(), torch.zeros(0, 4))
+    with fault(5, 5):
+        pypto.jit(kernel, debug_options={"runtime_debug_mode": 4})(table(), torch.zeros(5, 4))
+
+
 def test_an_element_read_outside_its_tensor_is_zero(way):
     def kernel(at: Ints, out: Ints):
         out[0] = at[at[0]] + 1

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from pypto.ir import scalar
 from pypto.ir.builder import user_position
 from pypto.ir.expr import INT_MAX, ONE, ZERO, Expr
-from pypto.ir.tile import AccessKind, Site, Tile
+from pypto.ir.tile import AccessKind, Ref, Site, Tile
 from pypto.ir.types import Type
 from pypto.language import trace
 from pypto.language.cells import Alias
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
 
 _BOUNDS_CHECK_MODE = 4
+_NAMELESS = "the tensor"
+
+Box = Sequence[Expr]  # one integer for each axis
 
 
 def _is_strict() -> bool:
@@ -45,8 +48,8 @@ def ends(tensor: Tensor) -> list[Expr]:
     return [scalar.clamp(rest, 0, n) for rest, n in zip(rests, tensor._handle.kind.shape)]
 
 
-def _site(kind: AccessKind, op: str, tensor: Tensor, axis: int) -> Site:
-    return Site(kind, op, f"axis {axis} of {_name(tensor)}", user_position())
+def _site(kind: AccessKind, op: str, name: str, axis: int) -> Site:
+    return Site(kind, op, f"axis {axis} of {name}", user_position())
 
 
 def _name(tensor: Tensor) -> str:
@@ -55,7 +58,7 @@ def _name(tensor: Tensor) -> str:
     base = tensor._underlying().base
     if isinstance(base, Alias) and base.in_parameter and base.memory.storage.ref.buffer.name:
         return f"a view of {base.memory.storage.ref.buffer.name!r}"
-    return "the tensor"
+    return _NAMELESS
 
 
 def check_indices(op: str, tensor: Tensor, axis: int, indices: Tile, size: Expr) -> None:
@@ -63,47 +66,59 @@ def check_indices(op: str, tensor: Tensor, axis: int, indices: Tile, size: Expr)
     builder = trace.builder()
     if indices.dtype is Type.U64:  # The largest would be negative as scalars.
         indices = builder.map("min", indices, INT_MAX)
-    site, highest = _site("index", op, tensor, axis), builder.extreme("max", indices)
+    site, highest = _site("index", op, _name(tensor), axis), builder.extreme("max", indices)
     builder.check(site, [(size, highest), *indices.valid], highest, size)
     if _is_strict():
         lowest = builder.extreme("min", indices)
         builder.check(site, [(lowest, -ONE), *indices.valid], lowest, size)
 
 
-def check_store(op: str, target: Tensor, offsets: Sequence[Expr], valid: Sequence[Expr]) -> None:
+def check_store(op: str, target: Tensor, offsets: Box, valid: Box) -> None:
     """Checks that some of a valid box lands in `target`, unless a negative offset skips it."""
+    _check_landing(op, _name(target), ends(target), offsets, valid)
+
+
+def check_move(target: Ref, valid: Box) -> None:
+    """Checks the store of a whole value, from the origin of a parameter."""
+    name = repr(target.buffer.name) if target.buffer.name else _NAMELESS
+    _check_landing("move", name, target.shape, [ZERO] * len(valid), valid)
+
+
+def _check_landing(op: str, name: str, sizes: Box, offsets: Box, valid: Box) -> None:
     if _is_strict():
-        _check_whole("store", op, target, offsets, valid)
+        _check_whole("store", op, name, sizes, offsets, valid)
         return
-    for axis, (offset, size) in enumerate(zip(offsets, ends(target))):
+    for axis, (offset, size) in enumerate(zip(offsets, sizes)):
         if offset.interval[1] >= size.interval[0]:
-            site = _site("store", op, target, axis)
+            site = _site("store", op, name, axis)
             others = ((ZERO, other) for k, other in enumerate(offsets) if k != axis)
             trace.builder().check(site, [(size, offset), *valid, *others], offset, size)
 
 
-def check_view(source: Tensor, offsets: Sequence[Expr], valid: Sequence[Expr]) -> None:
+def check_view(source: Tensor, offsets: Box, valid: Box) -> None:
     """Checks that no offset which data gives puts a valid box beyond the end of `source`."""
     if _is_strict():
-        _check_whole("view", "view", source, offsets, valid)
+        _check_whole("view", "view", _name(source), ends(source), offsets, valid)
     elif any(offset.wild for offset in offsets):
         for axis, (offset, size) in enumerate(zip(offsets, ends(source))):
             if offset.wild:
-                site = _site("view", "view", source, axis)
+                site = _site("view", "view", _name(source), axis)
                 trace.builder().check(site, [(size, offset), *valid], offset, size, only_data=True)
 
 
-def check_element(source: Tensor, indices: Sequence[Expr]) -> None:
+def check_element(source: Tensor, indices: Box) -> None:
     """Real kernels read past their block tables, so only the strict mode checks this."""
     if _is_strict():
-        _check_whole("index", "element read", source, indices, [ONE] * len(indices))
+        _check_whole(
+            "index", "element read", _name(source), ends(source), indices, [ONE] * len(indices)
+        )
 
 
 def _check_whole(
-    kind: AccessKind, op: str, tensor: Tensor, offsets: Sequence[Expr], valid: Sequence[Expr]
+    kind: AccessKind, op: str, name: str, sizes: Box, offsets: Box, valid: Box
 ) -> None:
     builder = trace.builder()
-    for axis, (offset, extent, size) in enumerate(zip(offsets, valid, ends(tensor))):
-        site, last = _site(kind, op, tensor, axis), scalar.tame(offset) + extent - 1
+    for axis, (offset, extent, size) in enumerate(zip(offsets, valid, sizes)):
+        site, last = _site(kind, op, name, axis), scalar.tame(offset) + extent - 1
         builder.check(site, [(offset, -ONE), *valid], offset, size)
         builder.check(site, [(size, last), *valid], scalar.maximum(offset, size), size)

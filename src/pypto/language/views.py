@@ -177,7 +177,7 @@ def _write_parameter(source: Handle, target: Slot, kind: Kind) -> None:
         else:
             _write_flat(source, target, kind)
     elif same_count is ZERO or shape[1:] == kind.shape[1:]:
-        target.store([ZERO] * len(shape), source.read())
+        _write_clipped(source, target)
     elif same_count.value:
         _write_flat(source, target, kind)
     else:
@@ -185,8 +185,14 @@ def _write_parameter(source: Handle, target: Slot, kind: Kind) -> None:
         with now.builder.at(flat):
             _write_flat(source, target, kind)
         with now.builder.at(clipped):
-            target.store([ZERO] * len(shape), source.read())
+            _write_clipped(source, target)
         now.builder.branch(same_count, flat, clipped)
+
+
+def _write_clipped(source: Handle, target: Slot) -> None:
+    tile = source.read()
+    target.store([ZERO] * len(tile.shape), tile)
+    bounds.check_move(target.ref(), tile.valid)
 
 
 def _write_flat(source: Handle, target: Slot, kind: Kind) -> None:
