@@ -19,7 +19,7 @@ from pypto import (
 )
 from pypto.converter import from_torch
 from pypto.frontend import jit
-from pypto.frontend.recording import *
+from pypto.frontend.recording.function import *
 from pypto.language import indexing as _indexing
 from pypto.language.arithmetic import *
 from pypto.language.config import *

@@ -1,6 +1,6 @@
 """An import path that programs use."""
 
-from pypto.frontend.recording import Controller, dump, function, reset
+from pypto.frontend.recording.function import Controller, dump, function, reset
 from pypto.language.control import LoopRange as _loop_range
 from pypto.language.control import cond, is_loop_begin, is_loop_end, loop, loop_unroll
 from pypto.language.options import (

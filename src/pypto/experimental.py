@@ -9,6 +9,7 @@ from pypto.ir import scalar
 from pypto.ir.expr import MAX_EXTENT
 from pypto.ir.types import Type
 from pypto.language import bounds, ops
+from pypto.language.choices import per_option
 from pypto.language.dtypes import DataType
 from pypto.language.observing import observed
 from pypto.language.ops import epilogue
@@ -37,6 +38,7 @@ _INDICES = (DataType.DT_INT32, DataType.DT_INT64)
 _FP32 = (DataType.DT_FP32,)
 
 
+@per_option("src")
 def _paged_rows(
     op: str, src: Tensor, indices: Tensor, block_table: Tensor, block_size: int, size: int | None
 ) -> Tensor:

@@ -199,18 +199,14 @@ def test_whether_a_name_is_none_cannot_depend_on_the_path():
         jit(body, ints(0), torch.zeros(4))
 
 
-def test_a_parameter_that_is_chosen_at_run_time_can_be_read_but_not_written():
-    def reading(flags, a, b):
-        b[:] = (a if flags[0] else b) + 1.0
-
-    def writing(flags, a, b):
-        (a if flags[0] else b)[:] = a + 1.0
+@pytest.mark.parametrize("flag", [0, 1])
+def test_a_parameter_that_is_chosen_at_run_time_is_read_and_written(flag):
+    def body(flags, a, b):
+        (a if flags[0] else b)[:] = (b if flags[0] else a) + 10.0
 
     a, b = torch.ones(2), torch.zeros(2)
-    jit(reading, ints(1), a, b)
-    assert b.tolist() == [2, 2]
-    with pytest.raises(FeError, match="one of several parameters"):
-        jit(writing, ints(1), a, b)
+    jit(body, ints(flag), a, b)
+    assert (a[0], b[0]) == ((10, 0) if flag else (1, 11))
 
 
 def test_operators_and_builtins_work_on_scalars():

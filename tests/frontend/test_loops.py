@@ -21,7 +21,7 @@ def ints(*values):
 def test_bounds_from_data_count_like_range(form):
     def body(bounds, count, log):
         for r in loop(len(RANGES)):
-            for i in loop(bounds[r, 0], bounds[r, 1], bounds[r, 2], misspelt_hint=1):
+            for i in loop(bounds[r, 0], bounds[r, 1], bounds[r, 2], name="rows"):
                 log[r, count[r]] = i * 100 + is_loop_begin(i) * 10 + is_loop_end(i)
                 count[r] = count[r] + 1
 
@@ -324,3 +324,64 @@ def test_break_is_refused_and_leaves_no_trace(form):
     with pytest.raises(PyptoError, match=r"[Bb]reak"):
         run(form, body, out)
     assert out.item() == 0 and pypto.get_vec_tile_shapes() == tile
+
+
+@pytest.mark.parametrize(
+    ("bounds", "keywords"),
+    [((1, 9), {"step": 3}), ((9,), {"step": 3, "start": 1}), ((1,), {"stop": 9, "step": 3})],
+)
+def test_bounds_may_be_keywords(form, bounds, keywords):
+    def body(out):
+        for i in loop(*bounds, **keywords):
+            out[i] = 1
+
+    run(form, body, out := ints(*[0] * 9))
+    assert out.nonzero().flatten().tolist() == [1, 4, 7]
+
+
+def test_an_unknown_keyword_is_a_warning(form):
+    def body(out):
+        for i in loop(2, idx_nmae="i"):
+            out[i] = 1
+
+    with pytest.warns(UserWarning, match="did you mean 'idx_name'"):
+        run(form, body, out := ints(0, 0))
+    assert out.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("trips", [1, 3])
+@pytest.mark.parametrize("kind", ["tensor", "scalar", "int"])
+def test_a_total_that_assignment_does_not_carry_is_refused(form, kind, trips):
+    def body(count, out):
+        total, n, k = pypto.zeros(1, dtype=DT_INT32), 0, 0
+        for i in loop(count[0]):
+            total = total + 2
+            n = n + i + 2
+            k += 2
+        if kind == "tensor":
+            out[:] = total
+        else:
+            out[0] = n if kind == "scalar" else k
+
+    if form == "jit" or trips == 1:
+        run(form, body, ints(trips), out := ints(0))
+        assert out.item() == 2 * trips + (sum(range(trips)) if kind == "scalar" else 0)
+    else:
+        with pytest.raises(PyptoError, match=r"is read after this loop(.|\n)*\[:\] = "):
+            run(form, body, ints(trips), ints(0))
+
+
+@pytest.mark.parametrize("use", ["last", "read again", "partly valid"])
+def test_a_whole_store_of_another_size_must_not_be_the_last_use(form, use):
+    def body(x, out, seen):
+        out[:] = view(x, [1, 4], [0, 0], valid_shape=[1, 3 if use == "partly valid" else 4])
+        if use == "read again":
+            seen[:] = out[0:1]
+
+    tensors = torch.ones(1, 4), torch.zeros(5, 4), torch.zeros(1, 4)
+    if use == "last":
+        with pytest.raises(PyptoError, match="does not fit the parameter"):
+            run(form, body, *tensors)
+    else:
+        run(form, body, *tensors)
+        assert tensors[1].sum() == (3 if use == "partly valid" else 4)

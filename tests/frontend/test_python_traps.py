@@ -52,3 +52,39 @@ def test_what_python_cannot_decide_is_refused(form, use, text):
 
     with pytest.raises(Exception, match=text):
         forms.run(form, body, torch.ones(4), torch.ones(4))
+
+
+def test_enumerate_counts_the_chunks_of_every_factor(backend):
+    @pypto.jit
+    def kernel(n: Tensor(), out: Tensor()):
+        for count, (_, k) in enumerate(pypto.loop_unroll(n[0], unroll_list=[4, 2])):
+            out[count] = k
+
+    kernel(torch.tensor([11]), out := torch.zeros(5, dtype=torch.int32))
+    assert out.tolist() == [4, 4, 2, 1, 0]
+
+
+def accumulates(x, out):
+    for i in pypto.loop(2):
+        out += x[i : i + 1]
+
+
+def assigns(x, out):
+    if out.shape == [1]:
+        out = x[0:1] * 2.0
+
+
+@pytest.mark.parametrize("body", [accumulates, assigns])
+def test_an_output_that_is_only_rebound_is_refused(body):
+    with pytest.raises(FeError, match=r"only rebinds the name 'out'"):
+        forms.run("jit", body, torch.ones(2), torch.zeros(1))
+
+
+def test_a_parameter_may_be_rebound_if_the_result_is_read_or_is_an_alias():
+    def body(x, unused, out):
+        x = x * 2.0
+        unused = pypto.reshape(unused, [1, 2], inplace=True)
+        out[:] = x
+
+    forms.run("jit", body, torch.ones(2), torch.ones(2), out := torch.zeros(2))
+    assert out.tolist() == [2, 2]

@@ -126,7 +126,7 @@ def run(program, seed, backend, printed=None):
         try:
             namespace["launch"](*tensors)
         except PyptoRtError as error:
-            if "is out of range" not in str(error):
+            if not ("is out of range" in str(error) or "does not fit" in str(error)):
                 raise
             faults.add(str(error))
     return Outcome(tensors, aliased, faults)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from pypto.frontend.numbers import ConcreteInt
+from pypto.frontend.jit.numbers import ConcreteInt
 from pypto.ir import scalar
 from pypto.ir.expr import Sym, expr
 from pypto.language.enums import SatStatus

@@ -1,5 +1,7 @@
 """Tensors, subscripts, views, stores and reshapes."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch.testing import assert_close
 
 import pypto
 from pypto import DT_FP32, DT_INT32, reshape, view
-from pypto.error import FeError
+from pypto.error import FeError, PyptoRtError
 
 
 def evaluate(formula, x, shape, dtype=None):
@@ -197,7 +199,9 @@ def test_a_move_to_a_parameter_reshapes_clips_or_converts(backend, shape, dtype,
     def body(x, out):
         out[:] = x if dtype is torch.float32 else x[0:4]
 
-    run("recording", body, X, out := torch.full(shape, -1, dtype=dtype), dynamic=dynamic)
+    is_misfit = wanted.numel() != X.numel() and not dynamic
+    with pytest.raises(PyptoRtError, match="does not fit") if is_misfit else nullcontext():
+        run("recording", body, X, out := torch.full(shape, -1, dtype=dtype), dynamic=dynamic)
     assert torch.equal(out, wanted)
 
 

@@ -124,10 +124,12 @@ def _is_right_alone(text, number, wanted, language):
 
 
 def _is_refusal(error):
-    """A refusal comes from the front end, quotes a line, and is not a broken invariant in wraps."""
+    """A refusal quotes a line, and is not a broken invariant in wraps."""
     return (
         isinstance(error, PyptoError)
-        and not isinstance(error, PassError | PyptoRtError)
+        and not isinstance(error, PassError)
+        # Only a launch can tell whether it reads a place on a path that left None there.
+        and (not isinstance(error, PyptoRtError) or "Conflicted var" in str(error))
         and error.span is not None
         and not re.search("AssertionError|AttributeError|KeyError|RecursionError", str(error))
     )

@@ -15,9 +15,10 @@ import torch
 import pypto
 from pypto import Tensor, cond, loop
 from pypto.backends.cpu import arena, llvm
-from pypto.frontend import paths, source
+from pypto.frontend.jit import source
+from pypto.frontend.recording import paths
 from pypto.language import trace
-from pypto.runtime import jit
+from pypto.runtime import kernel_cache
 
 STATM = Path("/proc/self/statm")
 
@@ -136,7 +137,7 @@ def test_launches_keep_no_object():
 
 
 def test_kernels_that_are_forgotten_give_back_their_code_and_source(monkeypatch):
-    monkeypatch.setattr(jit, "_CACHED_KERNELS", 2)
+    monkeypatch.setattr(kernel_cache, "_CAPACITY", 2)
     monkeypatch.setattr(source, "_KEPT_SOURCES", 2)
     monkeypatch.setattr(source, "_sources", {})
     monkeypatch.setattr(llvm, "_LIBRARIES_PER_LINKER", 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pypto
 from pypto.cpp.recorded import Recorded
-from pypto.frontend.recording import Function
+from pypto.frontend.recording.function import Function
 from pypto.language import control, trace
 from pypto.language.cells import Alias
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
@@ -64,7 +64,7 @@ class Recorder:
                 if output.id not in ids:
                     output._handle = _laid_over(output, source)._handle
             if now.needs_loop:
-                next(passes := control.loop(1))
+                next(passes := iter(control.loop(1)))
                 now.passes = passes
         except BaseException:
             self.abandon()
@@ -142,7 +142,7 @@ class Recorder:
     def loop(self, name: str, begin: SymInt, end: SymInt, step: SymInt, parallel: bool) -> _Loop:
         if self._open is None:
             raise RuntimeError("a LOOP must be inside a FUNCTION")
-        passes = control.loop(begin, end, step, idx_name=name, parallel=parallel)
+        passes = iter(control.loop(begin, end, step, idx_name=name, parallel=parallel))
         self._loops.append(_Loop(control.LoopRange(begin, end, step), passes))
         return self._loops[-1]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from pypto.frontend.recording import Function
+from pypto.frontend.jit.tracing import trace_kernel
+from pypto.frontend.recording.function import Function
 from pypto.frontend.signature import Annotation
 from pypto.frontend.traced import Traced
-from pypto.frontend.tracing import trace_kernel
 from pypto.language import dtypes, options
 from pypto.language.interface import Parameter
 from pypto.language.tensor import Tensor

@@ -52,6 +52,14 @@ class Block:
             other = other.parent
         return other is self
 
+    @property
+    def innermost_loop(self) -> Block | None:
+        """The nearest repeating block around this one, which may be this one itself."""
+        block: Block | None = self
+        while block and not block.repeats:
+            block = block.parent
+        return block
+
 
 class Builder:
     """Appends nodes to the current block, inferring their shapes and valid extents.

@@ -25,6 +25,9 @@ class Fault(NamedTuple):
     def describe(self, sites: Sequence[ir.Site]) -> tuple[str, str]:
         """Gives the message and the advice."""
         site = sites[self.site]
+        if site.kind == "value":
+            text, _, advice = site.subject.partition("\nhelp: ")
+            return text, advice
         text = f"index {self.index} is out of range for {site.subject}, whose size is {self.size}"
         if site.kind == "number":
             text = f"{self.index} is outside the range of {site.subject}"
@@ -32,6 +35,6 @@ class Fault(NamedTuple):
 
     def error(self, sites: Sequence[ir.Site]) -> PyptoRtError:
         site = sites[self.site]
-        cause = OverflowError if site.kind == "number" else IndexError
+        cause = {"number": OverflowError, "value": ValueError}.get(site.kind, IndexError)
         error = PyptoRtError(cause("\nhelp: ".join(self.describe(sites))))
         return error.at(Span(*site.position)) if site.position else error

@@ -34,9 +34,10 @@ class Position(NamedTuple):
 class Site(NamedTuple):
     """What a `Check` watches, in the user's terms. Generated code knows only its number."""
 
-    kind: AccessKind | Literal["number"]  # the last is a scalar that its dtype may not hold
+    # A "number" is a scalar that its dtype may not hold. A "value" is any other mistake.
+    kind: AccessKind | Literal["number", "value"]
     op: str
-    subject: str  # such as "axis 0 of 'cache'"
+    subject: str  # such as "axis 0 of 'cache'"; for the kind "value", the whole message
     position: Position | None
 
 

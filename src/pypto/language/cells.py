@@ -7,7 +7,7 @@ another block, a use after its own block has ended.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,13 @@ from pypto.language.enums import TileOpFormat
 from pypto.language.memory import Slot, Storage
 from pypto.language.symbolic_terms import fold
 from pypto.language.trace import Point, Trace
+
+
+class PathDependent(FeError):
+    """The program reads something that no variable can hold, since it differs from path to path."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(TypeError(text))
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,10 @@ class Kind:
     def matches(self, other: Kind) -> bool:
         return self.dtype is other.dtype and self.shape == other.shape
 
+    def resembles(self, other: Kind) -> bool:
+        """Whether the two differ at most in the sizes of dynamic axes."""
+        return self.dtype is other.dtype and self.capacity == other.capacity
+
     def reshapes_to(self, other: Kind) -> bool:
         return self.dtype is other.dtype and self.is_static and self.count is other.count
 
@@ -71,18 +82,30 @@ class View(NamedTuple):
 class Cell:
     """A variable that starts unwritten at `home`. Each type assigned to it has a slot."""
 
+    is_result = False  # whether its value means nothing in another trace
+    name = "local"  # of its memory, for reports
+    on_read: Callable[[], None] | None = None  # objects to a read of the value that it began with
+
     def __init__(self, trace: Trace, kind: Kind, home: Point) -> None:
         self.trace, self.kind, self.home = trace, kind, home
         self.slots: dict[tuple[Type, tuple[Expr, ...]], Slot] = {}
         self.written = False  # or aliased, since it was made
         self.aliased = False
-        self.is_choice = False  # whether it copies one of several parameters, picked at run time
         self.last_reader: Block | None = None
-        self.is_used = False  # whether the program has read it, and not only a merge of variables
 
     def note_read(self) -> None:
         self.last_reader = self.trace.block
-        self.is_used |= self.trace.revisited is None
+        if self.on_read and not self.written:
+            self.on_read()
+
+    def readable(self, kind: Kind) -> Cell:
+        """The cell that has this one's value here. Only a choice keeps its value elsewhere."""
+        return self
+
+    @property
+    def variable(self) -> Cell | None:
+        """The same, if that takes no code."""
+        return self
 
     @property
     def is_blank(self) -> bool:
@@ -121,7 +144,7 @@ class Cell:
         else:
             with trace.at(self.home):
                 shape = [trace.visible(size) for size in kind.shape]
-            ref = trace.builder.local("local", dtype, shape)
+            ref = trace.builder.local(self.name, dtype, shape)
             slot = Slot(Storage(trace, ref, self.home), ref, ref.shape, home)
         self.slots[kind.layout] = slot
         return slot
@@ -133,6 +156,8 @@ class Cell:
 
 class Value(Cell):
     """The result of an operation. An F32 tile for a 16-bit float has not been rounded yet."""
+
+    is_result = True
 
     def __init__(self, trace: Trace, kind: Kind, tile: Tile, view: View | None = None) -> None:
         super().__init__(trace, kind, trace.here())
@@ -203,7 +228,6 @@ class Joined(Cell):
     def __init__(self, trace: Trace, kind: Kind, home: Point, sources: Sources) -> None:
         super().__init__(trace, kind, home)
         self.sources = sources
-        self.is_choice = all(type(cell) is Alias and cell.in_parameter for _, cell, _ in sources)
 
     def _initialise(self, slot: Slot) -> None:
         if not self.kind.is_static:
@@ -212,10 +236,7 @@ class Joined(Cell):
         fold((self.home, self), _unmade, self._make)
         for point, cell, kind in self.sources:
             with self.trace.at(point):
-                value = read(cell, kind) if cell else None
-                if value and value.shape != self.kind.capacity:
-                    value = self.trace.builder.reshape(value, self.kind.capacity)
-                slot.assign(value)
+                slot.assign(read_as(cell, kind, self.kind))
 
     def _make(self, source: tuple[Point, Joined], _: object) -> None:
         point, cell = source
@@ -224,14 +245,24 @@ class Joined(Cell):
 
 
 def _unmade(source: tuple[Point, Joined]) -> list[tuple[Point, Joined]]:
-    return [(at, x) for at, x, _ in source[1].sources if isinstance(x, Joined) and not x.slots]
+    earlier = ((at, cell.variable) for at, cell, _ in source[1].sources if cell)
+    return [(at, cell) for at, cell in earlier if isinstance(cell, Joined) and not cell.slots]
 
 
 def read(cell: Cell, kind: Kind, *, wide: bool = False) -> Tile:
     """The whole of a cell's current value."""
     cell.note_read()
+    cell = cell.readable(kind)
     if tile := cell.tile(wide=wide):
         return tile
     slot = cell.slot(kind)
     tile = slot.load([0] * len(kind.shape), kind.capacity, slot.valid(), inside=True)
     return cell.trace.builder.convert(tile, Type.F32) if wide and tile.dtype.is_half else tile
+
+
+def read_as(cell: Cell | None, kind: Kind, wanted: Kind) -> Tile | None:
+    """The value of a cell of type `kind` in another shape, or None if there is no cell."""
+    value = read(cell, kind) if cell else None
+    if cell and value and value.shape != wanted.capacity:
+        return cell.trace.builder.reshape(value, wanted.capacity)
+    return value

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from enum import Enum
 from typing import Any
 
 from pypto.error import FeError, PassError
@@ -27,17 +28,26 @@ _config: dict[str, Any] = {
 }
 _pass_defaults: dict[PassConfigKey, bool] = {}
 _pass_configs: dict[tuple[str, str, PassConfigKey], bool] = {}
-revision = 0  # of the defaults, for launches to check
+revision = 0  # It counts the changes of settings, so that kernels which read one are traced again.
+
+
+def _store(settings: dict[Any, Any], key: object, value: object) -> None:
+    global revision
+    is_same = (
+        key in settings
+        and isinstance(value, int | str | Enum)
+        and repr(settings[key]) == repr(value)
+    )
+    settings[key], revision = value, revision + (not is_same)
 
 
 def set_global_config(key: str, value: Any) -> None:
     """Stores a value under a dotted key. If that names an option, this is its new default."""
     group, _, name = key.partition(".")
     if name not in schema.GROUPS.get(group, ()):
-        _config[key] = copy.deepcopy(value)
+        _store(_config, key, copy.deepcopy(value))
     elif (stored := schema.checked(group, name, value)) is not None:
-        global revision
-        defaults[group, name], revision = stored, revision + 1
+        _store(defaults, (group, name), stored)
 
 
 def get_global_config(key: str) -> Any:
@@ -58,7 +68,9 @@ def set_print_options(
     linewidth: int | None = None,
 ) -> None:
     """Stores how Ascend prints tensors. None leaves a setting as it is."""
-    _config.update({f"print.{key}": value for key, value in locals().items() if value is not None})
+    for key, value in dict(locals()).items():
+        if value is not None:
+            _store(_config, f"print.{key}", value)
 
 
 @dataclasses.dataclass
@@ -85,7 +97,7 @@ def _check_switch(key: object, value: object) -> None:
 def set_pass_default_config(key: PassConfigKey, value: bool) -> None:
     """Stores a switch for all of Ascend's passes."""
     _check_switch(key, value)
-    _pass_defaults[key] = value
+    _store(_pass_defaults, key, value)
 
 
 def get_pass_default_config(key: PassConfigKey, default: bool) -> bool:
@@ -97,7 +109,7 @@ def get_pass_default_config(key: PassConfigKey, default: bool) -> bool:
 def set_pass_config(strategy: str, name: str, key: PassConfigKey, value: bool) -> None:
     """Stores a switch for one pass of one strategy."""
     _check_switch(key, value)
-    _pass_configs[strategy, name, key] = value
+    _store(_pass_configs, (strategy, name, key), value)
 
 
 def get_pass_config(strategy: str, name: str, key: PassConfigKey, default: bool) -> bool:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import abc
+import difflib
+import functools
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Block, user_position
-from pypto.ir.expr import ONE, Expr
+from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.prover import at_most
 from pypto.language import trace
 from pypto.language.observing import observed
@@ -22,6 +25,13 @@ from pypto.language.trace import Trace
 
 __all__ = ["cond", "is_loop_begin", "is_loop_end", "loop", "loop_unroll"]
 
+T = TypeVar("T")
+
+_BOUNDS = "start", "stop", "step"
+KEYWORDS = (*_BOUNDS, "name", "idx_name", "unroll_list", "parallel", "submit_before_loop")
+
+_warned: dict[str, dict[Any, Any]] = {}  # for each file, so that a line warns once
+
 
 class Loop:
     """A run-time loop over `range(count)`, in the current block."""
@@ -30,8 +40,9 @@ class Loop:
         self.count, self.counter = count, scalar.counter(name, count)
         self.body = Block(now.block, repeats=not at_most(count, 1))
         self.is_last = scalar.equal(self.counter.expr, count - 1)
-        self.is_sequel = False  # whether it follows another factor of one `loop_unroll`
-        self._trace, self._parallel, self._position = now, parallel, user_position()
+        self.previous: Loop | None = None  # that of the factor before, in a `loop_unroll`
+        self.assigned: Sequence[Any] = ()  # Python's places, as far as the front end knows them
+        self._trace, self._parallel, self.position = now, parallel, user_position()
 
     def open(self) -> None:
         self._trace.builder.home[self.counter] = self._trace.open(self.body)
@@ -42,8 +53,15 @@ class Loop:
         """Emits the loop, and gives the end of its body."""
         end = self._trace.close(self.body)
         node = ir.For(self.counter, self.count, self.body.nodes, self._parallel)
-        node.position = self._position
+        node.position = self.position
         self._trace.builder.emit(node)
+        return end
+
+    def discard(self) -> trace.Point:
+        """Drops the body, so that it can be traced again, and gives its end."""
+        end = self._trace.close(self.body)
+        self._trace.forks.add(self.body)
+        self.body = Block(self.body.parent, self.body.repeats)
         return end
 
 
@@ -90,8 +108,25 @@ class Index(SymbolicScalar):
     _is_last: SymbolicScalar
 
 
-class Indices(map):  # type: ignore[type-arg]
-    """What `loop` gives."""
+class Iterations(Generic[T]):
+    """What `loop` and `loop_unroll` give. As with a `range`, each `for` runs it anew."""
+
+    def __init__(self, run: Callable[[], Iterator[T]], index: Callable[[T], Index]) -> None:
+        self._run, self._index = run, index
+
+    def __iter__(self) -> Iterator[T]:
+        return self._run()
+
+    def through(self, wrapper: Callable[[Iterator[T]], Iterator[T]]) -> Iterations[T]:
+        return Iterations(lambda: wrapper(self._run()), self._index)
+
+    def enumerated(self, start: SymInt) -> Iterations[tuple[SymbolicScalar, T]]:
+        """Each item with the number of trips before it."""
+
+        def run() -> Iterator[tuple[SymbolicScalar, T]]:
+            return ((self._index(item)._trips + start, item) for item in self._run())
+
+        return Iterations(run, lambda pair: self._index(pair[1]))
 
 
 class Condition(SymbolicScalar):
@@ -129,16 +164,17 @@ class LoopRange:
 
 @observed
 def loop(
-    *bounds: SymInt, idx_name: str | None = None, parallel: bool = False, **hints: object
-) -> Iterator[SymbolicScalar]:
+    *bounds: SymInt, idx_name: str | None = None, parallel: bool = False, **hints: Any
+) -> Iterations[Index]:
     """A run-time loop over `range(*bounds)`, whose index is a symbolic scalar.
 
-    `parallel` promises that the iterations are independent, which counts only where the runtime
-    option `device_sched_parallelism` is above 1. Other keywords, such as `name`,
-    `unroll_list` and `submit_before_loop`, are hints for Ascend and are ignored.
+    `start`, `stop` and `step` may be keywords too. `parallel` promises that the iterations are
+    independent, which counts only where the runtime option `device_sched_parallelism` is above 1.
+    `name`, `unroll_list` and `submit_before_loop` are hints for Ascend and are ignored.
     """
-    chunks = _chunks(_form("pypto.loop"), LoopRange(*bounds), [1], idx_name, parallel)
-    return Indices(operator.itemgetter(0), chunks)
+    now, steps = _form("pypto.loop"), _range("loop", bounds, hints)
+    chunks = functools.partial(_chunks, now, steps, [1], idx_name, parallel)
+    return Iterations(lambda: map(operator.itemgetter(0), chunks()), lambda index: index)
 
 
 @observed
@@ -147,8 +183,8 @@ def loop_unroll(
     unroll_list: Iterable[int] | None = None,
     idx_name: str | None = None,
     parallel: bool = False,
-    **hints: object,
-) -> Iterator[tuple[SymbolicScalar, Any]]:
+    **hints: Any,
+) -> Iterations[tuple[Index, Any]]:
     """Like `loop`, but gives `(i, k)`: the body handles the `k` steps that begin at `i`.
 
     There is one run-time loop for each factor `k` of `unroll_list`, largest first, and one for 1.
@@ -156,14 +192,36 @@ def loop_unroll(
     factors = sorted({1, *map(operator.index, () if unroll_list is None else unroll_list)})
     if factors[0] < 1:
         raise FeError(ValueError(f"unroll_list must hold positive ints, but is {unroll_list}"))
-    return _chunks(
-        _form("pypto.loop_unroll"), LoopRange(*bounds), factors[::-1], idx_name, parallel
-    )
+    now, steps = _form("pypto.loop_unroll"), _range("loop_unroll", bounds, hints)
+    chunks = functools.partial(_chunks, now, steps, factors[::-1], idx_name, parallel)
+    return Iterations(chunks, operator.itemgetter(0))
+
+
+def _range(op: str, bounds: Sequence[SymInt], keywords: dict[str, Any]) -> LoopRange:
+    """The bounds, of which the positional ones fill the places that no keyword has taken."""
+    for keyword in keywords.keys() - KEYWORDS:
+        # Real programs misspell these, and run all the same.
+        close = difflib.get_close_matches(keyword, KEYWORDS, 1, 0.5)
+        text = f"pypto.{op} ignores the unknown keyword {keyword!r}"
+        text += f"; did you mean {close[0]!r}?" if close else ""
+        file, line = user_position() or ("", 0)
+        warnings.warn_explicit(text, UserWarning, file, line, registry=_warned.setdefault(file, {}))
+    named = {name: keywords[name] for name in _BOUNDS if name in keywords}
+    if not named:
+        return LoopRange(*bounds)
+    free = [name for name in _BOUNDS if name not in named]
+    if len(bounds) == 1 and "stop" in free:
+        free = ["stop"]
+    given = {"start": 0, "step": 1} | dict(zip(free, bounds)) | named
+    if "stop" not in given or len(bounds) > len(free) or "step" in free[: len(bounds)]:
+        text = f"a loop takes [start,] stop [, step], but got {bounds} and {named}"
+        raise FeError(TypeError(text))
+    return LoopRange(*(given[name] for name in _BOUNDS))
 
 
 def _chunks(
     now: Form, bounds: LoopRange, factors: list[int], name: str | None, parallel: bool
-) -> Iterator[tuple[SymbolicScalar, Any]]:
+) -> Iterator[tuple[Index, Any]]:
     # No `with` or `finally` here: they would run whenever an abandoned loop is collected.
     if now is not trace.active():
         raise FeError(RuntimeError("a loop must be run in the kernel that it was made in"))
@@ -173,6 +231,7 @@ def _chunks(
     # The whole steps that are left are a remainder, whose small range keeps later proofs short.
     position, left = start, scalar.maximum(scalar.divide(stop - start, step), 0)
     ragged = scalar.maximum(scalar.trip_count(start, stop, step), 0) - left
+    previous, trips = None, ZERO
     for factor in factors:
         stride = step * factor
         if factor == 1:
@@ -185,18 +244,18 @@ def _chunks(
         value = position + stride * counter
         index = Index._spelt(value, Leaf(value, chunk.counter.name))
         assert isinstance(index, Index)
-        index._trips = SymbolicScalar._of(counter)
+        index._trips = SymbolicScalar._of(trips + counter)
         is_first = scalar.logical_and(scalar.equal(counter, 0), scalar.equal(position, start))
         is_last = scalar.logical_and(chunk.is_last, ends)
         index._is_first = SymbolicScalar._spelt(is_first, Term("==", index._term, Leaf(start)))
         index._is_last = SymbolicScalar._spelt(
             is_last, Term(">=", index._term, Leaf(stop - stride))
         )
-        chunk.is_last, chunk.is_sequel = is_last, factor != factors[0]
+        chunk.is_last, chunk.previous = is_last, previous
         length = SymbolicScalar._of(stride) if stride.terms else stride.value
         for _ in now.passes(chunk):
             yield now.index_of_pass(index, chunk), length if now.scales_factors else factor
-        position += count * stride
+        previous, position, trips = chunk, position + count * stride, trips + count
 
 
 def _index(op: str, index: object) -> Index:

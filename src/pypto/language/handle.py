@@ -11,9 +11,10 @@ from pypto.ir.builder import Block
 from pypto.ir.expr import Expr, Int
 from pypto.ir.tile import Tile
 from pypto.language import cells, trace
-from pypto.language.cells import Alias, Cell, Joined, Kind, Reference, Value
+from pypto.language.cells import Alias, Cell, Joined, Kind, PathDependent, Reference, Value
 from pypto.language.memory import Slot, Storage
 from pypto.language.trace import Point, Trace
+from pypto.language.writes import Writes
 
 CONFLICT = "Conflicted var"  # begins the error for a name whose type depends on the path
 _FOREIGN = (
@@ -23,16 +24,17 @@ _FOREIGN = (
 
 
 class Handle:
-    __slots__ = ("_cell", "_is_result", "type")
+    __slots__ = ("_cell", "_is_result", "_writes", "type")
 
     def __init__(self, kind: Kind, cell: Cell | None = None) -> None:
-        self.type, self._cell, self._is_result = kind, cell, isinstance(cell, Value)
+        self.type, self._cell, self._is_result = kind, cell, bool(cell and cell.is_result)
+        self._writes: Writes | None = None
 
     @property
     def kind(self) -> Kind:
         """The type, for a read."""
         if self.type.conflict and self._cell and self._cell.trace is trace.active():
-            raise FeError(TypeError(self.type.conflict))
+            raise PathDependent(self.type.conflict)
         return self.type
 
     @property
@@ -41,7 +43,7 @@ class Handle:
         now = trace.current()
         if self._cell is None or self._cell.trace is not now:
             is_lost = self._is_result and now.refuses_foreign_results
-            self.type = dataclasses.replace(self.type, conflict=_FOREIGN * is_lost)
+            self.type = dataclasses.replace(self.type, conflict=_FOREIGN if is_lost else "")
             self._cell = Cell(now, self.type, now.start)
         return self._cell
 
@@ -69,6 +71,13 @@ class Handle:
         cell = self.cell
         return type(cell) is Alias and cell.in_parameter
 
+    @property
+    def writes(self) -> list[Writes]:
+        """The records of the writes that may change this tensor. The widest comes last."""
+        self._writes = self._writes or Writes()
+        # Arguments may overlap, so a write to any memory with several names counts for all of it.
+        return [self._writes, self.cell.trace.shared_writes] if self.storage else [self._writes]
+
     # Reading
 
     def read(self, *, wide: bool = False) -> Tile:
@@ -80,6 +89,7 @@ class Handle:
             return (
                 cell.initial.valid if isinstance(cell, Value) and not cell.written else kind.shape
             )
+        cell = cell.readable(kind)
         if isinstance(cell, Value) and not cell.written and cell.trace.follows(cell.home.block):
             return cell.initial.valid
         if not kind.shape or (cell.is_blank and cell.trace.follows(cell.home.block)):
@@ -92,6 +102,7 @@ class Handle:
         """A box of the value. By default as much of it is valid as lies in the valid box."""
         cell, kind = self.cell, self.kind
         cell.note_read()
+        cell = cell.readable(kind)
         inside = valid is None
         if valid is None:
             valid = [extent - scalar.tame(at) for extent, at in zip(self.valid(), offsets)]
@@ -108,16 +119,9 @@ class Handle:
         return self._variable(self.kind)
 
     def _variable(self, kind: Kind) -> Slot:
-        cell = self._writable()
-        slot = cell.slot(kind)
-        cell.written = True
+        slot = self.cell.slot(kind)
+        self.cell.written = True
         return slot
-
-    def _writable(self) -> Cell:
-        if self.cell.is_choice:
-            text = "this name stands for one of several parameters, chosen at run time"
-            raise FeError(ValueError(f"{text}\nhelp: write each parameter in its own branch"))
-        return self.cell
 
     def _detach(self) -> None:
         """Gives a reference memory of its own."""
@@ -142,13 +146,12 @@ class Handle:
             slot.set_valid(shape)  # it may be used where this statement was skipped
         slot.set_valid(shape)
         alias = (Reference if isinstance(cell, Reference) else Alias)(now, kind, now.here(), slot)
-        alias.is_choice = cell.is_choice
         alias.is_reshape = cell.is_reshape if isinstance(cell, Reference) else True
         return Handle(kind, alias)
 
     def move(self, source: Handle) -> None:
         """Makes this handle, which is no parameter, denote the value of `source`."""
-        cell, kind = self._writable(), source.kind
+        cell, kind = self.cell, source.kind
         now, is_reference = cell.trace, isinstance(cell, Reference)
         writes_alias = cell.aliased and not is_reference and kind.reshapes_to(self.type)
         at_home = cell.home.block is now.block and not writes_alias
@@ -185,7 +188,7 @@ class Handle:
         if not isinstance(cell, Alias):
             return False
         if self.kind.is_static:
-            return cell.is_reshape and cell.in_parameter and not cell.is_choice
+            return cell.is_reshape and cell.in_parameter
         return isinstance(cell, Reference) or cell.memory.shape != cell.memory.storage.ref.shape
 
     def _assign(self, kind: Kind, value: Tile | None) -> None:
@@ -207,39 +210,24 @@ class Handle:
             self.type = kind
 
 
-def _conflict(name: str, kinds: Sequence[Kind]) -> Kind:
+def conflict(name: str, kinds: Sequence[Kind]) -> Kind:
+    """The type of a tensor that has each of these on some path, and so cannot be read."""
     listed = " or ".join(dict.fromkeys(map(str, kinds)))
     text = f"{CONFLICT} {name}: it is {listed}, depending on the path taken at run time"
     return dataclasses.replace(kinds[-1], conflict=text)
 
 
-def join(
-    name: str, sides: Sequence[tuple[Point, Handle]], home: Point, *, reshape: bool = False
-) -> Handle:
-    """The value that `name` had at whichever of the points was passed last.
+def common_kind(name: str, handles: Sequence[Handle], *, reshape: bool = False) -> Kind:
+    """The type of a variable that may hold any of the tensors, or else a conflict.
 
-    It has the type of the last side. With `reshape`, the others may have another shape.
+    It is the type of the last. Unwritten ones do not count, and with `reshape` nor do shapes.
     """
-    written = [handle for _, handle in sides if not handle.cell.is_blank] or [sides[-1][1]]
-    last, kind = written[-1], written[-1].type
-    if broken := next((handle for handle in written if handle.type.conflict), None):
-        return broken.twin()
-    fits = Kind.reshapes_to if reshape else Kind.matches
-    if last.storage and all(handle.storage is last.storage for handle in written):
-        if reshape or all(handle.type.matches(kind) for handle in written):
-            return last.twin()
-    elif len(written) == 1 and not kind.is_static:
-        return last.twin()
-    now = trace.current()
-    is_sized_at_launch = not kind.is_static and kind.count.syms.issubset(now.builder.dims)
-    if is_sized_at_launch and all(handle.type.matches(kind) for handle in written):
-        before = sides[0][0]  # its memory has to exist on each side
-        while before.block is not home.block:
-            before = now.opened[before.block]
-        return joined(kind, sides, before)
-    if not (kind.is_static and all(fits(handle.type, kind) for handle in written)):
-        kind = _conflict(name, [handle.type for handle in written])
-    return joined(kind, sides, home)
+    kinds = [handle.type for handle in handles if not handle.cell.is_blank] or [handles[-1].type]
+    last = kinds[-1]
+    if broken := next((kind for kind in kinds if kind.conflict), None):
+        return broken
+    fit = all(kind.resembles(last) or (reshape and kind.reshapes_to(last)) for kind in kinds)
+    return last if fit else conflict(name, kinds)
 
 
 def joined(kind: Kind, sides: Sequence[tuple[Point, Handle]], home: Point) -> Handle:
@@ -280,7 +268,7 @@ class Retypings:
             kinds = [left.get(handle, old) for _, left in self._sides]
             new = next((kind for kind in kinds if kind.conflict), kinds[-1])
             if not new.conflict and not all(kind.matches(new) for kind in kinds):
-                new = _conflict("(the target of a move)", kinds)
+                new = conflict("(the target of a move)", kinds)
             if body and not old.conflict:
                 self._carry(handle, old, new, body)
             handle.retype(new, self._causes[handle])

@@ -9,6 +9,7 @@ from pypto.error import FeError
 from pypto.ir.expr import ONE, Expr
 from pypto.language import bounds, dtypes, ops, trace, views
 from pypto.language.cells import Alias
+from pypto.language.choices import per_option
 from pypto.language.observing import observed
 from pypto.language.ops import operands as check
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
@@ -136,6 +137,7 @@ def _check_integers(tensor: Tensor, done: str) -> None:
         raise FeError(TypeError(f"{text}\nhelp: use slices of length 1"))
 
 
+@per_option("tensor", only_reads=True)
 def _element(tensor: Tensor, indices: Sequence[Expr]) -> SymbolicScalar:
     _check_integers(tensor, "read")
     bounds.check_element(tensor, indices)

@@ -9,6 +9,7 @@ from datetime import datetime
 
 from pypto import _switches
 from pypto.error import FeError
+from pypto.language import config
 from pypto.language.enums import LogLevel
 
 __all__ = [
@@ -22,25 +23,27 @@ __all__ = [
     "set_log_level",
 ]
 
-_level = LogLevel.WARN
+_LEVEL = "log.level"
+
+config.set_global_config(_LEVEL, LogLevel.WARN)
 
 
 def set_log_level(level: LogLevel) -> None:
     """Shows only the messages of at least this severity."""
-    global _level
     if not isinstance(level, LogLevel):
         raise FeError(TypeError(f"expected a LogLevel, got {level!r}"))
-    _level = level
+    config.set_global_config(_LEVEL, level)
 
 
 def get_log_level() -> LogLevel:
     """The least severity that is shown."""
-    return _level
+    level: LogLevel = config.get_global_config(_LEVEL)
+    return level
 
 
 def _logger(level: LogLevel) -> Callable[..., None]:
     def log(*values: object) -> None:
-        if level.value >= _level.value:
+        if level.value >= get_log_level().value:
             print(f"[{level.name}]", *values, file=sys.stderr)
 
     log.__name__ = log.__qualname__ = f"log_{level.name.lower()}"

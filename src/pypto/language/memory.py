@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from weakref import WeakSet
 
 from pypto.error import FeError
@@ -79,6 +79,9 @@ class Storage:
         self.trace, self.ref, self.home = trace, ref, home
         self.size = scalar.product(ref.shape)
         self.version = 0  # counts the writes traced so far
+        self.number = 0  # that a selector holds for it, once it has one
+        self.last_reader: Block | None = None
+        self.unless_read: list[Callable[[], None]] = []  # due if nothing reads it from now on
         self.loads: WeakSet[ir.Load] = WeakSet()
         self.assigned_only = home is not None  # it has one layout, and is only written whole
         self._scope = home.block if home and ref.buffer.size is None else trace.start.block
@@ -148,6 +151,7 @@ class Slot:
         load = trace.builder.load(self.ref(), offsets, shape, valid, assigned=promise)
         assert isinstance(load, ir.Load)
         storage.loads.add(load)
+        storage.last_reader, storage.unless_read = trace.block, []
         self.loads.add(load)
         block: Block | None = trace.block
         while block is not None and block is not self._assigned:
@@ -225,8 +229,3 @@ class Slot:
         for load in loads:
             load.ref, load.assigned = self._ref, False
         self.storage.loads.update(loads)
-
-    def redirect(self, other: Slot) -> None:
-        """Makes every read of this slot, the past ones too, a read of `other`'s memory."""
-        other.take_over(self, list(self.storage.loads))
-        self.storage, self._ref = other.storage, other._ref

@@ -27,6 +27,7 @@ class Parameters:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self.declared: list[Parameter] = []
+        self.memories: dict[int, Storage] = {}  # by the id of the tensor
         self.unpacked: dict[int, Storage] = {}  # by the position of the parameter
         self._holders: list[tuple[int, Tensor]] = []  # parameters that were declared empty
 
@@ -46,6 +47,7 @@ class Parameters:
         else:
             ref = trace.builder.parameter(tensor.name, dtypes.storage(kind.dtype), shape)
             memory = Storage(trace, ref)
+        self.memories[tensor.id] = memory
         kind = dataclasses.replace(kind, shape=tuple(shape), conflict="")
         tensor._handle.denote(
             kind, Alias(trace, kind, trace.start, Slot(memory, memory.ref, shape))
@@ -102,6 +104,9 @@ class Parameters:
     def write_back(self) -> None:
         """Ends the kernel by storing the parameters that it has worked on copies of."""
         builder = self._trace.builder
+        for memory in self.memories.values():
+            for check_store in memory.unless_read:
+                check_store()
         for position, tensor in self._holders:
             if not tensor.is_empty():
                 tile = tensor._tile()

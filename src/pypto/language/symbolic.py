@@ -12,6 +12,7 @@ from pypto.ir.expr import INT_MIN, Atom, Expr, Sym, expr
 from pypto.language import symbolic_simplify, symbolic_solver
 from pypto.language.enums import SatStatus
 from pypto.language.symbolic_terms import MEANING, Leaf, Term, spellings
+from pypto.language.unknown import Unknown
 
 __all__ = ["SymInt", "SymbolicScalar", "symbolic_scalar"]
 
@@ -41,6 +42,10 @@ class Quotient(float):
     whole: int
 
 
+class NotConcrete(ValueError):
+    """Python needs the value of a scalar while compiling."""
+
+
 def free_symbol(name: str) -> Sym:
     """The one symbol of this name that no parameter or statement defines."""
     return _free.get(name) or _free.setdefault(name, Sym(name, wild=True))
@@ -65,6 +70,8 @@ def to_expr(value: object) -> Expr:
         return value._expr
     if isinstance(value, Quotient):
         return expr(value.whole)
+    if isinstance(value, Unknown):
+        value.on_use()
     if not isinstance(value, _INTEGERS):
         kind = type(value).__name__
         raise TypeError(f"expected an int or a SymbolicScalar, got the {kind} {value!r}")
@@ -210,7 +217,7 @@ class SymbolicScalar:
         """The value, which must be known while compiling."""
         value = assume.get()(self._expr) if self._expr.terms else self._expr.value
         if value is None:
-            raise ValueError(f"{self} is not concrete: its value is known only at run time")
+            raise NotConcrete(f"{self} is not concrete: its value is known only at run time")
         return value
 
     __int__ = __index__ = concrete
@@ -233,7 +240,7 @@ class SymbolicScalar:
         if value is None:
             text = f"{self} is not concrete: its value is known only at run time"
             advice = "branch with `if pypto.cond(...)`, and combine conditions with &, | and ~"
-            raise ValueError(f"{text}\nhelp: {advice}")
+            raise NotConcrete(f"{text}\nhelp: {advice}")
         return value != 0
 
     def as_variable(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 from types import EllipsisType
 from typing import Any, NoReturn, TypeAlias
@@ -21,7 +21,6 @@ from pypto.language.enums import CachePolicy, StatusType, TileOpFormat
 from pypto.language.handle import Handle
 from pypto.language.memory import Slot, Storage
 from pypto.language.ops.methods import TensorMethods
-from pypto.language.standin import StandIn
 from pypto.language.symbolic import SymbolicScalar, SymInt
 
 Axis: TypeAlias = SymInt | StatusType | EllipsisType
@@ -45,8 +44,6 @@ class Tensor(TensorMethods):
     _is_vector = False  # whether a parameter accepts only 1 for each axis but its last
     _torch: Any = None  # the tensor that `from_torch` wrapped
     _policies: frozenset[CachePolicy] = frozenset()
-    # Each keeps another tensor equal to this one, and takes the ids of those that are so already.
-    _followers: Sequence[Callable[[set[int]], None]] = ()
 
     def __init__(
         self,
@@ -234,15 +231,10 @@ class Tensor(TensorMethods):
         return self._handle
 
     def _target(self) -> Handle:
-        """The handle that a write through this tensor changes."""
-        if isinstance(cell := self._handle.cell, StandIn) and cell.origin:
-            self._handle, cell.written = cell.origin._target(), True
+        """The handle, for a write in place."""
+        for writes in self._handle.writes:
+            writes.note()
         return self._handle
-
-    def _changed(self, visited: set[int] | None = None) -> None:
-        """Ends a write through this tensor."""
-        for follow in self._followers:
-            follow({self.id, *(visited or ())})
 
     def _storage(self) -> Ref:
         """The memory to store into. Later reads of the tensor and its aliases see that."""
@@ -250,7 +242,7 @@ class Tensor(TensorMethods):
 
     def _parameter_ref(self) -> Ref | None:
         """The memory, if this is a parameter, an in-place reshape of one, or a view of it all."""
-        cell, (memory, is_whole) = self._origin_cell(), self._viewed_parameter()
+        cell, (memory, is_whole) = self._handle.cell, self._viewed_parameter()
         if memory and is_whole is ONE:
             cell = Reference(cell.trace, cell.kind, cell.home, memory)
             self._target().denote(cell.kind, cell)
@@ -259,15 +251,9 @@ class Tensor(TensorMethods):
         self._target()
         return cell.memory.target()
 
-    def _origin_cell(self) -> Cell:
-        cell = self._handle.cell
-        while isinstance(cell, StandIn) and cell.origin:
-            cell = cell.origin._handle.cell
-        return cell
-
     def _viewed_parameter(self) -> tuple[Slot | None, Expr]:
         """The parameter that this is a view of, and the condition that it is all of that."""
-        cell = self._origin_cell()
+        cell = self._handle.cell
         if not (isinstance(cell, Value) and cell.viewed):
             return None, ZERO
         base, kind, offsets = cell.viewed

@@ -25,6 +25,7 @@ from pypto.language import options, symbolic
 from pypto.language.guesses import Guesses
 from pypto.language.interface import NamedAxes
 from pypto.language.symbolic import SymInt
+from pypto.language.writes import Writes
 
 MAX_OPERATIONS = 300_000  # nodes of the tile IR; most operations of the language are one to five
 MAX_NESTING = 100  # run-time loops and branches inside one another
@@ -86,6 +87,10 @@ class Trace:
         self.forks: set[Block] = set()  # those of finished loops that were traced more than once
         self.last_trips: dict[Block, Block] = {}  # blocks that run only as that body's loop ends
         self.retyped: list[Any] = []  # the journal that `handle.Retypings` reads
+        self.shared_writes = Writes()  # to parameters, and to locals that have an alias
+        self.numbers: dict[int, int] = {}  # that selectors hold, by the id of the tensor
+        self.declared: set[tuple[object, Block]] = set()  # cells, with the block that they precede
+        self.misjudged: set[Block] = set()  # loops that have read a copy, and then outdated it
         self.late: dict[ir.Node, list[ir.Node]] = {}
         self.revisited: Point | None = None
         self.refusal: FeError | None = None  # why the kernel can be recorded, but not run
@@ -167,14 +172,25 @@ class Trace:
             raise FeError(ValueError(f"{text}\nnote: each `elif` nests in the branch before it"))
 
     @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        """Emits into a side of a branch that the program does not spell out."""
+        self.opened[block] = self.revisited or self.here()
+        block.nodes.append(start := Mark())
+        with self.at(Point(block, start)) if self.revisited else self.builder.at(block):
+            yield
+
+    @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
         """Emits what is to happen only where `condition` is not zero."""
-        condition, outer = self.visible(condition), self.block
-        with self.builder.at(Block(outer)) as then:
-            revisited, self.revisited = self.revisited, None
+        condition, then = self.visible(condition), Block(self.block)
+        with self.inside(then):
             yield
-            self.revisited = revisited
-        self.builder.branch(condition, then, Block(outer))
+        self.builder.branch(condition, then, Block(self.block))
+
+    def require(self, condition: Expr, message: str, position: ir.Position | None = None) -> None:
+        """Makes the launch fail with `message`, if it gets here while `condition` is zero."""
+        site = ir.Site("value", "", message, position or user_position())
+        self.builder.check(site, [scalar.equal(self.visible(condition), 0)], ZERO, ZERO)
 
     def open(self, block: Block) -> Block:
         """Enters a loop's body or a side of a branch, which is a scope for options too."""
@@ -193,6 +209,11 @@ class Trace:
         construct.scope.__exit__()
         self.builder.block = construct.outer
         return end
+
+    def unwind(self, depth: int) -> None:
+        """Abandons the loops and branches that an exception has left open beyond `depth`."""
+        while self.depth > depth:
+            self.close(self._constructs[-1].block)
 
     def _left_early(self) -> FeError:
         position = self._constructs[-1].position if self._constructs else None

@@ -12,11 +12,13 @@ from pypto.ir.builder import Block, user_position
 from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, exprs
 from pypto.ir.tile import Combine, Tile
 from pypto.ir.types import Type
-from pypto.language import bounds, dtypes, ops, trace
+from pypto.language import bounds, choices, dtypes, ops, trace
 from pypto.language.cells import Alias, Kind, Reference, Value
+from pypto.language.choices import per_option
 from pypto.language.dtypes import DataType
+from pypto.language.enums import TileOpFormat
 from pypto.language.handle import Handle
-from pypto.language.memory import Slot
+from pypto.language.memory import Slot, Storage
 from pypto.language.observing import observed
 from pypto.language.ops import operands as check
 from pypto.language.ops.packing import pack_nibbles, unpack_nibbles
@@ -48,6 +50,7 @@ def _constants(shape: Sequence[Any], problem: str) -> list[int]:
 
 
 @observed
+@per_option("input", only_reads=True)
 def view(
     input: Tensor,
     shape: Sequence[SymInt] | None = None,
@@ -135,6 +138,7 @@ def atomic_add(src: Tensor, offsets: Sequence[SymInt], dst: Tensor) -> None:
     _store("atomic_add", check.tensor("atomic_add", src, check.NUMBERS), offsets, dst, "add")
 
 
+@per_option("dst")
 def _store(op: str, src: Tensor, offsets: object, dst: Tensor, combine: Combine | None) -> None:
     source, target = (check.tensor(op, tensor)._handle.kind for tensor in (src, dst))
     if not source.is_static and combine is None:
@@ -147,22 +151,51 @@ def _store(op: str, src: Tensor, offsets: object, dst: Tensor, combine: Combine 
     origin, tile = _integers(f"the offsets of {op}", offsets, dst.dim), src._tile()
     dst._target().slot().store(origin, tile, combine)
     bounds.check_store(op, dst, origin, tile.valid)
-    dst._changed()
 
 
 @observed
 def move(source: Tensor, target: Tensor) -> None:
     if not isinstance(source, Tensor):
         raise FeError(TypeError(f"only a tensor can be moved into a tensor, not {source!r}"))
-    handle = target._target()
-    if handle is source._handle:
-        return
-    if not handle.is_parameter:
-        handle.move(source._handle)
-        target._changed()
-    elif handle.storage is not source._handle.storage:
+    if source._handle is not target._handle:
+        _move(source, target)
+
+
+@per_option("target")
+def _move(source: Tensor, target: Tensor) -> None:
+    if target._handle.is_parameter:
+        _move_to_parameter(source, target)
+    elif source._handle is not target._handle:
+        target._target().move(source._handle)
+
+
+@per_option("source", only_reads=True)
+def _move_to_parameter(source: Tensor, target: Tensor) -> None:
+    if target._handle.storage is not source._handle.storage:
         converted = source if source.dtype is target.dtype else ops.cast(source, target.dtype)
-        _write_parameter(converted._handle, handle.slot(), handle.kind)
+        slot, kind = target._target().slot(), target._handle.kind
+        _write_parameter(converted._handle, slot, kind)
+        _refuse_misfit(converted._handle, slot.storage, kind)
+
+
+def _refuse_misfit(source: Handle, storage: Storage, kind: Kind) -> None:
+    """A whole store of another size is a mistake, unless it only lends its value to the name."""
+    now, given = trace.current(), source.kind
+    is_padded = TileOpFormat.TILEOP_NZ in (kind.format, given.format)
+    if is_padded or not (kind.is_static and given.is_static) or given.count is kind.count:
+        return
+    if (loop := now.loop_inside(now.start.block)) and loop.encloses(storage.last_reader):
+        return
+    is_partial = scalar.logical_or(*map(scalar.less, source.valid(), given.shape))
+    point, position = now.mark(), user_position()
+    advice = "use expand_clone to broadcast it, or give offsets, as in `out[0:, :] = v`"
+
+    def refuse() -> None:
+        with now.at(point):
+            text = f"a {given} does not fit the parameter, a {kind}\nhelp: {advice}"
+            now.require(is_partial, text, position)
+
+    storage.unless_read.append(refuse)
 
 
 def _write_parameter(source: Handle, target: Slot, kind: Kind) -> None:
@@ -229,10 +262,7 @@ def reshape(
         if not _omitted(valid_shape):
             text = "Reshape(Inplace=true) is not supported for tensors derived from dynamic view"
             raise FeError(ValueError(f"{text}: an in-place reshape takes no valid_shape"))
-        new = _completed(
-            [trace.integer(size) for size in sizes], trace.current().visible(kind.count)
-        )
-        return Tensor._holding(input._target().alias(new))
+        return _aliased(input, [trace.integer(size) for size in sizes])
     problem = "reshape() requires integer shape when using non-inplace reshape"
     constants, tile = _constants(sizes, problem), input._held()
     box = [size.const for size in _completed(exprs(constants), kind.count)]
@@ -244,6 +274,14 @@ def reshape(
         raise FeError(ValueError(f"the valid_shape {valid_shape} of a reshape cannot hold -1"))
     result = trace.builder().reshape(tile, box, valid, packs=valid is not None)
     return Tensor._of(result, kind.dtype, kind.format)
+
+
+@per_option("input")
+def _aliased(input: Tensor, shape: Sequence[Expr]) -> Tensor:
+    count = trace.current().visible(input._handle.kind.count)
+    alias = input._target().alias(_completed(shape, count))
+    choices.number(input)  # the memory takes the number that selectors may hold for it already
+    return Tensor._holding(alias)
 
 
 def _completed(shape: Sequence[Expr], count: Expr) -> list[Expr]:

@@ -8,20 +8,24 @@ from __future__ import annotations
 
 import inspect
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from pypto.backends.interpreter.machine import Machine
-from pypto.frontend import hooks, legacy, source, tracing
-from pypto.frontend.callees import Callees
-from pypto.frontend.captures import Capture
-from pypto.frontend.numbers import ConcreteInt
-from pypto.frontend.structured import Branch, Structured
-from pypto.frontend.targets import Targets, Variables, get, put
+from pypto.error import user_span
+from pypto.frontend.jit import tracing
+from pypto.frontend.jit.branches import Decided
+from pypto.frontend.jit.guards import Guards
+from pypto.frontend.jit.numbers import ConcreteInt
+from pypto.frontend.jit.places import Local
+from pypto.frontend.jit.reads import Reads
+from pypto.frontend.jit.structured import Structured
 from pypto.frontend.traced import Traced
 from pypto.ir import scalar
 from pypto.ir import tile as ir
@@ -49,29 +53,18 @@ def defer_kernel(
     tensors: Mapping[str, Tensor],
     *,
     new_ir: bool,
-) -> tuple[Traced, list[Capture]]:
+) -> tuple[Traced, Guards]:
     """Like `trace_kernel`, but traces only the parameters. Each launch runs the body."""
     if observing.observer:  # the checker needs the whole program
         return tracing.trace_kernel(kernel, arguments, tensors, new_ir=new_ir)
-    body = inspect.unwrap(kernel)
-    found = source.find(body) if inspect.isfunction(body) else None
-    if found and not new_ir:
-        legacy.check(found, tensors)
-    kinds = {name: tensor._handle.type for name, tensor in tensors.items()}
-    settings, others = options.settings(), dict(arguments.arguments)
-    others |= dict.fromkeys(tensors)  # so that the first call's tensors are not kept
+    call, settings = tracing.Call(kernel, arguments, tensors, new_ir=new_ir), options.settings()
+    _rehearse(call)
 
     def run(_: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
-        form = Eager(memory, dims, new_ir=new_ir)
-        form.kernel = found.rewritten if found else None
-        fresh = {name: Tensor._holding(Handle(kind), name) for name, kind in kinds.items()}
-        call = inspect.BoundArguments(arguments.signature, others | fresh)
+        form = Eager(call.reads(), memory, dims, new_ir=new_ir)
         with options.Scope(settings), np.errstate(all="ignore"), form.entered():
             traced.accesses = form.builder.read, form.builder.written
-            parameters = Parameters(form)
-            for tensor in fresh.values():
-                parameters.add(tensor)
-            form.callees.adapt(kernel)(*call.args, **call.kwargs)
+            parameters = call.run(form)
             parameters.write_back()
             parameters.interface().check(dims)  # inlined calls have added to it
         if form.refusal:
@@ -82,17 +75,27 @@ def defer_kernel(
     leave = outline.enter()
     try:
         parameters = Parameters(outline)
-        for tensor in tensors.values():
+        for tensor in call.parameters().values():
             parameters.add(tensor)
         for ref in outline.builder.params:  # the body may write any of them
             rank = len(ref.shape)
             nothing = outline.builder.splat(0, ref.buffer.dtype, [1] * rank, [0] * rank)
             outline.builder.store(ref, [0] * rank, nothing)
-        traced = Traced.finish(outline, getattr(kernel, "__name__", "kernel"), parameters)
+        traced = Traced.finish(outline, call.name, parameters)
     finally:
         leave()
     traced.runner = run
-    return traced, []
+    return traced, Guards(reason="PYPTO_DEBUG runs its Python at each launch")
+
+
+def _rehearse(call: tracing.Call) -> None:
+    """Warns of what the compiler would refuse, since it compares paths and a launch takes one."""
+    try:
+        call.rehearse()
+    except Exception as error:
+        file, line, *_ = user_span(error) or ("", 0)
+        text = f"without PYPTO_DEBUG, the compiler would refuse this kernel: {error}"
+        warnings.warn_explicit(text, UserWarning, file, line)
 
 
 class _Executing(Builder):
@@ -158,9 +161,11 @@ class Eager(Structured):
 
     builder: _Executing
 
-    def __init__(self, memory: Sequence[Array], dims: Sequence[int], *, new_ir: bool) -> None:
+    def __init__(
+        self, reads: Reads, memory: Sequence[Array], dims: Sequence[int], *, new_ir: bool
+    ) -> None:
         self._mark = Mark()
-        super().__init__(Callees(hooks), new_ir=new_ir, replays=False)
+        super().__init__(reads, new_ir=new_ir)
         self.builder = _Executing(memory, dims)
         self.axes = NamedAxes(self.builder.dims)
         self.start, self.guesses, self.homes = self.here(), _Known(self), _Forgetful()
@@ -222,21 +227,18 @@ class Eager(Structured):
     def decide(self, condition: Expr) -> bool:
         return self.value(condition) != 0
 
-    def branch(self, condition: Expr, assigned: Targets | Variables) -> Branch:
-        variables = assigned.variables() if isinstance(assigned, Targets) else assigned
-        return _Taken(self.decide(condition), self.shared | variables)
+    def branch(self, condition: Expr, names: Sequence[Local], frame: FrameType) -> Decided:
+        return _Taken(self.decide(condition), self.driven(names))
 
     def passes(self, loop: Loop) -> Iterator[None]:
-        variables = dict(self.shared)
-        for targets in self.iterating:
-            variables |= targets.variables()
+        variables = self.driven()
         for trip in range(self.value(loop.count)):
             self._holding(loop.counter, trip)
-            for name, cell in variables.values() if loop.body.repeats else ():
-                if isinstance(old := get(cell), int | SymbolicScalar):
-                    number = self._holding(Sym(name, wild=True), self.value(to_expr(old)))
+            for variable in variables if loop.body.repeats else ():
+                if isinstance(old := variable.get(), int | SymbolicScalar):
+                    number = self._holding(Sym(variable.name, wild=True), self.value(to_expr(old)))
                     self.builder.provenance.flows(to_expr(old).syms, *number.syms)
-                    put(cell, SymbolicScalar._of(number))
+                    variable.put(SymbolicScalar._of(number))
             # Blocks tell the front end which values cross into a loop, and so are rounded.
             block = Block(self.block, repeats=True) if loop.body.repeats else self.block
             self.builder.live.add(self.open(block))
@@ -270,26 +272,21 @@ class Eager(Structured):
         return f", valid {list(data.shape)},\n       {text}"
 
 
-class _Taken(Branch):
-    """An `if` of which one side runs."""
+class _Taken(Decided):
+    """An `if` on a run-time value, of which one side runs."""
 
-    def __init__(self, outcome: bool, variables: Variables) -> None:
-        self._outcome, self._variables = outcome, variables
-
-    def then(self) -> bool:
-        return self._outcome
-
-    def otherwise(self) -> bool:
-        return not self._outcome
+    def __init__(self, outcome: bool, variables: Sequence[Local]) -> None:
+        super().__init__(outcome)
+        self._variables = variables
 
     def end(self) -> None:
         _settle(self._variables)
 
 
-def _settle(variables: Variables) -> None:
-    for _, cell in variables.values():
-        if type(value := get(cell)) in (int, ConcreteInt):
-            put(cell, _PathInt(value))
+def _settle(variables: Sequence[Local]) -> None:
+    for variable in variables:
+        if type(value := variable.get()) in (int, ConcreteInt):
+            variable.put(_PathInt(value))
 
 
 def _as_scalar(function: Callable[[Any, Any], Any]) -> Any:

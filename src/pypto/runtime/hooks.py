@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from pypto.backends.cpu.target import Target
-from pypto.frontend.captures import Capture
+from pypto.frontend.jit.guards import Guards
 from pypto.frontend.traced import Traced
 from pypto.ir.tile import Function
+from pypto.language.interface import Parameter
 from pypto.passes.aliasing import Pattern
 from pypto.runtime.linker import Loaded
 
@@ -24,9 +25,9 @@ class Tracing(NamedTuple):
 
     function: Callable[..., Any]
     traced: Traced
-    arguments: dict[str, Any]  # with a `Parameter` for each tensor
+    parameters: dict[str, Parameter]
     settings: dict[tuple[str, str], Any]
-    captures: list[Capture]
+    guards: Guards
 
 
 # For the command-line tools, which set them before a program starts.

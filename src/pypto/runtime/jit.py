@@ -5,47 +5,34 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any, ClassVar
 
 import torch
 
-from openpto._dynamo import hide_from_dynamo
 from pypto import _switches
 from pypto.error import FeError, for_user
-from pypto.frontend import source
-from pypto.frontend.captures import Capture, captured, is_plain
-from pypto.frontend.hooks import call as inlined
+from pypto.frontend.jit import source
+from pypto.frontend.jit.hooks import call as inlined
+from pypto.frontend.jit.tracing import trace_kernel
 from pypto.frontend.signature import Signature
-from pypto.frontend.tracing import trace_kernel
 from pypto.language import config, options, trace
 from pypto.language.enums import RunMode
 from pypto.language.interface import Parameter
-from pypto.language.platform import platform
 from pypto.language.tensor import Tensor
 from pypto.runtime import arguments, executable, hooks
-from pypto.runtime.fingerprints import fingerprint
-from pypto.runtime.kernel import Kernel
+from pypto.runtime.kernel_cache import Entry, KernelCache
 from pypto.runtime.launcher import Launcher, LauncherBuilder, is_ready
 
 Group = Mapping[str, Any] | None
 
-_CACHED_KERNELS = 1024  # in the process; beyond that the oldest are forgotten
 _LAUNCHERS = 64  # per function; other calls take the slower way to the cache
-
-
-@dataclass
-class _Entry:
-    kernel: Kernel
-    captures: list[Capture]
-    kept: list[object]  # the objects whose addresses are in the key
 
 
 class JitCallableWrapper:
     """A kernel of the jit form. A call with torch tensors compiles it if need be, and runs it."""
 
-    _kernel_module_cache: ClassVar[dict[str, _Entry]] = {}
+    _kernel_module_cache: ClassVar[KernelCache] = KernelCache()
 
     def __init__(
         self, function: Callable[..., Any], groups: dict[str, Group], new_ir: bool
@@ -94,104 +81,58 @@ class JitCallableWrapper:
         bound = self._signature.bind(args, kwargs)
         tensors, parameters = arguments.bind(self._signature, bound, new_ir=self._new_ir)
         with trace.lock():
-            key, entry, own = self._entry(bound, parameters)
-            builder = self._guards(args, kwargs, bound, parameters, tensors)
-            captures = [*entry.captures, *own]
-            builder.require_captures(c for c in captures if c.holder is not options.defaults)
-            cache = builder.constant(self._kernel_module_cache)
-            builder.require(f"{cache}[{builder.constant(key)}] is {builder.constant(entry)}")
+            builder = self._launcher(args, kwargs, bound, tensors)
+            entry = self._entry(bound, parameters)
         entry.kernel.launch(tensors)
-        if is_ready(entry.kernel, tensors):
+        if entry.guards.failing and is_ready(entry.kernel, tensors):
+            builder.require_entry(self._kernel_module_cache, entry, self._function)
             self._launchers = (builder.build(entry.kernel), *self._launchers[: _LAUNCHERS - 1])
 
-    def _entry(
-        self, bound: inspect.BoundArguments, parameters: dict[str, Parameter]
-    ) -> tuple[str, _Entry, list[Capture]]:
-        """The kernel for this call, its key, and what this very function has captured."""
-        function, cache, annotations = (
-            self._function,
-            self._kernel_module_cache,
-            self._signature.tensors,
-        )
+    def _entry(self, bound: inspect.BoundArguments, parameters: dict[str, Parameter]) -> Entry:
+        """The kernel for this call, which is traced unless an earlier trace still holds."""
+        function, cache = self._function, self._kernel_module_cache
         self._backend = self._backend or _switches.backend()
-        kept: list[object] = [function]
-        identity: list[object] = [id(function)]
-        if isinstance(function, FunctionType):
-            # A factory's kernels are one kernel if they close over the same values.
-            closure = [c.value for c in captured(function) if isinstance(c.holder, CellType)]
-            identity = [id(function.__code__), id(function.__globals__)]
-            identity += [(value,) if is_plain(value) else id(value) for value in closure]
-            kept += closure
         values = {name: value for name, value in bound.arguments.items() if name not in parameters}
         with options.scope(**self._groups):
-            described = [
-                self._backend,
-                debugs := _switches.debug(),
-                self._new_ir,
-                repr(annotations),
-                repr(parameters),
-            ]
-            key = fingerprint([identity, described, options.settings(), values], kept)
-            entry = cache.get(key)
-            if entry is None or not all(capture.holds() for capture in entry.captures):
-                tensors = self._signature.declare(parameters)
-                tracer = self._tracer(debugs)
-                traced, captures = tracer(function, bound, tensors, new_ir=self._new_ir)
-                entry = cache[key] = _Entry(Kernel(traced), captures + _ambient(), kept)
-                if hooks.on_trace:
-                    facts = parameters | values, options.settings(), entry.captures
-                    hooks.on_trace(hooks.Tracing(function, traced, *facts))
-        while len(cache) > _CACHED_KERNELS:
-            del cache[next(iter(cache))]
-        return key, entry, captured(function) if isinstance(function, FunctionType) else []
+            # The kernels of a factory have one code object, so guards decide what they share.
+            body = id(getattr(function, "__code__", function)), getattr(function, "__name__", "")
+            debugs = _switches.debug()
+            modes = self._backend, debugs, self._new_ir, config.revision
+            settings = options.settings()
+            key = repr([body, modes, self._signature.tensors, parameters, [*values], settings])
+            if entry := cache.find(key, [function, *values.values()]):
+                return entry
+            tensors = self._signature.declare(parameters)
+            traced, guards = self._tracer(debugs)(function, bound, tensors, new_ir=self._new_ir)
+            if hooks.on_trace:
+                hooks.on_trace(hooks.Tracing(function, traced, parameters, settings, guards))
+            return cache.add(key, traced, guards)
 
     def _tracer(self, debugs: bool) -> Callable[..., Any]:
         return _deferring() if debugs else trace_kernel
 
-    def _guards(
+    def _launcher(
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         bound: inspect.BoundArguments,
-        parameters: dict[str, Parameter],
         tensors: list[torch.Tensor],
     ) -> LauncherBuilder:
-        """What makes another call's arguments and options as good as these."""
-        builder = LauncherBuilder(args, kwargs)
-        names = [*list(parameters)[: len(args)], *[""] * (len(args) - len(parameters)), *kwargs]
-        given = {name: f"a{k}" for k, name in enumerate(names)}
-        for name, tensor in zip(parameters, tensors):
-            argument = bound.arguments[name]
-            variable = given.get(name) or builder.constant(argument)
-            builder.require_tensor(variable, argument, tensor)
-        for k, (name, value) in enumerate(zip(names, [*args, *kwargs.values()])):
-            if name not in parameters:
-                builder.require_value(f"a{k}", value)
-        for name, declared in self._signature.python.parameters.items():
-            default = declared.default
-            if name not in parameters and default is not declared.empty and not is_plain(default):
-                builder.require_value(builder.constant(default), default)
-        builder.require_equal(f"{builder.constant(options.settings)}()", options.settings())
+        """Requires of another call that it has the same kinds of tensors, and the same options."""
+        builder = LauncherBuilder(bound, args, kwargs)
+        for name, tensor in zip(self._signature.tensors, tensors):
+            builder.require_tensor(name, bound.arguments[name], tensor)
         builder.require_equal(f"{builder.constant(config)}.revision", config.revision)
+        builder.require_equal(f"{builder.constant(options.settings)}()", options.settings())
         for group in self._groups.values():
             builder.require_equal(builder.constant(group), group)
         return builder
-
-
-hide_from_dynamo(JitCallableWrapper.__call__)
 
 
 def _deferring() -> Callable[..., Any]:
     from pypto.runtime.debugging import defer_kernel
 
     return defer_kernel
-
-
-def _ambient() -> list[Capture]:
-    """The process-wide settings that decide what a trace gives."""
-    keys = [("host", "compile_stage"), ("verify", "enable_pass_verify"), ("runtime", "run_mode")]
-    chip = Capture(vars(platform), "npuarch", platform.npuarch)
-    return [chip, *(Capture(options.defaults, key, options.defaults[key]) for key in keys)]
 
 
 def jit(

@@ -44,11 +44,14 @@ class _Staging:
 
 
 class Kernel:
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: Traced, compiled: Executable | None = None) -> None:
+        """`compiled` is the code of an earlier trace that gave the same program."""
         if traced.runs and traced.refusal:
             raise traced.refusal
         self.traced = traced
-        self.executable = Executable(traced.function, traced.runner) if traced.runs else None
+        self.executable = compiled or (
+            Executable(traced.function, traced.runner) if traced.runs else None
+        )
         self._shared_copies = SharedCopies(traced) if traced.copies else None
         self._for_short_arguments = functools.cache(functools.partial(_checking_short, traced))
         self._timeline = reports.Timeline(traced.function.name)

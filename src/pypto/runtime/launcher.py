@@ -8,23 +8,22 @@ from __future__ import annotations
 
 import builtins
 import copy
-import functools
+import inspect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from types import CellType, CodeType, FunctionType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from pypto.frontend.captures import MISSING, Capture, is_plain
+from pypto.frontend.jit.guards import generate
 from pypto.ir.expr import Expr
 from pypto.language import trace
 from pypto.language.interface import Interface
 from pypto.language.tensor import Tensor
 from pypto.runtime import bridge, dlpack, executable, graphs, hooks, threads
 from pypto.runtime.arguments import gpu_of
-from pypto.runtime.fingerprints import fingerprint
 from pypto.runtime.kernel import Kernel
+from pypto.runtime.kernel_cache import Entry, KernelCache
 
 # Takes a call's positional and keyword arguments, and says whether it has served the call.
 Launcher = Callable[[tuple[Any, ...], dict[str, Any]], bool]
@@ -34,7 +33,6 @@ _NAMES = {
     "__builtins__": builtins,  # Python needs them to show a warning
     "adopt": dlpack.adopt,
     "bump": torch._C._increment_version,
-    "fingerprint": fingerprint,
     "forward_ad": torch.autograd.forward_ad,
     "has_run": executable.has_run,
     "hooks": hooks,
@@ -89,7 +87,9 @@ def is_ready(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> bool:
 
 
 class LauncherBuilder:
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, bound: inspect.BoundArguments, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
         self._constants: dict[str, Any] = {"kept": [], **_NAMES}
         self._setup = ["[{}] = args".format(", ".join(f"a{k}" for k in range(len(args))))]
         self._setup += [f"a{k} = kwargs[{key!r}]" for k, key in enumerate(kwargs, len(args))]
@@ -98,6 +98,25 @@ class LauncherBuilder:
         self._adopted: set[str] = set()
         self._models: list[torch.Tensor] = []
         self.require(f"hooks.is_nz is {self.constant(hooks.is_nz)}")
+        self._arguments = self._spell(bound, len(args), [*kwargs])
+
+    def _spell(self, bound: inspect.BoundArguments, count: int, keys: list[str]) -> dict[str, str]:
+        """The expression that gives each parameter's value, in a call of the same form."""
+        variables = [f"a{k}" for k in range(count + len(keys))]
+        given = bound.signature.bind(*variables[:count], **dict(zip(keys, variables[count:])))
+        spelt = {}
+        for name, value in bound.arguments.items():
+            match given.arguments.get(name):
+                case None:
+                    spelt[name] = self.constant(value)
+                case str(variable):
+                    spelt[name] = variable
+                case tuple(packed):
+                    spelt[name] = f"({', '.join(packed)},)"
+                case packed:
+                    self.require_equal("[*kwargs]", keys)  # The kernel can see their order.
+                    spelt[name] = f"{{{', '.join(f'{k!r}: {x}' for k, x in packed.items())}}}"
+        return spelt
 
     def constant(self, value: object) -> str:
         self._constants[name := f"c{len(self._constants)}"] = value
@@ -109,36 +128,18 @@ class LauncherBuilder:
     def require_equal(self, expression: str, value: object) -> None:
         self.require(f"{expression} == {self.constant(copy.deepcopy(value))}")
 
-    def require_value(self, name: str, value: object) -> None:
-        """A compile-time argument must give the same kernel as `value` does."""
-        if is_plain(value) and not isinstance(value, tuple) and value != 0.0:  # -0.0 is equal too
-            self.require(f"type({name}) is {self.constant(type(value))}")
-            self.require_equal(name, value)
-        else:
-            same = f"{name} is {self.constant(value)} or " * is_plain(value)
-            text = self.constant(fingerprint(value, self._constants["kept"]))
-            self.require(f"({same}fingerprint({name}, []) == {text})")
+    def require_entry(self, cache: KernelCache, entry: Entry, function: object) -> None:
+        """The entry must not have been forgotten, and its guards must hold.
 
-    def require_captures(self, captures: Iterable[Capture]) -> None:
-        unique = {(id(c.holder), c.key, c.contents is None): c for c in captures}
-        for capture in unique.values():
-            holder, value = self.constant(capture.holder), self.constant(capture.value)
-            if not isinstance(capture.holder, CellType):
-                key = self.constant(capture.key)
-                found = (
-                    f"{holder}.get({key}, {value})"
-                    if capture.value is MISSING
-                    else f"{holder}[{key}]"
-                )
-                self.require(f"{found} is {value}")
-            elif capture.value is not MISSING:
-                self.require(f"{holder}.cell_contents is {value}")
-            if capture.contents is not None:
-                self.require_equal(value, capture.contents)
+        They are given the function, and the arguments that `require_tensor` has not taken.
+        """
+        roots = ", ".join([self.constant(function), *self._arguments.values()])
+        self.require(f"{self.constant(entry.number)} in {self.constant(cache)}")
+        self.require(f"not {self.constant(entry.guards.failing)}({roots})")
 
-    def require_tensor(self, name: str, argument: object, tensor: torch.Tensor) -> None:
+    def require_tensor(self, parameter: str, argument: object, tensor: torch.Tensor) -> None:
         """The next argument must be like this one, which has `tensor`, but for its dynamic axes."""
-        own = f"t{len(self._tensors)}"
+        name, own = self._arguments.pop(parameter), f"t{len(self._tensors)}"
         if isinstance(argument, Tensor):
             self.require(f"type({name}) is {self.constant(Tensor)} and not tracing()")
             self.require_equal(f"{name}._declared[1:]", argument._declared[1:])
@@ -183,8 +184,7 @@ class LauncherBuilder:
             read="".join(f"{name}, " for name in read),
             written="".join(f"{name}, " for name in written),
         )
-        # The interpreter specialises code for one set of globals, so each gets a copy.
-        return FunctionType(_compiled(text).replace(), self._constants)
+        return generate(text, self._constants)
 
     def _require_equalities(self, interface: Interface) -> bool:
         """False if one of them compares more than plain axes and numbers."""
@@ -238,9 +238,3 @@ class LauncherBuilder:
         self._constants["on_gpu"] = is_direct and kernel.executable and kernel.executable.on_gpu
         self._constants["device"] = gpu_of(self._models)
         return _ON_GPU, {"dims": "".join(f"{name}, " for name in dims)}
-
-
-@functools.lru_cache(maxsize=256)
-def _compiled(text: str) -> CodeType:
-    module = compile(text, f"{__file__}:generated", "exec")
-    return next(part for part in module.co_consts if isinstance(part, CodeType))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pypto.backends import interpreter
-from pypto.frontend.tracing import trace_kernel
+from pypto.frontend.jit.tracing import trace_kernel
 from pypto.language import observing, options, trace, verification
 from pypto.language.enums import CompStage, RunMode
 from pypto.runtime.jit import JitCallableWrapper

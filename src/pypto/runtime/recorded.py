@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,7 +11,7 @@ import torch
 
 from openpto._dynamo import hide_from_dynamo
 from pypto.error import PyptoRtError, boundary
-from pypto.frontend.recording import Function, get_last_function
+from pypto.frontend.recording.function import Function, get_last_function
 from pypto.language import options, trace
 from pypto.language.tensor import Tensor
 from pypto.language.verification import set_verify_golden_data
@@ -67,9 +68,11 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
         x.format is ND and t.dim() == len(p.shape) and x.dtype is p.dtype for x, t, p in triples
     )
     if plain and launcher.is_ready(kernel, memory):
-        builder = launcher.LauncherBuilder(tensors, {})
-        for position, tensor in enumerate(tensors):
-            builder.require_tensor(f"a{position}", tensor, tensor._torch)
+        named = {f"a{position}": tensor for position, tensor in enumerate(tensors)}
+        listed = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in named]
+        builder = launcher.LauncherBuilder(inspect.Signature(listed).bind(*tensors), tensors, {})
+        for name, tensor in named.items():
+            builder.require_tensor(name, tensor, tensor._torch)
         _launchers[function] = builder.build(kernel)
 
 

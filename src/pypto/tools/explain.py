@@ -85,6 +85,8 @@ class _Explainer:
         yield terminal.paint(listing.signature(function), "bold", self.out)
         for reason in self.history.reasons(function, pattern):
             yield f"  {terminal.paint('compiled again', 'yellow', self.out)}: {reason}"
+        if reason := self.history.why_unguarded(function):
+            yield f"  {terminal.paint('traced at each launch', 'yellow', self.out)}: {reason}"
 
     def _report(self, function: ir.Function, pattern: Pattern, target: Target) -> Iterator[str]:
         with remarks.listening() as heard:

@@ -8,6 +8,7 @@ from pypto.ir.expr import ONE
 from pypto.ir.prover import at_most
 from pypto.ir.tile import UNBOUNDED, Ref
 from pypto.language import bounds
+from pypto.language.choices import per_option
 from pypto.language.ops import operands as check
 from pypto.language.ops.operands import INTEGERS
 from pypto.language.ops.registry import operation
@@ -26,6 +27,7 @@ def looked_up(op: str, input: Tensor, x: Value, axis: int, index: Value) -> Valu
 
 
 @operation
+@per_option("input", only_reads=True)
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The elements that `index` picks along `dim`, in the shape of `index`, as `torch.gather`."""
     x, positions = check.read("gather", input), check.read("gather", index, INTEGERS)
@@ -36,6 +38,8 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 @operation
+@per_option("input", only_reads=True)
+@per_option("index", only_reads=True)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices along `dim` that `index` lists. Its one or two axes take the place of `dim`."""
     x = check.read("index_select", input, dynamic=True)

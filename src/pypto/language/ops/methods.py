@@ -142,11 +142,14 @@ class TensorMethods:
         return check.moved(ops.full(check.read("fill_", self).shape, other, self.dtype), self)
 
     def __bool__(self: Any) -> bool:
-        """True, as for an optional argument that is given, unless it could be a comparison."""
+        """True, as for an optional argument that is given, unless its data could be meant."""
         if self.dtype is DT_BOOL:
             advice = "select with pypto.where, pypto.maximum or pypto.minimum"
-            raise FeError(TypeError(f"a tensor cannot be a condition; {advice}"))
-        return True
+        elif self._handle.kind.shape and self._handle.kind.count.value == 1:
+            advice = "test an integer element, as in `if t[0]:`, or write `if t is not None:`"
+        else:
+            return True
+        raise FeError(TypeError(f"a tensor cannot be a condition; {advice}"))
 
     @classmethod
     def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:

@@ -20,6 +20,7 @@ from pypto.language.element import Element
 from pypto.language.enums import TileOpFormat
 from pypto.language.ops.value import Value
 from pypto.language.symbolic import SymbolicScalar, Truncated
+from pypto.language.unknown import refuse_unknown
 
 if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
@@ -137,6 +138,7 @@ def number(op: str, x: object, dtype: DataType | None = None) -> float | Expr:
 
     `dtype` is that of the tensor which it meets.
     """
+    refuse_unknown([x])
     if isinstance(x, Truncated) and dtype in FRACTIONAL:
         text = f"{op}: the quotient {x} of two scalars is a truncated integer, and no fraction"
         advice = "for `t * (a / b)` write `t * a / b`, or write `a // b` if truncation is meant"

@@ -15,6 +15,7 @@ from pypto.ir.builder import Block
 from pypto.ir.expr import ZERO, Expr, Int
 from pypto.ir.tile import UNBOUNDED, Combine, Ref
 from pypto.language import bounds
+from pypto.language.choices import per_option
 from pypto.language.dtypes import DataType
 from pypto.language.memory import Slot
 from pypto.language.ops import operands as check
@@ -109,6 +110,7 @@ def scatter(
 
 
 @operation
+@per_option("input")
 def scatter_(
     input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None
 ) -> Tensor:
@@ -154,12 +156,12 @@ def index_add(
 
 
 @operation
+@per_option("input")
 def index_add_(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
 ) -> Tensor:
     """`index_add` into the memory of `input`, which it returns."""
     _adder("index_add_", input, dim, index, source, alpha)(input._storage())
-    input._changed()
     return input
 
 
@@ -172,6 +174,7 @@ def index_add_ub(
 
 
 @operation
+@per_option("input")
 def index_add__ub(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
 ) -> Tensor:
@@ -180,6 +183,7 @@ def index_add__ub(
 
 
 @operation
+@per_option("input")
 def index_put_(
     input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> None:
@@ -206,10 +210,10 @@ def index_put_(
         bounds.check_indices(op, input, axis, x.window(x.shape, valid[:1]).tile, end)
     rows = rows.widened() if accumulate else rows
     _write(input._storage(), places, rows, valid, "add" if accumulate else None)
-    input._changed()
 
 
 @operation
+@per_option("input")
 def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Writes the rows of `src` into the paged cache `input`, at the row numbers in the 2-D `index`.
 

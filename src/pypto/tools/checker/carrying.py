@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from pypto.frontend.names import alike
-from pypto.frontend.structured import Structured
+from pypto.frontend.jit.phis import alike
+from pypto.frontend.jit.structured import Structured
 from pypto.ir import tile as ir
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor

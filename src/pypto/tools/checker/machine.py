@@ -37,6 +37,16 @@ _ELEMENTWISE_ADVICE = "the first operand gives the valid shape: narrow it, or pu
 # An integer matters if putting one of these in its place changes the expression.
 _TRIALS = (1, -1, 2**31 - 1, -(2**31))
 
+# The finding for each kind of failed check.
+_FINDINGS = {
+    "index": "index-out-of-bounds",
+    "argument": "index-out-of-bounds",
+    "view": "view-out-of-bounds",
+    "store": "store-out-of-bounds",
+    "number": "number-out-of-bounds",
+    "value": "invalid-value",
+}
+
 
 def run(program: Program, memory: Sequence[Array], dims: Sequence[int], report: Report) -> None:
     machine = Checked(program, memory, dims, report)
@@ -91,8 +101,9 @@ class Checked(Machine):
     def report_failed_checks(self) -> None:
         """They come last, since a finding that the marks give for the same line says more."""
         for site, text, advice in self._failed.values():
-            name = f"{'index' if site.kind == 'argument' else site.kind}-out-of-bounds"
-            self.faults.report._add(name, "error", site.position, text, advice)
+            places = {(finding.file, finding.line) for finding in self.faults.report.errors}
+            if site.kind != "value" or site.position not in places:
+                self.faults.report._add(_FINDINGS[site.kind], "error", site.position, text, advice)
 
     # Tiles
 

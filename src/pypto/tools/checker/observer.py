@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import difflib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -12,12 +13,13 @@ from weakref import WeakKeyDictionary
 
 from pypto import error
 from pypto.backends import interpreter
-from pypto.frontend.names import Deferred
-from pypto.frontend.paths import user_frame
+from pypto.frontend.jit.phis import Phi
+from pypto.frontend.recording.paths import user_frame
 from pypto.frontend.traced import Traced
 from pypto.ir import tile as ir
 from pypto.ir.types import Array
 from pypto.language import trace
+from pypto.language.control import KEYWORDS
 from pypto.language.enums import TileOpFormat
 from pypto.language.tensor import Tensor
 from pypto.tools.checker import machine, outputs
@@ -31,7 +33,6 @@ from pypto.tools.checker.sites import LoopIndex, Site, statement
 from pypto.tools.checker.view_stores import ViewStores
 
 _SUBSCRIPTS = ("read", "write")  # the calls that these make count as the user's own
-_LOOP_KEYWORDS = ("name", "idx_name", "unroll_list", "parallel", "submit_before_loop")
 
 
 class Observer:
@@ -102,7 +103,7 @@ class _Watch:
         call = Call.of(function, args, kwargs, result, site)
         if op in ("loop", "loop_unroll"):
             self._check_keywords(call)
-            return self._loop(call)
+            return call.result.through(functools.partial(self._loop, call))
         self._carrying.see(call)
         self._view_stores.see(call)
         if self._ascend:
@@ -116,16 +117,16 @@ class _Watch:
 
     def _check_keywords(self, call: Call) -> None:
         for keyword in call.arguments.get("hints", ()):
-            if keyword not in _LOOP_KEYWORDS:
-                close = difflib.get_close_matches(keyword, _LOOP_KEYWORDS, 1, 0.5)
+            if keyword not in KEYWORDS:
+                close = difflib.get_close_matches(keyword, KEYWORDS, 1, 0.5)
                 advice = f"did you mean {close[0]}?" if close else "remove it"
                 text = f"{call.op} has no keyword {keyword!r}, and ignores it"
-                note = None, f"its keywords are {', '.join(_LOOP_KEYWORDS)}"
+                note = None, f"its keywords are {', '.join(KEYWORDS)}"
                 self._report._add(
                     "unknown-loop-keyword", "warning", call.site, text, advice, [note]
                 )
 
-    def _loop(self, call: Call) -> Iterator[Any]:
+    def _loop(self, call: Call, items: Iterator[Any]) -> Iterator[Any]:
         """The loop's own items. Like the loop itself, this cleans nothing up if it is abandoned."""
         frame, nodes = user_frame(), self.trace.builder.block.nodes
         count = len(nodes)
@@ -136,7 +137,7 @@ class _Watch:
         label = targets[0] if targets else str(call.arguments.get("idx_name") or "i")
         if self._ascend:
             self._ascend.open_loop(call)
-        for item in call.result:
+        for item in items:
             index = trace.integer(item[0] if isinstance(item, tuple) else item)
             if index.terms:
                 self.trace.builder.set(LoopIndex(label), index)
@@ -178,5 +179,5 @@ def _names_of(tensors: Sequence[Tensor], frame: FrameType) -> list[str]:
     """What the user's function calls each, or else the name that it was given, if any."""
     variables = {}
     for name, value in reversed(frame.f_locals.items() if tensors else ()):
-        variables[id(value.result if isinstance(value, Deferred) else value)] = name
+        variables[id(value.result if isinstance(value, Phi) else value)] = name
     return [variables.get(id(tensor)) or str(tensor.name) for tensor in tensors]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pypto.frontend.paths import user_frame
+from pypto.frontend.recording.paths import user_frame
 from pypto.ir import tile as ir
 from pypto.language import options, trace
 from pypto.language.cells import Cell

@@ -5,11 +5,12 @@ import reprlib
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from pypto.frontend.captures import MISSING, captured, is_plain
+from pypto.frontend.jit.guards import Identity
+from pypto.frontend.jit.plain import MISSING
 from pypto.ir import tile as ir
+from pypto.language import options
 from pypto.language.interface import Parameter
 from pypto.passes.aliasing import Pattern
-from pypto.runtime.fingerprints import fingerprint
 from pypto.runtime.hooks import Tracing
 from pypto.tools.terminal import printable
 
@@ -19,7 +20,7 @@ _COMPARED = 64  # of a function's latest traces
 class _Fact(NamedTuple):
     identity: object
     text: str
-    value: Any  # kept alive, since the identity may be its address
+    value: Any
 
 
 _Facts = dict[str, _Fact]
@@ -29,18 +30,26 @@ class History:
     def __init__(self) -> None:
         self._facts: dict[object, list[_Facts]] = defaultdict(list)
         self._reasons: dict[ir.Function, list[str]] = {}
+        self._unguarded: dict[ir.Function, str] = {}
         self._patterns: dict[ir.Function, Pattern] = {}
 
     def traced(self, tracing: Tracing) -> None:
         """Compares it with the most similar of the same source's earlier traces."""
         body = inspect.unwrap(tracing.function)
         earlier, facts = self._facts[getattr(body, "__code__", id(body))], _facts(tracing)
+        if reason := tracing.guards.reason:
+            self._unguarded[tracing.traced.function] = printable(reason)
         if earlier:
-            changes = min((_changes(old, facts) for old in earlier[::-1][:_COMPARED]), key=len)
+            changes = min((_changes(old, facts) for old in reversed(earlier)), key=len)
             self._reasons[tracing.traced.function] = changes or [
-                "the function was defined again, or its kernel had been forgotten"
+                printable(reason)
+                or "the function was defined again, or its kernel had been forgotten"
             ]
-        earlier.append(facts)
+        earlier[:] = *earlier[1 - _COMPARED :], facts
+
+    def why_unguarded(self, function: ir.Function) -> str:
+        """Why the kernel is traced at each launch, if it is."""
+        return self._unguarded.get(function, "")
 
     def reasons(self, function: ir.Function, pattern: Pattern) -> list[str]:
         """For compiling `function` now. There are none the first time."""
@@ -50,27 +59,21 @@ class History:
 
 
 def _facts(tracing: Tracing) -> _Facts:
-    facts = {f"argument {name}": _fact(value) for name, value in tracing.arguments.items()}
+    facts = {f"argument {name}": _fact(value) for name, value in tracing.parameters.items()}
     facts |= {f"option {'.'.join(key)}": _fact(value) for key, value in tracing.settings.items()}
-    own = captured(tracing.function) if inspect.isfunction(tracing.function) else []
-    for capture in {(id(x.holder), x.key): x for x in (*own, *tracing.captures)}.values():
-        key, value = capture.key, capture.value
-        name = f"the default of {'.'.join(map(str, key))}" if isinstance(key, tuple) else str(key)
-        while name in facts:
-            name += "'"
-        if capture.contents is not None or is_plain(value):
-            facts[name] = _fact(value)
-        else:
-            facts[name] = _Fact(id(value), "unset" if value is MISSING else "", value)
-    return facts
+    for key, value in options.defaults.items():
+        facts[f"the default of {'.'.join(key)}"] = _fact(value)
+    return facts | {name: _fact(value) for name, value in tracing.guards.expected.items()}
 
 
 def _fact(value: Any) -> _Fact:
-    text = reprlib.repr(value)
+    if isinstance(value, Identity):
+        return _Fact(value, "", value)
     if isinstance(value, Parameter):
         shape = ", ".join("?" if size is None else str(size) for size in value.shape)
         text = f"{value.dtype.name}[{shape}]" + " NZ" * value.format.name.endswith("NZ")
-    return _Fact(value if isinstance(value, Parameter) else fingerprint(value, []), text, value)
+        return _Fact(value, text, value)
+    return _Fact(repr(value), "unset" if value is MISSING else reprlib.repr(value), value)
 
 
 def _changes(old: _Facts, new: _Facts) -> list[str]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 from pypto.error import FeError
-from pypto.frontend.merging import Decision, Merger, Tracing, diverged
-from pypto.frontend.survivors import Survivors
+from pypto.frontend.recording.merging import Decision, Merger, Tracing, diverged
+from pypto.frontend.recording.survivors import Survivors
+from pypto.frontend.recording.uncarried import Uncarried
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import PACKAGE_DIR, Block, user_position
@@ -44,6 +45,7 @@ class Explorer(Form):
 
     def passes(self, loop: Loop) -> Iterator[None]:
         survivors, retypings = Survivors(self, user_frame(), loop.count), Retypings(self)
+        uncarried = Uncarried(user_frame(), loop)
         loop.open()
         paths: list[Path] = []
         script: list[bool] = []
@@ -61,6 +63,7 @@ class Explorer(Form):
             if len(path.decisions) < len(script):
                 raise diverged(paths[-2].decisions[len(script) - 1].position)
             retypings.end_side(end)
+            uncarried.end_path()
             survivors.end_path(end, is_only=not path.decisions)
             script = path.successor()
         tracings = [Tracing(path.decisions, deque(path.block.nodes)) for path in paths]
@@ -68,6 +71,7 @@ class Explorer(Form):
         loop.close()
         retypings.join(loop.body)
         survivors.end_loop(self.here())
+        uncarried.end_loop()
         if len(paths) > 1:
             self.forks.update(path.block for path in paths)
 

@@ -7,36 +7,45 @@ Their names tell which of them belong together, and the latest are made to stand
 from __future__ import annotations
 
 import functools
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
-from pypto.frontend.items import entries, keys
 from pypto.ir.expr import Expr, Sym
 from pypto.ir.prover import at_most
-from pypto.language.handle import Handle, join
+from pypto.language import trace
+from pypto.language.handle import Handle, common_kind, conflict, joined
 from pypto.language.memory import merged
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Point, Trace
 
-_REACH = 2, 1024  # how deep in containers to look, and in how long ones
+_DEPTH = 2  # how deep in containers to look. To read a tensor that lies deeper is an error.
 
 
-def _named(values: Mapping[str, Any], depth: int = 0) -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        yield name, value
-        if depth < _REACH[0] and 0 < len(held := entries(value)) <= _REACH[1]:
-            yield from _named({f"{name}[{key!r}]": held[key] for key in keys(held)}, depth + 1)
+def _named(
+    values: Mapping[Any, Any], depth: int = 0, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """The tensors and integers among the values, and in the containers and objects among them."""
+    for key, value in values.items():
+        name = f"{prefix}[{key!r}]" if prefix else key
+        if isinstance(value, Tensor | SymbolicScalar | int):
+            yield name, value
+        elif depth < _DEPTH and not isinstance(value, ModuleType | type):
+            if isinstance(value, list | tuple | deque):
+                value = dict(enumerate(value))
+            held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            yield from _named(held, depth + 1, name)
 
 
 class Survivors:
     """The variables of the function that holds a loop."""
 
-    def __init__(self, trace: Trace, frame: FrameType, trips: Expr) -> None:
-        self._trace, self._frame = trace, frame
+    def __init__(self, now: Trace, frame: FrameType, trips: Expr) -> None:
+        self._trace, self._frame = now, frame
         self._top = {name: x for name, x in frame.f_locals.items() if isinstance(x, Tensor)}
-        self._before = None if at_most(1, trips) else trace.mark()  # if the loop may not run
+        self._before = None if at_most(1, trips) else now.mark()  # if the loop may not run
         self._tensors: dict[str, list[tuple[Tensor, Point, Handle]]] = {}
         self._integers: dict[str, list[tuple[Point, Any]]] = {}
 
@@ -79,12 +88,33 @@ class Survivors:
         if self._before and name in self._top and not last.storage and not last.cell.is_blank:
             first = self._top[name]._handle.twin()
             if first.type.reshapes_to(last.type) and not first.cell.is_blank:
-                handle = join(name, [(self._before, first), *sides], after, reshape=True)
+                handle = _join(name, [(self._before, first), *sides], after, reshape=True)
                 if not handle.type.conflict:
                     return handle
-        return join(name, sides, after) if len(sides) > 1 else last
+        return _join(name, sides, after) if len(sides) > 1 else last
 
     def _is_local(self, e: Expr, end: Point) -> bool:
         """Whether it depends on what only this path has defined."""
         homes = self._trace.builder.home
         return any(end.block.encloses(homes.get(sym)) for sym in e.syms)
+
+
+def _join(
+    name: str, sides: Sequence[tuple[Point, Handle]], home: Point, *, reshape: bool = False
+) -> Handle:
+    """The value that `name` had at whichever of the points was passed last."""
+    now, handles = trace.current(), [handle for _, handle in sides]
+    written = [handle for handle in handles if not handle.cell.is_blank] or handles[-1:]
+    last, kind = written[-1], common_kind(name, handles, reshape=reshape)
+    is_one_memory = all(handle.storage is last.storage is not None for handle in written)
+    if (is_one_memory and (reshape or not kind.conflict)) or not (kind.is_static or written[1:]):
+        return last.twin()
+    if not kind.is_static:
+        is_sized_at_launch = kind.count.syms.issubset(now.builder.dims)
+        if not (is_sized_at_launch and all(handle.type.matches(kind) for handle in written)):
+            return joined(conflict(name, [handle.type for handle in written]), sides, home)
+        before = sides[0][0]  # its memory has to exist on each side
+        while before.block is not home.block:
+            before = now.opened[before.block]
+        home = before
+    return joined(kind, sides, home)

@@ -11,10 +11,10 @@ from weakref import WeakValueDictionary
 
 from pypto import _locks
 from pypto._locks import cached_property
-from pypto.frontend import texts
-from pypto.frontend.rewrite import HOOKS, Definition, rewrite
-from pypto.frontend.texts import is_library as is_library
-from pypto.frontend.texts import nested as nested
+from pypto.frontend.jit import texts
+from pypto.frontend.jit.rewrite import HOOKS, Definition, rewrite
+from pypto.frontend.jit.texts import is_library as is_library
+from pypto.frontend.jit.texts import nested as nested
 
 _KEPT_SOURCES = 2048
 _parsing = _locks.lock()  # Python 3.11 counts the depth of all threads' syntax trees together

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Self
 
 from pypto.error import FeError, boundary
-from pypto.frontend.paths import Explorer
+from pypto.frontend.recording.paths import Explorer
 from pypto.frontend.traced import Traced
 from pypto.ir import printer
 from pypto.language import control, trace
@@ -79,7 +79,7 @@ class Function:
             self._leave = None
 
     def __iter__(self) -> Iterator[SymbolicScalar]:
-        return control.loop(1)
+        return iter(control.loop(1))
 
 
 def function(name: str, *args: object) -> Function:

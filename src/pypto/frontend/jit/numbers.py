@@ -63,3 +63,10 @@ class _Quotient(_Scalar, Quotient):
 
     def __index__(self) -> int:
         return self.whole
+
+
+def settled(value: Any) -> Any:
+    """What a name holds once `value` has been assigned to it."""
+    if type(value) is SymbolicScalar and (known := value._term.value) is not None:
+        return ConcreteInt(known)
+    return value

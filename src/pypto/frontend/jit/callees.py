@@ -1,0 +1,182 @@
+"""Decides what a call in a kernel really calls. The user's functions are rewritten on the way."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from pypto.error import FeError
+from pypto.frontend.jit import given, places, source
+from pypto.frontend.jit.rewrite import HOOKS
+from pypto.frontend.jit.structured import Structured, active
+from pypto.frontend.jit.unseen import unseen
+from pypto.ir.builder import PACKAGE_DIR
+from pypto.language.tensor import Tensor
+from pypto.language.unknown import refuse_unknown
+
+Callee = Callable[..., Any]
+
+# Stand-ins for the builtins, and for the methods of containers, that would hide an access.
+FUNCTIONS: dict[int, Callee] = {}  # by the id of the builtin
+METHODS: dict[tuple[type, str], Callee] = {}
+
+# These look at their caller's frame, so they must be called from it.
+_INTROSPECTIVE = frozenset(map(id, (super, locals, globals, eval, exec, sys._getframe)))
+# These change nothing that a kernel computes with.
+_SINKS = frozenset(map(id, (print, breakpoint, warnings.warn)))
+_SINK_MODULES = "logging", "pdb"
+
+
+def adapt(callee: Any) -> Any:
+    """What to call in the place of `callee`."""
+    if (form := active()) is None:
+        return callee
+    if isinstance(callee, FunctionType):
+        if callee not in form.adapted:
+            form.adapted[callee] = _function(form, callee)
+        return form.adapted[callee]
+    if isinstance(callee, MethodType):
+        if is_users(callee.__func__) or _is_ours(callee.__func__) or _wraps(callee.__func__):
+            return functools.partial(adapt(callee.__func__), callee.__self__)
+    elif type(callee) is functools.partial:
+        return functools.partial(adapt(callee.func), *callee.args, **callee.keywords)
+    if stand_in := FUNCTIONS.get(id(callee)):
+        return stand_in
+    if id(callee) in _INTROSPECTIVE:
+        return callee
+    if _is_sink(callee):
+        return (lambda *args, **kwargs: None) if form.is_quiet else callee
+    if isinstance(callee, BuiltinMethodType):
+        stand_in = METHODS.get((type(callee.__self__), callee.__name__))
+        if stand_in:
+            return functools.partial(stand_in, callee.__self__)
+        return functools.partial(unseen, callee)
+    return special(callee, "__call__") or _object(form, callee)
+
+
+def special(owner: object, name: str) -> Callee | None:
+    """The special method that Python would call, if it is the user's, adapted and bound."""
+    if type(owner) in given.ATOMS or not is_users(
+        method := places.class_attribute(type(owner), name)
+    ):
+        return None
+    if form := active():
+        form.reads.attribute(type(owner), name, method)
+    return functools.partial(adapt(method), owner)
+
+
+def is_users(function: object) -> bool:
+    return isinstance(function, FunctionType) and not source.is_library(
+        function.__code__.co_filename
+    )
+
+
+def _is_ours(function: object) -> bool:
+    if isinstance(function, FunctionType):
+        return function.__code__.co_filename.startswith(PACKAGE_DIR)
+    return str(getattr(function, "__module__", "")).startswith("pypto.")
+
+
+def _is_sink(callee: object) -> bool:
+    owner = getattr(callee, "__self__", None)
+    is_logger = isinstance(owner, logging.Logger | logging.LoggerAdapter)
+    return id(callee) in _SINKS or is_logger or getattr(callee, "__module__", "") in _SINK_MODULES
+
+
+def _wraps(function: object) -> bool:
+    """Whether a library's decorator has made it from one of the user's functions."""
+    inner = getattr(function, "__wrapped__", None) if isinstance(function, FunctionType) else None
+    return inner is not None and (is_users(inner) or _wraps(inner))
+
+
+def _function(form: Structured, function: FunctionType) -> Callee:
+    code, closure = function.__code__, function.__closure__ or ()
+    if source.is_rewritten(code):
+        made = function
+    elif is_users(function) and (found := source.find(function)):
+        form.reads.function(function)
+        named = {HOOKS: _hooks(), **dict(zip(code.co_freevars, closure))}
+        cells = [named.get(name) or CellType() for name in found.rewritten.co_freevars]
+        made = _like(function, found.rewritten, cells)
+    elif not is_users(function) and _wraps(function):
+        # The decorator must call the rewritten form of the function that it wraps.
+        inner = function.__wrapped__  # type: ignore[attr-defined]
+        held = (places.Variable(cell, "").get() for cell in closure)
+        cells = [CellType(adapt(inner)) if x is inner else cell for x, cell in zip(held, closure)]
+        made = _like(function, code, cells)
+    elif _is_ours(function):
+        return functools.partial(_operation, form, function)
+    elif _is_sink(function):
+        return (lambda *args, **kwargs: None) if form.is_quiet else function
+    else:
+        form.sourceless += [code] if is_users(function) else []
+        return FUNCTIONS.get(id(function)) or functools.partial(unseen, function)
+    if code.co_flags & inspect.CO_GENERATOR:
+        return lambda *args, **kwargs: form.state.born(made(*args, **kwargs))
+    return made
+
+
+def _like(function: FunctionType, code: Any, cells: Iterable[CellType]) -> FunctionType:
+    made = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
+    made.__kwdefaults__ = function.__kwdefaults__
+    return made
+
+
+@functools.cache
+def _hooks() -> CellType:
+    return CellType(sys.modules[f"{__package__}.hooks"])
+
+
+def _operation(form: Structured, function: Callee, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function of the language, which reads its arguments and changes none."""
+    values = [x for x in (*args, *kwargs.values()) if type(x) not in given.ATOMS]
+    if values:
+        refuse_unknown(values)
+        form.state.escape(values)
+        form.reads.escape(values)
+    return function(*args, **kwargs)
+
+
+def _object(form: Structured, callee: Any) -> Callee:
+    kind = type(callee)
+    if isinstance(callee, type):
+        if _is_ours(callee):
+            return functools.partial(_operation, form, callee)
+        initialiser = places.class_attribute(callee, "__init__")
+        if kind.__call__ is type.__call__ and is_users(initialiser):
+            return functools.partial(_construct, form, callee)
+    elif str(kind.__module__).startswith("pypto."):
+        return callee  # type: ignore[no-any-return]
+    elif hasattr(kind, "cache_info"):
+        return functools.partial(_cached, form, callee)
+    elif kind.__call__ is torch.nn.Module.__call__:
+        return functools.partial(FUNCTIONS[id(torch.nn.Module.__call__)], callee)
+    return functools.partial(unseen, callee)
+
+
+def _construct(form: Structured, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if cls.__new__ is object.__new__:
+        made = form.state.born(object.__new__(cls))
+    else:
+        made = adapt(cls.__new__)(cls, *args, **kwargs)
+    if isinstance(made, cls) and (initialise := special(made, "__init__")):
+        initialise(*args, **kwargs)
+    return made
+
+
+def _cached(form: Structured, function: Callee, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a cached function, which may give a tensor that it has computed on another path."""
+    result = unseen(function, *args, **kwargs)
+    for tensor in result if isinstance(result, tuple | list) else [result]:
+        if isinstance(tensor, Tensor) and not tensor._handle.cell.home.block.encloses(form.block):
+            text = "this cached function gives a tensor that it made inside another loop or branch"
+            raise FeError(ValueError(f"{text}\nhelp: call it once before those, or drop the cache"))
+    return result

@@ -1,0 +1,160 @@
+"""Guards: the generated function that checks whether a trace is still valid.
+
+An object from outside a kernel is known by the path along which the trace reached it. The function
+follows the same paths from the kernel and its arguments, and compares what it finds:
+
+    def failing(v0, v1):                      # the kernel, and its argument `config`
+        if not (v0.__code__ is c0): return 1
+        if not (type(v1) is c1()): return 2   # `c1` is a weak reference
+        v2 = v1.scale
+        if not (v2 is c2 or type(v2) is c3 and v2 == c2): return 3
+        return 0
+
+So guards hold for any objects that would give the same trace, and keep none of them alive.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+from typing import Any
+
+from pypto.frontend.jit import library, plain
+
+_LONGEST_NAME = 120
+
+
+@dataclass(eq=False, slots=True)
+class Path:
+    """An expression, in which each `{}` stands for one of `operands`."""
+
+    name: str  # how reports spell it
+    template: str
+    operands: Sequence[Path] = ()
+    variable: str = ""  # It gets one when a guard first needs it.
+
+    def __post_init__(self) -> None:
+        if len(self.name) > _LONGEST_NAME:
+            self.name = f"{self.name[: _LONGEST_NAME // 2]}…{self.name[-_LONGEST_NAME // 3 :]}"
+
+
+@dataclass(frozen=True, eq=False)
+class Guards:
+    """The conditions under which a trace may be used again.
+
+    `failing` takes the kernel and its non-tensor arguments. It returns the number of the first guard
+    that fails, or 0. If it is None, the trace serves one launch only, and `reason` says why.
+    """
+
+    failing: Callable[..., int] | None = None
+    reason: str = ""
+    expected: dict[str, object] = field(default_factory=dict)  # by name, for `openpto explain`
+
+
+class GuardBuilder:
+    def __init__(self) -> None:
+        self._constants: dict[str, Any] = {}
+        self._spelt: dict[int, Path] = {}
+        self._parameters: list[str] = []
+        self._lines: list[str] = []
+        self._variables = 0
+        self._names: list[str] = []
+        self._expected: dict[str, object] = {}
+
+    def parameter(self, name: str) -> Path:
+        self._parameters.append(variable := self._new_variable())
+        return Path(name, "", (), variable)
+
+    def constant(self, value: object) -> Path:
+        if (path := self._spelt.get(id(value))) is None:
+            self._constants[variable := f"c{len(self._constants)}"] = value
+            path = self._spelt[id(value)] = Path("", "", (), variable)
+        return path
+
+    def reference(self, name: str, value: object) -> Path:
+        """A path to this very object. It leads to None once an object of the user's has died."""
+        if _is_permanent(value):
+            return Path(name, "", (), self.constant(value).variable)
+        return Path(name, "{}()", [self.constant(weakref.ref(value))])
+
+    def require(self, name: str, expected: object, template: str, *operands: Path) -> None:
+        condition = template.format(*map(self._variable, operands))
+        self._names.append(name)
+        self._expected.setdefault(name, expected)
+        self._lines.append(f"if not ({condition}): return {len(self._names)}")
+
+    def require_equal(self, path: Path, value: Any) -> None:
+        """The path must lead to a plain value that is interchangeable with this one."""
+        kind, operands = type(value), [path, self.constant(value)]
+        if value is None or value is plain.MISSING or kind is bool:
+            template = "{0} is {1}"
+        elif kind in plain.EXACT or (kind is float and abs(value) > 0):
+            template = "{0} is {1} or type({0}) is {2} and {0} == {1}"
+            operands.append(self.constant(kind))
+        else:
+            template = "{0} is {1} or type({0}) is {2} and {3}({0}) == {4}"
+            operands += map(self.constant, (kind, plain.token, plain.token(value)))
+        self.require(path.name, value, template, *operands)
+
+    def require_identity(self, path: Path, value: object) -> None:
+        template = "{} is {}" if _is_permanent(value) else "{} is {} is not None"
+        self.require(path.name, Identity(id(value)), template, path, self.reference("", value))
+
+    def require_type(self, path: Path, kind: type) -> None:
+        self.require(
+            path.name, Identity(id(kind)), "type({}) is {}", path, self.reference("", kind)
+        )
+
+    def finish(self, roots: Sequence[object]) -> Guards:
+        """The guards, provided that they hold now: a trace may have changed what it had read."""
+        body = "".join(f"\n  {line}" for line in self._lines)
+        text = f"def failing({', '.join(self._parameters)}):\n try:{body}\n  return 0\n"
+        failing = generate(f"{text} except Exception: return -1", self._constants)
+        if not (failed := failing(*roots)):
+            return Guards(failing, "", self._expected)
+        name = self._names[failed - 1] if failed > 0 else "something that it read"
+        return self.abandon(f"{name} changes while it is traced")
+
+    def abandon(self, reason: str) -> Guards:
+        return Guards(None, reason, self._expected)
+
+    def _new_variable(self) -> str:
+        self._variables += 1
+        return f"v{self._variables - 1}"
+
+    def _variable(self, path: Path) -> str:
+        if not path.variable:
+            expression = path.template.format(*map(self._variable, path.operands))
+            path.variable = self._new_variable()
+            self._lines.append(f"{path.variable} = {expression}")
+        return path.variable
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a report knows of a value that it cannot show."""
+
+    key: object
+
+
+def _is_permanent(value: object) -> bool:
+    """Whether a strong reference to the value can keep nothing of the user's alive."""
+    if isinstance(value, FunctionType) and value.__closure__:
+        return False
+    is_definition = isinstance(value, library.DEFINITIONS) or library.is_routine(value)
+    return (is_definition and bool(library.package(value))) or not type(value).__weakrefoffset__
+
+
+def generate(text: str, names: dict[str, Any]) -> Callable[..., Any]:
+    """The function that the text defines, with `names` as its globals."""
+    # The interpreter specialises code for one set of globals, so each function gets a copy.
+    return FunctionType(_compiled(text).replace(), names)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(text: str) -> CodeType:
+    module = compile(text, f"{__file__}:generated", "exec")
+    return next(part for part in module.co_consts if isinstance(part, CodeType))

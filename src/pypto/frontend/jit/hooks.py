@@ -1,0 +1,103 @@
+"""All that rewritten code calls. Outside a trace each hook does just what Python would."""
+
+# ruff: noqa: F401
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pypto.frontend.jit import models  # Importing it registers its stand-ins.
+from pypto.frontend.jit.access import (
+    DICTS,
+    Attribute,
+    Item,
+    Name,
+    attribute,
+    has_key,
+    item,
+    mangled,
+    name,
+)
+from pypto.frontend.jit.callees import adapt, special
+from pypto.frontend.jit.control import (
+    boolean,
+    both,
+    branch,
+    chain,
+    choose,
+    contents,
+    depth,
+    either,
+    iterate,
+    jump,
+    negate,
+    read,
+    recovers,
+    yielded,
+)
+from pypto.frontend.jit.numbers import settled
+from pypto.frontend.jit.operators import escaped, identical, is_none, operate, update
+from pypto.frontend.jit.structured import active
+from pypto.ir.builder import user_position
+from pypto.language.tensor import Tensor
+
+T = TypeVar("T")
+
+call = adapt
+Error = Exception  # The user may have given that name another meaning.
+
+
+def born(value: T) -> T:
+    """Gives the object that a display, a comprehension or a class statement has just made."""
+    form = active()
+    return form.state.born(value) if form else value
+
+
+def share(mention: Callable[[], Any]) -> None:
+    """Notes the variables of a new frame that inner functions assign."""
+    for cell in mention.__closure__ or ():
+        born(cell)
+
+
+def imported(value: object) -> None:
+    if form := active():
+        form.reads.imported(value)
+
+
+def rebound(parameter: str, value: object) -> None:
+    """Notes an assignment to a parameter's name, whose result the function never reads."""
+    form = active()
+    if form and sys._getframe(1).f_code is form.kernel and isinstance(value, Tensor):
+        form.rebound.setdefault(parameter, (value, user_position()))
+
+
+def contains(element: Any, container: Any) -> Any:
+    """`element in container`."""
+    if method := special(container, "__contains__"):
+        return boolean(method(element))
+    if type(container) in DICTS:
+        return has_key(container, element)
+    if form := active():
+        form.state.escape([container, element])
+        form.reads.contains(container, element)
+    return element in container
+
+
+class _Entered:
+    """A context manager whose methods are the user's, in rewritten form."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> Any:
+        return call(self._manager.__enter__)()
+
+    def __exit__(self, *raised: object) -> Any:
+        return call(self._manager.__exit__)(*raised)
+
+
+def entered(manager: Any) -> Any:
+    """The context manager of a `with` statement."""
+    is_users = special(manager, "__enter__") or special(manager, "__exit__")
+    return _Entered(manager) if is_users else escaped(manager)

@@ -1,0 +1,229 @@
+"""What is known about library code, whose reads a trace cannot observe.
+
+The tables list what is safe. Whatever they omit may depend on anything, such as a clock or a file,
+so a kernel that uses it is traced at each launch.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import sys
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from pypto.frontend.jit.texts import is_library
+
+
+class Effect(enum.Enum):
+    """Says what the result of a call depends on, and so how it is guarded."""
+
+    NONE = enum.auto()  # It depends on the arguments' types at most.
+    ITEMS = enum.auto()  # It depends on the direct items of the arguments.
+    LOOKUP = enum.auto()  # It depends on a small part of an argument, so guards repeat the call.
+    WHOLE = enum.auto()  # It may depend on anything inside the arguments.
+    QUERY = enum.auto()  # It depends on the state of the process, so guards repeat the call.
+    UNKNOWN = enum.auto()
+
+
+# For each package, the names that are exceptions to the rule in `_PURE`.
+_NAMES = {
+    Effect.NONE: {
+        "builtins": "print isinstance issubclass callable type slice super object staticmethod"
+        " classmethod property object.__init__ object.__new__ __build_class__",
+        "functools": "partial",
+        "io": "TextIOWrapper.write TextIOWrapper.flush",
+        "logging": "debug info warning warn error exception critical log",
+        "pprint": "pprint pp",
+        "time": "sleep",
+        "torch": "Module.__init__",
+        "traceback": "print_exc print_stack",
+        "types": "SimpleNamespace",
+        "typing": "cast",
+        "warnings": "warn",
+    },
+    Effect.ITEMS: {
+        "builtins": "len bool list tuple zip enumerate reversed iter next",
+        "itertools": "chain combinations cycle islice pairwise permutations product zip_longest",
+    },
+    Effect.LOOKUP: {
+        "builtins": "id vars __getattribute__ __getitem__",
+        "numpy": "shape ndim size",
+        "torch": "Module.__getattr__ size dim ndimension numel nelement stride element_size"
+        " is_contiguous is_floating_point data_ptr storage_offset is_tensor",
+    },
+    Effect.QUERY: {
+        "contextvars": "get",
+        "importlib": "import_module",
+        "logging": "getLogger isEnabledFor getEffectiveLevel",
+        "os": "getenv cpu_count",
+        "posix": "cpu_count getpid getcwd",
+        "torch": "get_default_dtype get_default_device get_num_threads is_grad_enabled is_available"
+        " is_initialized device_count current_device get_rank get_world_size get_last_lr",
+    },
+    Effect.WHOLE: {
+        "contextlib": "contextmanager helper nullcontext suppress ExitStack",
+        "torch": "Tensor Size device finfo iinfo",
+    },
+    Effect.UNKNOWN: {
+        "builtins": "open input eval exec globals locals dir breakpoint __import__",
+        "numpy": "load loadtxt genfromtxt fromfile fromregex memmap open_memmap datetime64"
+        " get_printoptions geterr",
+        "torch": "from_file",
+    },
+}
+_EFFECTS = {
+    (package, name): effect
+    for effect, packages in _NAMES.items()
+    for package, names in packages.items()
+    for name in names.split()
+}
+# The functions of these packages depend on their arguments alone.
+_PURE = frozenset(
+    "abc bisect builtins cmath collections copy dataclasses enum fractions functools heapq"  # noqa: SIM905
+    " itertools json math numbers numpy operator pypto re reprlib statistics string struct"
+    " textwrap types typing".split()
+)
+_ALIASES = {"collections_abc": "collections", "sre": "re"}
+
+# Instances of these classes keep state that is not in a `__dict__`, under the given names.
+FIELDS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+    collections.defaultdict: ("default_factory",),
+    collections.deque: ("maxlen",),
+    types.UnionType: ("__args__",),
+    types.GenericAlias: ("__origin__", "__args__"),
+    torch.finfo: ("dtype",),
+    torch.iinfo: ("dtype",),
+}
+# These descriptors merely give access to a field.
+ACCESSORS = (
+    types.MemberDescriptorType,
+    types.GetSetDescriptorType,
+    type(vars(collections.namedtuple("Pair", "first second"))["first"]),
+)
+DEFINITIONS = types.ModuleType, type, types.FunctionType
+SEQUENCES = list, tuple, set, frozenset, collections.deque
+MAPPINGS = collections.OrderedDict, dict, types.MappingProxyType
+SCALARS = int, float, complex, str, bytes
+# Guards can read all the state of these classes, although they are written in C.
+_READABLE = {*FIELDS, *SEQUENCES, *MAPPINGS, *SCALARS, *torch.Tensor.__mro__}
+_READABLE |= {np.ndarray, torch.Size, types.SimpleNamespace}
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+@functools.lru_cache(maxsize=1024)
+def _package(module: str) -> str:
+    top = module.partition(".")[0]
+    file = getattr(sys.modules.get(top), "__file__", None)
+    if not (is_library(file) if file else top in sys.builtin_module_names):
+        return ""
+    return _ALIASES.get(top.lstrip("_"), top.lstrip("_"))
+
+
+def is_native(cls: type) -> bool:
+    """Whether the class is written in C."""
+    is_fixed = not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
+    return bool(is_fixed) or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def receiver(function: Any) -> Any:
+    """The object to which a method is bound, or None."""
+    if type(function) in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
+        return None if isinstance(function.__self__, types.ModuleType) else function.__self__
+    return None
+
+
+def _module(thing: Any) -> str:
+    """The name of the module that defines a module, a class or a function."""
+    kind = type(thing)
+    if kind is types.MethodType:
+        return _module(thing.__func__)
+    if kind is types.FunctionType:
+        is_ours = is_library(thing.__code__.co_filename)
+        return str(thing.__globals__.get("__name__")) if is_ours else ""
+    if issubclass(kind, types.ModuleType):
+        return str(vars(thing).get("__name__"))
+    if issubclass(kind, type):
+        # A class that is made at run time may claim to be of `types` or `builtins`.
+        members = getattr(sys.modules.get(name := str(thing.__module__)), "__dict__", {})
+        return name if members.get(thing.__name__) is thing or is_native(thing) else ""
+    if (owner := receiver(thing)) is not None:
+        bases = (owner if isinstance(owner, type) else type(owner)).__mro__
+        defining = (x for x in bases if thing.__name__ in vars(x) and is_native(x))
+        return _module(next(defining, type(owner)))
+    if kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        return _module(thing.__objclass__)
+    return str(thing.__module__) if kind is types.BuiltinFunctionType else _module(kind)
+
+
+def package(thing: object) -> str:
+    """The library that defines a module, a class or a function. It is empty for a user's own."""
+    return _package(_module(thing))
+
+
+def is_routine(value: object) -> bool:
+    """Whether the value is a function that is written in C, and is bound to nothing."""
+    return type(value) in _ROUTINES and receiver(value) is None
+
+
+_ROUTINES = {
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    np.ufunc,
+    type(np.sum),
+}
+
+
+def name_of(function: Any) -> str:
+    """The name by which a report calls a module, a class or a function."""
+    name = getattr(function, "__name__", None) or type(function).__name__
+    prefix = package(function)
+    return name if prefix in ("", "builtins", name) else f"{prefix}.{name}"
+
+
+def effect(function: Any) -> Effect:
+    """What a call of a library's function, method or class depends on."""
+    if type(function) is functools._lru_cache_wrapper:
+        return Effect.QUERY
+    module, name = _module(function), getattr(function, "__name__", "")
+    library = _package(module)
+    for key in getattr(function, "__qualname__", ""), name:
+        if found := _EFFECTS.get((library, key)):
+            return found
+    if library == "torch":
+        is_method = isinstance(receiver(function), torch.Tensor | torch.Size)
+        is_operator = is_method or getattr(torch._C._VariableFunctions, name, None) is function
+        return Effect.WHOLE if is_operator and not is_random(name) else Effect.UNKNOWN
+    is_pure = library in _PURE and not module.startswith("numpy.random")
+    return Effect.WHOLE if is_pure else Effect.UNKNOWN
+
+
+@functools.lru_cache(maxsize=1024)
+def is_random(name: str) -> bool:
+    """Whether torch has an operator of this name that draws random numbers."""
+    packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    seeded = torch.Tag.nondeterministic_seeded
+    return any(seeded in getattr(packet, overload).tags for overload in packet.overloads())
+
+
+def is_readable(cls: type) -> bool:
+    """Whether guards can read all the state that this class adds to an instance."""
+    if cls in _READABLE:
+        return True
+    if is_native(cls):
+        return cls.__module__ == "typing"
+    module = _module(cls)
+    return _package(module) in ("", *_PURE) or module.startswith("torch.nn.")

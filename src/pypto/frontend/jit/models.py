@@ -1,0 +1,246 @@
+"""Stand-ins for the builtins and methods that would hide an access or a call from the hooks."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import GeneratorType
+from typing import Any, TypeVar
+
+import torch
+
+from pypto.error import FeError
+from pypto.frontend.jit import access, control, source
+from pypto.frontend.jit.access import DICTS, Attribute, Item
+from pypto.frontend.jit.callees import FUNCTIONS, METHODS, adapt, special
+from pypto.frontend.jit.places import UNBOUND
+from pypto.frontend.jit.structured import Structured, active
+from pypto.frontend.jit.unseen import unseen
+from pypto.language import arithmetic
+from pypto.language.control import Iterations
+from pypto.language.symbolic import SymbolicScalar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _models(original: object) -> Callable[[F], F]:
+    def register(model: F) -> F:
+        FUNCTIONS[id(original)] = model
+        return model
+
+    return register
+
+
+def _models_method(name: str, *kinds: type) -> Callable[[F], F]:
+    def register(model: F) -> F:
+        METHODS.update({(kind, name): model for kind in kinds})
+        return model
+
+    return register
+
+
+def _form() -> Structured:
+    form = active()
+    assert form, "only a trace hands out these stand-ins"
+    return form
+
+
+# Scalars
+
+
+def _extreme(
+    builtin: Callable[..., Any], symbolic: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    items = list(control.iterate(args[0])) if len(args) == 1 else args
+    if not kwargs and any(isinstance(item, SymbolicScalar) for item in items):
+        return functools.reduce(symbolic, items)
+    return unseen(builtin, *([items] if args else []), **kwargs)
+
+
+_models(min)(functools.partial(_extreme, min, arithmetic.min))
+_models(max)(functools.partial(_extreme, max, arithmetic.max))
+
+
+@_models(bool)
+def _bool(value: object = False) -> Any:
+    return control.boolean(value)
+
+
+@_models(len)
+def _len(value: Any) -> Any:
+    if method := special(value, "__len__"):
+        return method()
+    if not isinstance(value, control.CONTAINERS):
+        return unseen(len, value)
+    _form().reads.contents(value)
+    _form().state.read_keys(value)
+    return len(value)
+
+
+# Iterators. Python's own would count how often a run-time loop's body is traced.
+
+
+def _may_run_a_loop(iterable: object) -> bool:
+    if isinstance(iterable, GeneratorType):
+        return source.is_rewritten(iterable.gi_code) or iterable.gi_code.co_filename == __file__
+    return isinstance(iterable, Iterations) or special(iterable, "__iter__") is not None
+
+
+def _nothing() -> None:
+    """Mentions the variables that the loops below assign for their callers."""
+
+
+@_models(enumerate)
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    if isinstance(iterable, Iterations):
+        return iterable.enumerated(start)
+    if not _may_run_a_loop(iterable):
+        return unseen(enumerate, iterable, start)
+    return _form().state.born(_counted(iterable, start))
+
+
+def _counted(iterable: Any, start: Any) -> Iterator[Any]:
+    form = _form()
+    count, depth = Item(form.state.born({"count": start}), "count"), form.depth
+    for item in control.iterate(iterable, _nothing):
+        if form.replays and form.depth > depth:
+            raise FeError(
+                SyntaxError("with new_ir=False, enumerate cannot count a generator's trips")
+            )
+        yield control.yielded((count.get(), item))
+        count[...] = count.get() + 1
+
+
+@_models(map)
+def _map(function: Any, *iterables: Any, **kwargs: Any) -> Any:
+    if len(iterables) != 1 or kwargs:
+        return map(adapt(function), *map(control.contents, iterables), **kwargs)
+    items = control.iterate(iterables[0], _nothing)
+    return _form().state.born(control.yielded(adapt(function)(item)) for item in items)
+
+
+@_models(functools.reduce)
+def _reduce(function: Any, iterable: Any, *initial: Any) -> Any:
+    return functools.reduce(adapt(function), control.iterate(iterable), *initial)
+
+
+# Attributes
+
+
+@_models(getattr)
+def _getattr(owner: Any, name: str, default: Any = UNBOUND) -> Any:
+    if default is UNBOUND:
+        return access.attribute(owner, name)
+    if (exists := access.attribute_exists(owner, name)) is not None:
+        return control.choose(exists, lambda: access.attribute(owner, name), lambda: default)
+    try:
+        return access.attribute(owner, name)
+    except AttributeError:
+        return default
+
+
+@_models(hasattr)
+def _hasattr(owner: Any, name: str) -> Any:
+    if (exists := access.attribute_exists(owner, name)) is not None:
+        return exists
+    return _getattr(owner, name, missing := object()) is not missing
+
+
+@_models(setattr)
+def _setattr(owner: Any, name: str, value: Any) -> None:
+    Attribute(owner, name)[...] = value
+
+
+@_models(delattr)
+def _delattr(owner: Any, name: str) -> None:
+    del Attribute(owner, name)[...]
+
+
+@_models(torch.nn.Module.__call__)
+def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    hooks = (access.attribute(module, name) for name in ("_forward_hooks", "_forward_pre_hooks"))
+    if any(map(control.truth, hooks)):
+        return unseen(module, *args, **kwargs)
+    if type(module).forward is not torch.nn.Sequential.forward:
+        return adapt(access.attribute(module, "forward"))(*args, **kwargs)
+    layers = access.attribute(module, "_modules")
+    (value,) = (*args, *kwargs.values())
+    for key in control.iterate(layers):
+        value = adapt(access.item(layers, key))(value)
+    return value
+
+
+# Items
+
+_models(operator.getitem)(access.item)
+
+
+@_models(operator.setitem)
+def _setitem(container: Any, key: Any, value: Any) -> None:
+    Item(container, key)[...] = value
+
+
+@_models(operator.delitem)
+def _delitem(container: Any, key: Any) -> None:
+    del Item(container, key)[...]
+
+
+# Methods of containers that touch only some of their places
+
+_models_method("get", *DICTS)(access.get)
+
+
+@_models_method("setdefault", *DICTS)
+def _setdefault(container: Any, key: Any, default: Any = None) -> Any:
+    return access.set_default(container, key, lambda: default)
+
+
+@_models_method("pop", *DICTS)
+def _pop(container: Any, key: Any, default: Any = UNBOUND) -> Any:
+    def take() -> Any:
+        value = access.entry(container, key)
+        del Item(container, key)[...]
+        return value
+
+    exists = access.has_key(container, key)
+    if default is UNBOUND and exists is False:
+        raise KeyError(key)
+    return take() if default is UNBOUND else control.choose(exists, take, lambda: default)
+
+
+@_models_method("clear", *DICTS)
+def _clear_items(container: Any) -> None:
+    _form().reads.contents(container)
+    _form().state.expose_all(container)
+    for key in list(container):
+        del Item(container, key)[...]
+
+
+@_models_method("update", *DICTS)
+def _update(container: Any, /, *args: Any, **kwargs: Any) -> None:
+    for key, value in (
+        dict(*(control.contents(x, 2 - isinstance(x, dict)) for x in args)) | kwargs
+    ).items():
+        Item(container, key)[...] = value
+
+
+def _adding(name: str, container: Any, *args: Any) -> None:
+    form, method = _form(), getattr(container, name)
+    if isinstance(container, deque) and container.maxlen is not None:
+        unseen(method, *args)  # it drops an element, so it reads them all
+        return
+    if name == "extend":
+        args = tuple(list(control.iterate(items)) for items in args)
+    form.state.extend(container, lambda: form.reads.call(method, args, {}))
+
+
+for _name in "append", "extend":
+    _models_method(_name, list, deque)(functools.partial(_adding, _name))
+
+
+@_models_method("clear", list, deque, set)
+def _clear(container: Any) -> None:
+    form = _form()
+    form.state.clear(container, lambda: form.reads.call(container.clear, (), {}))

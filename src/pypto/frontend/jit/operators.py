@@ -1,0 +1,121 @@
+"""The hooks for operators, which may read their operands or run the user's code."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pypto.frontend.jit import control, given
+from pypto.frontend.jit.callees import adapt, special
+from pypto.frontend.jit.numbers import settled
+from pypto.frontend.jit.phis import Conflict, Phi, is_integer, sample_of
+from pypto.frontend.jit.structured import active
+from pypto.frontend.jit.unseen import unseen
+from pypto.language import choices
+from pypto.language.symbolic import SymbolicScalar
+from pypto.language.tensor import Tensor
+from pypto.language.unknown import Unknown
+
+_SIMPLE = (*given.ATOMS,)
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
+def operate(name: str, *operands: Any) -> Any:
+    """Applies the operator whose method is `__name__`."""
+    function = getattr(operator, f"__{name}__")
+    for operand in operands:
+        if isinstance(operand, Unknown):
+            return _on_unknown(function, operand, operands)
+        if not isinstance(operand, _SIMPLE):
+            return _on_objects(name, function, *operands)
+    return function(*operands)
+
+
+def _on_unknown(function: Callable[..., Any], unknown: Unknown, operands: Sequence[Any]) -> Any:
+    """Arithmetic gives another unknown number, so that a counter which nothing uses is no error."""
+    is_symbolic = any(isinstance(operand, SymbolicScalar) for operand in operands)
+    result = unknown if is_symbolic else function(*operands)
+    if not isinstance(result, Unknown):
+        unknown.on_use()
+    return result
+
+
+def _on_objects(name: str, function: Callable[..., Any], *operands: Any) -> Any:
+    if (form := active()) is None:
+        return function(*operands)
+    first, *rest = operands
+    is_in_place = name[0] == "i" and name != "invert"
+    plain = name[1:] if is_in_place else name
+    attempts = [(first, x, rest) for x in dict.fromkeys([name, plain])]
+    attempts += [(other, _MIRRORED.get(plain, f"r{plain}"), [first]) for other in rest]
+    if any(special(owner, f"__{method}__") for owner, method, _ in attempts):
+        for owner, method, others in attempts:
+            bound = special(owner, f"__{method}__") or getattr(owner, f"__{method}__", None)
+            if bound and (result := adapt(bound)(*others)) is not NotImplemented:
+                return result
+    if name == "iadd" and isinstance(first, list):
+        adapt(first.extend)(*rest)
+        return first
+    if is_in_place and hasattr(first, f"__{name}__"):
+        return unseen(function, *operands)
+    result = function(*map(escaped, operands))
+    is_new = not (isinstance(result, _SIMPLE) or any(result is x for x in operands))
+    return form.state.born(result) if is_new else result
+
+
+def escaped(value: Any) -> Any:
+    """Gives `value`, which Python is about to read in some way that no hook sees."""
+    if not isinstance(value, _SIMPLE) and (form := active()):
+        form.state.escape([value])
+        form.reads.escape(value)
+    return value
+
+
+def is_number_or_text(value: object) -> bool:
+    """Whether an augmented assignment would replace the value on every path, not change it."""
+    sample = sample_of(value)
+    return is_integer(sample) or isinstance(sample, float | str | bytes | tuple)
+
+
+def is_followed(value: object) -> bool:
+    """Whether a variable can hold it, so that an update of it has to be traced."""
+    return not isinstance(value, Conflict) and is_integer(sample_of(value))
+
+
+def update(name: str, old: Any, other: Any) -> Any:
+    """The result of an augmented assignment to a place that holds `old`.
+
+    It is no error to update what no variable can hold, as long as nothing reads the result.
+    """
+    is_lost = isinstance(old, Phi | Conflict) and not is_followed(old)
+    if not (is_lost and is_number_or_text(old) and type(other) in (int, float, str, bytes, tuple)):
+        return settled(operate(name, control.read(old), other))
+    sample = operate(name, old.sample, other)
+    return (
+        Conflict(old.text, sample)
+        if isinstance(old, Conflict)
+        else Conflict.of(old.name, old.sample, sample)
+    )
+
+
+def identical(a: Any, b: Any) -> Any:
+    """`a is b`."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return choices.identical(a, b)
+    if any(map(control.is_run_time, (a, b))) and bool in (type(a), type(b)):
+        return a == b  # a flag that the paths set differently has become a scalar
+    if (form := active()) and not (isinstance(a, _SIMPLE) or isinstance(b, _SIMPLE)):
+        form.reads.identity(a, b)
+    return a is b
+
+
+def is_none(operand: Callable[[], Any]) -> bool:
+    """`operand() is None`, which must not depend on the path."""
+    if (form := active()) is None:
+        return operand() is None
+    outer, form.tests_for_none = form.tests_for_none, True
+    try:
+        return operand() is None
+    finally:
+        form.tests_for_none = outer

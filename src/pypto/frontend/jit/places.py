@@ -1,0 +1,231 @@
+"""The places where Python keeps a value: names, attributes and items."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import copy
+import io
+import pickle
+import random
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from types import CellType, MemberDescriptorType
+from typing import Any
+
+import numpy as np
+import torch
+
+UNBOUND: Any = object()  # what a place holds while it does not exist
+WHOLE = object()  # the key of a `Whole`
+
+Key = tuple[int, Hashable]
+
+SEQUENCES = list, deque
+FLAT = set, bytearray, np.ndarray  # These have no places, so they change only as a whole.
+_RANDOM = random.Random, np.random.Generator, np.random.RandomState
+
+
+class Place(abc.ABC):
+    """`get` and `put` go to the memory itself, past any method that a subclass overrides."""
+
+    __slots__ = ("holder", "id", "key", "name")
+
+    def __init__(self, holder: Any, key: Any, name: str = "") -> None:
+        self.holder, self.key, self.name = holder, key, name
+        self.id: Key = id(holder), key
+
+    def __str__(self) -> str:
+        return self.name or f"[{self.key!r}]"
+
+    @abc.abstractmethod
+    def get(self) -> Any: ...
+
+    @abc.abstractmethod
+    def put(self, value: Any) -> None: ...
+
+
+class Variable(Place):
+    """A function's variable, reached through its cell."""
+
+    __slots__ = ()
+
+    def __init__(self, cell: CellType, name: str) -> None:
+        super().__init__(cell, None, name)
+
+    def get(self) -> Any:
+        try:
+            return self.holder.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def put(self, value: Any) -> None:
+        self.holder.cell_contents = value
+        if value is UNBOUND:
+            del self.holder.cell_contents
+
+
+class Local(Variable):
+    """A variable that only its own function assigns, in statements that name it."""
+
+    __slots__ = ()
+
+
+class Entry(Place):
+    """An item of a dict, which may be a module's globals or an object's attributes."""
+
+    __slots__ = ("followers",)
+
+    def __init__(self, holder: dict[Any, Any], key: Any, name: str = "") -> None:
+        super().__init__(holder, key, name)
+        self.followers: list[Any] = []  # the later keys, if it is to be deleted and put back
+
+    def get(self) -> Any:
+        return dict.get(self.holder, self.key, UNBOUND)
+
+    def put(self, value: Any) -> None:
+        holder, base = self.holder, OrderedDict if isinstance(self.holder, OrderedDict) else dict
+        if value is UNBOUND:
+            base.pop(holder, self.key, None)
+            return
+        is_new = not dict.__contains__(holder, self.key)
+        base.__setitem__(holder, self.key, value)
+        for key in self.followers if is_new else ():
+            if dict.__contains__(holder, key):
+                base.__setitem__(holder, key, base.pop(holder, key))
+
+
+class Element(Place):
+    """An item of a list or a deque. Whether it exists is up to the `Whole`."""
+
+    __slots__ = ()
+
+    def get(self) -> Any:
+        base = _base(self.holder)
+        exists = self.key < base.__len__(self.holder)
+        return base.__getitem__(self.holder, self.key) if exists else UNBOUND
+
+    def put(self, value: Any) -> None:
+        base = _base(self.holder)
+        if self.key < base.__len__(self.holder):
+            base.__setitem__(self.holder, self.key, value)
+
+
+class Field(Place):
+    """An attribute of a class, or one in an object's `__slots__`."""
+
+    __slots__ = ()
+
+    def get(self) -> Any:
+        if isinstance(self.holder, type):
+            return vars(self.holder).get(self.key, UNBOUND)
+        try:
+            return object.__getattribute__(self.holder, self.key)
+        except AttributeError:
+            return UNBOUND
+
+    def put(self, value: Any) -> None:
+        base: Any = type if isinstance(self.holder, type) else object
+        if value is not UNBOUND:
+            base.__setattr__(self.holder, self.key, value)
+        else:
+            with contextlib.suppress(AttributeError):
+                base.__delattr__(self.holder, self.key)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The value of a `Whole`. It can be put back only if it has a `copy`."""
+
+    summary: object
+    copy: Any = field(default=None, compare=False)
+
+
+class Whole(Place):
+    """What an object holds besides places: a list's length, an array's data, an iterator's state.
+
+    No variable can hold that, so it is an error to read it where it depends on the path.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, holder: Any) -> None:
+        super().__init__(holder, WHOLE)
+
+    def __str__(self) -> str:
+        what = "length" if isinstance(self.holder, SEQUENCES) else "state"
+        return f"(the {what} of this {type(self.holder).__name__})"
+
+    def get(self) -> Snapshot:
+        holder = self.holder
+        if isinstance(holder, SEQUENCES):
+            return Snapshot(length := _base(holder).__len__(holder), length)
+        if isinstance(holder, np.ndarray):
+            return Snapshot((holder.shape, holder.tobytes()), holder.copy())
+        if isinstance(holder, FLAT):
+            return Snapshot(kept := copy.copy(holder), kept)
+        if isinstance(holder, torch.Tensor):
+            return Snapshot(holder.is_inference() or holder._version)
+        if isinstance(holder, _RANDOM) and not isinstance(holder, random.SystemRandom):
+            return Snapshot(pickle.dumps(holder))
+        if isinstance(holder, dict):
+            return Snapshot(list(holder))
+        return Snapshot(object())  # an iterator hides its state, so it counts as changed
+
+    def put(self, value: Snapshot) -> None:
+        holder = self.holder
+        if isinstance(holder, SEQUENCES):
+            base = _base(holder)
+            while base.__len__(holder) > value.copy:
+                base.pop(holder)
+            base.extend(holder, [UNBOUND] * (value.copy - base.__len__(holder)))
+        elif isinstance(holder, set):
+            holder &= value.copy
+            holder |= value.copy
+        else:
+            holder[... if isinstance(holder, np.ndarray) else slice(None)] = value.copy
+
+
+def whole_of(value: object) -> Whole | None:
+    """The place for the rest of an object's state, if it is of a type that has any."""
+    while isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
+        value = value.base
+    if isinstance(value, torch.Tensor) and value._base is not None:
+        value = value._base
+    return Whole(value) if isinstance(value, (*SEQUENCES, *FLAT, torch.Tensor, *_RANDOM)) else None
+
+
+def is_iterator(value: object) -> bool:
+    """Files are left out, since printing to one changes nothing that a kernel computes."""
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+
+
+def own_attribute(owner: object, name: str) -> Place | None:
+    """Where assigning the attribute stores it, unless a descriptor decides that."""
+    if isinstance(owner, type):
+        return Field(owner, name, name)
+    descriptor = class_attribute(type(owner), name)
+    if type(descriptor) is MemberDescriptorType:
+        return Field(owner, name, name)
+    fields = attributes(owner)
+    return None if fields is None or hasattr(descriptor, "__set__") else Entry(fields, name, name)
+
+
+def attributes(owner: object) -> dict[str, Any] | None:
+    """The `__dict__` of an object that is no class, if it has one."""
+    has_dict = type(owner).__dictoffset__ != 0 and not isinstance(owner, type)
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(owner, "__dict__") if has_dict else None
+    return None
+
+
+def class_attribute(cls: type, name: str) -> Any:
+    for base in cls.__mro__:
+        if name in (fields := base.__dict__):
+            return fields[name]
+    return UNBOUND
+
+
+def _base(sequence: object) -> Any:
+    return list if isinstance(sequence, list) else deque

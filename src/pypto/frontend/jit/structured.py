@@ -1,0 +1,118 @@
+"""The trace of a kernel in the jit form, whose control flow is that of the rewritten Python."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from pypto.error import FeError
+from pypto.frontend.jit import given, source
+from pypto.frontend.jit.branches import Branch, Decided
+from pypto.frontend.jit.loops import TracedLoop
+from pypto.frontend.jit.phis import alike, is_integer
+from pypto.frontend.jit.places import Key, Local, Place
+from pypto.frontend.jit.reads import Reads
+from pypto.frontend.jit.state import State
+from pypto.frontend.recording.paths import Explorer, user_frame
+from pypto.ir.builder import Block
+from pypto.ir.expr import Expr
+from pypto.ir.tile import Position
+from pypto.language import trace
+from pypto.language.control import Index, Loop
+from pypto.language.symbolic import SymbolicScalar
+from pypto.language.tensor import Tensor
+
+
+class Driver(NamedTuple):
+    """A `for` statement that is asking its iterator for the next item."""
+
+    is_loop: bool  # whether the iterator is that of a `pypto.loop` itself
+    is_statement: bool  # a comprehension is none
+    names: Sequence[Local]  # that the statement assigns
+    iterator: Iterator[Any]
+    frame: FrameType
+
+    @property
+    def generator_frame(self) -> FrameType | None:
+        return getattr(self.iterator, "gi_frame", None)
+
+
+class Structured(Explorer):
+    refuses_foreign_results = True
+    is_quiet = False  # whether the kernel's prints and breakpoints are skipped
+
+    def __init__(self, reads: Reads, *, new_ir: bool, replays: bool = False) -> None:
+        super().__init__()
+        self.reads, self.new_ir, self.scales_factors = reads, new_ir, new_ir
+        self.replays = replays  # follows the recording form's rules, with `cond` implied
+        self.state = State()
+        self.kernel: CodeType | None = None
+        self.adapted: dict[object, Any] = {}  # the rewritten form of each function that was called
+        self.sourceless: list[CodeType] = []
+        self.drivers: list[
+            Driver
+        ] = []  # each but the first runs in the generator of the one before
+        self.loops: list[TracedLoop] = []  # that are open
+        self.carried_places: dict[Position | None, dict[Key, Place]] = {}  # for each open nest
+        self.rebound: dict[str, tuple[Tensor, Position | None]] = {}  # parameters, never read again
+        self.tests_for_none = False
+
+    def passes(self, loop: Loop) -> Iterator[None]:
+        if not (self.drivers and self.drivers[-1].is_loop and self.drivers[-1].is_statement):
+            return self._unrewritten(loop)
+        if self.replays:
+            return super().passes(loop)
+        return TracedLoop(self, loop, self.driven(), [x.frame for x in self.drivers]).passes()
+
+    def branch(self, condition: Expr, names: Sequence[Local], frame: FrameType) -> Decided:
+        frames = [frame, *(driver.frame for driver in self.drivers)]
+        return Branch(self, condition, self.driven(names), frames)
+
+    def driven(self, names: Sequence[Local] = ()) -> list[Local]:
+        """With `names`, the variables that the `for` statements assign if a generator yields."""
+        found = (*names, *(name for driver in self.drivers for name in driver.names))
+        return list({name.id: name for name in found}.values())
+
+    def _unrewritten(self, loop: Loop) -> Iterator[None]:
+        """Follows the recording form's rules, and refuses what those would get wrong."""
+        frame = user_frame()
+        if source.is_rewritten(frame.f_code) or frame.f_code.co_flags & inspect.CO_GENERATOR:
+            text = "a pypto.loop must be run by a `for` statement: its body is traced only once"
+            advice = "loop over it directly, or through enumerate; to build a list, use `range`"
+            raise FeError(SyntaxError(f"{text}\nhelp: {advice}"))
+        before = dict(frame.f_locals)
+        named = given.named_by(frame.f_code, frame.f_globals)
+        watches = [given.watch(value) for value in given.objects([*before.values(), *named])]
+        for _ in super().passes(loop):
+            yield
+            changed = [str(place) for changes in watches for place, _ in changes()]
+            changed += _carried(before, frame.f_locals, loop.body)
+            if changed and loop.body.repeats:
+                where = f"{frame.f_code.co_name}, whose source is not available to the compiler"
+                text = f"the variable '{changed[0]}' cannot be carried round this loop in {where}"
+                advice = "define it in a file and call it directly, or use `[:] =` on a tensor"
+                raise FeError(RuntimeError(f"{text}\nhelp: {advice}"))
+
+
+def _carried(before: dict[str, Any], after: dict[str, Any], body: Block) -> Iterator[str]:
+    """The names that a body may have read, and has then rebound."""
+    homes = trace.current().builder.home
+    for name, new in after.items():
+        old = before.get(name, new)
+        if alike(old, new, []) or isinstance(new, Index):
+            continue
+        if isinstance(old, Tensor):
+            is_read = body.encloses(old._handle.cell.last_reader)
+        elif isinstance(old, SymbolicScalar):
+            is_read = all(homes.get(sym, body).encloses(body) for sym in old._expr.syms)
+        else:
+            is_read = is_integer(old) or isinstance(old, float)
+        if is_read:
+            yield name
+
+
+def active() -> Structured | None:
+    now = trace.active()
+    return now if isinstance(now, Structured) else None

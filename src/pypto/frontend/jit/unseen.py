@@ -1,0 +1,78 @@
+"""Calls of code that is not rewritten: builtins, libraries, and functions without source.
+
+Such code can read and change only what it is given. So all of that counts as read, and is compared
+before and after the call. For the common builtins we know that it is less.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from types import BuiltinMethodType
+from typing import Any
+
+from pypto.frontend.jit import places
+from pypto.frontend.jit.state import State
+from pypto.frontend.jit.structured import active
+from pypto.language.unknown import refuse_unknown
+
+# These read no place at all.
+_BLIND = frozenset(map(id, (isinstance, issubclass, type, id, callable, range, slice)))
+# These read only which items their arguments hold, and change nothing.
+_SHALLOW = frozenset(map(id, (list, tuple, dict, set, zip, enumerate, reversed, iter)))
+# These methods of a sequence read inside its items. Its others only move them.
+_COMPARING = "sort", "index", "count", "remove"
+# These methods pass on nothing of what their container held.
+_INSERTING = "insert", "appendleft", "extendleft"
+_WRITING = "add", "discard", "update", "append", "extend", "insert", "fill", "clear"
+
+
+def unseen(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (form := active()) is None:
+        return function(*args, **kwargs)
+    values, run = (
+        [*args, *kwargs.values()],
+        functools.partial(form.reads.call, function, args, kwargs),
+    )
+    refuse_unknown(values)
+    if id(function) in _BLIND or not form.state.is_watching:
+        return run()
+    result = form.state.watch(_reach(form.state, function, values), run)
+    is_new = _makes_new(function) and not any(result is value for value in values)
+    return form.state.born(result) if is_new else result
+
+
+def _reach(state: State, function: Any, values: Sequence[Any]) -> Sequence[object]:
+    """Lets the call read what it may. Gives the objects that it may change."""
+    receiver = getattr(function, "__self__", None)
+    method = function.__name__ if isinstance(function, BuiltinMethodType) else ""
+    if function is operator.setitem and isinstance(values[0], places.FLAT):
+        receiver, method, *values = values[0], "update", *values[1:]
+    for iterator in filter(places.is_iterator, (receiver, *values)):
+        state.consume(iterator)
+    if isinstance(receiver, places.FLAT) and method in _WRITING:
+        state.escape(values)
+        return [receiver]
+    if id(function) in _SHALLOW or _is_bare_class(function):
+        state.escape(values, deep=False)
+        return []
+    if isinstance(receiver, (*places.SEQUENCES, dict)) and method and method not in _COMPARING:
+        state.escape(values, deep=False)
+        only_writes = method in _INSERTING and getattr(receiver, "maxlen", None) is None
+        return [receiver] if only_writes else state.escape([receiver], deep=False)
+    return state.escape([function, *values])
+
+
+def _is_bare_class(function: Any) -> bool:
+    """Whether it is a class whose instances start empty."""
+    is_class = type(function) is type
+    return is_class and function.__new__ is object.__new__ and function.__init__ is object.__init__
+
+
+def _makes_new(function: Any) -> bool:
+    """Whether the result is known to be a new object. Knowing that saves tracing a loop again."""
+    if isinstance(function, type):
+        return isinstance(function.__new__, BuiltinMethodType)
+    name = function.__name__ if isinstance(function, BuiltinMethodType) else ""
+    return name in ("sorted", "iter", "copy", "split", "__new__")
