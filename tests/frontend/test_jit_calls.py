@@ -147,7 +147,12 @@ def test_compile_time_values_are_compared_by_type_and_contents():
         containers = [[1], (1,), [1.0], {"a": [1]}, {"a": [2]}, np.arange(2000), -np.arange(2000)]
         return [1, 1.0, True, "1", None, 0.0, -0.0, *containers, Config(1), Opaque(1), Opaque(2)]
 
-    kernel, seen = probe(Tensor())
+    seen = []
+
+    @pypto.jit
+    def kernel(x: Tensor(), value):
+        seen.append(value.scale if isinstance(value, Config | Opaque) else repr(value))
+
     for value in values() + values():
         kernel(torch.zeros(1), value)
     assert len(seen) == len(values())

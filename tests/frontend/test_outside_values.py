@@ -4,6 +4,7 @@ Each case makes some state, reads a number from it, and changes it. The oracle i
 plain Python.
 """
 
+# ruff: noqa: E501  (A table is easier to read with one line for each case.)
 import collections
 import contextvars
 import copy
@@ -195,6 +196,44 @@ def unpacked(state):
     return first
 
 
+def matched_by_value(state):
+    match 2.0:
+        case state.scale:
+            return 2
+    return 3
+
+
+class Field:
+    def __get__(self, owner, kind):
+        return owner.scale
+
+
+class Described(Config):
+    field = Field()
+
+    @functools.cached_property
+    def cached(self):
+        return self.scale
+
+
+class Intercepting(Config):
+    def __getattribute__(self, name):
+        return super().__getattribute__(name)
+
+    @functools.cache  # noqa: B019
+    def settings(self):
+        return Config()
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+def dispatched():
+    function = functools.singledispatch(lambda value: 0)
+    function.register(int, lambda value: SCALE)
+    return function
+
+
 def delegated(state):
     yield from state
 
@@ -242,7 +281,7 @@ def set_variable(_):
 def npu_parameter():
     import torch_npu  # noqa: F401
 
-    return torch.nn.Parameter(torch.full([1], 2.0).npu())
+    return [torch.nn.Parameter(torch.full([1], 2.0).npu())]
 
 
 FIRST = operator.itemgetter(0)
@@ -279,6 +318,20 @@ GUARDED = {
     "heapq": (lambda: [2.0], lambda s: heapq.nsmallest(1, s)[0], put(0)),
     "zip": (lambda: [Config()], lambda s: sum(x.scale for x, _ in zip(s, "a")), rescale(FIRST)),
     "match a class": (Config, matched, rescale()),
+    "match a value": (Config, matched_by_value, rescale()),
+    "descriptor": (Described, lambda s: s.field, rescale()),
+    "hidden descriptor": (Described, lambda s: s.field, lambda s: setattr(s, "field", 3)),
+    "cached property": (Described, lambda s: s.cached, lambda s: setattr(s, "cached", 3)),
+    "tuple of classes": (lambda: [(str, bytes)], lambda s: isinstance(1, s[0]), put(0, (str, int))),
+    "defaultdict": (lambda: collections.defaultdict(int), lambda s: s["a"], put("a")),
+    "counter": (collections.Counter, lambda s: s["a"], put("a")),
+    "chain map": (lambda: collections.ChainMap({}, {"a": 2}), lambda s: s["a"], lambda s: put("a")(s.maps[0])),
+    "set": (set, lambda s: 1 in s, lambda s: s.add(1)),
+    "view of a dict": (dict, lambda s: len(s.keys()), put("a")),
+    "logger": (lambda: logging.Logger("own", 20), lambda s: s.getEffectiveLevel(), lambda s: s.setLevel(10)),
+    "__getattribute__": (Intercepting, lambda s: getattr(s, "cap", 2), lambda s: setattr(s, "cap", 3)),
+    "cached method": (Intercepting, lambda s: s.settings().scale, rescale(lambda s: s.settings())),
+    "own cache": (Config, lambda s: functools.cache(lambda: s.scale)(), rescale()),
     "match a list": (lambda: [2.0], matched, put(0)),
     "match a dict": (lambda: {"scale": 2.0}, matched, put("scale")),
     "object as key": (lambda: [(a := Config.__new__(Operand)), {a: 2}], lambda s: s[1][s[0]], lambda s: put(s[0])(s[1])),
@@ -295,7 +348,7 @@ GUARDED = {
     "global behind an operator": (Operand, lambda s: 1.0 * s, set_global),
     "float": (Operand, float, rescale()),
     "len": (Operand, len, rescale()),
-    "own iterator": (Operand, lambda s: [*s][0], rescale()),
+    "own iterator": (Operand, lambda s: sum([*s]), rescale()),
     "own truth": (Operand, lambda s: 3 if s else 2, rescale()),
     "own in": (Operand, lambda s: 2.5 in s, rescale()),
     "own item": (Operand, lambda s: s[0], rescale()),
@@ -327,8 +380,8 @@ GUARDED = {
     "large array": (lambda: np.zeros(10_000), lambda s: s.sum(), put(9999)),
     "array element": (lambda: np.zeros((2, 2)), lambda s: s[1, 1], put((1, 1))),
     "array column": (lambda: np.zeros((2, 2)), lambda s: np.sum(s[:, 1]), put((1, 1))),
-    "tensor through NumPy": (lambda: torch.zeros(5000), lambda s: s.max().item(), lambda s: put(4999)(s.numpy())),
-    "npu parameter": (npu_parameter, lambda s: s.item(), lambda s: s.data.fill_(3.0)),
+    "tensor through NumPy": (lambda: [torch.zeros(5000)], lambda s: s[0].max().item(), lambda s: put(4999)(s[0].numpy())),
+    "npu parameter": (npu_parameter, lambda s: s[0].item(), lambda s: s[0].data.fill_(3.0)),
     "cached settings": (lambda: functools.cache(Config), lambda s: s().scale, rescale(lambda s: s())),
     "cleared cache": (lambda: functools.cache(lambda: SCALE), lambda s: s(), lambda s: (set_global(s), s.cache_clear())),
     "context variable": (lambda: contextvars.ContextVar("scale"), lambda s: s.get(2), lambda s: s.set(3)),
@@ -368,13 +421,73 @@ def probe(read, state, by_argument):
 @pytest.mark.parametrize(("make", "read", "change"), GUARDED.values(), ids=GUARDED)
 def test_a_change_is_noticed_and_nothing_else_is_traced_again(make, read, change, by_argument):
     launch, traces = probe(read, state := make(), by_argument)
+    before = read(state)
     try:
-        assert launch() == launch() == (before := read(state))
+        assert launch() == launch() == before
         assert len(traces) <= 1  # An earlier test may have left an equal kernel.
         change(state)
         assert launch() == launch() == read(state) != before
     finally:
         globals().pop("LATER", None), globals().pop("abs", None)
+
+
+UNGUARDED = {
+    "eval": (list, lambda _: eval("SCALE"), set_global),
+    "singledispatch": (dispatched, lambda s: s(1), set_global),
+    "method of a module": (torch.nn.Module, lambda s: len([*s.children()]), lambda s: s.add_module("a", Layer())),
+    "no source: environment": (list, without_source("int(os.environ[name])", os=os, name=VARIABLE), set_variable),
+    "no source: import": (install, without_source("__import__('test_settings').scale"), rescale()),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("make", "read", "change"), UNGUARDED.values(), ids=UNGUARDED)
+def test_a_change_is_noticed_where_no_guard_can_see_it(make, read, change):
+    launch, _ = probe(read, state := make(), by_argument=False)
+    assert launch() == launch() == (before := read(state))
+    change(state)
+    assert launch() == read(state) != before
+
+
+def layers():
+    yield from MODEL.stack
+
+
+MODEL = Bag(stack=torch.nn.ModuleList([Layer(), Layer()]), named={"a": Layer()})
+PRECISE = {
+    "module list": lambda: sum(x.scale for x in MODEL.stack),
+    "items": lambda: sum(x.scale for _, x in MODEL.named.items()),
+    "zip": lambda: max(x.scale * k for k, x in zip((1, 2), MODEL.stack)),
+    "generator": lambda: [x.scale for x in layers()][-1],
+    "call": lambda: MODEL.stack[0](len(MODEL.stack)) if MODEL.stack else 0,
+    "named tuple": lambda: Pair(*MODEL.stack).first.scale,
+    "dataclass": lambda: Config(MODEL).scale.stack[1].scale,
+    "isinstance": lambda: isinstance(MODEL.stack[0], Layer),
+    "key": lambda: {MODEL.stack[0]: 2}[MODEL.stack[0]],
+}
+
+
+@pytest.mark.parametrize("read", PRECISE.values(), ids=PRECISE)
+def test_what_was_not_read_may_change(read):
+    launch, traces = probe(lambda _: read(), None, by_argument=False)
+    for k in range(3):
+        for layer in *MODEL.stack, MODEL.named["a"]:
+            layer.unread = k
+        assert launch() == read()
+    assert len(traces) == 1
+
+
+def test_what_the_language_is_given_is_guarded_whole():
+    shape, window = [1], [(slice(0, 1),)]
+
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor()):
+        out[window[0]] = x[window[0]] + pypto.sum(pypto.ones(shape), 0, keepdim=True)
+
+    x = torch.tensor([10.0, 20.0])
+    for shape[0], start in (1, 0), (2, 0), (2, 1):
+        window[0] = (slice(start, start + 1),)
+        kernel(x, out := torch.zeros(2))
+        assert out[start] == x[start] + shape[0]
 
 
 def count_and_read(state):
@@ -410,6 +523,7 @@ def delete_and_read(state):
 CHANGING = {
     "counter": (Config, count_and_read),
     "counter in a class": (lambda: family()(), count_in_class),
+    "intercepted counter": (Intercepting, count_and_read),
     "counter in a list": (lambda: [0], count_and_sum),
     "append": (list, append_and_measure),
     "+= on a list": (lambda: Bag(log=(log := []), alias=log), extend_and_measure),
@@ -422,7 +536,7 @@ CHANGING = {
     "torch's random": (lambda: torch.manual_seed(1) and None, lambda _: torch.randint(1000, ()).item()),
     "random method": (lambda: torch.manual_seed(1) and None, lambda _: torch.zeros(1).random_(1000).item()),
     "no source: random": (lambda: random.seed(1), without_source("random.randrange(1000)", random=random)),
-    "in place": (lambda: torch.zeros(1), lambda s: s.add_(1).item()),
+    "in place": (lambda: [torch.zeros(1)], lambda s: s[0].add_(1).item()),
 }  # fmt: skip
 
 
@@ -473,6 +587,22 @@ def test_logs_counters_and_scratch_fields_are_no_reason_to_trace_again(capsys):
     assert (state.calls, state.counts, len(state.log)) == (1, {"traces": 1}, 1)
 
 
+def test_kernels_of_a_factory_are_shared_unless_each_has_a_log_of_its_own():
+    def factory(log):
+        @pypto.jit
+        def kernel(x: Tensor()):
+            log.append(None)
+
+        kernel(torch.zeros(1))
+        return len(log)
+
+    shared = []
+    assert [factory(shared) for _ in range(3)] == [1, 1, 1]
+    for _ in range(3):
+        assert factory([]) == 1
+        gc.collect(0)
+
+
 def test_a_write_shows_through_an_alias_that_is_new():
     @pypto.jit
     def kernel(out: Tensor(), first, second):
@@ -484,17 +614,59 @@ def test_a_write_shows_through_an_alias_that_is_new():
     assert out.item() == 5
 
 
-def test_a_write_on_one_path_does_not_hide_the_old_value_from_the_other():
+def read_after(flag, state):
+    if flag[0] > 0:
+        state.n = 7
+    return state.n
+
+
+def read_on_the_other_side(flag, state):
+    if flag[0] > 0:
+        state.n = n = 7
+    else:
+        n = state.n
+    return n
+
+
+def count_in_a_loop(flag, state):
+    for _ in pypto.loop(flag[0]):
+        state.n += 1
+    return state.n
+
+
+@pytest.mark.parametrize("read", [read_after, read_on_the_other_side, count_in_a_loop])
+@pytest.mark.parametrize("first", [1, 7])
+def test_a_write_on_one_path_does_not_hide_the_old_value_from_the_other(read, first):
     @pypto.jit
     def kernel(flag: Tensor(), out: Tensor(), state):
-        if flag[0] > 0:
-            state.n = 7
-        out[0] = state.n
+        out[0] = read(flag, state)
 
     flag, out = torch.zeros(2, 1, dtype=torch.int32)
-    for n in 1, 2:
+    for n in first, 2:
         kernel(flag, out, Bag(n=n))
         assert out.item() == n
+
+
+def test_an_outside_object_may_hold_a_kernels_variables():
+    state, traces = Bag(), []
+
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor()):
+        traces.append(None)
+        state.rows = 0
+        for i in pypto.loop(3):
+            if i == 1:
+                state.step, state.tile = 2, x * 2.0
+            else:
+                state.step, state.tile = 1, x * 1.0
+            state.rows += state.step
+            out[:] = out + state.tile
+        out[:] = out * state.rows
+
+    for _ in range(3):
+        kernel(torch.ones(1), out := torch.zeros(1))
+        assert out.item() == 16
+    assert len(traces) == 1
 
 
 def test_variants_coexist_and_equal_objects_share_one():

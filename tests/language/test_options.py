@@ -178,8 +178,7 @@ def test_a_pass_has_its_own_switches():
     assert not config.get_pass_config("strategy", "other", PassConfigKey.KEY_DUMP_GRAPH, False)
 
 
-def test_the_log_level_filters_messages(capsys, monkeypatch):
-    monkeypatch.setattr(log, "_level", log.get_log_level())
+def test_the_log_level_filters_messages(capsys):
     log.set_log_level(LogLevel.ERROR)
     log.log_warn("hidden")
     log.log_fatal("shown", 1)

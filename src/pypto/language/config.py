@@ -35,7 +35,7 @@ def _store(settings: dict[Any, Any], key: object, value: object) -> None:
     global revision
     is_same = (
         key in settings
-        and isinstance(value, int | str | Enum)
+        and isinstance(value, int | float | str | Enum)
         and repr(settings[key]) == repr(value)
     )
     settings[key], revision = value, revision + (not is_same)

@@ -64,27 +64,27 @@ class _Level:
 _process = _Level(None, {})
 
 
-class _Thread(threading.local):
+class _Scopes(threading.local):
     def __init__(self) -> None:
         self.stack = [_process]
 
 
-_thread = _Thread()
+scopes = _Scopes()
 
 
 def option(group: str, key: str) -> Any:
     """The current value of an option, which the caller must not change."""
-    value = _thread.stack[-1].settings.get((group, key))
+    value = scopes.stack[-1].settings.get((group, key))
     return defaults[group, key] if value is None else value
 
 
 def settings() -> Settings:
     """Everything that differs from the defaults now. The dict never changes afterwards."""
-    return _thread.stack[-1].settings
+    return scopes.stack[-1].settings
 
 
 def _replace(settings: Settings) -> None:
-    stack = _thread.stack
+    stack = scopes.stack
     if stack[-1] is _process and threading.current_thread() is not threading.main_thread():
         stack[-1] = _Level(None, settings)
     else:
@@ -92,7 +92,7 @@ def _replace(settings: Settings) -> None:
 
 
 def _update(changes: Settings) -> None:
-    _replace(_thread.stack[-1].settings | changes)
+    _replace(scopes.stack[-1].settings | changes)
 
 
 def _checked(overrides: Mapping[str, Any]) -> Settings:
@@ -119,13 +119,13 @@ class Scope:
         self._changes = changes
 
     def __enter__(self) -> Self:
-        stack = _thread.stack
+        stack = scopes.stack
         stack.append(_Level(self, stack[-1].settings | self._changes))
         return self
 
     def __exit__(self, *exception: object) -> None:
         # An abandoned loop leaves its scope open, and closes it whenever it is collected.
-        stack = _thread.stack
+        stack = scopes.stack
         for depth in reversed(range(len(stack))):
             if stack[depth].owner is self:
                 del stack[depth:]

@@ -84,8 +84,10 @@ class JitCallableWrapper:
             builder = self._launcher(args, kwargs, bound, tensors)
             entry = self._entry(bound, parameters)
         entry.kernel.launch(tensors)
-        if entry.guards.failing and is_ready(entry.kernel, tensors):
-            builder.require_entry(self._kernel_module_cache, entry, self._function)
+        if entry.guards.check and is_ready(entry.kernel, tensors):
+            cached = builder.constant(self._kernel_module_cache.keys())
+            builder.require(f"{builder.constant(entry.number)} in {cached}")
+            builder.require_guards(entry.guards.check, self._function)
             self._launchers = (builder.build(entry.kernel), *self._launchers[: _LAUNCHERS - 1])
 
     def _entry(self, bound: inspect.BoundArguments, parameters: dict[str, Parameter]) -> Entry:
@@ -123,7 +125,10 @@ class JitCallableWrapper:
         for name, tensor in zip(self._signature.tensors, tensors):
             builder.require_tensor(name, bound.arguments[name], tensor)
         builder.require_equal(f"{builder.constant(config)}.revision", config.revision)
-        builder.require_equal(f"{builder.constant(options.settings)}()", options.settings())
+        # This is `options.settings()` without the call, which would add a twentieth to a launch.
+        now = f"{builder.constant(options.scopes)}.stack[-1].settings"
+        settings = builder.constant(options.settings())
+        builder.require(f"((settings := {now}) is {settings} or settings == {settings})")
         for group in self._groups.values():
             builder.require_equal(builder.constant(group), group)
         return builder

@@ -37,7 +37,7 @@ class KernelCache(dict[int, Entry]):
     def find(self, key: str, roots: Sequence[object]) -> Entry | None:
         """The entry whose guards hold for a kernel and its non-tensor arguments."""
         for entry in self._entries(key):
-            if entry.guards.failing and not entry.guards.failing(*roots):
+            if entry.guards.check and entry.guards.check.holds(*roots):
                 return entry
         return None
 
@@ -49,7 +49,7 @@ class KernelCache(dict[int, Entry]):
         kernel = Kernel(traced, twin.kernel.executable if twin else None)
         entry = Entry(next(_numbers), key, guards, kernel)
         # Without guards, an entry is kept only for the sake of its code.
-        if guards.failing or (not twin and _is_shareable(traced)):
+        if guards.check or (not twin and _is_shareable(traced)):
             self[entry.number] = entry
         while len(self) > _CAPACITY:
             del self[next(iter(self))]

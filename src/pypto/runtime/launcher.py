@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from pypto.frontend.jit.guards import generate
+from pypto.frontend.jit.guards import Check, generate
 from pypto.ir.expr import Expr
 from pypto.language import trace
 from pypto.language.interface import Interface
@@ -23,7 +23,6 @@ from pypto.language.tensor import Tensor
 from pypto.runtime import bridge, dlpack, executable, graphs, hooks, threads
 from pypto.runtime.arguments import gpu_of
 from pypto.runtime.kernel import Kernel
-from pypto.runtime.kernel_cache import Entry, KernelCache
 
 # Takes a call's positional and keyword arguments, and says whether it has served the call.
 Launcher = Callable[[tuple[Any, ...], dict[str, Any]], bool]
@@ -49,6 +48,7 @@ def launch(args, kwargs):
         {setup}
         if not ({checks}):
             return False
+        {guards}
     except Exception:
         return False
     is_watched = hooks.observer or profiler._is_profiler_enabled or forward_ad._current_level >= 0
@@ -94,6 +94,7 @@ class LauncherBuilder:
         self._setup = ["[{}] = args".format(", ".join(f"a{k}" for k in range(len(args))))]
         self._setup += [f"a{k} = kwargs[{key!r}]" for k, key in enumerate(kwargs, len(args))]
         self._checks = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
+        self._guards: list[str] = []
         self._tensors: list[str] = []
         self._adopted: set[str] = set()
         self._models: list[torch.Tensor] = []
@@ -128,14 +129,12 @@ class LauncherBuilder:
     def require_equal(self, expression: str, value: object) -> None:
         self.require(f"{expression} == {self.constant(copy.deepcopy(value))}")
 
-    def require_entry(self, cache: KernelCache, entry: Entry, function: object) -> None:
-        """The entry must not have been forgotten, and its guards must hold.
-
-        They are given the function, and the arguments that `require_tensor` has not taken.
-        """
-        roots = ", ".join([self.constant(function), *self._arguments.values()])
-        self.require(f"{self.constant(entry.number)} in {self.constant(cache)}")
-        self.require(f"not {self.constant(entry.guards.failing)}({roots})")
+    def require_guards(self, check: Check, function: object) -> None:
+        """They are given the function, and the arguments that `require_tensor` has not taken."""
+        roots = self.constant(function), *self._arguments.values()
+        self._guards = [f"{name} = {root}" for name, root in zip(check.parameters, roots)]
+        self._guards += check.lines
+        self._constants |= check.constants
 
     def require_tensor(self, parameter: str, argument: object, tensor: torch.Tensor) -> None:
         """The next argument must be like this one, which has `tensor`, but for its dynamic axes."""
@@ -180,6 +179,7 @@ class LauncherBuilder:
             **fields,
             setup="; ".join(self._setup),
             checks=" and ".join(self._checks),
+            guards="\n        ".join(self._guards),
             tensors=", ".join(self._tensors),
             read="".join(f"{name}, " for name in read),
             written="".join(f"{name}, " for name in written),

@@ -18,7 +18,7 @@ from typing import Any
 from pypto.frontend.jit import control, operators, places
 from pypto.frontend.jit.callees import adapt, is_users, special
 from pypto.frontend.jit.numbers import settled
-from pypto.frontend.jit.phis import Conflict, Phi, Presence
+from pypto.frontend.jit.phis import Conflict, Phi, Presence, sample_of
 from pypto.frontend.jit.places import UNBOUND, Element, Entry, Field, Place, Variable
 from pypto.frontend.jit.reads import MISSING
 from pypto.frontend.jit.structured import Structured, active
@@ -28,21 +28,39 @@ from pypto.language.tensor import Tensor
 from pypto.language.unknown import refuse_unknown
 
 Thunk = Callable[[], Any]
+Named = tuple[
+    Any, Any, bool
+]  # how `Reads` names a place: a holder, a key, and if that is an attribute
 
 DICTS = dict, OrderedDict, defaultdict, Counter
 _WRAPPERS = UserDict, UserList  # whose items are those of their attribute `data`
 _OURS = Tensor, SymbolicScalar
 
 
-def _value(form: Structured, places: Sequence[Place], native: Thunk) -> Any:
+def _value(
+    form: Structured, places: Sequence[Place], native: Thunk, named: Named | None = None
+) -> Any:
     """Reads the first of the places that exists. `native` does so wherever none holds a phi."""
     for at, place in enumerate(places) if form.state.is_watching else ():
         form.state.expose(place.holder, place.key)
         if (phi := form.state.pending(place)) is not None:
+            if named:
+                _report_merged(form, named, place, phi, form.tests_for_none)
             return _merged_value(form, phi, places[at + 1 :])
         if place.get() is not UNBOUND:
             break
     return native()
+
+
+def _report_merged(
+    form: Structured, named: Named, place: Place, phi: Phi | Conflict, is_tested: bool
+) -> None:
+    """A tensor from before the trace cannot be merged, so only its presence may matter."""
+    matters = is_tested or not isinstance(sample_of(phi), Tensor)
+    holder, key, is_attribute = named
+    holder = place.holder if isinstance(place, Field) else holder
+    may_be_old = matters and not form.state.is_defined(place)
+    form.reads.merged(holder, key, is_attribute, phi, may_be_old=may_be_old)
 
 
 def _merged_value(form: Structured, phi: Phi | Conflict, defaults: Sequence[Place]) -> Any:
@@ -59,13 +77,14 @@ def _exists(phi: Phi) -> SymbolicScalar:
     return SymbolicScalar._of(phi.presence()) != int(Presence.UNBOUND)
 
 
-def _presence(form: Structured, places: Sequence[Place]) -> SymbolicScalar | None:
+def _presence(form: Structured, places: Sequence[Place], named: Named) -> SymbolicScalar | None:
     """Whether any of the places exists, if that depends on the path."""
     tests = []
     for place in places if form.state.is_watching else ():
         form.state.expose(place.holder, place.key)
         phi = form.state.pending(place)
         if isinstance(phi, Phi) and not (exists := _exists(phi)).is_concrete():
+            _report_merged(form, named, place, phi, is_tested=True)
             tests.append(exists)
         elif isinstance(phi, Conflict):
             phi.refuse()
@@ -91,7 +110,7 @@ class Reference(abc.ABC):
         """The functions that assign and delete it, and their first arguments."""
 
     @abc.abstractmethod
-    def _guarded(self) -> tuple[Any, Any, bool]:
+    def _guarded(self) -> Named:
         """How `Reads` names it."""
 
     def __setitem__(self, _: object, value: Any) -> None:
@@ -108,12 +127,15 @@ class Reference(abc.ABC):
 
     def _change(self, function: Callable[..., Any], *arguments: Any) -> None:
         form = active()
-        if form is None or isinstance(arguments[0], _OURS):
+        if form is None:
+            function(*arguments)
+        elif isinstance(arguments[0], _OURS):
+            form.reads.escape(arguments)
             function(*arguments)
         elif (place := self._place(form)) is None:
             self._change_by_code(function, *arguments)
         else:
-            form.reads.write(*self._guarded())
+            form.reads.write(*self._guarded(), form.state.lifetime())
             old = form.state.get(place)
             if isinstance(place, Entry) and form.state.regions and function in _DELETIONS:
                 keys = list(place.holder)
@@ -137,7 +159,7 @@ class Reference(abc.ABC):
             value = self.get()
             return lambda other: self.__setitem__(..., operators.operate(operation, value, other))
         # A counter that the kernel never reads must neither make it stale nor be an error.
-        form.reads.update(*self._guarded(), old)
+        form.reads.update(*self._guarded())
         is_followed = operators.is_followed(old)
         if is_followed:
             old = _value(form, [place], lambda: old)
@@ -169,9 +191,13 @@ def name(mention: FunctionType) -> Any:
     if form.state.is_watching:
         form.state.expose(place.holder, place.key)
         if (phi := form.state.pending(place)) is not None:
+            _report_merged(form, (place.holder, place.name, False), place, phi, form.tests_for_none)
             return control.read(phi)
-    value = mention()
-    form.reads.variable(place.holder, place.name, value)
+    value = MISSING
+    try:
+        value = mention()
+    finally:
+        form.reads.variable(place.holder, place.name, value)
     return control.read(value)
 
 
@@ -197,7 +223,7 @@ class Name(Reference):
     def _native(self) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]:
         return _bind, _unbind, (self._variable,)
 
-    def _guarded(self) -> tuple[Any, Any, bool]:
+    def _guarded(self) -> Named:
         return self._variable.holder, self._variable.name, False
 
 
@@ -221,12 +247,12 @@ def attribute(owner: Any, name: str) -> Any:
         return method(name)
     descriptor = places.class_attribute(type(owner), name)
     if getter := _getter(form, owner, name, descriptor):
-        form.reads.attribute(type(owner), name, descriptor)
+        form.reads.inherited(type(owner), name)
         return getter()
     if isinstance(descriptor, property):
         form.state.escape([owner])  # a library's property may read any of it
     native = functools.partial(_stored_attribute, form, owner, name)
-    return _value(form, _attribute_places(form, owner, name), native)
+    return _value(form, _attribute_places(form, owner, name), native, (owner, name, True))
 
 
 def _stored_attribute(form: Structured, owner: Any, name: str) -> Any:
@@ -252,12 +278,16 @@ def _getter(form: Structured, owner: object, name: str, descriptor: Any) -> Thun
     fields = places.attributes(owner)
     if isinstance(descriptor, functools.cached_property) and is_users(descriptor.func):
         compute = functools.partial(adapt(descriptor.func), owner)
+        form.reads.attribute(owner, "__dict__", fields)
         return lambda: set_default(fields, name, compute)
-    if (method := special(descriptor, "__get__")) and (
-        hasattr(descriptor, "__set__") or name not in (fields or ())
-    ):
-        return functools.partial(method, owner, type(owner))
-    return None
+    if not is_users(places.class_attribute(type(descriptor), "__get__")):
+        return None
+    if fields is not None and not hasattr(descriptor, "__set__"):
+        form.reads.attribute(owner, "__dict__", fields)
+        form.reads.contains(fields, name)
+        if name in fields:
+            return None
+    return lambda: adapt(attribute(descriptor, "__get__"))(owner, type(owner))
 
 
 def _attribute_places(form: Structured, owner: object, name: str) -> list[Place]:
@@ -275,7 +305,8 @@ def _attribute_places(form: Structured, owner: object, name: str) -> list[Place]
 def attribute_exists(owner: Any, name: str) -> SymbolicScalar | None:
     """Whether the object has the attribute, if that depends on the path."""
     form = active()
-    return _presence(form, _attribute_places(form, owner, name)) if form else None
+    named = owner, name, True
+    return _presence(form, _attribute_places(form, owner, name), named) if form else None
 
 
 def mangled(mention: FunctionType) -> str:
@@ -301,12 +332,14 @@ class Attribute(Reference):
     def _native(self) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]:
         return setattr, delattr, (self._owner, self._name)
 
-    def _guarded(self) -> tuple[Any, Any, bool]:
+    def _guarded(self) -> Named:
         return self._owner, self._name, True
 
     def _change_by_code(self, function: Callable[..., Any], owner: Any, *arguments: Any) -> None:
         descriptor, value = places.class_attribute(type(owner), self._name), arguments[1:]
         if function is setattr and not special(owner, "__setattr__"):
+            if form := active():
+                form.reads.inherited(type(owner), self._name)
             if isinstance(descriptor, property) and is_users(descriptor.fset):
                 adapt(descriptor.fset)(owner, *value)
                 return
@@ -320,7 +353,10 @@ class Attribute(Reference):
 
 
 def item(container: Any, key: Any) -> Any:
-    if isinstance(container, Tensor) or (form := active()) is None:
+    if (form := active()) is None:
+        return container[key]
+    if isinstance(container, Tensor):
+        form.reads.escape(key)
         return container[key]
     refuse_unknown([key])
     if type(container) in _WRAPPERS and type(key) is not slice:
@@ -349,7 +385,7 @@ def _plain_item(form: Structured, container: Any, key: Any) -> Any:
             else control.read(value)
         )
 
-    return _value(form, [place] if place else [], native)
+    return _value(form, [place] if place else [], native, (container, key, False))
 
 
 def _item_place(form: Structured, container: Any, key: Any) -> Place | None:
@@ -390,7 +426,7 @@ class Item(Reference):
     def _native(self) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]:
         return operator.setitem, operator.delitem, (self._container, self._key)
 
-    def _guarded(self) -> tuple[Any, Any, bool]:
+    def _guarded(self) -> Named:
         return self._container, self._key, False
 
     def __delitem__(self, _: object) -> None:
@@ -411,7 +447,11 @@ def entry(container: Any, key: Any) -> Any:
 
 def has_key(container: Any, key: Any) -> Any:
     form = active()
-    if form and (exists := _presence(form, [Entry(container, key)])) is not None:
+    if (
+        form
+        and (exists := _presence(form, [Entry(container, key)], (container, key, False)))
+        is not None
+    ):
         return exists
     if form and form.state.pending(Entry(container, key)) is None:
         form.reads.contains(container, key)

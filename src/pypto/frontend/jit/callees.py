@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import logging
 import sys
-import warnings
 from collections.abc import Callable, Iterable
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
@@ -14,7 +12,7 @@ from typing import Any
 import torch
 
 from pypto.error import FeError
-from pypto.frontend.jit import given, places, source
+from pypto.frontend.jit import given, library, places, source
 from pypto.frontend.jit.rewrite import HOOKS
 from pypto.frontend.jit.structured import Structured, active
 from pypto.frontend.jit.unseen import unseen
@@ -30,9 +28,6 @@ METHODS: dict[tuple[type, str], Callee] = {}
 
 # These look at their caller's frame, so they must be called from it.
 _INTROSPECTIVE = frozenset(map(id, (super, locals, globals, eval, exec, sys._getframe)))
-# These change nothing that a kernel computes with.
-_SINKS = frozenset(map(id, (print, breakpoint, warnings.warn)))
-_SINK_MODULES = "logging", "pdb"
 
 
 def adapt(callee: Any) -> Any:
@@ -51,6 +46,8 @@ def adapt(callee: Any) -> Any:
     if stand_in := FUNCTIONS.get(id(callee)):
         return stand_in
     if id(callee) in _INTROSPECTIVE:
+        if callee is not super and callee is not globals:
+            form.reads.give_up(f"it calls {callee.__name__}")
         return callee
     if _is_sink(callee):
         return (lambda *args, **kwargs: None) if form.is_quiet else callee
@@ -86,15 +83,15 @@ def _is_ours(function: object) -> bool:
 
 
 def _is_sink(callee: object) -> bool:
-    owner = getattr(callee, "__self__", None)
-    is_logger = isinstance(owner, logging.Logger | logging.LoggerAdapter)
-    return id(callee) in _SINKS or is_logger or getattr(callee, "__module__", "") in _SINK_MODULES
+    return library.effect(callee) is library.Effect.SINK
 
 
 def _wraps(function: object) -> bool:
-    """Whether a library's decorator has made it from one of the user's functions."""
+    """Whether a library's decorator has made it round one of the user's functions."""
     inner = getattr(function, "__wrapped__", None) if isinstance(function, FunctionType) else None
-    return inner is not None and (is_users(inner) or _wraps(inner))
+    if not (isinstance(function, FunctionType) and (is_users(inner) or (inner and _wraps(inner)))):
+        return False
+    return any(places.Variable(cell, "").get() is inner for cell in function.__closure__ or ())
 
 
 def _function(form: Structured, function: FunctionType) -> Callee:

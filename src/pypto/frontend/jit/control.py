@@ -50,10 +50,10 @@ def truth(value: Any) -> Any:
     if method := special(value, "__bool__") or special(value, "__len__"):
         return truth(method())
     if isinstance(value, CONTAINERS):
-        form.reads.contents(value)
+        form.reads.length(value)
         form.state.read_keys(value)
     elif hasattr(type(value), "__bool__") or hasattr(type(value), "__len__"):
-        form.reads.escape(value)
+        form.reads.contents(value)
         form.state.escape([value])
     return bool(value)
 
@@ -191,7 +191,7 @@ def contents(value: Any, depth: int = 1) -> Any:
         for item in value if depth > 1 else ():
             contents(item, depth - 1)
         return value
-    form.reads.escape(value)
+    form.reads.contents(value)
     if places.is_iterator(value) and not special(value, "__next__"):
         form.state.consume(value)
     else:

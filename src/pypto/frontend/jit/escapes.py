@@ -1,7 +1,8 @@
-"""Guards everything inside a value, because code that the trace cannot observe has been given it."""
+"""Guards everything inside a value that is given to code which the trace cannot observe."""
 
 from __future__ import annotations
 
+import builtins
 import dis
 import enum
 import functools
@@ -18,12 +19,14 @@ from pypto.frontend.jit.guards import Identity, Path
 from pypto.frontend.jit.library import Effect
 from pypto.frontend.jit.outside import Outside, cell_value
 from pypto.frontend.jit.plain import MISSING
+from pypto.language.tensor import Tensor
 
 # These entries of a class describe it, or give access to fields that are guarded anyway.
 _METADATA = frozenset(
     "__module__ __doc__ __annotations__ __dataclass_fields__ __dataclass_params__ __match_args__"  # noqa: SIM905
     " __orig_bases__ __parameters__ __abstractmethods__ _abc_impl __slots__ __slotnames__".split()
 )
+_LEAVES = float, types.ModuleType, types.CodeType, types.FrameType, types.TracebackType
 
 
 class Escapes:
@@ -59,10 +62,14 @@ class Escapes:
             defaults = value.__defaults__, value.__kwdefaults__
             return *defaults, *map(cell_value, cells)
         if kind is types.GeneratorType:
-            return value.gi_frame.f_locals.values() if value.gi_frame else ()  # type: ignore[no-any-return]
+            return value.gi_frame.f_locals.values() if value.gi_frame else ()
         if issubclass(kind, type):
             return () if library.package(value) else (*vars(value).values(), *value.__bases__)
-        if issubclass(kind, _LEAVES) or library.package(kind) == "pypto":
+        if (
+            issubclass(kind, _LEAVES)
+            or library.is_routine(value)
+            or library.package(kind) == "pypto"
+        ):
             return ()
         return gc.get_referents(value)
 
@@ -83,8 +90,10 @@ class Escapes:
             return self._parts_of_library_function(value)
         if kind in (types.BuiltinMethodType, types.MethodWrapperType):
             return *self._parts_of_library_function(value), value.__self__
-        if library.package(kind) == "pypto" and (callable(value) or hasattr(kind, "_handle")):
-            return outside.fields(value, ["__wrapped__"] * callable(value))
+        if issubclass(kind, Tensor):
+            return ()
+        if callable(value) and library.package(kind) == "pypto":
+            return outside.fields(value, ["__wrapped__"])
         if issubclass(kind, enum.Enum):
             names = [name for name in vars(value) if not _is_enum_machinery(name)]
             return kind, *outside.fields(value, ["_value_", *names])
@@ -101,7 +110,7 @@ class Escapes:
             self._guard_elements(value, path)
             if isinstance(value, torch.Tensor) and value.is_leaf:
                 yield from outside.fields(value, ["grad"])
-        elif kind.__eq__ is object.__eq__:
+        elif library.compares_by_identity(kind):
             outside.distinguish(value)
         if isinstance(value, (*library.SEQUENCES, *library.MAPPINGS)):
             yield from outside.items(value)
@@ -136,7 +145,6 @@ class Escapes:
                 yield value
         for base in *cls.__bases__, type(cls):
             if not library.package(base):
-                outside.pin(base.__name__, base)
                 yield base
             elif not issubclass(base, type) and not all(map(library.is_readable, base.__mro__)):
                 outside.give_up(f"it uses {path.name}, a kind of {library.name_of(base)}")
@@ -153,7 +161,7 @@ class Escapes:
             if name in cells:
                 outside.variable(cells[name], name, value := cell_value(cells[name]))
             else:
-                value = function.__globals__.get(name, function.__builtins__.get(name, MISSING))  # type: ignore[attr-defined]
+                value = function.__globals__.get(name, getattr(builtins, name, MISSING))
                 outside.variable(function.__globals__, name, value)
             while attributes and isinstance(value, types.ModuleType) and outside.path(value):
                 [value] = outside.fields(value, [attributes.pop(0)])
@@ -172,9 +180,6 @@ class Escapes:
         for name, cell, value in zip(function.__code__.co_freevars, cells, values):
             outside.variable(cell, name, value)
         return values
-
-
-_LEAVES = float, types.ModuleType, types.CodeType, types.FrameType, types.TracebackType
 
 
 def _is_enum_machinery(name: str) -> bool:
@@ -202,7 +207,7 @@ def _scan(code: types.CodeType) -> tuple[list[tuple[str, ...]], str]:
                 chain = [name]
                 is_free = operation.endswith("DEREF") and name in code.co_freevars
                 if operation.startswith("LOAD") and (
-                    is_free or operation.endswith(("GLOBAL", "NAME"))
+                    is_free or operation.endswith(("GLOBAL", "GLOBALS", "NAME"))
                 ):
                     chains.append(chain)
                 elif operation == "IMPORT_NAME":

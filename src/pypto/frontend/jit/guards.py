@@ -3,12 +3,12 @@
 An object from outside a kernel is known by the path along which the trace reached it. The function
 follows the same paths from the kernel and its arguments, and compares what it finds:
 
-    def failing(v0, v1):                      # the kernel, and its argument `config`
-        if not (v0.__code__ is c0): return 1
-        if not (type(v1) is c1()): return 2   # `c1` is a weak reference
+    def holds(v0, v1):                            # the kernel, and its argument `config`
+        if not (v0.__code__ is k0): return False
+        if not (type(v1) is k1()): return False   # `k1` is a weak reference
         v2 = v1.scale
-        if not (v2 is c2 or type(v2) is c3 and v2 == c2): return 3
-        return 0
+        if not (v2 is k2 or type(v2) is k3 and v2 == k2): return False
+        return True
 
 So guards hold for any objects that would give the same trace, and keep none of them alive.
 """
@@ -41,15 +41,38 @@ class Path:
             self.name = f"{self.name[: _LONGEST_NAME // 2]}…{self.name[-_LONGEST_NAME // 3 :]}"
 
 
+class Check:
+    """Statements that return False unless all guards hold. A launcher has them inline.
+
+    The `parameters` are the kernel and its non-tensor arguments. An exception counts as False.
+    """
+
+    def __init__(self, parameters: list[str], lines: list[str], constants: dict[str, Any]) -> None:
+        self.parameters, self.lines, self.constants = parameters, lines, constants
+        self.holds: Callable[..., bool] = self._function([*lines, "return True"], "False")
+
+    def first_failure(self, roots: Sequence[object]) -> int:
+        """The index of the first line that fails."""
+        lines = (x.replace("return False", f"return {k}") for k, x in enumerate(self.lines))
+        line = "error.__traceback__.tb_lineno - 3"
+        return int(self._function([*lines, "return 0"], line)(*roots))
+
+    def _function(self, lines: list[str], on_error: str) -> Callable[..., Any]:
+        body = "".join(f"\n  {line}" for line in lines)
+        head = f"def check({', '.join(self.parameters)}):\n try:"
+        return generate(
+            f"{head}{body}\n except Exception as error: return {on_error}", self.constants
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Guards:
     """The conditions under which a trace may be used again.
 
-    `failing` takes the kernel and its non-tensor arguments. It returns the number of the first guard
-    that fails, or 0. If it is None, the trace serves one launch only, and `reason` says why.
+    Without a `check` the trace serves one launch only, and `reason` says why.
     """
 
-    failing: Callable[..., int] | None = None
+    check: Check | None = None
     reason: str = ""
     expected: dict[str, object] = field(default_factory=dict)  # by name, for `openpto explain`
 
@@ -61,7 +84,7 @@ class GuardBuilder:
         self._parameters: list[str] = []
         self._lines: list[str] = []
         self._variables = 0
-        self._names: list[str] = []
+        self._names: list[str] = []  # of what each line reads
         self._expected: dict[str, object] = {}
 
     def parameter(self, name: str) -> Path:
@@ -70,7 +93,7 @@ class GuardBuilder:
 
     def constant(self, value: object) -> Path:
         if (path := self._spelt.get(id(value))) is None:
-            self._constants[variable := f"c{len(self._constants)}"] = value
+            self._constants[variable := f"k{len(self._constants)}"] = value
             path = self._spelt[id(value)] = Path("", "", (), variable)
         return path
 
@@ -84,7 +107,7 @@ class GuardBuilder:
         condition = template.format(*map(self._variable, operands))
         self._names.append(name)
         self._expected.setdefault(name, expected)
-        self._lines.append(f"if not ({condition}): return {len(self._names)}")
+        self._lines.append(f"if not ({condition}): return False")
 
     def require_equal(self, path: Path, value: Any) -> None:
         """The path must lead to a plain value that is interchangeable with this one."""
@@ -96,7 +119,7 @@ class GuardBuilder:
             operands.append(self.constant(kind))
         else:
             template = "{0} is {1} or type({0}) is {2} and {3}({0}) == {4}"
-            operands += map(self.constant, (kind, plain.token, plain.token(value)))
+            operands += [self.constant(x) for x in (kind, plain.token, plain.token(value))]
         self.require(path.name, value, template, *operands)
 
     def require_identity(self, path: Path, value: object) -> None:
@@ -110,13 +133,10 @@ class GuardBuilder:
 
     def finish(self, roots: Sequence[object]) -> Guards:
         """The guards, provided that they hold now: a trace may have changed what it had read."""
-        body = "".join(f"\n  {line}" for line in self._lines)
-        text = f"def failing({', '.join(self._parameters)}):\n try:{body}\n  return 0\n"
-        failing = generate(f"{text} except Exception: return -1", self._constants)
-        if not (failed := failing(*roots)):
-            return Guards(failing, "", self._expected)
-        name = self._names[failed - 1] if failed > 0 else "something that it read"
-        return self.abandon(f"{name} changes while it is traced")
+        check = Check(self._parameters, self._lines, self._constants)
+        if check.holds(*roots):
+            return Guards(check, "", self._expected)
+        return self.abandon(f"{self._names[check.first_failure(roots)]} changes while it is traced")
 
     def abandon(self, reason: str) -> Guards:
         return Guards(None, reason, self._expected)
@@ -129,6 +149,7 @@ class GuardBuilder:
         if not path.variable:
             expression = path.template.format(*map(self._variable, path.operands))
             path.variable = self._new_variable()
+            self._names.append(path.name)
             self._lines.append(f"{path.variable} = {expression}")
         return path.variable
 

@@ -3,6 +3,8 @@
 # ruff: noqa: F401
 from __future__ import annotations
 
+import contextlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -60,9 +62,17 @@ def share(mention: Callable[[], Any]) -> None:
         born(cell)
 
 
-def imported(value: object) -> None:
+def imported(module: str, *names: str) -> None:
+    """Notes that a statement has imported a module, or these names from it."""
     if form := active():
-        form.reads.imported(value)
+        package = sys._getframe(1).f_globals.get("__package__")
+        form.reads.imported(importlib.util.resolve_name(module, package), names)
+
+
+def pattern(value: Callable[[], object]) -> None:
+    """Notes a value that a `case` names. It need not exist, as an earlier case may match."""
+    with contextlib.suppress(NameError, AttributeError):
+        escaped(value())
 
 
 def rebound(parameter: str, value: object) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import enum
 import functools
+import os
 import sys
 import types
 from typing import Any
@@ -22,6 +23,7 @@ from pypto.frontend.jit.texts import is_library
 class Effect(enum.Enum):
     """Says what the result of a call depends on, and so how it is guarded."""
 
+    SINK = enum.auto()  # It only shows its arguments to a person, and has no result.
     NONE = enum.auto()  # It depends on the arguments' types at most.
     ITEMS = enum.auto()  # It depends on the direct items of the arguments.
     LOOKUP = enum.auto()  # It depends on a small part of an argument, so guards repeat the call.
@@ -32,19 +34,23 @@ class Effect(enum.Enum):
 
 # For each package, the names that are exceptions to the rule in `_PURE`.
 _NAMES = {
+    Effect.SINK: {
+        "builtins": "print breakpoint",
+        "logging": "debug info warning warn error exception critical log",
+        "pdb": "set_trace",
+        "pprint": "pprint pp",
+        "traceback": "print_exc print_stack",
+        "warnings": "warn",
+    },
     Effect.NONE: {
-        "builtins": "print isinstance issubclass callable type slice super object staticmethod"
+        "builtins": "callable type slice super object staticmethod"
         " classmethod property object.__init__ object.__new__ __build_class__",
         "functools": "partial",
-        "io": "TextIOWrapper.write TextIOWrapper.flush",
-        "logging": "debug info warning warn error exception critical log",
-        "pprint": "pprint pp",
+        "io": "write flush",
         "time": "sleep",
         "torch": "Module.__init__",
-        "traceback": "print_exc print_stack",
         "types": "SimpleNamespace",
         "typing": "cast",
-        "warnings": "warn",
     },
     Effect.ITEMS: {
         "builtins": "len bool list tuple zip enumerate reversed iter next",
@@ -70,7 +76,7 @@ _NAMES = {
         "torch": "Tensor Size device finfo iinfo",
     },
     Effect.UNKNOWN: {
-        "builtins": "open input eval exec globals locals dir breakpoint __import__",
+        "builtins": "open input eval exec globals locals dir __import__",
         "numpy": "load loadtxt genfromtxt fromfile fromregex memmap open_memmap datetime64"
         " get_printoptions geterr",
         "torch": "from_file",
@@ -115,6 +121,22 @@ DEFINITIONS = types.ModuleType, type, types.FunctionType
 SEQUENCES = list, tuple, set, frozenset, collections.deque
 MAPPINGS = collections.OrderedDict, dict, types.MappingProxyType
 SCALARS = int, float, complex, str, bytes
+BUILT_IN = (*SEQUENCES, *MAPPINGS)
+# The items of these can be listed, and are the same objects each time.
+_CONTAINERS = (
+    *BUILT_IN,
+    collections.UserDict,
+    collections.UserList,
+    collections.ChainMap,
+    type(os.environ),
+    torch.nn.Sequential,
+    torch.nn.ModuleList,
+    torch.nn.ModuleDict,
+    torch.nn.ParameterList,
+    torch.nn.ParameterDict,
+)
+PROTOCOL = "__iter__", "__next__", "__len__", "__bool__", "__getitem__", "__contains__"
+LISTING = frozenset({"keys", "values", "items", "copy", "reverse", "__iter__", "__len__"})
 # Guards can read all the state of these classes, although they are written in C.
 _READABLE = {*FIELDS, *SEQUENCES, *MAPPINGS, *SCALARS, *torch.Tensor.__mro__}
 _READABLE |= {np.ndarray, torch.Size, types.SimpleNamespace}
@@ -141,6 +163,17 @@ def receiver(function: Any) -> Any:
     if type(function) in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
         return None if isinstance(function.__self__, types.ModuleType) else function.__self__
     return None
+
+
+def unbound(function: Any) -> tuple[Any, ...]:
+    """The function behind a method, followed by what it is bound to."""
+    if type(function) is types.MethodType:
+        return function.__func__, function.__self__
+    if (owner := receiver(function)) is None or isinstance(owner, type):
+        return (function,)
+    # The method may have come through `super()`, so the instance's own class is not asked.
+    found = (vars(base).get(function.__name__) for base in type(owner).__mro__ if is_native(base))
+    return next(((x, owner) for x in found if type(x) in _ROUTINES), (function,))
 
 
 def _module(thing: Any) -> str:
@@ -171,6 +204,25 @@ def package(thing: object) -> str:
     return _package(_module(thing))
 
 
+def is_container(value: object) -> bool:
+    """Whether it is a container whose methods are a library's, and so do what their names say."""
+    kind = type(value)
+    if kind in BUILT_IN:
+        return True
+    if not issubclass(kind, _CONTAINERS):
+        return False
+    own = (vars(base) for base in kind.__mro__ if not package(base))
+    return all(x.keys().isdisjoint((*PROTOCOL, *LISTING, "__missing__")) for x in own)
+
+
+def is_mapping(container: object) -> bool:
+    return hasattr(type(container), "keys")
+
+
+def compares_by_identity(cls: Any) -> bool:
+    return cls.__eq__ is object.__eq__
+
+
 def is_routine(value: object) -> bool:
     """Whether the value is a function that is written in C, and is bound to nothing."""
     return type(value) in _ROUTINES and receiver(value) is None
@@ -192,12 +244,17 @@ def name_of(function: Any) -> str:
     return name if prefix in ("", "builtins", name) else f"{prefix}.{name}"
 
 
+def is_cached(function: object) -> bool:
+    return type(unbound(function)[0]) is functools._lru_cache_wrapper
+
+
 def effect(function: Any) -> Effect:
     """What a call of a library's function, method or class depends on."""
-    if type(function) is functools._lru_cache_wrapper:
+    if is_cached(function):
         return Effect.QUERY
-    module, name = _module(function), getattr(function, "__name__", "")
-    library = _package(module)
+    if not (library := _package(module := _module(function))):
+        return Effect.UNKNOWN
+    name = getattr(function, "__name__", "")
     for key in getattr(function, "__qualname__", ""), name:
         if found := _EFFECTS.get((library, key)):
             return found
@@ -212,8 +269,8 @@ def effect(function: Any) -> Effect:
 @functools.lru_cache(maxsize=1024)
 def is_random(name: str) -> bool:
     """Whether torch has an operator of this name that draws random numbers."""
-    packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    packet: Any = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    if not hasattr(packet, "overloads"):
         return False
     seeded = torch.Tag.nondeterministic_seeded
     return any(seeded in getattr(packet, overload).tags for overload in packet.overloads())

@@ -74,7 +74,7 @@ def _len(value: Any) -> Any:
         return method()
     if not isinstance(value, control.CONTAINERS):
         return unseen(len, value)
-    _form().reads.contents(value)
+    _form().reads.length(value)
     _form().state.read_keys(value)
     return len(value)
 

@@ -14,13 +14,13 @@ import builtins
 import collections
 import enum
 import functools
-import inspect
+import gc
 import keyword
 import marshal
 import os
 import reprlib
 import types
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from pypto.frontend.jit import library, plain
@@ -43,13 +43,14 @@ class Outside:
         self._objects: dict[int, tuple[Any, Path]] = {}  # To hold them keeps their ids unique.
         self._read: dict[Place, object] = {}
         self._listed: set[int] = set()
-        self._written: set[Place] = set()
-        self._changed: set[int] = set()  # the holders of writes and accumulations
+        self._written: dict[Place, Callable[[], bool]] = {}  # Each says if the write is in force.
+        self._changed: dict[int, int] = {}  # a glance at each object before the trace changed it
         self._accumulators: set[int] = set()
         self._counters: dict[Hashable, list[tuple[Any, bool]]] = {}  # their holders, by key
         self._distinct: set[int] = set()
         names = "the kernel", *(f"argument {name}" for name in arguments)
-        for path, value in zip([*map(self.guards.parameter, names)], self._roots):
+        self._parameters = [*map(self.guards.parameter, names)]
+        for path, value in zip(self._parameters, self._roots):
             self.admit(path, value)
 
     def give_up(self, reason: str) -> None:
@@ -61,6 +62,28 @@ class Outside:
     def finish(self) -> Guards:
         if self.reason:
             return self.guards.abandon(self.reason)
+        self._guard_effects()
+        self._guard_distinctness()
+        return self.guards.finish(self._roots)
+
+    def _guard_effects(self) -> None:
+        """A kernel with a log or a counter of its own is traced, so that this too gets its entry.
+
+        A list takes no weak reference, and a new one may get the address of an old one. So another
+        kernel shares this trace only if the object at that address shows a change.
+        """
+        constant, [own, *arguments] = self.guards.constant, self._parameters
+        for key, glance in self._changed.items():
+            root = path = self._objects[key][1]
+            while root.operands:
+                root = root.operands[0]
+            if root not in arguments:
+                template = "id({0}) == {1} and ({2} is {3} or {4}({0}) != {5})"
+                kernel = self.guards.reference("", self._roots[0])
+                operands = path, constant(key), own, kernel, constant(_glance), constant(glance)
+                self.guards.require(f"the object {path.name}", Identity(key), template, *operands)
+
+    def _guard_distinctness(self) -> None:
         # A write to one object would show in another, should the two ever be the same.
         kinds = {type(self._objects[key][0]) for key in self._changed}
         paths = [
@@ -72,7 +95,6 @@ class Outside:
         if len(paths) > 1:
             template = f"len({{{{{'id({}), ' * len(paths)}}}}}) == {len(paths)}"
             self.guards.require("which of its objects are the same", None, template, *paths)
-        return self.guards.finish(self._roots)
 
     # Objects
 
@@ -115,8 +137,9 @@ class Outside:
             if not library.package(value):
                 self._register_function(path, value)
             return
-        if id(kind) not in self._objects and not library.package(kind):
-            self.pin(kind.__name__, kind)
+        for cls in (kind, *value.__bases__) if issubclass(kind, type) else (kind,):
+            if id(cls) not in self._objects and not library.package(cls):
+                self.pin(cls.__name__, cls)
         if kind in (types.BuiltinMethodType, types.MethodWrapperType):
             if library.receiver(value) is not None:
                 self.fields(value, ("__qualname__", "__self__"))
@@ -127,12 +150,12 @@ class Outside:
                     self.items(container)
         elif issubclass(kind, library.SCALARS) and not issubclass(kind, enum.Enum):
             base: Any = next(x for x in library.SCALARS if issubclass(kind, x))
-            self.repeat(path.name, base.__getnewargs__, [value], base.__getnewargs__(value))
+            self.repeat(base.__getnewargs__, [value], base.__getnewargs__(value))
 
     def _register_function(self, path: Path, function: types.FunctionType) -> None:
         code, require = function.__code__, self.guards.require
         require(path.name, Identity(code), "{}.__code__ is {}", path, self.guards.constant(code))
-        self._link(Path("", "{}.__globals__", [path]), function.__globals__)
+        self._link(Path("globals()", "{}.__globals__", [path]), function.__globals__)
         for k, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
             self._link(Path(name, f"{{}}.__closure__[{k}]", [path]), cell)
         if function is not self._roots[0]:  # The defaults of the kernel are among its arguments.
@@ -160,8 +183,6 @@ class Outside:
             isinstance(value, library.DEFINITIONS) and library.package(value)
         ):
             return self.pin(library.name_of(value), value)
-        if type(value) is types.BuiltinMethodType and (owner := self.spell(value.__self__)):
-            return Path(f"{owner.name}.{value.__name__}", f"{{}}.{value.__name__}", [owner])
         if type(value) not in (tuple, slice):
             return None
         parts = value if type(value) is tuple else (value.start, value.stop, value.step)
@@ -184,10 +205,9 @@ class Outside:
 
     def _is_new(self, place: Place, value: Any) -> bool:
         """Whether the read needs a guard. It does again if another thread has changed the value."""
-        if place in self._written:
+        if self._is_written(place):
             return False
-        if place[2] in self._counters:
-            self._check_counters(place, value)
+        self._check_counters(place, value)
         if place in self._read:
             known: Any = self._read[place]
             if known is value:
@@ -232,7 +252,10 @@ class Outside:
             read = Path(f"{path.name}.{name}", f"{{}}.{name}", [path])
         else:
             operands = [path, *map(self.guards.constant, (name, MISSING))]
-            read = Path(f"{path.name}.{name}", "getattr({}, {}, {})", operands)
+            # The hooks go on to observe a `__getattr__` that is the user's own.
+            is_own = not library.package(getattr(type(owner), "__getattr__", getattr))
+            operands.insert(0, self.guards.constant(_stored if is_own else getattr))
+            read = Path(f"{path.name}.{name}", "{}({}, {}, {})", operands)
         self.admit(read, value)
 
     def fields(self, owner: object, names: Iterable[str]) -> list[Any]:
@@ -244,7 +267,7 @@ class Outside:
         return values
 
     def entry(self, cls: type, name: str) -> None:
-        """Guards what a class itself holds under a name, without running any descriptor."""
+        """Guards what a class itself holds under a name, and runs no descriptor."""
         value, path = vars(cls).get(name, MISSING), self.pin(cls.__name__, cls)
         if self._is_new((id(cls), False, name), value):
             operands = [path, *map(self.guards.constant, (name, MISSING))]
@@ -270,7 +293,7 @@ class Outside:
         if not isinstance(container, dict):
             self.check_steady(container)
         place = id(container), False, _key(key)
-        if place in self._written or (id(container), True, place) in self._read:
+        if self._is_written(place) or (id(container), True, place) in self._read:
             return True
         if (index := self.spell(key)) is None:
             return False
@@ -280,7 +303,7 @@ class Outside:
         return True
 
     def items(self, container: Any) -> list[object]:
-        """Guards the length, the keys and the direct items of an outside container, and gives them."""
+        """Guards the length, keys and direct items of an outside container, and gives them."""
         self.check_steady(container)
         values, kind = _items(container), type(container)
         if id(container) in self._listed:
@@ -299,7 +322,7 @@ class Outside:
             return values
         self.admit(Path(f"len({path.name})", "len({})", [listed]), len(values))
         labels = [f"{path.name}[{k}]" for k in range(len(values))]
-        if is_mapping(container):
+        if library.is_mapping(container):
             keys = values[: len(values) // 2]
             labels = [f"key {k} of {path.name}" for k in range(len(keys))]
             labels += [f"{path.name}[{reprlib.repr(x) if is_plain(x) else '…'}]" for x in keys]
@@ -309,7 +332,6 @@ class Outside:
 
     def repeat(
         self,
-        name: str,
         function: object,
         args: Iterable[object],
         result: object,
@@ -322,29 +344,32 @@ class Outside:
         place = id(function), False, (*map(_key, operands), *kwargs)
         if self._is_new(place, result):
             slots = ["{}"] * (len(paths) - 1 - len(kwargs)) + [f"{key}={{}}" for key in kwargs]
-            name = name or f"{paths[0].name}({', '.join(x.name for x in paths[1:])})"
+            name = f"{paths[0].name}({', '.join(x.name for x in paths[1:])})"
             self.admit(Path(name, f"{{}}({', '.join(slots)})", paths), result)
         return True
 
     # Writes
 
-    def write(self, holder: object, key: object, is_attribute: bool) -> None:
+    def write(
+        self, holder: object, key: object, is_attribute: bool, is_in_force: Callable[[], bool]
+    ) -> None:
         self.change(holder)
-        if isinstance(holder, list | collections.deque):
-            # A deletion, or a store to a slice, moves the other items.
-            self.repeat("", len, [holder], len(holder))
-        if _stores_plainly(holder, key, is_attribute):
-            self._written.add(_place(holder, key, is_attribute))
+        if not self._is_written(place := _place(holder, key, is_attribute)):
+            self._written[place] = is_in_force
+
+    def _is_written(self, place: Place) -> bool:
+        return place in self._written and self._written[place]()
 
     def count(self, holder: object, key: object, is_attribute: bool) -> None:
         """The trace accumulates in a place, and has not looked at what it held."""
-        if (place := _place(holder, key, is_attribute)) not in self._written:
+        if not self._is_written(place := _place(holder, key, is_attribute)):
             self.accumulate(holder)
             self._counters.setdefault(place[2], []).append((holder, is_attribute))
 
     def change(self, holder: object) -> None:
-        """The trace changes the object, in a way that has no further effect when it is repeated."""
-        self._changed.add(id(holder))
+        """The trace is about to change the object, in a way that a second run would not add to."""
+        if id(holder) not in self._changed:
+            self._changed[id(holder)] = _glance(holder)
 
     def accumulate(self, holder: object) -> None:
         self.change(holder)
@@ -355,13 +380,21 @@ class Outside:
         if id(holder) in self._accumulators:
             self.give_up(f"it adds to {self._path(holder).name}, and then reads it")
 
+    def check_uncounted(
+        self, holder: object, key: object, is_attribute: bool, value: object
+    ) -> None:
+        """Gives up if the value, which was read from a place, is that of a counter."""
+        if isinstance(holder, list | collections.deque):
+            self.check_steady(holder)
+        if not self._is_written(place := _place(holder, key, is_attribute)):
+            self._check_counters(place, value)
+
     def _check_counters(self, place: Place, value: object) -> None:
-        """A counter may also be read through another holder, as a class's is through an instance."""
+        """A counter may be read through another holder, as a class's is through an instance."""
         key: Any = place[2]
-        for holder, is_attribute in self._counters[key]:
-            is_named = isinstance(key, str) and id(holder) != place[0]
+        for holder, is_attribute in self._counters.get(key, ()):
             if id(holder) == place[0] or (
-                is_named
+                isinstance(key, str)
                 and value is (getattr(holder, key, MISSING) if is_attribute else holder.get(key))
             ):
                 name = key if isinstance(key, str) else self._path(holder).name
@@ -405,18 +438,6 @@ def _place(holder: object, key: object, is_attribute: bool) -> Place:
     return id(holder), is_attribute, None if type(holder) is types.CellType else _key(key)
 
 
-def _stores_plainly(holder: object, key: Any, is_attribute: bool) -> bool:
-    """Whether a later read of the place gives just what was stored."""
-    if not is_attribute:
-        return isinstance(holder, dict | list | types.CellType) and type(key) is not slice
-    descriptor = inspect.getattr_static(type(holder), key, None)
-    return inspect.ismemberdescriptor(descriptor) or not inspect.isdatadescriptor(descriptor)
-
-
-def is_mapping(container: object) -> bool:
-    return hasattr(type(container), "keys")
-
-
 def _items(container: Any) -> list[object]:
     """The items of a container; for a mapping, its keys and then its values.
 
@@ -429,7 +450,26 @@ def _items(container: Any) -> list[object]:
     for kind in library.SEQUENCES:
         if isinstance(container, kind):
             return [*kind.__iter__(container)]
-    return [*container.keys(), *container.values()] if is_mapping(container) else [*container]
+    return (
+        [*container.keys(), *container.values()] if library.is_mapping(container) else [*container]
+    )
+
+
+def _glance(holder: Any) -> int:
+    """A hash of which objects a cell, a container or an instance holds directly."""
+    return hash(
+        tuple(
+            map(id, gc.get_referents(holder, vars(holder) if type(holder).__dictoffset__ else None))
+        )
+    )
+
+
+def _stored(owner: Any, name: str, default: object) -> object:
+    kind: Any = type(owner)
+    try:
+        return kind.__getattribute__(owner, name)
+    except AttributeError:
+        return default
 
 
 def _item(container: Any, key: object) -> object:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import enum
 import hashlib
-import pathlib
 import re
 from collections.abc import Hashable
 from typing import Any
@@ -27,7 +26,7 @@ MISSING: Any = Missing.MISSING  # stands for a variable, an attribute or an item
 # join the set when they are first met.
 EXACT: set[type] = {int, bool, str, bytes, type(None), type(...), type(NotImplemented), Missing}
 EXACT |= {torch.dtype, torch.device, torch.layout, torch.memory_format, re.Pattern}
-_BY_TEXT = {float, complex, range, pathlib.PosixPath, pathlib.PurePosixPath}
+_BY_TEXT = {float, complex, range}
 _TUPLES = tuple, torch.Size
 
 
@@ -48,13 +47,13 @@ _NUMPY = np.number, np.bool_, np.str_, np.dtype
 
 
 def token(value: Any) -> Hashable:
-    """A key that is equal for interchangeable plain values, so not for 1 and True, or 0.0 and -0.0."""
-    kind = type(value)
+    """A key that is equal for interchangeable plain values. It tells 1 from True, 0.0 from -0.0."""
+    kind: Any = type(value)
     if kind in _TUPLES:
         return kind, *map(token, value)
     if kind in _BY_TEXT:
         return kind, repr(value)
-    if issubclass(kind, SymbolicScalar):
+    if isinstance(value, SymbolicScalar):
         return kind, value._expr, str(value)
     return kind, value.tobytes() if issubclass(kind, np.generic) else value
 
@@ -68,7 +67,7 @@ def digest(array: Any) -> Hashable:
         if array.dtype.hasobject:
             return None
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return array.dtype, array.shape, array.strides, hashlib.sha256(data).digest()
+        return array.dtype, array.shape, array.strides, hashlib.sha256(data.data).digest()
     is_wrapper = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     is_special = array.is_nested or array.is_quantized or torch.nn.parameter.is_lazy(array)
     if is_wrapper or is_special or array.layout is not torch.strided:

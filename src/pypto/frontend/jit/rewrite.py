@@ -15,6 +15,7 @@ that a statement assigns through the closure of a lambda that mentions them.
 from __future__ import annotations
 
 import ast
+import copy
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -335,11 +336,17 @@ class _Rewriter(ast.NodeTransformer):
         node.context_expr = _hook(node.context_expr, "entered", node.context_expr)
         return node
 
-    def visit_Match(self, node: ast.Match) -> ast.AST:
+    def visit_Match(self, node: ast.Match) -> list[ast.stmt]:
+        # A pattern cannot hold a call, so the dotted names in it are read beforehand.
+        parts = [part for case in node.cases for part in ast.walk(case.pattern)]
+        named = [x.cls for x in parts if isinstance(x, ast.MatchClass)]
+        named += [x.value for x in parts if isinstance(x, ast.MatchValue)]
+        named += [key for x in parts if isinstance(x, ast.MatchMapping) for key in x.keys]
+        reads = [_hook(x, "pattern", _lambda(self.visit(copy.deepcopy(x)))) for x in named]
         node.subject = _hook(node.subject, "escaped", self.visit(node.subject))
         for case in node.cases:
             case.guard, case.body = case.guard and self._test(case.guard), self._block(case.body)
-        return node
+        return [*map(_do, reads), node]
 
     # Assignments
 
@@ -393,11 +400,13 @@ class _Rewriter(ast.NodeTransformer):
         is_local = isinstance(target, ast.Name)
         return node if is_local else _method(node, target.value, "assign", node.value)
 
-    def _import(self, node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
-        names = map(scopes.imported_name, node.names)
-        return [node, *(_do(_hook(node, "imported", _load(name))) for name in names)]
+    def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
+        modules = (x.name if x.asname else scopes.imported_name(x) for x in node.names)
+        return [node, *(_do(_hook(node, "imported", module)) for module in modules)]
 
-    visit_Import = visit_ImportFrom = _import
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
+        module = "." * node.level + (node.module or "")
+        return [node, _do(_hook(node, "imported", module, *(x.name for x in node.names)))]
 
     # Places
 

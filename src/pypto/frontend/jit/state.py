@@ -51,6 +51,7 @@ class State:
         self.frozen: dict[int, object] = {}  # containers that stand for others on some paths
         self.appends: list[tuple[list[Any], int, Any]] = []  # each with its index and its item
         self.samples: dict[Key, Any] = {}  # the latest value that any path has assigned
+        self._defined: set[Key] = set()  # like a region's, for what lies outside all of them
         self._epochs = itertools.count(1)
         self._births: dict[int, int] = {}  # the epoch in which an object was made, by its id
         self._phis: dict[int, dict[Hashable, tuple[Place, Phi | Conflict]]] = {}
@@ -83,6 +84,15 @@ class State:
                 old = Conflict.of(place, old, new)  # there is no way to put it back
             self._put(place, old)
         return changes
+
+    def lifetime(self) -> Callable[[], bool]:
+        """Gives a function that says whether the region that is innermost now is still open."""
+        innermost = self.regions[-1:]
+        return lambda: all(region in self.regions for region in innermost)
+
+    def is_defined(self, place: Place) -> bool:
+        """Whether the trace has assigned the place on every path that leads here."""
+        return place.id in self._defined or any(place.id in x.defined for x in self.regions)
 
     def born(self, value: T) -> T:
         """Notes a new object. No other path and no other trip of the open regions can have it."""
@@ -203,6 +213,8 @@ class State:
             self._tell_loops(place)
             if defines:
                 self.regions[-1].defined.add(place.id)
+        elif defines and not self.regions:
+            self._defined.add(place.id)
 
     def _tell_loops(self, place: Place) -> None:
         birth, is_defined = self._births.get(place.id[0], 0), False

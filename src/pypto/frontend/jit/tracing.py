@@ -47,7 +47,12 @@ class Call:
             legacy.check(self._source, tensors)
 
     def reads(self) -> Reads:
-        return Reads(self._kernel, self._constants)
+        reads = Reads(self._kernel, self._constants)
+        for name, value in self._constants.items():
+            parameter = self._signature.parameters[name]
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                reads.contents(value)  # The call unpacks it.
+        return reads
 
     def parameters(self) -> dict[str, Tensor]:
         """Tensors that are declared like the kernel's own, and have not been in any trace."""
