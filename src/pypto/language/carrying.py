@@ -266,11 +266,11 @@ class Carry:
             return choices.selector(self.entry.tensor)
         if self._register is None:
             self._register = Register(now, "choice", loop.before, 0)
-            first = choices.selector(self.entry.tensor)
-            with now.at(loop.before):
-                self._register.set(now.visible(first))
             with now.at(loop.top):
                 self._chosen = self._register.get()
+            first = choices.selector(self.entry.tensor)  # an outer back edge may come round to it
+            with now.at(loop.before):
+                self._register.set(now.visible(first))
             if self.is_copied and loop.back_edge:
                 self._assign_selector(loop.back_edge)
         return self._chosen

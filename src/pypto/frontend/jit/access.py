@@ -10,7 +10,7 @@ from __future__ import annotations
 import abc
 import functools
 import operator
-from collections import Counter, OrderedDict, UserDict, UserList, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -33,7 +33,6 @@ Named = tuple[
 ]  # how `Reads` names a place: a holder, a key, and if that is an attribute
 
 DICTS = dict, OrderedDict, defaultdict, Counter
-_WRAPPERS = UserDict, UserList  # whose items are those of their attribute `data`
 _OURS = Tensor, SymbolicScalar
 
 
@@ -359,7 +358,7 @@ def item(container: Any, key: Any) -> Any:
         form.reads.escape(key)
         return container[key]
     refuse_unknown([key])
-    if type(container) in _WRAPPERS and type(key) is not slice:
+    if type(container) in places.WRAPPERS and type(key) is not slice:
         return item(attribute(container, "data"), key)
     if method := special(container, "__getitem__"):
         return method(key)
@@ -411,7 +410,7 @@ class Item(Reference):
     __slots__ = ("_container", "_key")
 
     def __init__(self, container: Any, key: Any) -> None:
-        is_wrapper = type(container) in _WRAPPERS
+        is_wrapper = type(container) in places.WRAPPERS
         self._container, self._key = attribute(container, "data") if is_wrapper else container, key
 
     def get(self) -> Any:
@@ -428,6 +427,17 @@ class Item(Reference):
 
     def _guarded(self) -> Named:
         return self._container, self._key, False
+
+    def __setitem__(self, _: object, value: Any) -> None:
+        container, key = self._container, self._key
+        if type(container) is list and type(key) is slice and (form := active()):
+            form.state.read_whole(container)
+            indices, value = range(len(container))[key], list(control.iterate(value))
+            if len(indices) == len(value):  # so the other elements stay where they are
+                for index, element in zip(indices, value):
+                    Item(container, index)[...] = element
+                return
+        super().__setitem__(..., value)
 
     def __delitem__(self, _: object) -> None:
         if isinstance(self._container, places.SEQUENCES):  # the later elements move up

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from types import BuiltinMethodType, CellType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -51,9 +51,8 @@ def adapt(callee: Any) -> Any:
         return callee
     if _is_sink(callee):
         return (lambda *args, **kwargs: None) if form.is_quiet else callee
-    if isinstance(callee, BuiltinMethodType):
-        stand_in = METHODS.get((type(callee.__self__), callee.__name__))
-        if stand_in:
+    if isinstance(callee, BuiltinMethodType | MethodWrapperType | MethodType):
+        if stand_in := METHODS.get((type(callee.__self__), getattr(callee, "__name__", ""))):
             return functools.partial(stand_in, callee.__self__)
         return functools.partial(unseen, callee)
     return special(callee, "__call__") or _object(form, callee)

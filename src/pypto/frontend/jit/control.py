@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MappingView
 from types import CellType
 from typing import Any
 
@@ -195,7 +195,8 @@ def contents(value: Any, depth: int = 1) -> Any:
     if places.is_iterator(value) and not special(value, "__next__"):
         form.state.consume(value)
     else:
-        form.state.escape([value], deep=not isinstance(value, Iterator))
+        is_shallow = isinstance(value, Iterator | MappingView) or type(value) in places.WRAPPERS
+        form.state.escape([value], deep=not is_shallow)
     return value
 
 

@@ -55,8 +55,15 @@ def objects(roots: Iterable[object], *, deep: bool = True) -> Iterator[Any]:
         if id(value := pending.pop()) not in seen and not _is_closed(value):
             seen[id(value)] = value
             yield value
-            if deep or isinstance(value, KeysView | ValuesView | ItemsView):
-                pending += [part for part in _parts(value) if type(part) not in ATOMS]
+            parts = _parts(value) if deep else _own_containers(value)
+            pending += [part for part in parts if type(part) not in ATOMS]
+
+
+def _own_containers(value: Any) -> Iterable[object]:
+    """The containers in which an object keeps its direct items and attributes."""
+    if isinstance(value, KeysView | ValuesView | ItemsView):
+        return [*gc.get_referents(value), getattr(value, "_mapping", None)]
+    return [places.attributes(value), value.data if isinstance(value, places.WRAPPERS) else None]
 
 
 def _is_closed(value: object) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from pypto.error import FeError
-from pypto.frontend.jit import access, control, source
+from pypto.frontend.jit import access, control, places, source
 from pypto.frontend.jit.access import DICTS, Attribute, Item
 from pypto.frontend.jit.callees import FUNCTIONS, METHODS, adapt, special
 from pypto.frontend.jit.places import UNBOUND
@@ -187,6 +187,11 @@ def _delitem(container: Any, key: Any) -> None:
     del Item(container, key)[...]
 
 
+for _kind in (*DICTS, *places.SEQUENCES, *places.WRAPPERS):
+    _models_method("__getitem__", _kind)(access.item)
+    _models_method("__setitem__", _kind)(_setitem)
+
+
 # Methods of containers that touch only some of their places
 
 _models_method("get", *DICTS)(access.get)
@@ -228,8 +233,9 @@ def _update(container: Any, /, *args: Any, **kwargs: Any) -> None:
 
 def _adding(name: str, container: Any, *args: Any) -> None:
     form, method = _form(), getattr(container, name)
-    if isinstance(container, deque) and container.maxlen is not None:
-        unseen(method, *args)  # it drops an element, so it reads them all
+    is_bounded = getattr(container, "maxlen", None) is not None
+    if form.state.drops_elements(container) or (is_bounded and name == "extend"):
+        unseen(method, *args)
         return
     if name == "extend":
         args = tuple(list(control.iterate(items)) for items in args)

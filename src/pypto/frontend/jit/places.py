@@ -8,7 +8,7 @@ import copy
 import io
 import pickle
 import random
-from collections import OrderedDict, deque
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from types import CellType, MemberDescriptorType
@@ -23,6 +23,7 @@ WHOLE = object()  # the key of a `Whole`
 Key = tuple[int, Hashable]
 
 SEQUENCES = list, deque
+WRAPPERS = UserDict, UserList  # Their items are those of their attribute `data`.
 FLAT = set, bytearray, np.ndarray  # These have no places, so they change only as a whole.
 _RANDOM = random.Random, np.random.Generator, np.random.RandomState
 

@@ -248,6 +248,11 @@ class State:
                 lost = self.pending(place) if is_whole else None
                 self.wrote(place, old if lost is None else lost, defines=not is_whole)
 
+    def drops_elements(self, holder: Any) -> bool:
+        """Whether adding to a sequence shifts elements that the program could still read."""
+        is_full = getattr(holder, "maxlen", None) == len(holder)
+        return is_full and self.pending(Whole(holder)) is None
+
     def extend(self, holder: Any, run: Callable[[], T]) -> T:
         """Runs a method that adds to the end of a list or a deque. That reads nothing of it."""
         whole, start = Whole(holder), len(holder)

@@ -6,6 +6,7 @@ before and after the call. For the common builtins we know that it is less.
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from pypto.language.unknown import refuse_unknown
 # These read no place at all.
 _BLIND = frozenset(map(id, (isinstance, issubclass, type, id, callable, range, slice)))
 # These read only which items their arguments hold, and change nothing.
-_SHALLOW = frozenset(map(id, (list, tuple, dict, set, zip, enumerate, reversed, iter)))
+_SHALLOW = frozenset(map(id, (list, tuple, dict, set, zip, enumerate, reversed, iter, copy.copy)))
 # These methods of a sequence read inside its items. Its others only move them.
 _COMPARING = "sort", "index", "count", "remove"
 # These methods pass on nothing of what their container held.
@@ -59,7 +60,7 @@ def _reach(state: State, function: Any, values: Sequence[Any]) -> Sequence[objec
         return []
     if isinstance(receiver, (*places.SEQUENCES, dict)) and method and method not in _COMPARING:
         state.escape(values, deep=False)
-        only_writes = method in _INSERTING and getattr(receiver, "maxlen", None) is None
+        only_writes = method in _INSERTING and not state.drops_elements(receiver)
         return [receiver] if only_writes else state.escape([receiver], deep=False)
     return state.escape([function, *values])
 
