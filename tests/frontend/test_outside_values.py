@@ -22,6 +22,7 @@ import random
 import sys
 import threading
 import types
+import typing
 import weakref
 from types import SimpleNamespace as Bag
 
@@ -228,6 +229,35 @@ class Intercepting(Config):
     __eq__ = object.__eq__
 
 
+class Number(float):
+    scale = 2
+
+    def __mul__(self, other):
+        return self.scale
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Hashed:
+    scale: float = 2.0
+
+    def __index__(self):
+        return int(self.scale)
+
+
+@typing.runtime_checkable
+class Scaled(typing.Protocol):
+    scale: float
+
+
+def handled(state):
+    try:
+        raise KeyError
+    except state[0]:
+        return 2
+    except KeyError:
+        return 3
+
+
 def dispatched():
     function = functools.singledispatch(lambda value: 0)
     function.register(int, lambda value: SCALE)
@@ -332,6 +362,14 @@ GUARDED = {
     "__getattribute__": (Intercepting, lambda s: getattr(s, "cap", 2), lambda s: setattr(s, "cap", 3)),
     "cached method": (Intercepting, lambda s: s.settings().scale, rescale(lambda s: s.settings())),
     "own cache": (Config, lambda s: functools.cache(lambda: s.scale)(), rescale()),
+    "subclass of float": (Number, lambda s: s * 1, rescale()),
+    "set display": (Hashed, lambda s: len({s, Hashed()}), rescale()),
+    "dict comprehension": (Hashed, lambda s: len({x: x for x in (s, Hashed())}), rescale()),
+    "index": (Hashed, lambda s: next(enumerate("a", start=s))[0], rescale()),
+    "protocol": (Bag, lambda s: isinstance(s, Scaled), rescale()),
+    "except": (lambda: [(KeyError,)], handled, put(0, (ValueError,))),
+    "filter": (lambda: {"a": []}, lambda s: len([*filter(lambda k: s[k], "a")]), lambda s: s["a"].append(0)),
+    "new __bool__": (lambda: family()(), lambda s: not s, lambda s: setattr(type(s), "__bool__", lambda _: False)),
     "match a list": (lambda: [2.0], matched, put(0)),
     "match a dict": (lambda: {"scale": 2.0}, matched, put("scale")),
     "object as key": (lambda: [(a := Config.__new__(Operand)), {a: 2}], lambda s: s[1][s[0]], lambda s: put(s[0])(s[1])),
@@ -729,7 +767,7 @@ def test_a_kernel_keeps_no_object_alive(way):
         return weakref.ref(weights), weakref.ref(model)
 
     references = run()
-    gc.collect(), gc.collect()
+    gc.collect()
     assert [reference() for reference in references] == [None, None]
 
 

@@ -78,11 +78,11 @@ def test_a_helper_whose_text_is_lost_is_refused_where_it_needs_it(helper, tmp_pa
 
 
 def test_a_reloaded_helper_runs_its_new_text(helper, tmp_path):
-    kernel, x = define("x[0] = helper(pypto.loop, 4)"), torch.zeros(1, dtype=torch.int32)
-    kernel(x, helper.total)
+    kernel, x = define("x[0] = helper.total(pypto.loop, 4)"), torch.zeros(1, dtype=torch.int32)
+    kernel(x, helper)
     EDITS["a constant"](tmp_path / "edited_helper.py")
     importlib.reload(helper)
-    kernel(x, helper.total)
+    kernel(x, helper)
     assert x.item() == helper.total(range, 4) == 8
 
 

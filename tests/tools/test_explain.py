@@ -112,6 +112,28 @@ def test_each_recompilation_has_its_reason(explain):
     ]
 
 
+def test_a_field_that_has_changed_and_a_kernel_that_no_guard_can_check(explain):
+    report = explain("""
+        import time, types
+
+        @pypto.jit
+        def scale(x: Tensor(), config):
+            x[:] = x * config.scale
+
+        @pypto.jit
+        def timed(x: Tensor()):
+            x[:] = x + (time.time() > 0)
+
+        for factor in 2.0, 3.0:
+            scale(torch.ones(2), types.SimpleNamespace(scale=factor))
+            timed(torch.ones(2))
+    """)
+    assert re.findall("compiled again: (.*)", report) == [
+        "argument config.scale was 2.0, and is 3.0"
+    ]
+    assert re.findall("traced at each launch: (.*)", report) == ["it calls time.time (k.py:12)"]
+
+
 def test_the_ir_and_the_assembly_on_request(explain, tmp_path):
     assert explain(CHAIN, "--ir", "--asm", "-o", str(tmp_path / "report")) == ""
     report = (tmp_path / "report").read_text()

@@ -40,8 +40,9 @@ def call(reads: Reads, function: Any, args: Arguments, kwargs: Keywords) -> Any:
         return _call_on_whole(reads, function, args, kwargs)
     if effect is Effect.UNKNOWN:
         reads.give_up(f"it calls {library.name_of(function)}")
-    for argument in args if effect is Effect.ITEMS else ():
-        reads.contents(argument)
+    if effect is Effect.ITEMS:
+        for argument in args if function is dict else (*args, *kwargs.values()):
+            reads.contents(argument)
     return function(*args, **kwargs)
 
 
@@ -66,8 +67,7 @@ def _guard_special_case(reads: Reads, function: Any, args: Arguments) -> bool:
         reads.length(args[0])
     elif function is isinstance or function is issubclass:
         for classes in args[1:]:
-            if type(classes) is tuple:
-                reads.contents(classes)
+            _guard_class_test(reads, function, args[0], classes)
     elif _is_generated_initialiser(function):
         reads.escape(function)
     elif _has_trivial_constructor(function):
@@ -76,6 +76,16 @@ def _guard_special_case(reads: Reads, function: Any, args: Arguments) -> bool:
     else:
         return False
     return True
+
+
+def _guard_class_test(reads: Reads, test: Any, subject: object, classes: Any) -> None:
+    """Types decide `isinstance`, except for an abstract class or a protocol of the user's."""
+    if type(classes) is tuple:
+        reads.contents(classes)
+        for cls in classes:
+            _guard_class_test(reads, test, subject, cls)
+    elif type(classes) is not type and isinstance(classes, type) and not library.package(classes):
+        reads.outside.repeat(test, [subject, classes], test(subject, classes))
 
 
 def _is_generated_initialiser(function: Any) -> bool:
@@ -169,16 +179,23 @@ def _call_on_whole(reads: Reads, function: Any, args: Arguments, kwargs: Keyword
 
     if (package := library.package(function)) == "torch":
         call(reads, torch.get_default_dtype, (), {})
-    given, has_callback = list(args), reads.escapes.guard(function)
-    for k, argument in enumerate([*args, *kwargs.values()]):
-        is_own_iterator = isinstance(argument, Iterator) and not reads.outside.path(argument)
-        if package and k < len(args) and is_own_iterator and library.package(type(argument)):
+    is_lazy = isinstance(function, type) and issubclass(function, Iterator)
+    has_callback = reads.escapes.guard(function)
+
+    def give(argument: Any) -> object:
+        nonlocal has_callback
+        is_own = package and not reads.outside.path(argument)
+        if is_own and isinstance(argument, Iterator) and library.package(type(argument)):
             # Only what it yields is consumed, which may be far less than what it looks at.
-            given[k] = map(escaping, argument)
-        else:
-            has_callback |= reads.escapes.guard(argument)
+            return map(escaping, argument)
+        has_callback |= reads.escapes.guard(argument)
+        if is_own and is_lazy and callable(argument):  # `filter` calls it after it has returned.
+            return lambda *operands: escaping(argument(*operands))
+        return argument
+
+    args, kwargs = [*map(give, args)], {name: give(value) for name, value in kwargs.items()}
     outer, reads.is_called_back = reads.is_called_back, has_callback
     try:
-        return function(*given, **kwargs)
+        return function(*args, **kwargs)
     finally:
         reads.is_called_back = outer

@@ -52,9 +52,10 @@ def truth(value: Any) -> Any:
     if isinstance(value, CONTAINERS):
         form.reads.length(value)
         form.state.read_keys(value)
-    elif hasattr(type(value), "__bool__") or hasattr(type(value), "__len__"):
+    else:
         form.reads.contents(value)
-        form.state.escape([value])
+        if hasattr(type(value), "__bool__") or hasattr(type(value), "__len__"):
+            form.state.escape([value])
     return bool(value)
 
 

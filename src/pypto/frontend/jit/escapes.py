@@ -103,7 +103,7 @@ class Escapes:
         kind, outside = type(value), self._outside
         if not all(map(library.is_readable, kind.__mro__)):
             outside.give_up(
-                f"it uses {path.name}, a {kind.__name__}, whose state cannot be checked"
+                f"it uses {path.name}, and guards cannot see into {library.name_of(kind)}"
             )
             return
         if isinstance(value, np.ndarray | torch.Tensor):

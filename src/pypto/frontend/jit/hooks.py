@@ -69,6 +69,13 @@ def imported(module: str, *names: str) -> None:
         form.reads.imported(importlib.util.resolve_name(module, package), names)
 
 
+def key(value: T) -> T:
+    """Gives a key of a dict or an element of a set, which Python is about to hash."""
+    if form := active():
+        form.reads.use_as_key(value)
+    return value
+
+
 def pattern(value: Callable[[], object]) -> None:
     """Notes a value that a `case` names. It need not exist, as an earlier case may match."""
     with contextlib.suppress(NameError, AttributeError):

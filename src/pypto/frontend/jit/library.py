@@ -135,7 +135,7 @@ _CONTAINERS = (
     torch.nn.ParameterList,
     torch.nn.ParameterDict,
 )
-PROTOCOL = "__iter__", "__next__", "__len__", "__bool__", "__getitem__", "__contains__"
+PROTOCOL = "__iter__", "__next__", "__len__", "__bool__", "__getitem__", "__contains__", "__index__"
 LISTING = frozenset({"keys", "values", "items", "copy", "reverse", "__iter__", "__len__"})
 # Guards can read all the state of these classes, although they are written in C.
 _READABLE = {*FIELDS, *SEQUENCES, *MAPPINGS, *SCALARS, *torch.Tensor.__mro__}
@@ -238,10 +238,10 @@ _ROUTINES = {
 
 
 def name_of(function: Any) -> str:
-    """The name by which a report calls a module, a class or a function."""
+    """The name by which a report calls a class or a function."""
     name = getattr(function, "__name__", None) or type(function).__name__
     prefix = package(function)
-    return name if prefix in ("", "builtins", name) else f"{prefix}.{name}"
+    return name if prefix in ("", "builtins") else f"{prefix}.{name}"
 
 
 def is_cached(function: object) -> bool:

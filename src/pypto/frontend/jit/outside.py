@@ -39,6 +39,7 @@ class Outside:
     def __init__(self, kernel: object, arguments: Mapping[str, object]) -> None:
         self.guards = GuardBuilder()
         self.reason = ""  # why no guards can vouch for this trace
+        self.scalars: list[object] = []  # the numbers and strings whose classes are the user's
         self._roots = kernel, *arguments.values()
         self._objects: dict[int, tuple[Any, Path]] = {}  # To hold them keeps their ids unique.
         self._read: dict[Place, object] = {}
@@ -148,9 +149,11 @@ class Outside:
             if kind is functools.partial:
                 for container in filter(self.path, (value.args, value.keywords)):
                     self.items(container)
-        elif issubclass(kind, library.SCALARS) and not issubclass(kind, enum.Enum):
-            base: Any = next(x for x in library.SCALARS if issubclass(kind, x))
-            self.repeat(base.__getnewargs__, [value], base.__getnewargs__(value))
+        elif issubclass(kind, library.SCALARS):
+            self.scalars += [] if library.package(kind) else [value]
+            if not issubclass(kind, enum.Enum):
+                base: Any = next(x for x in library.SCALARS if issubclass(kind, x))
+                self.repeat(base.__getnewargs__, [value], base.__getnewargs__(value))
 
     def _register_function(self, path: Path, function: types.FunctionType) -> None:
         code, require = function.__code__, self.guards.require

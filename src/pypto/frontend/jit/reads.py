@@ -44,6 +44,8 @@ class Reads:
         self.is_called_back = False  # whether unobserved code gets what rewritten code returns
 
     def finish(self) -> Guards:
+        for scalar in self.outside.scalars:  # The hooks let their operators run unobserved.
+            self.escape(scalar)
         return self.outside.finish()
 
     def give_up(self, reason: str) -> None:
@@ -161,10 +163,12 @@ class Reads:
         if library.is_container(container):
             if is_outside:
                 self.outside.items(container)
-        elif (is_outside or not library.package(kind)) and any(
-            hasattr(kind, x) for x in library.PROTOCOL
-        ):
-            self.escape(container)
+        elif is_outside or not library.package(kind):
+            if any(hasattr(kind, name) for name in library.PROTOCOL):
+                self.escape(container)
+            else:  # It is true, until its class gets one of these.
+                self.inherited(kind, "__bool__")
+                self.inherited(kind, "__len__")
 
     def length(self, container: Any) -> None:
         """The length of the value is read."""

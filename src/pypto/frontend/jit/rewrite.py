@@ -98,6 +98,10 @@ def _mention(names: Iterable[str]) -> ast.Lambda:
     return _lambda(ast.Tuple([_load(name) for name in sorted(names)], ast.Load()))
 
 
+def _key(node: ast.expr) -> ast.expr:
+    return node if isinstance(node, ast.Constant | ast.Starred) else _hook(node, "key", node)
+
+
 def _depth(target: ast.expr) -> int:
     """How many levels of its value an assignment to the target unpacks."""
     if isinstance(target, ast.Tuple | ast.List):
@@ -211,9 +215,11 @@ class _Rewriter(ast.NodeTransformer):
             clause.target = self.visit(clause.target)
             clause.ifs = [self._test(test) for test in clause.ifs]
         if isinstance(node, ast.DictComp):
-            node.key, node.value = self.visit(node.key), self.visit(node.value)
+            node.key, node.value = _key(self.visit(node.key)), self.visit(node.value)
         else:
             node.elt = self.visit(node.elt)
+        if isinstance(node, ast.SetComp):
+            node.elt = _key(node.elt)
         if isinstance(node, ast.GeneratorExp):
             node.elt = _hook(node.elt, "yielded", node.elt)
         self._scopes.pop()
@@ -329,6 +335,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         node.test, node.msg = self._test(node.test), node.msg and self.visit(node.msg)
+        return node
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        self.generic_visit(node)
+        node.type = node.type and _hook(node.type, "contents", node.type)
         return node
 
     def visit_withitem(self, node: ast.withitem) -> ast.AST:
@@ -454,6 +465,9 @@ class _Rewriter(ast.NodeTransformer):
             node.values = [
                 value if key else _hook(value, "contents", value) for key, value in pairs
             ]
+            node.keys = [key and _key(key) for key in node.keys]
+        if isinstance(node, ast.Set):
+            node.elts = [*map(_key, node.elts)]
         is_target = isinstance(node, ast.List) and not isinstance(node.ctx, ast.Load)
         return node if is_target else _hook(node, "born", node)
 
