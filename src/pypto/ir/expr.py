@@ -166,15 +166,20 @@ class Expr:
         return polynomial(factor), _intern(tuple(rest), self.const)
 
     def __add__(self, other: Int) -> Expr:
-        if isinstance(other, int):
-            return _intern(self.terms, self.const + other) if other else self
-        if not (self.terms and other.terms):
-            return _intern(self.terms or other.terms, self.const + other.const)
-        terms = dict(self.terms)
+        return self._plus(other, 1)
+
+    def _plus(self, other: Int, sign: int) -> Expr:
+        if isinstance(other, int) or not other.terms:
+            step = other if isinstance(other, int) else other.const
+            return _intern(self.terms, self.const + sign * step) if step else self
+        if not self.terms:
+            terms = other.terms if sign == 1 else tuple((m, -c) for m, c in other.terms)
+            return _intern(terms, self.const + sign * other.const)
+        sums = dict(self.terms)
         for monomial, coefficient in other.terms:
-            terms[monomial] = terms.get(monomial, 0) + coefficient
-        terms[()] = self.const + other.const
-        return polynomial(terms)
+            sums[monomial] = sums.get(monomial, 0) + sign * coefficient
+        sums[()] = self.const + sign * other.const
+        return polynomial(sums)
 
     def __mul__(self, other: Int) -> Expr:
         if isinstance(other, int):
@@ -200,7 +205,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Int) -> Expr:
-        return self + -other
+        return self._plus(other, -1)
 
     def __rsub__(self, other: int) -> Expr:
         return -self + other

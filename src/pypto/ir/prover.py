@@ -14,7 +14,7 @@ def at_most(a: Int, b: Int) -> bool:
     a, b = expr(a), expr(b)
     if a is b or a.interval[1] <= b.interval[0]:
         return True
-    if a.wraps or b.wraps:
+    if a.wraps or b.wraps or a.lo > b.hi:
         return False
     gap = b - a
     if gap.proved is None:

@@ -44,7 +44,8 @@ class BackEdge(NamedTuple):
 
     reads: Point
     writes: Point
-    continues: Expr  # whether another iteration follows
+    counter: Expr
+    count: Expr
 
 
 class Carries:
@@ -329,7 +330,7 @@ class Carry:
         """The last iteration moves nothing, since the code after the loop has the tensor itself."""
         now, kind, spare = self._trace, self.kind, self.spare._handle
         moves = scalar.logical_and(
-            edge.continues,
+            scalar.less(edge.counter + 1, edge.count),
             scalar.equal(left, number(option)),
             scalar.equal(self._next, number(self.spare)),
         )

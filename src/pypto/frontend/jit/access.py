@@ -12,7 +12,7 @@ import functools
 import operator
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from pypto.frontend.jit import control, operators, places
@@ -242,6 +242,8 @@ def _unbind(variable: Place) -> None:
 def attribute(owner: Any, name: str) -> Any:
     if isinstance(owner, _OURS) or (form := active()) is None:
         return getattr(owner, name)
+    if type(owner) is ModuleType and owner.__name__ == "pypto":  # Nobody assigns its attributes.
+        return _stored_attribute(form, owner, name)
     if method := special(owner, "__getattribute__"):
         return method(name)
     descriptor = places.class_attribute(type(owner), name)

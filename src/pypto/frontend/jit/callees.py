@@ -28,6 +28,7 @@ METHODS: dict[tuple[type, str], Callee] = {}
 
 # These look at their caller's frame, so they must be called from it.
 _INTROSPECTIVE = frozenset(map(id, (super, locals, globals, eval, exec, sys._getframe)))
+_HEAP_TYPE = 1 << 9  # Every class that Python code defines has this flag.
 
 
 def adapt(callee: Any) -> Any:
@@ -60,9 +61,10 @@ def adapt(callee: Any) -> Any:
 
 def special(owner: object, name: str) -> Callee | None:
     """The special method that Python would call, if it is the user's, adapted and bound."""
-    if type(owner) in given.ATOMS or not is_users(
-        method := places.class_attribute(type(owner), name)
-    ):
+    kind = type(owner)
+    if kind in given.ATOMS or not kind.__flags__ & _HEAP_TYPE:
+        return None
+    if not is_users(method := places.class_attribute(kind, name)):
         return None
     if form := active():
         form.reads.attribute(type(owner), name, method)
@@ -133,9 +135,9 @@ def _hooks() -> CellType:
 
 def _operation(form: Structured, function: Callee, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a function of the language, which reads its arguments and changes none."""
-    values = [x for x in (*args, *kwargs.values()) if type(x) not in given.ATOMS]
+    values = [x for x in (*args, *kwargs.values()) if not isinstance(x, given.SIMPLE)]
+    refuse_unknown([*args, *kwargs.values()])
     if values:
-        refuse_unknown(values)
         form.state.escape(values)
         form.reads.escape(values)
     return function(*args, **kwargs)

@@ -34,9 +34,10 @@ ATOMS = frozenset(
     {int, float, bool, complex, str, bytes, range, slice, type(None), type(...)}
     | {Tensor, SymbolicScalar}
 )
+SIMPLE = (*ATOMS, enum.Enum)  # The same holds for their subclasses.
 # A logger has state, but none that a kernel computes with.
 _CLOSED = (
-    *(*ATOMS, Phi, Conflict, enum.Enum, np.generic, logging.Logger),
+    *(*SIMPLE, Phi, Conflict, np.generic, logging.Logger),
     *(CodeType, FrameType, GeneratorType),
 )
 

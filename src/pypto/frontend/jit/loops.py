@@ -17,7 +17,6 @@ from pypto.frontend.jit.numbers import ConcreteInt
 from pypto.frontend.jit.phis import Conflict, Exit, Phi, Side, alike, sample_of
 from pypto.frontend.jit.places import UNBOUND, Element, Key, Local, Place, Whole
 from pypto.frontend.jit.state import Change, Region
-from pypto.ir import scalar
 from pypto.ir.expr import ONE
 from pypto.ir.prover import at_most
 from pypto.language.carrying import BackEdge, Carries
@@ -44,6 +43,7 @@ class TracedLoop:
         # Each tracing of an outer loop would otherwise find these anew, at exponential cost.
         self._variables = dict(form.carried_places.get(loop.position, {}))
         self._phis: dict[Key, Carried] = {}
+        self._runs, self._is_skipped = at_most(1, loop.count), at_most(loop.count, 0)
         self._depth, self._region = form.depth, Region(0, False, ())
         self._added: dict[Key, Place] | None = None  # the variables that were asked for last
         self._suspects: dict[Key, Place] = {}  # those that may have made this tracing fail
@@ -177,8 +177,7 @@ class TracedLoop:
     def _end(self, header: Header, retypings: Retypings) -> None:
         form, loop = self._form, self._loop
         reads, writes = form.mark(), form.mark()
-        continues = scalar.less(loop.counter.expr + 1, loop.count)
-        header.tensors.back_edge = BackEdge(reads, writes, continues)
+        header.tensors.back_edge = BackEdge(reads, writes, loop.counter.expr, loop.count)
         for phi in self._phis.values():
             phi.commit()
             if phi.is_carried and not form.new_ir:
@@ -189,10 +188,10 @@ class TracedLoop:
     def _leave(self, change: Change, before: Point, final: Side) -> None:
         """Gives a place its value after the loop."""
         state, loop, (place, old, new, is_defined) = self._state, self._loop, change
-        phi, runs = self._phis.get(place.id), at_most(1, loop.count)
+        phi, runs = self._phis.get(place.id), self._runs
         entry = phi.entry if phi is not None else Side.of(before, old)
         is_kept = alike(old, new) or (phi is not None and phi.is_kept(new))
-        if is_kept or (at_most(loop.count, 0) and not entry.is_vacant):
+        if is_kept or (self._is_skipped and not entry.is_vacant):
             if is_defined and runs and not isinstance(place, Whole):
                 state.assign(place, old)
             return
