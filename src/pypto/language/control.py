@@ -8,13 +8,13 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Block, user_position
-from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.ir.expr import ZERO, Expr, Sym
 from pypto.ir.prover import at_most
 from pypto.language import trace
 from pypto.language.observing import observed
@@ -33,21 +33,39 @@ KEYWORDS = (*_BOUNDS, "name", "idx_name", "unroll_list", "parallel", "submit_bef
 _warned: dict[str, dict[Any, Any]] = {}  # for each file, so that a line warns once
 
 
+class Chunk(NamedTuple):
+    """The part of a range that one run-time loop covers. Only `loop_unroll` has several."""
+
+    whole: tuple[Expr, Expr]  # the start and the stop of the range
+    start: Expr
+    stride: Expr
+    trips_before: Expr
+    steps_after: Expr
+
+
 class Loop:
     """A run-time loop over `range(count)`, in the current block."""
 
-    def __init__(self, now: Form, count: Expr, name: str, parallel: bool) -> None:
-        self.count, self.counter = count, scalar.counter(name, count)
+    def __init__(self, now: Form, count: Expr, name: str, parallel: bool, chunk: Chunk) -> None:
+        self.count, self.counter, self.chunk = count, scalar.counter(name, count), chunk
         self.body = Block(now.block, repeats=not at_most(count, 1))
-        self.is_last = scalar.equal(self.counter.expr, count - 1)
         self.previous: Loop | None = None  # that of the factor before, in a `loop_unroll`
         self.assigned: Sequence[Any] = ()  # Python's places, as far as the front end knows them
         self._trace, self._parallel, self.position = now, parallel, user_position()
 
+    def is_first(self, trip: Expr) -> Expr:
+        """Whether a trip takes the first step of the whole range."""
+        begins = scalar.equal(self.chunk.start, self.chunk.whole[0])
+        return scalar.logical_and(scalar.equal(trip, 0), begins)
+
+    def is_last(self, trip: Expr) -> Expr:
+        ends = scalar.less_equal(self.chunk.steps_after, 0)
+        return scalar.logical_and(scalar.equal(trip, self.count - 1), ends)
+
     def open(self) -> None:
         self._trace.builder.home[self.counter] = self._trace.open(self.body)
         self._trace.homes[self.counter] = self._trace.here()
-        self._trace.loop_ends[self.is_last] = self.body
+        self._trace.counted[self.counter] = self
 
     def close(self) -> trace.Point:
         """Emits the loop, and gives the end of its body."""
@@ -72,16 +90,17 @@ class Form(Trace, abc.ABC):
 
     def __init__(self) -> None:
         super().__init__()
-        self.loop_ends: dict[Expr, Block] = {}  # the body that each `is_loop_end` belongs to
+        self.counted: dict[Sym, Loop] = {}  # each loop, by its counter
 
     def note(self, condition: Expr, block: Block) -> None:
         """Learns that `block` runs only where `condition` holds."""
-        if condition in self.loop_ends:
-            self.last_trips[block] = self.loop_ends[condition]
+        for loop in (self.counted[sym] for sym in condition.syms if sym in self.counted):
+            if condition is loop.is_last(loop.counter.expr):
+                self.last_trips[block] = loop.body
 
-    def index_of_pass(self, index: Index, loop: Loop) -> Index:
-        """The index that the pass through `loop` which has just begun is to see."""
-        return index
+    def trip_of_pass(self, loop: Loop) -> Expr:
+        """The number of the trip, for the pass through `loop` that has just begun."""
+        return loop.counter.expr
 
     @abc.abstractmethod
     def passes(self, loop: Loop) -> Iterator[None]:
@@ -102,10 +121,20 @@ def _form(what: str) -> Form:
 class Index(SymbolicScalar):
     """A loop's index, which knows whether it is in the first or in the last iteration."""
 
-    __slots__ = ("_is_first", "_is_last", "_trips")
-    _trips: SymbolicScalar  # that came before this one
-    _is_first: SymbolicScalar
-    _is_last: SymbolicScalar
+    __slots__ = ("_loop", "_trip")
+    _loop: Loop
+    _trip: Expr
+
+    @classmethod
+    def _at(cls, loop: Loop, trip: Expr) -> Index:
+        index, value = object.__new__(cls), loop.chunk.start + loop.chunk.stride * trip
+        index._expr, index._term = value, Leaf(value, loop.counter.name)
+        index._loop, index._trip = loop, trip
+        return index
+
+    @property
+    def _trips_before(self) -> SymbolicScalar:
+        return SymbolicScalar._of(self._loop.chunk.trips_before + self._trip)
 
 
 class Iterations(Generic[T]):
@@ -124,7 +153,7 @@ class Iterations(Generic[T]):
         """Each item with the number of trips before it."""
 
         def run() -> Iterator[tuple[SymbolicScalar, T]]:
-            return ((self._index(item)._trips + start, item) for item in self._run())
+            return ((self._index(item)._trips_before + start, item) for item in self._run())
 
         return Iterations(run, lambda pair: self._index(pair[1]))
 
@@ -229,33 +258,26 @@ def _chunks(
     # Ascend, too, runs a marked loop in order unless this option is raised.
     is_trusted = bool(parallel) and option("runtime", "device_sched_parallelism") > 1
     # The whole steps that are left are a remainder, whose small range keeps later proofs short.
-    position, left = start, scalar.maximum(scalar.divide(stop - start, step), 0)
-    ragged = scalar.maximum(scalar.trip_count(start, stop, step), 0) - left
-    previous, trips = None, ZERO
+    left = ragged = ZERO
+    if len(factors) > 1:
+        left = scalar.maximum(scalar.divide(stop - start, step), 0)
+        ragged = scalar.maximum(scalar.trip_count(start, stop, step), 0) - left
+    position, trips, previous = start, ZERO, None
     for factor in factors:
         stride = step * factor
         if factor == 1:
-            count, ends = scalar.trip_count(position, stop, step), ONE
+            count, steps_after = scalar.trip_count(position, stop, step), ZERO
         else:
             count, left = scalar.divide(left, factor), scalar.remainder(left, factor)
-            ends = scalar.less_equal(left + ragged, 0)
-        chunk = Loop(now, count, str(name or "i"), is_trusted)
-        counter = chunk.counter.expr
-        value = position + stride * counter
-        index = Index._spelt(value, Leaf(value, chunk.counter.name))
-        assert isinstance(index, Index)
-        index._trips = SymbolicScalar._of(trips + counter)
-        is_first = scalar.logical_and(scalar.equal(counter, 0), scalar.equal(position, start))
-        is_last = scalar.logical_and(chunk.is_last, ends)
-        index._is_first = SymbolicScalar._spelt(is_first, Term("==", index._term, Leaf(start)))
-        index._is_last = SymbolicScalar._spelt(
-            is_last, Term(">=", index._term, Leaf(stop - stride))
-        )
-        chunk.is_last, chunk.previous = is_last, previous
+            steps_after = left + ragged
+        chunk = Chunk((start, stop), position, stride, trips, steps_after)
+        traced = Loop(now, count, str(name or "i"), is_trusted, chunk)
+        traced.previous = previous
         length = SymbolicScalar._of(stride) if stride.terms else stride.value
-        for _ in now.passes(chunk):
-            yield now.index_of_pass(index, chunk), length if now.scales_factors else factor
-        previous, position, trips = chunk, position + count * stride, trips + count
+        for _ in now.passes(traced):
+            index = Index._at(traced, now.trip_of_pass(traced))
+            yield index, length if now.scales_factors else factor
+        position, trips, previous = position + count * stride, trips + count, traced
 
 
 def _index(op: str, index: object) -> Index:
@@ -267,13 +289,18 @@ def _index(op: str, index: object) -> Index:
 @observed
 def is_loop_begin(scalar: SymInt) -> SymbolicScalar:
     """Whether the loop that this index belongs to is in its first iteration."""
-    return _index("is_loop_begin", scalar)._is_first
+    index = _index("is_loop_begin", scalar)
+    spelling = Term("==", index._term, Leaf(index._loop.chunk.whole[0]))
+    return SymbolicScalar._spelt(index._loop.is_first(index._trip), spelling)
 
 
 @observed
 def is_loop_end(scalar: SymInt) -> SymbolicScalar:
     """Whether the loop that this index belongs to is in its last iteration."""
-    return _index("is_loop_end", scalar)._is_last
+    index = _index("is_loop_end", scalar)
+    chunk = index._loop.chunk
+    spelling = Term(">=", index._term, Leaf(chunk.whole[1] - chunk.stride))
+    return SymbolicScalar._spelt(index._loop.is_last(index._trip), spelling)
 
 
 def cond(scalar: SymInt) -> Any:

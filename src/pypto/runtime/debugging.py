@@ -33,7 +33,7 @@ from pypto.ir.builder import Block, Builder, Condition, N
 from pypto.ir.expr import ZERO, Expr, Sym
 from pypto.ir.types import Array
 from pypto.language import cells, observing, options, symbolic, trace
-from pypto.language.control import Index, Loop
+from pypto.language.control import Loop
 from pypto.language.guesses import Guesses
 from pypto.language.handle import Handle
 from pypto.language.interface import NamedAxes
@@ -246,16 +246,9 @@ class Eager(Structured):
             self.close(block)
         _settle(variables)
 
-    def index_of_pass(self, index: Index, loop: Loop) -> Index:
+    def trip_of_pass(self, loop: Loop) -> Expr:
         trip = self.builder.machine.syms[loop.counter]
-        own = {loop.counter: self._holding(scalar.counter(loop.counter.name, loop.count), trip)}
-        fresh, first, last, trips = (
-            type(x)._spelt(scalar.substitute(x._expr, own), x._term)
-            for x in (index, index._is_first, index._is_last, index._trips)
-        )
-        assert isinstance(fresh, Index)
-        fresh._is_first, fresh._is_last, fresh._trips = first, last, trips
-        return fresh
+        return self._holding(scalar.counter(loop.counter.name, loop.count), trip)
 
     # Printing
 

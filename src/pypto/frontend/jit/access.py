@@ -240,8 +240,11 @@ def _unbind(variable: Place) -> None:
 
 
 def attribute(owner: Any, name: str) -> Any:
-    if isinstance(owner, _OURS) or (form := active()) is None:
+    if (form := active()) is None:
         return getattr(owner, name)
+    if isinstance(owner, _OURS):
+        value = getattr(owner, name)
+        return form.state.born(value) if type(value) is list else value  # A shape is a new list.
     if type(owner) is ModuleType and owner.__name__ == "pypto":  # Nobody assigns its attributes.
         return _stored_attribute(form, owner, name)
     if method := special(owner, "__getattribute__"):

@@ -140,7 +140,8 @@ def _operation(form: Structured, function: Callee, /, *args: Any, **kwargs: Any)
     if values:
         form.state.escape(values)
         form.reads.escape(values)
-    return function(*args, **kwargs)
+    result = function(*args, **kwargs)
+    return form.state.born(result) if type(result) is list else result
 
 
 def _object(form: Structured, callee: Any) -> Callee:

@@ -243,7 +243,7 @@ class _Rewriter(ast.NodeTransformer):
             _method(place, _load(name), x) for x in ("then", "otherwise", "end")
         )
         return [
-            _set(place, name, _hook(place, "branch", self._test(node.test), mention)),
+            _set(place, name, _hook(place, "branch", self._condition(node.test), mention)),
             _at(place, ast.If(then, self._block(node.body), [])),
             _at(place, ast.If(otherwise, self._block(node.orelse) or [ast.Pass()], [])),
             _do(end),
@@ -306,6 +306,10 @@ class _Rewriter(ast.NodeTransformer):
             return self._logical(node, self._test)
         return _hook(node, "boolean", self.visit(node))
 
+    def _condition(self, node: ast.expr) -> Any:
+        """The same, for a hook that takes the truth of its operand itself."""
+        return self._test(node) if isinstance(node, ast.BoolOp) else self.visit(node)
+
     def _is_plain(self, deferred: Sequence[ast.expr]) -> bool:
         """Whether the expressions would mean something else inside a lambda."""
         binds = any(map(self._is_local, scopes.assigned_by_expressions(deferred)))
@@ -327,7 +331,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         is_plain = self._is_plain([node.body, node.orelse])
-        node.test = self._test(node.test)
+        node.test = (self._test if is_plain else self._condition)(node.test)
         node.body, node.orelse = self.visit(node.body), self.visit(node.orelse)
         if is_plain:
             return node
@@ -484,7 +488,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):
-            return _hook(node, "negate", self._test(node.operand))
+            return _hook(node, "negate", self._condition(node.operand))
         if isinstance(node.operand, ast.Constant):
             return node
         return _hook(node, "operate", _OPERATORS[type(node.op)], self.visit(node.operand))

@@ -5,6 +5,7 @@ import __future__
 
 import ast
 import copy
+import pickle
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from weakref import WeakValueDictionary
@@ -76,7 +77,7 @@ def _bare(definition: Definition) -> Definition:
     bare.args = arguments
     if not isinstance(bare, ast.Lambda):
         bare.decorator_list, bare.returns = [], None
-    bare = copy.deepcopy(bare)
+    bare = pickle.loads(pickle.dumps(bare))  # This is several times faster than `deepcopy`.
     for node in ast.walk(bare.args):
         if isinstance(node, ast.arg):
             node.annotation = None
