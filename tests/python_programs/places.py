@@ -50,7 +50,9 @@ class Place:
 
     def write(self, random, value):
         usual = self.slot.target and f"{self.slot.target} = ?"
-        return self._spell(random, usual, self.slot.other_writes).replace("?", value)
+        # Code without source counts as reading all that it is given, so only a variable may be.
+        others = [x for x in self.slot.other_writes if self.holds != "other" or "eval(" not in x]
+        return self._spell(random, usual, others).replace("?", value)
 
     def through(self, alias, level):
         """The same place, reached through another name for its container."""

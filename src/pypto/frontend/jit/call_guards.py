@@ -68,7 +68,7 @@ def _guard_special_case(reads: Reads, function: Any, args: Arguments) -> bool:
     elif function is isinstance or function is issubclass:
         for classes in args[1:]:
             _guard_class_test(reads, function, args[0], classes)
-    elif _is_generated_initialiser(function):
+    elif is_generated_initialiser(function):
         reads.escape(function)
     elif _has_trivial_constructor(function):
         if reads.outside.path(function):
@@ -88,7 +88,7 @@ def _guard_class_test(reads: Reads, test: Any, subject: object, classes: Any) ->
         reads.outside.repeat(test, [subject, classes], test(subject, classes))
 
 
-def _is_generated_initialiser(function: Any) -> bool:
+def is_generated_initialiser(function: Any) -> bool:
     """Whether it is the `__init__` of a dataclass, and only stores its arguments."""
     if type(function) is not types.FunctionType:
         return False

@@ -156,6 +156,8 @@ def _object(form: Structured, callee: Any) -> Callee:
         return callee  # type: ignore[no-any-return]
     elif hasattr(kind, "cache_info"):
         return functools.partial(_cached, form, callee)
+    elif stand_in := METHODS.get((kind, "__call__")):
+        return functools.partial(stand_in, callee)
     elif kind.__call__ is torch.nn.Module.__call__:
         return functools.partial(FUNCTIONS[id(torch.nn.Module.__call__)], callee)
     return functools.partial(unseen, callee)

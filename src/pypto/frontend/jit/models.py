@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections import deque
@@ -156,6 +157,22 @@ def _setattr(owner: Any, name: str, value: Any) -> None:
 @_models(delattr)
 def _delattr(owner: Any, name: str) -> None:
     del Attribute(owner, name)[...]
+
+
+@_models_method("__call__", operator.attrgetter)
+def _get_attributes(getter: Any, owner: Any) -> Any:
+    paths = (path.split(".") for path in getter.__reduce__()[1])
+    _form().reads.escape(getter)
+    values = tuple(functools.reduce(access.attribute, path, owner) for path in paths)
+    return values if len(values) > 1 else values[0]
+
+
+@_models(dataclasses.replace)
+def _replace(original: Any, /, **changes: Any) -> Any:
+    for field in dataclasses.fields(original):
+        if field.init and field.name not in changes:
+            changes[field.name] = access.attribute(original, field.name)
+    return adapt(unseen(type, original))(**changes)
 
 
 @_models(torch.nn.Module.__call__)

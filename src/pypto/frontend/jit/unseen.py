@@ -14,6 +14,7 @@ from types import BuiltinMethodType
 from typing import Any
 
 from pypto.frontend.jit import places
+from pypto.frontend.jit.call_guards import is_generated_initialiser
 from pypto.frontend.jit.state import State
 from pypto.frontend.jit.structured import active
 from pypto.language.unknown import refuse_unknown
@@ -32,10 +33,8 @@ _WRITING = "add", "discard", "update", "append", "extend", "insert", "fill", "cl
 def unseen(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (form := active()) is None:
         return function(*args, **kwargs)
-    values, run = (
-        [*args, *kwargs.values()],
-        functools.partial(form.reads.call, function, args, kwargs),
-    )
+    values = [*args, *kwargs.values()]
+    run = functools.partial(form.reads.call, function, args, kwargs)
     refuse_unknown(values)
     if id(function) in _BLIND or not form.state.is_watching:
         return run()
@@ -55,6 +54,8 @@ def _reach(state: State, function: Any, values: Sequence[Any]) -> Sequence[objec
     if isinstance(receiver, places.FLAT) and method in _WRITING:
         state.escape(values)
         return [receiver]
+    if is_generated_initialiser(function):
+        return state.escape(values[:1], deep=False)
     if id(function) in _SHALLOW or _is_bare_class(function):
         state.escape(values, deep=False)
         return []
