@@ -84,7 +84,7 @@ class Carried(Phi):
         self._final: Side | None = None
 
     def is_kept(self, value: Any) -> bool:
-        return value is self or (value is self.result and not self.is_vacant)
+        return value is self or (value is self.result is not UNBOUND and not self.is_vacant)
 
     # The top of the body
 
