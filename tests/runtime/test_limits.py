@@ -15,7 +15,7 @@ import torch
 import pypto
 from pypto import Tensor, cond, loop
 from pypto.backends.cpu import arena, llvm
-from pypto.frontend.jit import source
+from pypto.frontend.jit.rewriting import source
 from pypto.frontend.recording import paths
 from pypto.language import trace
 from pypto.runtime import kernel_cache

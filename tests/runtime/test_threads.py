@@ -10,7 +10,7 @@ import torch
 
 import pypto
 from pypto.backends.cpu import target
-from pypto.frontend.jit import source
+from pypto.frontend.jit.rewriting import source
 from pypto.runtime import linker, threads
 
 

@@ -45,7 +45,7 @@ class BackEdge(NamedTuple):
     reads: Point
     writes: Point
     counter: Expr
-    count: Expr
+    trips: Expr
 
 
 class Carries:
@@ -330,7 +330,7 @@ class Carry:
         """The last iteration moves nothing, since the code after the loop has the tensor itself."""
         now, kind, spare = self._trace, self.kind, self.spare._handle
         moves = scalar.logical_and(
-            scalar.less(edge.counter + 1, edge.count),
+            scalar.less(edge.counter + 1, edge.trips),
             scalar.equal(left, number(option)),
             scalar.equal(self._next, number(self.spare)),
         )

@@ -20,11 +20,11 @@ import numpy as np
 from pypto.backends.interpreter.machine import Machine
 from pypto.error import user_span
 from pypto.frontend.jit import tracing
-from pypto.frontend.jit.branches import Decided
-from pypto.frontend.jit.guards import Guards
+from pypto.frontend.jit.flow.branches import Decided
+from pypto.frontend.jit.flow.places import Local
+from pypto.frontend.jit.guards.builder import Guards
+from pypto.frontend.jit.guards.reads import Reads
 from pypto.frontend.jit.numbers import ConcreteInt
-from pypto.frontend.jit.places import Local
-from pypto.frontend.jit.reads import Reads
 from pypto.frontend.jit.structured import Structured
 from pypto.frontend.traced import Traced
 from pypto.ir import scalar

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from pypto.backends.cpu.target import Target
-from pypto.frontend.jit.guards import Guards
+from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.traced import Traced
 from pypto.ir.tile import Function
 from pypto.language.interface import Parameter

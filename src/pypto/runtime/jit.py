@@ -12,8 +12,8 @@ import torch
 
 from pypto import _switches
 from pypto.error import FeError, for_user
-from pypto.frontend.jit import source
 from pypto.frontend.jit.hooks import call as inlined
+from pypto.frontend.jit.rewriting import source
 from pypto.frontend.jit.tracing import trace_kernel
 from pypto.frontend.signature import Signature
 from pypto.language import config, options, trace

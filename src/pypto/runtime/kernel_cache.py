@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pypto._locks import cached_property
-from pypto.frontend.jit.guards import Guards
+from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.traced import Traced
 from pypto.ir import printer
 from pypto.ir import tile as ir

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from pypto.frontend.jit.guards import Check, generate
+from pypto.frontend.jit.guards.builder import Check, generate
 from pypto.ir.expr import Expr
 from pypto.language import trace
 from pypto.language.interface import Interface

@@ -7,8 +7,8 @@ import traceback
 from collections.abc import Collection
 
 from pypto.error import ParserError, RenderedParserError, Span, user_span
-from pypto.frontend.jit.scopes import own_nodes
-from pypto.frontend.jit.source import Source
+from pypto.frontend.jit.rewriting.scopes import own_nodes
+from pypto.frontend.jit.rewriting.source import Source
 
 _JUMPS: dict[type, str] = {
     ast.Return: "Return statements are not allowed",

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pypto.frontend.jit.texts import is_library
+from pypto.frontend.jit.rewriting.texts import is_library
 
 
 class Effect(enum.Enum):
@@ -140,7 +140,7 @@ LISTING = frozenset({"keys", "values", "items", "copy", "reverse", "__iter__", "
 # Guards can read all the state of these classes, although they are written in C.
 _READABLE = {*FIELDS, *SEQUENCES, *MAPPINGS, *SCALARS, *torch.Tensor.__mro__}
 _READABLE |= {np.ndarray, torch.Size, types.SimpleNamespace}
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 @functools.lru_cache(maxsize=1024)
@@ -154,7 +154,7 @@ def _package(module: str) -> str:
 
 def is_native(cls: type) -> bool:
     """Whether the class is written in C."""
-    is_fixed = not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
+    is_fixed = not cls.__flags__ & HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
     return bool(is_fixed) or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
 
 

@@ -8,13 +8,14 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from pypto.error import FeError
-from pypto.frontend.jit import given, source
-from pypto.frontend.jit.branches import Branch, Decided
-from pypto.frontend.jit.loops import TracedLoop
-from pypto.frontend.jit.phis import alike, is_integer
-from pypto.frontend.jit.places import Key, Local, Place
-from pypto.frontend.jit.reads import Reads
-from pypto.frontend.jit.state import State
+from pypto.frontend.jit.flow import given
+from pypto.frontend.jit.flow.branches import Branch, Decided
+from pypto.frontend.jit.flow.loops import TracedLoop
+from pypto.frontend.jit.flow.phis import alike, is_integer
+from pypto.frontend.jit.flow.places import Key, Local, Place
+from pypto.frontend.jit.flow.state import State
+from pypto.frontend.jit.guards.reads import Reads
+from pypto.frontend.jit.rewriting import source
 from pypto.frontend.recording.paths import Explorer, user_frame
 from pypto.ir.builder import Block
 from pypto.ir.expr import Expr

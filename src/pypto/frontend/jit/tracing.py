@@ -10,9 +10,10 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from pypto.error import FeError, Span
-from pypto.frontend.jit import hooks, legacy, source
-from pypto.frontend.jit.guards import Guards
-from pypto.frontend.jit.reads import Reads
+from pypto.frontend.jit import hooks, legacy
+from pypto.frontend.jit.guards.builder import Guards
+from pypto.frontend.jit.guards.reads import Reads
+from pypto.frontend.jit.rewriting import source
 from pypto.frontend.jit.structured import Structured
 from pypto.frontend.traced import Traced
 from pypto.ir.expr import ZERO

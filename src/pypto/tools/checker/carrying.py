@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from pypto.frontend.jit.phis import alike
+from pypto.frontend.jit.flow.phis import alike
 from pypto.frontend.jit.structured import Structured
 from pypto.ir import tile as ir
 from pypto.language.symbolic import SymbolicScalar

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from pypto import error
 from pypto.backends import interpreter
-from pypto.frontend.jit.phis import Phi
+from pypto.frontend.jit.flow.phis import Phi
 from pypto.frontend.recording.paths import user_frame
 from pypto.frontend.traced import Traced
 from pypto.ir import tile as ir

@@ -5,8 +5,8 @@ import reprlib
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from pypto.frontend.jit.guards import Identity
-from pypto.frontend.jit.plain import MISSING
+from pypto.frontend.jit.guards.builder import Identity
+from pypto.frontend.jit.guards.plain import MISSING
 from pypto.ir import tile as ir
 from pypto.language import options
 from pypto.language.interface import Parameter

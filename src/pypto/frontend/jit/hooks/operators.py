@@ -6,12 +6,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pypto.frontend.jit import control, given
-from pypto.frontend.jit.callees import adapt, special
+from pypto.frontend.jit.flow import given
+from pypto.frontend.jit.flow.phis import Conflict, Phi, is_integer, sample_of
+from pypto.frontend.jit.hooks import control
+from pypto.frontend.jit.hooks.callees import adapt, special
+from pypto.frontend.jit.hooks.unseen import unseen
 from pypto.frontend.jit.numbers import settled
-from pypto.frontend.jit.phis import Conflict, Phi, is_integer, sample_of
 from pypto.frontend.jit.structured import active
-from pypto.frontend.jit.unseen import unseen
 from pypto.language import choices
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from pypto.frontend.jit.branches import by_holder
-from pypto.frontend.jit.carried import Carried, Header, Leftover, Lessons
+from pypto.frontend.jit.flow.branches import by_holder
+from pypto.frontend.jit.flow.carried import Carried, Header, Leftover, Lessons
+from pypto.frontend.jit.flow.phis import Conflict, Exit, Phi, Side, alike, sample_of
+from pypto.frontend.jit.flow.places import UNBOUND, Element, Key, Local, Place, Whole
+from pypto.frontend.jit.flow.state import Change, Region
 from pypto.frontend.jit.numbers import ConcreteInt
-from pypto.frontend.jit.phis import Conflict, Exit, Phi, Side, alike, sample_of
-from pypto.frontend.jit.places import UNBOUND, Element, Key, Local, Place, Whole
-from pypto.frontend.jit.state import Change, Region
 from pypto.ir.expr import ONE
 from pypto.ir.prover import at_most
 from pypto.language.carrying import BackEdge, Carries

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pypto.frontend.jit.phis import (
+from pypto.frontend.jit.flow.phis import (
     Conflict,
     Merge,
     Phi,
@@ -18,7 +18,7 @@ from pypto.frontend.jit.phis import (
     is_integer,
     sample_of,
 )
-from pypto.frontend.jit.places import UNBOUND, Key
+from pypto.frontend.jit.flow.places import UNBOUND, Key
 from pypto.ir.expr import Expr, expr
 from pypto.language import trace
 from pypto.language.carrying import Carries, Carry, Plan

@@ -1,6 +1,6 @@
 """Turns what the hooks observe during one trace into the guards of that trace.
 
-`outside.py` guards single reads, `escapes.py` whole objects, and `call_guards.py` the calls of code
+`outside.py` guards single reads, `escapes.py` whole objects, and `calls.py` the calls of code
 that is not rewritten. Where none of them can, the kernel is traced again at each launch, which is
 slow but never stale.
 """
@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from pypto.frontend.jit import call_guards, library, plain
-from pypto.frontend.jit.escapes import Escapes
-from pypto.frontend.jit.guards import Guards
-from pypto.frontend.jit.outside import Outside
-from pypto.frontend.jit.plain import is_plain
+from pypto.frontend.jit import library
+from pypto.frontend.jit.guards import calls, plain
+from pypto.frontend.jit.guards.builder import Guards
+from pypto.frontend.jit.guards.escapes import Escapes
+from pypto.frontend.jit.guards.outside import Outside
+from pypto.frontend.jit.guards.plain import is_plain
 from pypto.language.tensor import Tensor
 
 MISSING = plain.MISSING
@@ -235,7 +236,7 @@ class Reads:
         """Makes the call, and guards what its result depends on."""
         if self.outside.reason:
             return function(*args, **kwargs)
-        return call_guards.call(self, function, args, kwargs)
+        return calls.call(self, function, args, kwargs)
 
     def _hand_back(self, value: object) -> None:
         """Rewritten code that unobserved code has called may return any data that it reads."""

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from pypto.error import FeError
-from pypto.frontend.jit import given, library, places, source
-from pypto.frontend.jit.rewrite import HOOKS
+from pypto.frontend.jit import library
+from pypto.frontend.jit.flow import given, places
+from pypto.frontend.jit.hooks.unseen import unseen
+from pypto.frontend.jit.rewriting import source
+from pypto.frontend.jit.rewriting.rewrite import HOOKS
 from pypto.frontend.jit.structured import Structured, active
-from pypto.frontend.jit.unseen import unseen
 from pypto.ir.builder import PACKAGE_DIR
 from pypto.language.tensor import Tensor
 from pypto.language.unknown import refuse_unknown
@@ -28,7 +30,6 @@ METHODS: dict[tuple[type, str], Callee] = {}
 
 # These look at their caller's frame, so they must be called from it.
 _INTROSPECTIVE = frozenset(map(id, (super, locals, globals, eval, exec, sys._getframe)))
-_HEAP_TYPE = 1 << 9  # Every class that Python code defines has this flag.
 
 
 def adapt(callee: Any) -> Any:
@@ -62,7 +63,7 @@ def adapt(callee: Any) -> Any:
 def special(owner: object, name: str) -> Callee | None:
     """The special method that Python would call, if it is the user's, adapted and bound."""
     kind = type(owner)
-    if kind in given.ATOMS or not kind.__flags__ & _HEAP_TYPE:
+    if kind in given.ATOMS or not kind.__flags__ & library.HEAP_TYPE:
         return None
     if not is_users(method := places.class_attribute(kind, name)):
         return None
@@ -130,7 +131,7 @@ def _like(function: FunctionType, code: Any, cells: Iterable[CellType]) -> Funct
 
 @functools.cache
 def _hooks() -> CellType:
-    return CellType(sys.modules[f"{__package__}.hooks"])
+    return CellType(sys.modules[str(__package__)])
 
 
 def _operation(form: Structured, function: Callee, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,10 +6,11 @@ import abc
 import contextlib
 import copy
 import io
+import itertools
 import pickle
 import random
 from collections import OrderedDict, UserDict, UserList, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CellType, MemberDescriptorType
 from typing import Any
@@ -76,11 +77,16 @@ class Local(Variable):
 class Entry(Place):
     """An item of a dict, which may be a module's globals or an object's attributes."""
 
-    __slots__ = ("followers",)
+    __slots__ = ("_followers",)
 
     def __init__(self, holder: dict[Any, Any], key: Any, name: str = "") -> None:
         super().__init__(holder, key, name)
-        self.followers: list[Any] = []  # the later keys, if it is to be deleted and put back
+        self._followers: Sequence[Any] = ()
+
+    def remember_order(self) -> None:
+        """Lets the entry take its present position again, if it is deleted and then put back."""
+        later = itertools.dropwhile(lambda key: key != self.key, self.holder)
+        self._followers = list(later)[1:]
 
     def get(self) -> Any:
         return dict.get(self.holder, self.key, UNBOUND)
@@ -92,7 +98,7 @@ class Entry(Place):
             return
         is_new = not dict.__contains__(holder, self.key)
         base.__setitem__(holder, self.key, value)
-        for key in self.followers if is_new else ():
+        for key in self._followers if is_new else ():
             if dict.__contains__(holder, key):
                 base.__setitem__(holder, key, base.pop(holder, key))
 

@@ -9,11 +9,11 @@ from types import CellType
 from typing import Any
 
 from pypto.error import FeError
-from pypto.frontend.jit import places
-from pypto.frontend.jit.branches import Branch, Decided
-from pypto.frontend.jit.callees import special
-from pypto.frontend.jit.phis import Conflict, Phi, is_integer
-from pypto.frontend.jit.places import Element, Local
+from pypto.frontend.jit.flow import places
+from pypto.frontend.jit.flow.branches import Branch, Decided
+from pypto.frontend.jit.flow.phis import Conflict, Phi, is_integer
+from pypto.frontend.jit.flow.places import Element, Local
+from pypto.frontend.jit.hooks.callees import special
 from pypto.frontend.jit.structured import Driver, Structured, active
 from pypto.ir import scalar
 from pypto.language.control import Iterations

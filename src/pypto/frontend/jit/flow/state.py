@@ -16,9 +16,18 @@ from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from pypto.error import FeError
-from pypto.frontend.jit import given, places
-from pypto.frontend.jit.phis import Conflict, Phi, Presence, alike, sample_of
-from pypto.frontend.jit.places import UNBOUND, WHOLE, Element, Key, Local, Place, Snapshot, Whole
+from pypto.frontend.jit.flow import given, places
+from pypto.frontend.jit.flow.phis import Conflict, Phi, Presence, alike, sample_of
+from pypto.frontend.jit.flow.places import (
+    UNBOUND,
+    WHOLE,
+    Element,
+    Key,
+    Local,
+    Place,
+    Snapshot,
+    Whole,
+)
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.unknown import Unknown
 
@@ -54,6 +63,7 @@ class State:
         self._defined: set[Key] = set()  # like a region's, for what lies outside all of them
         self._epochs = itertools.count(1)
         self._births: dict[int, int] = {}  # the epoch in which an object was made, by its id
+        self._known: dict[int, object] = {}  # Keeping these alive keeps their ids their own.
         self._phis: dict[int, dict[Hashable, tuple[Place, Phi | Conflict]]] = {}
         self._assigned: dict[Key, tuple[Place, Any]] = {}  # with the latest compile-time value
 
@@ -97,9 +107,10 @@ class State:
     def born(self, value: T) -> T:
         """Notes a new object. No other path and no other trip of the open regions can have it."""
         if self.regions:
-            self._births[id(value)] = epoch = self.regions[-1].epoch
-            if (fields := places.attributes(value)) is not None:
-                self._births[id(fields)] = epoch
+            for holder in value, places.attributes(value):
+                if holder is not None:
+                    self._births[id(holder)] = self.regions[-1].epoch
+                    self._known[id(holder)] = holder
         return value
 
     # Reading
@@ -207,6 +218,7 @@ class State:
         return place.id not in region.log and self._births.get(place.id[0], 0) < region.epoch
 
     def _log(self, place: Place, old: Any, defines: bool) -> None:
+        self._known[place.id[0]] = place.holder
         if self._must_log(place):
             self.regions[-1].log[place.id] = place, old
         if self.regions and not isinstance(place, Local):

@@ -23,9 +23,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pypto.frontend.jit import library, places, source
-from pypto.frontend.jit.phis import Conflict, Phi
-from pypto.frontend.jit.places import UNBOUND, Element, Entry, Field, Place, Variable, Whole
+from pypto.frontend.jit import library
+from pypto.frontend.jit.flow import places
+from pypto.frontend.jit.flow.phis import Conflict, Phi
+from pypto.frontend.jit.flow.places import UNBOUND, Element, Entry, Field, Place, Variable, Whole
+from pypto.frontend.jit.rewriting import source
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from pypto.frontend.jit.places import UNBOUND, Snapshot
+from pypto.frontend.jit.flow.places import UNBOUND, Snapshot
 from pypto.ir.expr import Expr, expr
 from pypto.language import choices, trace
 from pypto.language.cells import Cell, PathDependent

@@ -23,9 +23,10 @@ import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from pypto.frontend.jit import library, plain
-from pypto.frontend.jit.guards import GuardBuilder, Guards, Identity, Path
-from pypto.frontend.jit.plain import MISSING, is_plain
+from pypto.frontend.jit import library
+from pypto.frontend.jit.guards import plain
+from pypto.frontend.jit.guards.builder import GuardBuilder, Guards, Identity, Path
+from pypto.frontend.jit.guards.plain import MISSING, is_plain
 from pypto.ir.builder import user_position
 from pypto.language.tensor import Tensor
 

@@ -21,9 +21,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from pypto.frontend.jit import scopes
-from pypto.frontend.jit.scopes import Comprehension
-from pypto.frontend.jit.scopes import Definition as Definition
+from pypto.frontend.jit.rewriting import scopes
+from pypto.frontend.jit.rewriting.scopes import Comprehension
+from pypto.frontend.jit.rewriting.scopes import Definition as Definition
 
 HOOKS = "_pypto_"
 

@@ -22,7 +22,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
-from pypto.frontend.jit import library, plain
+from pypto.frontend.jit import library
+from pypto.frontend.jit.guards import plain
 
 _LONGEST_NAME = 120
 

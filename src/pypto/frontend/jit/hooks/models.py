@@ -13,12 +13,15 @@ from typing import Any, TypeVar
 import torch
 
 from pypto.error import FeError
-from pypto.frontend.jit import access, control, places, source
-from pypto.frontend.jit.access import DICTS, Attribute, Item
-from pypto.frontend.jit.callees import FUNCTIONS, METHODS, adapt, special
-from pypto.frontend.jit.places import UNBOUND
+from pypto.frontend.jit.flow import places
+from pypto.frontend.jit.flow.places import UNBOUND
+from pypto.frontend.jit.hooks import attributes, control, items
+from pypto.frontend.jit.hooks.attributes import Attribute
+from pypto.frontend.jit.hooks.callees import FUNCTIONS, METHODS, adapt, special
+from pypto.frontend.jit.hooks.items import DICTS, Item
+from pypto.frontend.jit.hooks.unseen import unseen
+from pypto.frontend.jit.rewriting import source
 from pypto.frontend.jit.structured import Structured, active
-from pypto.frontend.jit.unseen import unseen
 from pypto.language import arithmetic
 from pypto.language.control import Iterations
 from pypto.language.symbolic import SymbolicScalar
@@ -54,10 +57,10 @@ def _form() -> Structured:
 def _extreme(
     builtin: Callable[..., Any], symbolic: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    items = list(control.iterate(args[0])) if len(args) == 1 else args
-    if not kwargs and any(isinstance(item, SymbolicScalar) for item in items):
-        return functools.reduce(symbolic, items)
-    return unseen(builtin, *([items] if args else []), **kwargs)
+    values = list(control.iterate(args[0])) if len(args) == 1 else args
+    if not kwargs and any(isinstance(item, SymbolicScalar) for item in values):
+        return functools.reduce(symbolic, values)
+    return unseen(builtin, *([values] if args else []), **kwargs)
 
 
 _models(min)(functools.partial(_extreme, min, arithmetic.min))
@@ -118,8 +121,8 @@ def _counted(iterable: Any, start: Any) -> Iterator[Any]:
 def _map(function: Any, *iterables: Any, **kwargs: Any) -> Any:
     if len(iterables) != 1 or kwargs:
         return map(adapt(function), *map(control.contents, iterables), **kwargs)
-    items = control.iterate(iterables[0], _nothing)
-    return _form().state.born(control.yielded(adapt(function)(item)) for item in items)
+    values = control.iterate(iterables[0], _nothing)
+    return _form().state.born(control.yielded(adapt(function)(item)) for item in values)
 
 
 @_models(functools.reduce)
@@ -133,18 +136,18 @@ def _reduce(function: Any, iterable: Any, *initial: Any) -> Any:
 @_models(getattr)
 def _getattr(owner: Any, name: str, default: Any = UNBOUND) -> Any:
     if default is UNBOUND:
-        return access.attribute(owner, name)
-    if (exists := access.attribute_exists(owner, name)) is not None:
-        return control.choose(exists, lambda: access.attribute(owner, name), lambda: default)
+        return attributes.attribute(owner, name)
+    if (exists := attributes.attribute_exists(owner, name)) is not None:
+        return control.choose(exists, lambda: attributes.attribute(owner, name), lambda: default)
     try:
-        return access.attribute(owner, name)
+        return attributes.attribute(owner, name)
     except AttributeError:
         return default
 
 
 @_models(hasattr)
 def _hasattr(owner: Any, name: str) -> Any:
-    if (exists := access.attribute_exists(owner, name)) is not None:
+    if (exists := attributes.attribute_exists(owner, name)) is not None:
         return exists
     return _getattr(owner, name, missing := object()) is not missing
 
@@ -163,7 +166,7 @@ def _delattr(owner: Any, name: str) -> None:
 def _get_attributes(getter: Any, owner: Any) -> Any:
     paths = (path.split(".") for path in getter.__reduce__()[1])
     _form().reads.escape(getter)
-    values = tuple(functools.reduce(access.attribute, path, owner) for path in paths)
+    values = tuple(functools.reduce(attributes.attribute, path, owner) for path in paths)
     return values if len(values) > 1 else values[0]
 
 
@@ -171,27 +174,29 @@ def _get_attributes(getter: Any, owner: Any) -> Any:
 def _replace(original: Any, /, **changes: Any) -> Any:
     for field in dataclasses.fields(original):
         if field.init and field.name not in changes:
-            changes[field.name] = access.attribute(original, field.name)
+            changes[field.name] = attributes.attribute(original, field.name)
     return adapt(unseen(type, original))(**changes)
 
 
 @_models(torch.nn.Module.__call__)
 def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    hooks = (access.attribute(module, name) for name in ("_forward_hooks", "_forward_pre_hooks"))
+    hooks = (
+        attributes.attribute(module, name) for name in ("_forward_hooks", "_forward_pre_hooks")
+    )
     if any(map(control.truth, hooks)):
         return unseen(module, *args, **kwargs)
     if type(module).forward is not torch.nn.Sequential.forward:
-        return adapt(access.attribute(module, "forward"))(*args, **kwargs)
-    layers = access.attribute(module, "_modules")
+        return adapt(attributes.attribute(module, "forward"))(*args, **kwargs)
+    layers = attributes.attribute(module, "_modules")
     (value,) = (*args, *kwargs.values())
     for key in control.iterate(layers):
-        value = adapt(access.item(layers, key))(value)
+        value = adapt(items.item(layers, key))(value)
     return value
 
 
 # Items
 
-_models(operator.getitem)(access.item)
+_models(operator.getitem)(items.item)
 
 
 @_models(operator.setitem)
@@ -205,28 +210,28 @@ def _delitem(container: Any, key: Any) -> None:
 
 
 for _kind in (*DICTS, *places.SEQUENCES, *places.WRAPPERS):
-    _models_method("__getitem__", _kind)(access.item)
+    _models_method("__getitem__", _kind)(items.item)
     _models_method("__setitem__", _kind)(_setitem)
 
 
 # Methods of containers that touch only some of their places
 
-_models_method("get", *DICTS)(access.get)
+_models_method("get", *DICTS)(items.get)
 
 
 @_models_method("setdefault", *DICTS)
 def _setdefault(container: Any, key: Any, default: Any = None) -> Any:
-    return access.set_default(container, key, lambda: default)
+    return items.set_default(container, key, lambda: default)
 
 
 @_models_method("pop", *DICTS)
 def _pop(container: Any, key: Any, default: Any = UNBOUND) -> Any:
     def take() -> Any:
-        value = access.entry(container, key)
+        value = items.entry(container, key)
         del Item(container, key)[...]
         return value
 
-    exists = access.has_key(container, key)
+    exists = items.has_key(container, key)
     if default is UNBOUND and exists is False:
         raise KeyError(key)
     return take() if default is UNBOUND else control.choose(exists, take, lambda: default)
@@ -255,7 +260,7 @@ def _adding(name: str, container: Any, *args: Any) -> None:
         unseen(method, *args)
         return
     if name == "extend":
-        args = tuple(list(control.iterate(items)) for items in args)
+        args = tuple(list(control.iterate(added)) for added in args)
     form.state.extend(container, lambda: form.reads.call(method, args, {}))
 
 

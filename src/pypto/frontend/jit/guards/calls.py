@@ -18,7 +18,7 @@ from pypto.frontend.jit import library
 from pypto.frontend.jit.library import Effect
 
 if TYPE_CHECKING:
-    from pypto.frontend.jit.reads import Reads
+    from pypto.frontend.jit.guards.reads import Reads
 
 Arguments = Sequence[Any]
 Keywords = Mapping[str, Any]

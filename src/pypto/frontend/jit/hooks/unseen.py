@@ -13,16 +13,18 @@ from collections.abc import Callable, Sequence
 from types import BuiltinMethodType
 from typing import Any
 
-from pypto.frontend.jit import places
-from pypto.frontend.jit.call_guards import is_generated_initialiser
-from pypto.frontend.jit.state import State
+from pypto.frontend.jit import library
+from pypto.frontend.jit.flow import places
+from pypto.frontend.jit.flow.state import State
+from pypto.frontend.jit.guards.calls import is_generated_initialiser
+from pypto.frontend.jit.library import Effect
 from pypto.frontend.jit.structured import active
 from pypto.language.unknown import refuse_unknown
 
-# These read no place at all.
-_BLIND = frozenset(map(id, (isinstance, issubclass, type, id, callable, range, slice)))
-# These read only which items their arguments hold, and change nothing.
-_SHALLOW = frozenset(map(id, (list, tuple, dict, set, zip, enumerate, reversed, iter, copy.copy)))
+# These read no place either, although guards treat them in other ways.
+_BLIND = frozenset(map(id, (isinstance, issubclass, id, range)))
+# These copy the direct items of their arguments.
+_COPYING = frozenset(map(id, (dict, set, copy.copy)))
 # These methods of a sequence read inside its items. Its others only move them.
 _COMPARING = "sort", "index", "count", "remove"
 # These methods pass on nothing of what their container held.
@@ -36,7 +38,7 @@ def unseen(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     values = [*args, *kwargs.values()]
     run = functools.partial(form.reads.call, function, args, kwargs)
     refuse_unknown(values)
-    if id(function) in _BLIND or not form.state.is_watching:
+    if not form.state.is_watching:
         return run()
     result = form.state.watch(_reach(form.state, function, values), run)
     is_new = _makes_new(function) and not any(result is value for value in values)
@@ -45,7 +47,10 @@ def unseen(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _reach(state: State, function: Any, values: Sequence[Any]) -> Sequence[object]:
     """Lets the call read what it may. Gives the objects that it may change."""
-    receiver = getattr(function, "__self__", None)
+    effect = library.effect(function)
+    if effect is Effect.NONE or id(function) in _BLIND or _is_bare_class(function):
+        return []
+    receiver = library.receiver(function)
     method = function.__name__ if isinstance(function, BuiltinMethodType) else ""
     if function is operator.setitem and isinstance(values[0], places.FLAT):
         receiver, method, *values = values[0], "update", *values[1:]
@@ -56,7 +61,7 @@ def _reach(state: State, function: Any, values: Sequence[Any]) -> Sequence[objec
         return [receiver]
     if is_generated_initialiser(function):
         return state.escape(values[:1], deep=False)
-    if id(function) in _SHALLOW or _is_bare_class(function):
+    if effect is Effect.ITEMS or id(function) in _COPYING:
         state.escape(values, deep=False)
         return []
     if isinstance(receiver, (*places.SEQUENCES, dict)) and method and method not in _COMPARING:

@@ -8,14 +8,15 @@ import copy
 import pickle
 from dataclasses import dataclass
 from types import CodeType, FunctionType
+from typing import cast
 from weakref import WeakValueDictionary
 
 from pypto import _locks
 from pypto._locks import cached_property
-from pypto.frontend.jit import texts
-from pypto.frontend.jit.rewrite import HOOKS, Definition, rewrite
-from pypto.frontend.jit.texts import is_library as is_library
-from pypto.frontend.jit.texts import nested as nested
+from pypto.frontend.jit.rewriting import texts
+from pypto.frontend.jit.rewriting.rewrite import HOOKS, Definition, rewrite
+from pypto.frontend.jit.rewriting.texts import is_library as is_library
+from pypto.frontend.jit.rewriting.texts import nested as nested
 
 _KEPT_SOURCES = 2048
 _parsing = _locks.lock()  # Python 3.11 counts the depth of all threads' syntax trees together
@@ -77,7 +78,8 @@ def _bare(definition: Definition) -> Definition:
     bare.args = arguments
     if not isinstance(bare, ast.Lambda):
         bare.decorator_list, bare.returns = [], None
-    bare = pickle.loads(pickle.dumps(bare))  # This is several times faster than `deepcopy`.
+    # This is several times faster than `deepcopy`.
+    bare = cast("Definition", pickle.loads(pickle.dumps(bare)))
     for node in ast.walk(bare.args):
         if isinstance(node, ast.arg):
             node.annotation = None

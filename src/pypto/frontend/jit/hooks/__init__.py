@@ -9,20 +9,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pypto.frontend.jit import models  # Importing it registers its stand-ins.
-from pypto.frontend.jit.access import (
-    DICTS,
-    Attribute,
-    Item,
-    Name,
-    attribute,
-    has_key,
-    item,
-    mangled,
-    name,
-)
-from pypto.frontend.jit.callees import adapt, special
-from pypto.frontend.jit.control import (
+from pypto.frontend.jit.hooks import models  # Importing it registers its stand-ins.
+from pypto.frontend.jit.hooks.attributes import Attribute, attribute, mangled
+from pypto.frontend.jit.hooks.callees import adapt, special
+from pypto.frontend.jit.hooks.control import (
     boolean,
     both,
     branch,
@@ -38,8 +28,10 @@ from pypto.frontend.jit.control import (
     recovers,
     yielded,
 )
+from pypto.frontend.jit.hooks.items import DICTS, Item, has_key, item
+from pypto.frontend.jit.hooks.names import Name, name
+from pypto.frontend.jit.hooks.operators import escaped, identical, is_none, operate, update
 from pypto.frontend.jit.numbers import settled
-from pypto.frontend.jit.operators import escaped, identical, is_none, operate, update
 from pypto.frontend.jit.structured import active
 from pypto.ir.builder import user_position
 from pypto.language.tensor import Tensor

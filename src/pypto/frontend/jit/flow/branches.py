@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from pypto.frontend.jit.carried import Carried
-from pypto.frontend.jit.phis import Conflict, Merge, Side, alike, sample_of
-from pypto.frontend.jit.places import UNBOUND, WHOLE, Element, Key, Local, Whole
-from pypto.frontend.jit.state import Change
+from pypto.frontend.jit.flow.carried import Carried
+from pypto.frontend.jit.flow.phis import Conflict, Merge, Side, alike, sample_of
+from pypto.frontend.jit.flow.places import UNBOUND, WHOLE, Element, Key, Local, Whole
+from pypto.frontend.jit.flow.state import Change
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Block, user_position

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from pypto.frontend.jit import library, plain, source
-from pypto.frontend.jit.guards import Identity, Path
+from pypto.frontend.jit import library
+from pypto.frontend.jit.guards import plain
+from pypto.frontend.jit.guards.builder import Identity, Path
+from pypto.frontend.jit.guards.outside import Outside, cell_value
+from pypto.frontend.jit.guards.plain import MISSING
 from pypto.frontend.jit.library import Effect
-from pypto.frontend.jit.outside import Outside, cell_value
-from pypto.frontend.jit.plain import MISSING
+from pypto.frontend.jit.rewriting import source
 from pypto.language.tensor import Tensor
 
 # These entries of a class describe it, or give access to fields that are guarded anyway.

@@ -1,0 +1,1 @@
+"""Follows what Python assigns through run-time loops and branches, and makes variables of it."""
