@@ -124,6 +124,23 @@ def compared_by_identity(x, y, out, n, loop):
         out[i : i + 1, :] = table[i : i + 1, :]
 
 
+@listed
+def shared_with_a_name_that_is_read_later(x, y, out, n, loop):
+    total, held = x * 1.0, [x * 1.0]
+    for i in loop(n):
+        if i == 3:
+            held[0][0:1, :] = held[0][0:1, :] + 3.0
+        else:
+            total = total + held[0]
+            for _ in loop(n):
+                late = total
+            out[i : i + 1, :] = late[0:1, :]
+        held[0], total = total, held[0]
+
+
+WORK_ON_WHOLE_TENSORS = written_after_a_loop_that_may_not_run, shared_with_a_name_that_is_read_later
+
+
 def run(body, rows, trips, annotation=Tensor()):  # noqa: B008
     @pypto.jit
     def kernel(x: annotation, y: annotation, out: annotation, n: Tensor()):
@@ -150,7 +167,7 @@ def test_the_options_may_have_dynamic_axes(backend, body):
 
 @pytest.mark.parametrize(
     "body",
-    [x for x in BODIES if x is not written_after_a_loop_that_may_not_run],
+    [x for x in BODIES if x not in WORK_ON_WHOLE_TENSORS],
     ids=lambda body: body.__name__,
 )
 def test_a_trip_moves_no_more_data_when_the_tensors_are_larger(body, monkeypatch):

@@ -80,6 +80,16 @@ class Carries:
                     pending.append(other)
         return {key: carry.needs for key, carry in self.all.items() if carry in wrong}
 
+    def close(self, back_edge: BackEdge) -> None:
+        """Emits the back edge.
+
+        A variable may be left with the spare of one that comes before it here. So they go in the
+        order in which they began, as the body has expected no later one's spare among its options.
+        """
+        self.back_edge = back_edge
+        for carry in self.all.values():
+            carry.commit()
+
     def is_older(self, tensor: Tensor) -> bool:
         if storage := tensor._handle.storage:
             return not (storage.home and self.body.encloses(storage.home.block))

@@ -99,7 +99,9 @@ class Carried(Phi):
                 if self.result is not UNBOUND and self._final:
                     self.connect()
                     if self.header.tensors.back_edge:
-                        self._carry_value()
+                        self._carry_integer()
+                        if self.carry:
+                            self.carry.commit()
         return self.result
 
     def _begin(self, entry: Side, like: Any) -> None:
@@ -221,18 +223,15 @@ class Carried(Phi):
         return is_missed
 
     def commit(self) -> None:
-        """Emits the back edge."""
+        """Emits the back edge for all but a tensor, which the loop's `Carries` see to."""
         if self._presence:
             self._carry_presence()
-        if self.result is not UNBOUND:
-            self._carry_value()
+        self._carry_integer()
 
-    def _carry_value(self) -> None:
+    def _carry_integer(self) -> None:
         now, edge = trace.current(), self.header.tensors.back_edge
         assert self._final and edge
-        if self.carry:
-            self.carry.commit()
-        elif self._register and is_integer(self._final.value):
+        if self._register and is_integer(self._final.value):
             with now.at(edge.writes):
                 self._register.set(trace.integer(self._final.value))
 

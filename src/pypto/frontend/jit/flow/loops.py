@@ -177,7 +177,7 @@ class TracedLoop:
     def _end(self, header: Header, retypings: Retypings) -> None:
         form, loop = self._form, self._loop
         reads, writes = form.mark(), form.mark()
-        header.tensors.back_edge = BackEdge(reads, writes, loop.counter.expr, loop.count)
+        header.tensors.close(BackEdge(reads, writes, loop.counter.expr, loop.count))
         for phi in self._phis.values():
             phi.commit()
             if phi.is_carried and not form.new_ir:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any, TypeVar
@@ -245,7 +245,7 @@ def _clear_items(container: Any) -> None:
         del Item(container, key)[...]
 
 
-@_models_method("update", *DICTS)
+@_models_method("update", *DICTS, UserDict)
 def _update(container: Any, /, *args: Any, **kwargs: Any) -> None:
     for key, value in (
         dict(*(control.contents(x, 2 - isinstance(x, dict)) for x in args)) | kwargs
