@@ -96,8 +96,8 @@ class Carries:
         return not tensor._handle.made_in(self.body)
 
     def is_spare(self, tensor: Tensor) -> bool:
-        spares = (vars(carry).get("spare") for carry in self.all.values())
-        return any(spare is not None and number(spare) == number(tensor) for spare in spares)
+        """Whether it was made for a variable. No plan may name it, as each tracing has its own."""
+        return any(number(x) == number(tensor) for carry in self.all.values() for x in carry.own)
 
 
 class _Top(Choice):
@@ -265,6 +265,12 @@ class Carry:
         assert self._top
         self._top.watch(spare)
         return spare
+
+    @property
+    def own(self) -> list[Tensor]:
+        """The tensors before the loop that exist only for the sake of this variable."""
+        stand_in = [self.entry.tensor] if self._is_vacant else []
+        return [*stand_in, self.spare] if "spare" in vars(self) else stand_in
 
     @property
     def _is_guessing(self) -> bool:

@@ -169,7 +169,7 @@ class Choice(Cell):
                 while block.parent and not block.parent.encloses(self.home.block):
                     block = block.parent
                 loop = self.home.block.innermost_loop
-                declare(handle, loop if loop and self.is_costly else block)
+                declare(handle, loop if loop and loop.encloses(block) and self.is_costly else block)
         return list(_branches(self.trace.visible(chosen), found, action))
 
 
