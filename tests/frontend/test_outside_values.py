@@ -773,10 +773,13 @@ def test_a_kernel_keeps_no_object_alive(way):
 
 def test_a_kernel_that_lives_on_does_not_keep_its_arguments():
     @pypto.jit
-    def kernel(x: Tensor(), layer):
-        x[:] = layer(x)
+    def kernel(x: Tensor(), trips: Tensor(), layer):
+        layer.count = 0
+        for _ in pypto.loop(trips[0]):
+            layer.count += 1
+            x[:] = layer(x) * layer.count
 
-    kernel(torch.ones(1), layer := Layer())
+    kernel(torch.ones(1), torch.tensor([2]), layer := Layer())
     reference = weakref.ref(layer)
     del layer
     gc.collect()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
@@ -167,14 +167,14 @@ class Builder:
         shape, _ = _stretched([value, *indices])
         self.emit(ir.Scatter(ref, tuple(indices), value, *_box(shape, valid), combine))
 
-    def extract(self, value: Tile, name: str = "element", origin: Hashable = None) -> Expr:
+    def extract(self, value: Tile, name: str = "element") -> Expr:
         lo, hi = (INT_MIN, INT_MAX) if value.dtype.size == 8 else map(int, value.dtype.limits)
-        sym = Sym(name, lo, hi, wild=True, origin=origin)
+        sym = Sym(name, lo, hi, wild=True)
         self.provenance.extracted(sym, value)
         return self.emit(ir.Extract(sym, value)).sym.expr
 
-    def get(self, var: Var, origin: Hashable = None) -> Expr:
-        sym = Sym(var.name, min(var.lo, 0), max(var.hi, 0), wild=True, origin=origin)
+    def get(self, var: Var) -> Expr:
+        sym = Sym(var.name, min(var.lo, 0), max(var.hi, 0), wild=True)
         self.provenance.flows([var], sym)
         return self.emit(ir.GetVar(sym, var)).sym.expr
 

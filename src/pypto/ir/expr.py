@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from pypto.ir.interning import Table
@@ -67,11 +67,10 @@ class Atom:
 class Sym(Atom):
     """A run-time integer that a parameter or a statement defines.
 
-    It is at most each of `upper`. Symbols with one `origin` were spelt alike in the source
-    (two reads of one element, say), although their values may differ.
+    It is at most each of `upper`.
     """
 
-    __slots__ = ("name", "origin", "upper")
+    __slots__ = ("name", "upper")
 
     def __init__(
         self,
@@ -81,9 +80,8 @@ class Sym(Atom):
         *,
         wild: bool = False,
         upper: Iterable[Expr] = (),
-        origin: Hashable = None,
     ) -> None:
-        self.name, self.lo, self.wild, self.origin = name, lo, wild, origin
+        self.name, self.lo, self.wild = name, lo, wild
         self.upper = tuple(bound for bound in upper if not bound.wraps)
         self.hi = max(lo, min([hi, *(bound.hi for bound in self.upper)]))
         self.scale = max(1, min((bound.scale for bound in self.upper), default=_USUAL_SIZE))

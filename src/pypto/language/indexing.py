@@ -147,4 +147,4 @@ def _element(tensor: Tensor, indices: Sequence[Expr]) -> SymbolicScalar:
     version = sum(slot.storage.version for slot in cell.slots.values())
     origin = Origin((source, *map(now.spelling, indices)), version)
     name = f"{tensor.name or 'tensor'}[{', '.join(map(repr, indices))}]"
-    return SymbolicScalar._of(now.defined(now.builder.extract(tile, name[:60], origin)))
+    return SymbolicScalar._of(now.defined(now.builder.extract(tile, name[:60]), origin))

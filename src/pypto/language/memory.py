@@ -45,7 +45,7 @@ class Register:
         known = None if trace.revisited else self._known
         if known and self.is_evident:
             return known[1]
-        e = trace.defined(trace.builder.get(self._var, Origin(self, len(writes))))
+        e = trace.defined(trace.builder.get(self._var), Origin(self, len(writes)))
         (sym,) = e.syms
         if known and known[0].encloses(trace.block):
             nothing = range(len(writes), len(writes))

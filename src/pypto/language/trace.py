@@ -96,6 +96,7 @@ class Trace:
         self.refusal: FeError | None = None  # why the kernel can be recorded, but not run
         self._constructs: list[_Construct] = []
         self._escaped: dict[Sym, ir.Var] = {}
+        self._origins: dict[Sym, Origin] = {}
         self._alike: dict[Hashable, Expr] = {}
 
     # Points
@@ -247,7 +248,7 @@ class Trace:
             self.homes[var] = self.homes[sym]
             with self.at(self.homes[var]):
                 self.builder.set(var, sym.expr)
-        return self.defined(self.builder.get(self._escaped[sym], Origin(sym, 0)))
+        return self.defined(self.builder.get(self._escaped[sym]), Origin(sym, 0))
 
     def _unbound(self, sym: Sym) -> Expr:
         """A symbol that nothing defines is 0, but not while compiling: it fixes no shape."""
@@ -262,19 +263,21 @@ class Trace:
         tile = self.builder.splat(self.visible(e), Type.I64, [1])
         return self.defined(self.builder.extract(tile, "scalar"))
 
-    def defined(self, e: Expr) -> Expr:
+    def defined(self, e: Expr, origin: Origin | None = None) -> Expr:
         """Notes that the latest node defines the symbol `e`."""
         (sym,) = e.syms
         self.homes[sym] = self.revisited or self.here()
         self.builder.home[sym] = self.block
+        if origin:
+            self._origins[sym] = origin
         return e
 
     def spelling(self, e: Expr, *, versions: bool = False) -> Expr:
         """`e` with one symbol for all that were read from one place, or from one state of it."""
         alike = {
-            sym: self._alike.setdefault(sym.origin if versions else sym.origin.place, sym.expr)
+            sym: self._alike.setdefault(origin if versions else origin.place, sym.expr)
             for sym in e.syms
-            if isinstance(sym.origin, Origin)
+            if (origin := self._origins.get(sym))
         }
         return scalar.substitute(self.axes.resolved(e), self.bound | alike)
 
