@@ -138,7 +138,34 @@ def shared_with_a_name_that_is_read_later(x, y, out, n, loop):
         held[0], total = total, held[0]
 
 
-WORK_ON_WHOLE_TENSORS = written_after_a_loop_that_may_not_run, shared_with_a_name_that_is_read_later
+@listed
+def made_by_an_earlier_loop(x, y, out, n, loop):
+    a, b = y * 2.0, x + 1.0
+    for _ in loop(n):
+        b = b + x
+    for _ in loop(n):
+        a, b = b, a
+        for _ in loop(2):
+            a = a + a
+        a[1:2, :] = y[0:1, :]
+    out[:] = a
+
+
+@listed
+def taken_from_a_name_that_had_no_value(x, y, out, n, loop):
+    held, table = [x + y], x
+    for _ in loop(n):
+        for i in loop(n):
+            out[i : i + 1, :] = table[i : i + 1, :]
+            late = held[0]
+        table = late
+
+
+WORK_ON_WHOLE_TENSORS = (
+    written_after_a_loop_that_may_not_run,
+    shared_with_a_name_that_is_read_later,
+    made_by_an_earlier_loop,
+)
 
 
 def run(body, rows, trips, annotation=Tensor()):  # noqa: B008

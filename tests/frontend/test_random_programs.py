@@ -7,6 +7,8 @@ from python_programs.judge import Outcome, judge, reproducer
 from python_programs.shrink import shrink
 from python_programs.writer import generate
 
+from pypto.language import choices
+
 
 def check(form, count):
     programs = ((seed, generate(seed)) for seed in itertools.count())
@@ -22,6 +24,12 @@ def check(form, count):
 @pytest.mark.parametrize(("form", "count"), [("jit form", 120), ("recording form", 40)])
 def test_random_programs_behave_as_in_python(backend, form, count, exhaustive):
     check(form, 1500 if exhaustive else count if backend == "interpreter" else count // 6)
+
+
+def test_random_programs_behave_as_in_python_when_no_tile_is_copied(monkeypatch, exhaustive):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+    monkeypatch.setattr(choices, "SMALL", 0)
+    check("tangle", 1000 if exhaustive else 30)
 
 
 def test_random_programs_behave_as_in_python_when_debugged(monkeypatch, exhaustive):

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 
 import torch
 
+import pypto
 from python_programs.judge import Outcome, judge, reproducer
 from python_programs.shrink import shrink
 from python_programs.writer import FEATURES, generate
@@ -18,6 +19,7 @@ def parse_arguments():
     option("--count", type=int, default=200)
     option("--backend", choices=["interpreter", "cpu"], default="interpreter")
     option("--debug", action="store_true", help="run the kernels with PYPTO_DEBUG=1")
+    option("--large", action="store_true", help="compile as if every tile were too large to copy")
     option("--keep-going", action="store_true", help="go on, and shrink one finding of each kind")
     option("--no-shrink", action="store_true", help="with --keep-going, only list the seeds")
     option("--show", action="store_true", help="print every program, as it was generated")
@@ -48,6 +50,8 @@ def main():
         PYPTO_BACKEND=args.backend, PYPTO_DEBUG=str(int(args.debug)), PYPTO_VERIFY_IR="1"
     )
     torch.set_num_threads(1)
+    if args.large:
+        pypto.language.choices.SMALL = 0
     seeds = {outcome: defaultdict(list) for outcome in Outcome}
     exercised, failed, start = Counter(), False, time.process_time()
     for seed in range(args.seed, args.seed + args.count):

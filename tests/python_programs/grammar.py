@@ -70,6 +70,16 @@ STATEMENTS = {
     ],
     "untaken Python branch": ["if False: $int_target = None", "if False: $tile_target = None"],
 }
+# Some programs do little but pass tiles from place to place and write them, which tries whether
+# each name is the very tensor that it would be in Python.
+TANGLED_STATEMENTS = {
+    "read": ["see_tile(log, $held)"],
+    "assignment": ["$tile_target = $held + $held"] * 2,
+    "tensor alias": ["$swap_tiles", "$swap_tiles", "$tile_target = $held", "$tile_target = $held"],
+    "conditional expression": ["$tile_target = $held if $test else $held"],
+    "move": ["$held[:] = $held + $digit"],
+    "assemble": ["$held[1:, :] = $held[0:1, :] + $digit"],
+}
 COUNTS = ["0", "1", "2", "3", "$data", "$data", "$data", "$data > 1", "$int % 4"]
 
 # `{i}` is an index, `{k}` is another integer, and `{t}` is a tile.

@@ -42,7 +42,8 @@ class StatementWriter:
         self.function = Function(Level.KERNEL)
         self.helpers = []  # Each is the template of a call, and the level from which it is visible.
         self.names = self.nesting = self.branches = 0
-        self.statements_left = random.randint(3, 10)
+        self.statements, self.statements_left = grammar.STATEMENTS, random.randint(3, 10)
+        self.longest_block = 3
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -167,7 +168,7 @@ class StatementWriter:
         with self.scope():
             head, parts = self.inner_state(), []
             own = self.function.places[-1:] if head else []
-            for _ in range(self.random.randint(1, 3)):
+            for _ in range(self.random.randint(1, self.longest_block)):
                 if not parts or self.statements_left > 0:
                     parts.append(self.statement(depth))
             if planted:
@@ -205,10 +206,11 @@ class StatementWriter:
         if self.helpers and self.chance(0.2):
             return [self.helper_call()]
         if self.uses("late name", 0.06):
-            return self.late_name()
+            # Elsewhere the statements are put in another order afterwards.
+            return self.late_name(stays=depth > 0 and "tangle" in self.used)
         if self.uses("private change", 0.06):
             return self.private_change()
-        return [self.fill(self.choose(grammar.STATEMENTS))]
+        return [self.fill(self.choose(self.statements))]
 
     def construct(self, depth, planted=()):
         self.used.add(f"depth {depth + 1}")
@@ -249,7 +251,7 @@ class StatementWriter:
     def add_name(self, holds, name, writable=True):
         self.function.places.append(Place(holds, name, NAME, self.function.level, writable))
 
-    def late_name(self):
+    def late_name(self, stays):
         """Binds a name for the first time inside a construct, and reads it afterwards."""
         holds, see = self.pick([("int", "see"), ("tile", "see_tile")])
         bind = f"    @ = ${holds}{NEEDED}"
@@ -257,9 +259,10 @@ class StatementWriter:
         if holds == "int":
             forms.append(["for @ in pypto.loop($data + 1):", "    $assign_int"])
         name = self.fresh("late")
-        return [
-            self.fill(line).replace("@", name) for line in [*self.pick(forms), f"{see}(log, @)"]
-        ]
+        lines = [self.fill(x).replace("@", name) for x in [*self.pick(forms), f"{see}(log, @)"]]
+        if stays:
+            self.add_name(holds, name)
+        return lines
 
     def change(self, place, templates):
         """A statement that changes what `place` holds, from one of the templates of an `Other`."""

@@ -34,7 +34,7 @@ REFUSABLE = {
     *(f"changed {name}" for name in grammar.OTHERS),
     *("generator of a loop", "state left for the next call"),
 }
-FEATURES = sorted({*_OPTIONAL, *REFUSABLE, "recording form"})
+FEATURES = sorted({*_OPTIONAL, *REFUSABLE, "recording form", "tangle"})
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,16 @@ class Writer(StatementWriter):
         recording = random.random() < 0.05 and "recording form" not in without
         if recording:
             enabled &= grammar.RECORDING_FEATURES
+        if is_tangle := not recording and random.random() < 0.2 and "tangle" not in without:
+            enabled = _ALWAYS | {*grammar.TANGLED_STATEMENTS, "late name"}
         super().__init__(random, enabled - set(without), recording)
+        if is_tangle:
+            self.used.add("tangle")
+            self.statements, self.statements_left = grammar.TANGLED_STATEMENTS, 16
+            self.longest_block = 6
         self.used.add("recording form" if recording else "jit form")
         excuses = [*sorted(REFUSABLE), *["generator of a loop"] * 5]
-        excuses = [name for name in excuses if name not in without and not recording]
+        excuses = [name for name in excuses if name not in without and not (recording or is_tangle)]
         self.excuse = self.pick(excuses) if excuses and self.chance(0.25) else None
         self.main, self.kernel = Function(Level.MAIN), self.function
         # These are the lines that open the module, `main` and the kernel.

@@ -43,7 +43,7 @@ from pypto.language.ops.value import Value
 from pypto.language.parameters import Parameters
 from pypto.language.symbolic import SymbolicScalar, to_expr
 from pypto.language.tensor import Tensor
-from pypto.language.trace import Mark, Point
+from pypto.language.trace import Mark, Origin, Point
 from pypto.passes.effects import Effects
 
 
@@ -207,7 +207,7 @@ class Eager(Structured):
         e = self.axes.resolved(e)
         return scalar.substitute(e, {sym: ZERO for sym in e.syms if sym not in self.builder.home})
 
-    def defined(self, e: Expr) -> Expr:
+    def defined(self, e: Expr, origin: Origin | None = None) -> Expr:
         (sym,) = e.syms
         self.builder.home[sym] = self.builder.root
         return e
