@@ -64,6 +64,8 @@ class Conflict:
 def _shown(value: object) -> str:
     if isinstance(value, Tensor):
         return str(value._handle.type)
+    if isinstance(value, SymbolicScalar) and not value.is_concrete():
+        return "an integer"
     is_short = is_integer(value) or isinstance(value, float | str | None)
     return repr(value) if is_short else f"a {type(value).__name__}"
 
