@@ -111,7 +111,11 @@ class JitCallableWrapper:
             return cache.add(key, traced, guards)
 
     def _tracer(self, debugs: bool) -> Callable[..., Any]:
-        return _deferring() if debugs else trace_kernel
+        if not debugs:
+            return trace_kernel
+        from pypto.runtime.debugging import defer_kernel
+
+        return defer_kernel
 
     def _launcher(
         self,
@@ -132,12 +136,6 @@ class JitCallableWrapper:
         for group in self._groups.values():
             builder.require_equal(builder.constant(group), group)
         return builder
-
-
-def _deferring() -> Callable[..., Any]:
-    from pypto.runtime.debugging import defer_kernel
-
-    return defer_kernel
 
 
 def jit(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pypto.frontend.jit.flow.carried import Carried
 from pypto.frontend.jit.flow.phis import Conflict, Merge, Side, alike, sample_of
@@ -76,7 +76,7 @@ class Branch(Decided):
         form, (then, otherwise) = self._form, self._blocks
         self._close(otherwise)
         (_, first, _), (_, second, _) = self._left
-        changes = [(key, x) for key, x in by_holder(first | second) if x.place is not without]
+        changes = [(key, x) for key, x in _wholes_first(first | second) if x.place is not without]
         if changes or not self.is_empty:
             node = ir.If(self._condition, then.nodes, otherwise.nodes, position=self._position)
             form.builder.emit(node)
@@ -113,6 +113,6 @@ class Branch(Decided):
         state.assign(place, value, defines=is_defined)
 
 
-def by_holder(changes: dict[Key, Any]) -> Iterable[tuple[Key, Change]]:
+def _wholes_first(changes: dict[Key, Change]) -> list[tuple[Key, Change]]:
     """The changes in the order to apply them: a sequence's length comes before its elements."""
     return sorted(changes.items(), key=lambda item: item[0][1] is not WHOLE)

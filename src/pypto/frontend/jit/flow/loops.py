@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from pypto.frontend.jit.flow.branches import by_holder
 from pypto.frontend.jit.flow.carried import Carried, Header, Leftover, Lessons
 from pypto.frontend.jit.flow.phis import Conflict, Exit, Phi, Side, alike, sample_of
 from pypto.frontend.jit.flow.places import UNBOUND, Element, Key, Local, Place, Whole
@@ -81,7 +80,7 @@ class TracedLoop:
             del state.appends[appended:]
         form.loops.pop()
         self._end(header, retypings)
-        for key, change in by_holder(changes):
+        for key, change in changes.items():
             self._leave(change, before, finals[key])
         if not any(region.repeats for region in state.regions):
             form.carried_places.clear()

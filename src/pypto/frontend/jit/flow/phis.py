@@ -204,6 +204,8 @@ class Merge(Phi):
     Containers that turn out to stand for one another are added to `frozen`, by their ids.
     """
 
+    _reshapes = False  # whether the earlier sides' tensors may have another shape than the last
+
     def __init__(
         self, name: str, sides: Sequence[Side], after: Point, frozen: dict[int, object]
     ) -> None:
@@ -255,10 +257,8 @@ class Merge(Phi):
     def _merge_tensors(self, sources: list[Source]) -> None:
         if all(source.tensor is sources[-1].tensor for source in sources):
             self._settle(sources[-1].tensor, sources[-1])
-        else:
-            self._choose(choices.choose(self.name, sources, self.after), sources)
-
-    def _choose(self, tensor: Tensor, sources: list[Source]) -> None:
+            return
+        tensor = choices.choose(self.name, sources, self.after, reshape=self._reshapes)
         own = next((source for source in sources if source.tensor is tensor), None)
         text = "" if own else tensor._handle.type.conflict
         self._settle(Conflict(text) if text else tensor, own)
@@ -284,12 +284,11 @@ class Exit(Merge):
     """The value after a loop. The last side is the end of its body, and any other is its entry."""
 
     variable: Cell | None = None  # in which the loop has left the value, if it is a tensor
+    _reshapes = True
 
     def _merge_tensors(self, sources: list[Source]) -> None:
         kind = sources[-1].handle.type
         if self.variable and all(x.handle.type == self.variable.kind for x in sources):
             self._settle(choices.copied(self.name, kind, sources, self.after, self.variable))
-        elif all(source.tensor is sources[-1].tensor for source in sources):
-            self._settle(sources[-1].tensor, sources[-1])
         else:
-            self._choose(choices.choose(self.name, sources, self.after, reshape=True), sources)
+            super()._merge_tensors(sources)

@@ -81,9 +81,11 @@ class State:
         return region
 
     def close(self) -> dict[Key, Change]:
-        """Leaves the innermost region, undoes what it has changed, and gives those changes."""
+        """Leaves the innermost region, undoes what it has changed, and gives those changes.
+
+        They come in the order to apply them: a sequence gets its length before its elements.
+        """
         region = self.regions.pop()
-        # A sequence gets its length before its elements.
         log = sorted(region.log.values(), key=lambda entry: not isinstance(entry[0], Whole))
         changes = {
             place.id: Change(place, old, self.get(place), place.id in region.defined)
@@ -153,8 +155,9 @@ class State:
         self.expose_all(holder)
         for place, _ in self._phis.get(id(holder), {}).values():
             phi = self.pending(place)
-            may_be_missing = isinstance(phi, Phi) and Presence.UNBOUND in phi.absences
-            if may_be_missing and isinstance(phi, Phi) and phi.presence().value != Presence.PRESENT:
+            if not (isinstance(phi, Phi) and Presence.UNBOUND in phi.absences):
+                continue
+            if phi.presence().value != Presence.PRESENT:
                 Conflict.of(place, "missing", phi.sample).refuse()
 
     def escape(self, values: Iterable[object], *, deep: bool = True) -> list[Any]:

@@ -20,10 +20,8 @@ from pypto.frontend.jit.guards import calls, plain
 from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.jit.guards.escapes import Escapes
 from pypto.frontend.jit.guards.outside import Outside
-from pypto.frontend.jit.guards.plain import is_plain
+from pypto.frontend.jit.guards.plain import MISSING, is_plain
 from pypto.language.tensor import Tensor
-
-MISSING = plain.MISSING
 
 _INERT = {Tensor, float}  # As with `plain.EXACT`, there is nothing to guard inside these.
 # These descriptors run no code of the user's.

@@ -15,12 +15,12 @@ from typing import Any
 from pypto.frontend.jit.flow.phis import Conflict, Phi, Presence, sample_of
 from pypto.frontend.jit.flow.places import UNBOUND, Entry, Field, Place
 from pypto.frontend.jit.hooks import control, operators
+from pypto.frontend.jit.hooks.control import Thunk
 from pypto.frontend.jit.structured import Structured, active
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 from pypto.language.unknown import refuse_unknown
 
-Thunk = Callable[[], Any]
 # `Reads` names a place by a holder, a key, and whether that is an attribute.
 Named = tuple[Any, Any, bool]
 

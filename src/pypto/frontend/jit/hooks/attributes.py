@@ -8,16 +8,11 @@ from typing import Any
 
 from pypto.frontend.jit.flow import places
 from pypto.frontend.jit.flow.places import UNBOUND, Field, Place
-from pypto.frontend.jit.guards.reads import MISSING
+from pypto.frontend.jit.guards.plain import MISSING
 from pypto.frontend.jit.hooks import control, items
-from pypto.frontend.jit.hooks.access import (
-    OURS,
-    Reference,
-    Thunk,
-    presence,
-    read_first,
-)
+from pypto.frontend.jit.hooks.access import OURS, Reference, presence, read_first
 from pypto.frontend.jit.hooks.callees import adapt, is_users, special
+from pypto.frontend.jit.hooks.control import Thunk
 from pypto.frontend.jit.hooks.unseen import unseen
 from pypto.frontend.jit.structured import Structured, active
 from pypto.language.symbolic import SymbolicScalar

@@ -52,7 +52,7 @@ def adapt(callee: Any) -> Any:
             form.reads.give_up(f"it calls {callee.__name__}")
         return callee
     if _is_sink(callee):
-        return (lambda *args, **kwargs: None) if form.is_quiet else callee
+        return _silent if form.is_quiet else callee
     if isinstance(callee, BuiltinMethodType | MethodWrapperType | MethodType):
         if stand_in := METHODS.get((type(callee.__self__), getattr(callee, "__name__", ""))):
             return functools.partial(stand_in, callee.__self__)
@@ -73,9 +73,10 @@ def special(owner: object, name: str) -> Callee | None:
 
 
 def is_users(function: object) -> bool:
-    return isinstance(function, FunctionType) and not source.is_library(
-        function.__code__.co_filename
-    )
+    """Whether it is a Python function that belongs to no library, and so is to be rewritten."""
+    if not isinstance(function, FunctionType):
+        return False
+    return not source.is_library(function.__code__.co_filename)
 
 
 def _is_ours(function: object) -> bool:
@@ -88,10 +89,16 @@ def _is_sink(callee: object) -> bool:
     return library.effect(callee) is library.Effect.SINK
 
 
+def _silent(*args: object, **kwargs: object) -> None:
+    """Stands for `print` and its like in a trace that must show nothing."""
+
+
 def _wraps(function: object) -> bool:
     """Whether a library's decorator has made it round one of the user's functions."""
-    inner = getattr(function, "__wrapped__", None) if isinstance(function, FunctionType) else None
-    if not (isinstance(function, FunctionType) and (is_users(inner) or (inner and _wraps(inner)))):
+    if not isinstance(function, FunctionType):
+        return False
+    inner = getattr(function, "__wrapped__", None)
+    if not (is_users(inner) or _wraps(inner)):
         return False
     return any(places.Variable(cell, "").get() is inner for cell in function.__closure__ or ())
 
@@ -114,7 +121,7 @@ def _function(form: Structured, function: FunctionType) -> Callee:
     elif _is_ours(function):
         return functools.partial(_operation, form, function)
     elif _is_sink(function):
-        return (lambda *args, **kwargs: None) if form.is_quiet else function
+        return _silent if form.is_quiet else function
     else:
         form.sourceless += [code] if is_users(function) else []
         return FUNCTIONS.get(id(function)) or functools.partial(unseen, function)

@@ -9,12 +9,9 @@ from types import FunctionType
 from typing import Any
 
 from pypto.frontend.jit.flow.places import UNBOUND, Entry, Place, Variable
-from pypto.frontend.jit.guards.reads import MISSING
+from pypto.frontend.jit.guards.plain import MISSING
 from pypto.frontend.jit.hooks import control
-from pypto.frontend.jit.hooks.access import (
-    Reference,
-    report_merged,
-)
+from pypto.frontend.jit.hooks.access import Reference, report_merged
 from pypto.frontend.jit.numbers import settled
 from pypto.frontend.jit.structured import Structured, active
 

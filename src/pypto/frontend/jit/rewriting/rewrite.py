@@ -22,8 +22,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pypto.frontend.jit.rewriting import scopes
-from pypto.frontend.jit.rewriting.scopes import Comprehension
-from pypto.frontend.jit.rewriting.scopes import Definition as Definition
+from pypto.frontend.jit.rewriting.scopes import Comprehension, Definition
 
 HOOKS = "_pypto_"
 

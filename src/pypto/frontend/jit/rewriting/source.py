@@ -14,7 +14,8 @@ from weakref import WeakValueDictionary
 from pypto import _locks
 from pypto._locks import cached_property
 from pypto.frontend.jit.rewriting import texts
-from pypto.frontend.jit.rewriting.rewrite import HOOKS, Definition, rewrite
+from pypto.frontend.jit.rewriting.rewrite import HOOKS, rewrite
+from pypto.frontend.jit.rewriting.scopes import Definition
 from pypto.frontend.jit.rewriting.texts import is_library as is_library
 from pypto.frontend.jit.rewriting.texts import nested as nested
 

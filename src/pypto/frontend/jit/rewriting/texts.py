@@ -22,9 +22,8 @@ from typing import Any
 import numpy
 import torch
 
+from pypto.frontend.jit.rewriting.scopes import Definition
 from pypto.ir.builder import PACKAGE_DIR
-
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _LIBRARIES = (PACKAGE_DIR, *(os.path.dirname(m.__file__ or "") + os.sep for m in (numpy, torch)))
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
