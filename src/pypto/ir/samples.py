@@ -63,9 +63,8 @@ def _of_atom(atom: Atom) -> Samples:
 
 def _drawn(sym: Sym) -> Samples:
     """The values follow from the symbol's text, so that every process compiles the same code."""
-    start = (
-        zlib.crc32(repr((sym.name, sym.hi, [len(x.terms) for x in sym.upper])).encode()) % _STREAMS
-    )
+    text = repr((sym.name, sym.hi, [len(x.terms) for x in sym.upper]))
+    start = zlib.crc32(text.encode()) % _STREAMS
     own = slice(start, start + _RUNS)
     lo, hi = float(sym.lo), float(sym.hi)
     if not sym.upper:

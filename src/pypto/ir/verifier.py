@@ -123,10 +123,8 @@ def _tile(node: ir.Tile) -> None:
 
 def _statement(node: ir.Node) -> None:
     if isinstance(node, ir.Assign | ir.Store | ir.Scatter):
-        stored, is_sum = (
-            node.ref.buffer.dtype,
-            isinstance(node, ir.Scatter) and node.combine == "add",
-        )
+        stored = node.ref.buffer.dtype
+        is_sum = isinstance(node, ir.Scatter) and node.combine == "add"
         wanted = Type.F32 if is_sum and stored.is_half else stored
         require(node.value.dtype is wanted, "writes the wrong type")
     match node:

@@ -84,7 +84,7 @@ class Cell:
 
     is_result = False  # whether its value means nothing in another trace
     name = "local"  # of its memory, for reports
-    on_read: Callable[[], None] | None = None  # objects to a read of the value that it began with
+    on_read: Callable[[], None] | None = None  # is called when its first value is read
 
     def __init__(self, trace: Trace, kind: Kind, home: Point) -> None:
         self.trace, self.kind, self.home = trace, kind, home

@@ -27,9 +27,7 @@ from pypto.runtime import dlpack, graphs, libtorch, linker
 
 OTHER_TENSORS = context.OTHER_ALIASES
 NOT_RUN = 16  # the tensors match, but there is no kernel in the plan or no scratch for it
-UNSURE = (
-    17  # the tensors match, but torch may have to know of the launch: see `graphs.is_concerned`
-)
+UNSURE = 17  # the tensors match, but `graphs.is_concerned` must be asked about the launch
 DYNAMIC = -1
 _STACK_BYTES = 8192  # `enter` keeps the addresses and sizes of a longer call on the heap.
 

@@ -87,8 +87,11 @@ def _is_first_update(leaf: torch.Tensor, read: Sequence[torch.Tensor]) -> bool:
 
 
 def _is_computed(tensor: torch.Tensor) -> bool:
-    """Programs pass leaves such as weights to kernels with no thought of training, so those do not
-    count. During a backward pass they do: checkpointing makes leaves of computed tensors."""
+    """Whether a kernel that reads the tensor cuts an autograd graph.
+
+    Programs pass leaves such as weights to kernels with no thought of training, so those do not
+    count. During a backward pass they do: checkpointing makes leaves of computed tensors.
+    """
     return tensor.requires_grad and (
         _leaf_of(tensor) is not tensor or _C._current_graph_task_id() != -1
     )

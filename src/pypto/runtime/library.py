@@ -36,7 +36,7 @@ class LibraryKernel(JitCallableWrapper):
             observer, observing.observer = observing.observer, None  # the trace lock is held
             goldens = verification.take_goldens()
             try:
-                traced, captures = trace_kernel(*args, **kwargs)
+                traced, guards = trace_kernel(*args, **kwargs)
             finally:
                 observing.observer = observer
                 verification.set_verify_golden_data(goldens=goldens)
@@ -44,6 +44,6 @@ class LibraryKernel(JitCallableWrapper):
             # It must have the bits of the program's kernels.
             if debugs or (observer and observer.interprets):
                 traced.runner = interpreter.run
-            return traced, captures
+            return traced, guards
 
         return unobserved

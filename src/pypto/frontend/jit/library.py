@@ -182,8 +182,8 @@ def _module(thing: Any) -> str:
     if kind is types.MethodType:
         return _module(thing.__func__)
     if kind is types.FunctionType:
-        is_ours = is_library(thing.__code__.co_filename)
-        return str(thing.__globals__.get("__name__")) if is_ours else ""
+        in_library = is_library(thing.__code__.co_filename)
+        return str(thing.__globals__.get("__name__")) if in_library else ""
     if issubclass(kind, types.ModuleType):
         return str(vars(thing).get("__name__"))
     if issubclass(kind, type):

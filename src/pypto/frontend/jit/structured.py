@@ -30,7 +30,7 @@ class Driver(NamedTuple):
     """A `for` statement that is asking its iterator for the next item."""
 
     is_loop: bool  # whether the iterator is that of a `pypto.loop` itself
-    is_statement: bool  # a comprehension is none
+    is_statement: bool  # whether it is a `for` statement, and no comprehension
     names: Sequence[Local]  # that the statement assigns
     iterator: Iterator[Any]
     frame: FrameType
@@ -41,6 +41,8 @@ class Driver(NamedTuple):
 
 
 class Structured(Explorer):
+    """The trace to which the hooks report. `state` follows assignments, and `reads` the guards."""
+
     refuses_foreign_results = True
     is_quiet = False  # whether the kernel's prints and breakpoints are skipped
 
@@ -51,14 +53,13 @@ class Structured(Explorer):
         self.state = State()
         self.kernel: CodeType | None = None
         self.adapted: dict[object, Any] = {}  # the rewritten form of each function that was called
-        self.sourceless: list[CodeType] = []
-        self.drivers: list[
-            Driver
-        ] = []  # each but the first runs in the generator of the one before
+        self.sourceless: list[CodeType] = []  # the user's functions that ran as they are
+        # Each driver but the first runs in the generator of the one before.
+        self.drivers: list[Driver] = []
         self.loops: list[TracedLoop] = []  # that are open
         self.carried_places: dict[Position | None, dict[Key, Place]] = {}  # for each open nest
         self.rebound: dict[str, tuple[Tensor, Position | None]] = {}  # parameters, never read again
-        self.tests_for_none = False
+        self.tests_for_none = False  # whether the operand of an `is None` is being evaluated
 
     def passes(self, loop: Loop) -> Iterator[None]:
         if not (self.drivers and self.drivers[-1].is_loop and self.drivers[-1].is_statement):

@@ -52,23 +52,21 @@ class Uncarried:
 
     def end_loop(self) -> None:
         for name, position in self._found.items():
-            value, object_to = (
-                self._frame.f_locals.get(name),
-                functools.partial(self._object, name, position),
-            )
+            value = self._frame.f_locals.get(name)
+            on_use = functools.partial(self._require_one_trip, name, position)
             if isinstance(value, Tensor):
-                value._handle.cell.on_read = object_to
+                value._handle.cell.on_read = on_use
             elif isinstance(value, SymbolicScalar):
-                self._watch_scalar(name, value, object_to)
+                self._watch_scalar(name, value, on_use)
             elif isinstance(value, int | float):
-                _rebind(self._frame, name, Unknown.of(value, object_to))
+                _rebind(self._frame, name, Unknown.of(value, on_use))
 
     def _watch_scalar(self, name: str, value: SymbolicScalar, on_use: Any) -> None:
         sym, e = Sym(name, wild=True), value._expr
         self._trace.promised[sym] = lambda: on_use() or e
         _rebind(self._frame, name, SymbolicScalar._of(sym.expr))
 
-    def _object(self, name: str, position: ir.Position | None) -> None:
+    def _require_one_trip(self, name: str, position: ir.Position | None) -> None:
         if trace.active() is self._trace:
             text = f"'{name}' is read after this loop, but assignment carries nothing round it"
             advice = f"write `{name}[:] = ...` on a tensor, or use @pypto.jit with new_ir=True"

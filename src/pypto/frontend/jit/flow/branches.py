@@ -38,6 +38,8 @@ class Decided:
 
 
 class Branch(Decided):
+    """An `if` of which both sides are traced. What they assign differently is merged at its end."""
+
     def __init__(
         self, form: Structured, condition: Expr, names: Sequence[Local], frames: Sequence[FrameType]
     ) -> None:

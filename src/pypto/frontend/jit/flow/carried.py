@@ -68,7 +68,7 @@ class Leftover(Phi):
 
 
 class Carried(Phi):
-    """It is resolved when it is first read, which may be after the loop has ended."""
+    """A variable at the top of a body. Its first read resolves it, even after the loop's end."""
 
     def __init__(self, id: Key, name: str, entry: Side, header: Header) -> None:
         super().__init__(name, [entry])

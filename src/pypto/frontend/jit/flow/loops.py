@@ -33,6 +33,8 @@ class NotCarried(PathDependent):
 
 
 class TracedLoop:
+    """`names` are the local variables that the body assigns, and `frames` those that run it."""
+
     def __init__(
         self, form: Structured, loop: Loop, names: Sequence[Local], frames: Sequence[FrameType]
     ) -> None:

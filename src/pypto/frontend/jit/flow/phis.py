@@ -149,6 +149,8 @@ class Side(NamedTuple):
 
 
 class Phi(abc.ABC):
+    """What a place holds where paths have met. Its `result` is `UNBOUND` until it is resolved."""
+
     result: Any = UNBOUND
     source: Source | None = None  # the result, if it is a tensor, as it was where the paths met
 

@@ -38,13 +38,15 @@ _EVERY = object()  # the key of a read that may have taken any place of its hold
 
 @dataclass(eq=False)
 class Region:
+    """A side of a branch or the body of a loop. Epochs number the regions as they are opened."""
+
     epoch: int
     repeats: bool
-    frames: Sequence[FrameType]  # that are in the middle of the statement which opened it
-    log: dict[Key, tuple[Place, Any]] = field(default_factory=dict)  # with the values on entry
-    defined: set[Key] = field(default_factory=set)  # that no longer have those on any path
-    exposed: set[Key] = field(default_factory=set)  # that a loop may read as a trip finds them
-    written: dict[Key, Place] = field(default_factory=dict)  # on any path through a loop so far
+    frames: Sequence[FrameType]  # the frames that are running the statement which opened it
+    log: dict[Key, tuple[Place, Any]] = field(default_factory=dict)  # each with its value on entry
+    defined: set[Key] = field(default_factory=set)  # places that every path has assigned
+    exposed: set[Key] = field(default_factory=set)  # places that a trip may read before assigning
+    written: dict[Key, Place] = field(default_factory=dict)  # places that a trip may assign
 
 
 class Change(NamedTuple):

@@ -51,10 +51,9 @@ def _effect(reads: Reads, function: Any, args: Arguments) -> Effect:
         return Effect.NONE if library.package(function.__init__) else Effect.WHOLE
     if function is dict and all(library.is_mapping(x) and library.is_container(x) for x in args):
         return Effect.ITEMS
-    is_own_cache = library.is_cached(function) and not reads.outside.path(
-        library.unbound(function)[0]
-    )
-    if is_own_cache or not library.package(function):
+    if library.is_cached(function) and not reads.outside.path(library.unbound(function)[0]):
+        return Effect.WHOLE  # The trace has made this cache, so guards cannot call it.
+    if not library.package(function):
         return Effect.WHOLE
     effect = library.effect(function)
     # `iter` can take a function, which it calls.
@@ -156,9 +155,8 @@ def _call_repeatably(
             reads.give_up(reason)
         raise
     if effect is Effect.LOOKUP and len(operands) == 2:
-        outside.check_uncounted(
-            operands[0], operands[1], unbound is object.__getattribute__, result
-        )
+        holder, key = operands
+        outside.check_uncounted(holder, key, unbound is object.__getattribute__, result)
     if not outside.repeat(unbound, operands, result, kwargs):
         reads.give_up(reason)
     return result

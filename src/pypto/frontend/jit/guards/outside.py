@@ -30,22 +30,25 @@ from pypto.frontend.jit.guards.plain import MISSING, is_plain
 from pypto.ir.builder import user_position
 from pypto.language.tensor import Tensor
 
-Place = tuple[int, bool, Hashable]  # the holder's id, whether the key is an attribute, and the key
+# A place is known by its holder's id, by whether its key is an attribute, and by that key.
+_PlaceId = tuple[int, bool, Hashable]
 
 _MARSHALLED = {int, bool, float, str, type(None)}
 _EXACT_CONTAINERS = list, tuple, dict
 
 
 class Outside:
+    """Knows the path of each outside object, and which of its places were read or written."""
+
     def __init__(self, kernel: object, arguments: Mapping[str, object]) -> None:
         self.guards = GuardBuilder()
         self.reason = ""  # why no guards can vouch for this trace
         self.scalars: list[object] = []  # the numbers and strings whose classes are the user's
         self._roots = kernel, *arguments.values()
-        self._objects: dict[int, tuple[Any, Path]] = {}  # To hold them keeps their ids unique.
-        self._read: dict[Place, object] = {}
+        self._objects: dict[int, tuple[Any, Path]] = {}  # Holding them keeps their ids unique.
+        self._read: dict[_PlaceId, object] = {}
         self._listed: set[int] = set()
-        self._written: dict[Place, Callable[[], bool]] = {}  # Each says if the write is in force.
+        self._written: dict[_PlaceId, Callable[[], bool]] = {}  # whether each is in force
         self._changed: dict[int, int] = {}  # a glance at each object before the trace changed it
         self._accumulators: set[int] = set()
         self._counters: dict[Hashable, list[tuple[Any, bool]]] = {}  # their holders, by key
@@ -69,7 +72,7 @@ class Outside:
         return self.guards.finish(self._roots)
 
     def _guard_effects(self) -> None:
-        """A kernel with a log or a counter of its own is traced, so that this too gets its entry.
+        """Has a kernel traced if it keeps another log or counter, which must be updated too.
 
         A list takes no weak reference, and a new one may get the address of an old one. So another
         kernel shares this trace only if the object at that address shows a change.
@@ -164,9 +167,8 @@ class Outside:
             self._link(Path(name, f"{{}}.__closure__[{k}]", [path]), cell)
         if function is not self._roots[0]:  # The defaults of the kernel are among its arguments.
             names = ["__defaults__"] * bool(code.co_argcount)
-            for defaults in self.fields(
-                function, names + ["__kwdefaults__"] * bool(code.co_kwonlyargcount)
-            ):
+            names += ["__kwdefaults__"] * bool(code.co_kwonlyargcount)
+            for defaults in self.fields(function, names):
                 if self.path(defaults):
                     self.items(defaults)
 
@@ -207,7 +209,7 @@ class Outside:
 
     # Reads
 
-    def _is_new(self, place: Place, value: Any) -> bool:
+    def _is_new(self, place: _PlaceId, value: Any) -> bool:
         """Whether the read needs a guard. It does again if another thread has changed the value."""
         if self._is_written(place):
             return False
@@ -361,7 +363,7 @@ class Outside:
         if not self._is_written(place := _place(holder, key, is_attribute)):
             self._written[place] = is_in_force
 
-    def _is_written(self, place: Place) -> bool:
+    def _is_written(self, place: _PlaceId) -> bool:
         return place in self._written and self._written[place]()
 
     def count(self, holder: object, key: object, is_attribute: bool) -> None:
@@ -393,7 +395,7 @@ class Outside:
         if not self._is_written(place := _place(holder, key, is_attribute)):
             self._check_counters(place, value)
 
-    def _check_counters(self, place: Place, value: object) -> None:
+    def _check_counters(self, place: _PlaceId, value: object) -> None:
         """A counter may be read through another holder, as a class's is through an instance."""
         key: Any = place[2]
         for holder, is_attribute in self._counters.get(key, ()):
@@ -438,7 +440,7 @@ class _Same:
         return isinstance(other, _Same) and other._value is self._value
 
 
-def _place(holder: object, key: object, is_attribute: bool) -> Place:
+def _place(holder: object, key: object, is_attribute: bool) -> _PlaceId:
     return id(holder), is_attribute, None if type(holder) is types.CellType else _key(key)
 
 
@@ -461,11 +463,8 @@ def _items(container: Any) -> list[object]:
 
 def _glance(holder: Any) -> int:
     """A hash of which objects a cell, a container or an instance holds directly."""
-    return hash(
-        tuple(
-            map(id, gc.get_referents(holder, vars(holder) if type(holder).__dictoffset__ else None))
-        )
-    )
+    fields = vars(holder) if type(holder).__dictoffset__ else None
+    return hash(tuple(map(id, gc.get_referents(holder, fields))))
 
 
 def _stored(owner: Any, name: str, default: object) -> object:

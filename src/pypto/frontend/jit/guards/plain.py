@@ -28,6 +28,7 @@ EXACT: set[type] = {int, bool, str, bytes, type(None), type(...), type(NotImplem
 EXACT |= {torch.dtype, torch.device, torch.layout, torch.memory_format, re.Pattern}
 _BY_TEXT = {float, complex, range}
 _TUPLES = tuple, torch.Size
+_NUMPY = np.number, np.bool_, np.str_, np.dtype
 
 
 def is_plain(value: Any) -> bool:
@@ -41,9 +42,6 @@ def is_plain(value: Any) -> bool:
         EXACT.add(kind)
         return True
     return issubclass(kind, _NUMPY) and library.is_native(kind)
-
-
-_NUMPY = np.number, np.bool_, np.str_, np.dtype
 
 
 def token(value: Any) -> Hashable:

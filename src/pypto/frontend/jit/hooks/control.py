@@ -137,9 +137,10 @@ def read(value: Any) -> Any:
 
 
 def iterate(iterable: Any, mention: Thunk | None = None, depth: int = 0) -> Iterable[Any]:
-    """The items for a `for` statement. A comprehension has no `mention` of what it assigns.
+    """The items for a `for` statement. A comprehension has no `mention`.
 
-    Its target unpacks each item `depth` levels deep.
+    `mention` is a lambda that names the variables which the statement assigns. The target unpacks
+    each item `depth` levels deep.
     """
     form = active()
     if form is None or type(iterable) in (range, str):
@@ -219,11 +220,13 @@ def recovers(entry_depth: int) -> bool:
 
 
 def depth() -> int:
+    """The number of run-time loops and branches that are open."""
     form = active()
     return form.depth if form else 0
 
 
 def jump(keyword: str, target_depth: int) -> None:
+    """Refuses a `break`, `continue` or `return` that would leave a run-time loop or branch."""
     form = active()
     if form and keyword == "return" and sys._getframe(1).f_code is form.kernel:
         text = "Return statements are not allowed in a kernel: it writes its tensor parameters"

@@ -93,7 +93,7 @@ def _may_run_a_loop(iterable: object) -> bool:
 
 
 def _nothing() -> None:
-    """Mentions the variables that the loops below assign for their callers."""
+    """The `mention` for the loops below, which assign no variables of the user's."""
 
 
 @_models(enumerate)
@@ -247,9 +247,9 @@ def _clear_items(container: Any) -> None:
 
 @_models_method("update", *DICTS, UserDict)
 def _update(container: Any, /, *args: Any, **kwargs: Any) -> None:
-    for key, value in (
-        dict(*(control.contents(x, 2 - isinstance(x, dict)) for x in args)) | kwargs
-    ).items():
+    # An iterable of pairs is unpacked one level deeper than a dict is.
+    given = (control.contents(x, 1 if isinstance(x, dict) else 2) for x in args)
+    for key, value in (dict(*given) | kwargs).items():
         Item(container, key)[...] = value
 
 

@@ -18,7 +18,7 @@ from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 from pypto.language.unknown import Unknown
 
-_SIMPLE = (*given.ATOMS,)
+_ATOMS = tuple(given.ATOMS)  # Unlike `given.SIMPLE`, this leaves out enums.
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
@@ -28,7 +28,7 @@ def operate(name: str, *operands: Any) -> Any:
     for operand in operands:
         if isinstance(operand, Unknown):
             return _on_unknown(function, operand, operands)
-        if not isinstance(operand, _SIMPLE):
+        if not isinstance(operand, _ATOMS):
             return _on_objects(name, function, *operands)
     return function(*operands)
 
@@ -61,13 +61,13 @@ def _on_objects(name: str, function: Callable[..., Any], *operands: Any) -> Any:
     if is_in_place and hasattr(first, f"__{name}__"):
         return unseen(function, *operands)
     result = function(*map(escaped, operands))
-    is_new = not (isinstance(result, _SIMPLE) or any(result is x for x in operands))
+    is_new = not (isinstance(result, _ATOMS) or any(result is x for x in operands))
     return form.state.born(result) if is_new else result
 
 
 def escaped(value: Any) -> Any:
     """Gives `value`, which Python is about to read in some way that no hook sees."""
-    if not isinstance(value, _SIMPLE) and (form := active()):
+    if not isinstance(value, _ATOMS) and (form := active()):
         form.state.escape([value])
         form.reads.escape(value)
     return value
@@ -106,7 +106,7 @@ def identical(a: Any, b: Any) -> Any:
         return choices.identical(a, b)
     if any(map(control.is_run_time, (a, b))) and bool in (type(a), type(b)):
         return a == b  # a flag that the paths set differently has become a scalar
-    if (form := active()) and not (isinstance(a, _SIMPLE) or isinstance(b, _SIMPLE)):
+    if (form := active()) and not (isinstance(a, _ATOMS) or isinstance(b, _ATOMS)):
         form.reads.identity(a, b)
     return a is b
 
