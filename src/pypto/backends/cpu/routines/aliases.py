@@ -15,9 +15,8 @@ from pypto.ir.types import Type
 from pypto.passes.aliasing import Pattern
 
 NAME = "aliases_match"
-_BATCH = (
-    16  # One routine lists this many, since LLVM's schedulers are quadratic in a block's length.
-)
+# One routine lists this many spans, since LLVM's schedulers are quadratic in a block's length.
+_BATCH = 16
 
 # A record has three words: the start, the stop and a tag. These are the fields of the tag.
 _RECORD = 24
