@@ -28,13 +28,13 @@ def compare(name):
                 run()
         else:
             run()
-        compiled.append((dict(cache), [kernel._launchers for kernel in kernels], []))
+        compiled.append((dict(cache), [kernel._latest for kernel in kernels], []))
     end = time.perf_counter() + SECONDS
     while time.perf_counter() < end or len(compiled[0][2]) < 5:
         for entries, launchers, times in compiled:
             cache.update(entries)
             for kernel, own in zip(kernels, launchers):
-                kernel._launchers = own
+                kernel._latest = own
             start = time.perf_counter()
             run()
             times.append(time.perf_counter() - start)

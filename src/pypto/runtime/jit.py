@@ -46,7 +46,9 @@ class JitCallableWrapper:
         self._signature = Signature(function)
         # The dicts themselves are kept: programs change them between decorating and calling.
         self._groups = {name: group for name, group in groups.items() if group is not None}
-        self._launchers: tuple[Launcher, ...] = ()
+        # The latest launcher stands apart, so that a repeated call pays for no loop.
+        self._latest: Launcher = lambda args, kwargs: False
+        self._earlier: tuple[Launcher, ...] = ()
         self._backend = ""
         # One-time costs are paid here, and before anyone can edit the file.
         body = inspect.unwrap(function)
@@ -56,7 +58,10 @@ class JitCallableWrapper:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         try:
-            for launch in self._launchers:
+            latest = self._latest  # Python would look for a method first, which is slower.
+            if latest(args, kwargs):
+                return
+            for launch in self._earlier:
                 if launch(args, kwargs):
                     return
             self._call(args, kwargs)
@@ -88,7 +93,8 @@ class JitCallableWrapper:
             cached = builder.constant(self._kernel_module_cache.keys())
             builder.require(f"{builder.constant(entry.number)} in {cached}")
             builder.require_guards(entry.guards.check, self._function)
-            self._launchers = (builder.build(entry.kernel), *self._launchers[: _LAUNCHERS - 1])
+            self._earlier = (self._latest, *self._earlier[: _LAUNCHERS - 2])
+            self._latest = builder.build(entry.kernel)
 
     def _entry(self, bound: inspect.BoundArguments, parameters: dict[str, Parameter]) -> Entry:
         """The kernel for this call, which is traced unless an earlier trace still holds."""
