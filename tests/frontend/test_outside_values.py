@@ -320,6 +320,8 @@ GUARDED = {
     "slot": (Slotted, lambda s: s.scale, rescale()),
     "module": (lambda: module(scale=2.0), lambda s: s.scale, rescale()),
     "absent attribute": (Bag, lambda s: getattr(s, "scale", 2), rescale()),
+    "new class": (lambda: {"scale": 2.0}, lambda s: type("Made", (), s).scale, put("scale")),
+    "callable": (lambda: family()(), lambda s: 2 + callable(s), lambda s: setattr(type(s), "__call__", len)),
     "vars": (Config, lambda s: vars(s)["scale"], rescale()),
     "long list": (lambda: [Config() for _ in range(5000)], lambda s: s[4990].scale, rescale(lambda s: s[4990])),
     "long loop": (lambda: [Config() for _ in range(300)], lambda s: sum(x.scale for x in s), rescale(lambda s: s[-1])),

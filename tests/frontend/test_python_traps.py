@@ -1,5 +1,7 @@
 """Python that would take a run-time value for a compile-time one is right, or refused."""
 
+import collections
+
 import forms
 import pytest
 import torch
@@ -88,3 +90,91 @@ def test_a_parameter_may_be_rebound_if_the_result_is_read_or_is_an_alias():
 
     forms.run("jit", body, torch.ones(2), torch.ones(2), out := torch.zeros(2))
     assert out.tolist() == [2, 2]
+
+
+class Left:
+    def __add__(self, other):
+        return 1
+
+    def __lt__(self, other):
+        return 1
+
+    def __gt__(self, other):
+        return 2
+
+
+class Right(Left):
+    def __radd__(self, other):
+        return 2
+
+
+def counted():
+    counter = collections.Counter(a=2)
+    counter.update(a=3)
+    counter.update("aab")
+    return counter["a"]
+
+
+def replaced_forward():
+    layers = torch.nn.Sequential(torch.nn.Identity())
+    layers.forward = lambda x: 8
+    return layers(1)
+
+
+def echo():
+    yield (yield)
+
+
+def sent(generator):
+    next(generator)
+    return generator.send(7)
+
+
+def by_expression():
+    _ = yield from echo()
+
+
+def by_statement():
+    yield from echo()
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        counted,
+        replaced_forward,
+        lambda: Left() + Right(),
+        lambda: Right() + Left(),
+        lambda: Left() < Right(),
+        lambda: sent(by_expression()),
+    ],
+)
+def test_the_rewrite_keeps_the_meaning_of_compile_time_python(compute):
+    @pypto.jit
+    def kernel(out: Tensor()):
+        out[0] = compute()
+
+    kernel(out := torch.zeros(1, dtype=torch.int32))
+    assert out.item() == compute()
+
+
+def test_a_value_sent_to_a_yield_from_statement_is_not_lost():
+    @pypto.jit
+    def kernel(out: Tensor()):
+        out[0] = sent(by_statement()) or 0
+
+    with pytest.raises(FeError, match="cannot pass on what is sent"):
+        kernel(torch.zeros(1, dtype=torch.int32))
+
+
+def test_a_hook_for_all_modules_applies_from_the_next_call():
+    layer = torch.nn.Identity()
+
+    @pypto.jit
+    def kernel(out: Tensor()):
+        out[0] = layer(3)
+
+    kernel(out := torch.zeros(1, dtype=torch.int32))
+    with torch.nn.modules.module.register_module_forward_hook(lambda _, inputs, y: y * 2):
+        kernel(out)
+    assert out.item() == 6

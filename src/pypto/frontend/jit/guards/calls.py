@@ -49,6 +49,8 @@ def call(reads: Reads, function: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _effect(reads: Reads, function: Any, args: Arguments) -> Effect:
     if isinstance(function, type) and issubclass(function, BaseException):
         return Effect.NONE if library.package(function.__init__) else Effect.WHOLE
+    if function is type and len(args) > 1:  # It makes a class.
+        return Effect.WHOLE
     if function is dict and all(library.is_mapping(x) and library.is_container(x) for x in args):
         return Effect.ITEMS
     if library.is_cached(function) and not reads.outside.path(library.unbound(function)[0]):
@@ -64,6 +66,8 @@ def _guard_special_case(reads: Reads, function: Any, args: Arguments) -> bool:
     """Guards some common calls that need less than their `Effect` says. False for any other."""
     if function is len and args:
         reads.length(args[0])
+    elif function is callable and args:
+        reads.inherited(type(args[0]), "__call__")
     elif function is isinstance or function is issubclass:
         for classes in args[1:]:
             _guard_class_test(reads, function, args[0], classes)

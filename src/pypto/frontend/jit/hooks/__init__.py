@@ -26,6 +26,7 @@ from pypto.frontend.jit.hooks.control import (
     negate,
     read,
     recovers,
+    sent_on,
     yielded,
 )
 from pypto.frontend.jit.hooks.items import DICTS, Item, has_key, item

@@ -213,6 +213,13 @@ def yielded(value: Any) -> Any:
     return value
 
 
+def sent_on(value: object) -> None:
+    """Takes what is sent to a `yield from` statement, which has become a `for` statement."""
+    if value is not None:
+        text = "in a kernel, a `yield from` statement cannot pass on what is sent to it"
+        raise FeError(SyntaxError(f"{text}\nhelp: write `_ = yield from ...`"))
+
+
 def recovers(entry_depth: int) -> bool:
     """Whether a `for` statement whose body has raised is to go on, and trace it again."""
     form, frame = active(), sys._getframe(1)

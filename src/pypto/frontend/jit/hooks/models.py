@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections import UserDict, deque
+from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any, TypeVar
@@ -180,14 +180,20 @@ def _replace(original: Any, /, **changes: Any) -> Any:
 
 @_models(torch.nn.Module.__call__)
 def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    hooks = (
-        attributes.attribute(module, name) for name in ("_forward_hooks", "_forward_pre_hooks")
-    )
-    if any(map(control.truth, hooks)):
+    def has_hooks(owner: object, prefix: str) -> bool:
+        names = f"{prefix}_forward_hooks", f"{prefix}_forward_pre_hooks"
+        return any(control.truth(attributes.attribute(owner, name)) for name in names)
+
+    reads, registry = _form().reads, torch.nn.modules.module
+    reads.imported(registry.__name__, ())
+    if has_hooks(registry, "_global"):
+        reads.give_up("torch has hooks for all modules")
+    if has_hooks(registry, "_global") or has_hooks(module, ""):
         return unseen(module, *args, **kwargs)
-    if type(module).forward is not torch.nn.Sequential.forward:
-        return adapt(attributes.attribute(module, "forward"))(*args, **kwargs)
-    layers = attributes.attribute(module, "_modules")
+    forward = attributes.attribute(module, "forward")
+    if getattr(forward, "__func__", None) is not torch.nn.Sequential.forward:
+        return adapt(forward)(*args, **kwargs)
+    layers = attributes.attribute(forward.__self__, "_modules")
     (value,) = (*args, *kwargs.values())
     for key in control.iterate(layers):
         value = adapt(items.item(layers, key))(value)
@@ -245,7 +251,7 @@ def _clear_items(container: Any) -> None:
         del Item(container, key)[...]
 
 
-@_models_method("update", *DICTS, UserDict)
+@_models_method("update", dict, OrderedDict, defaultdict, UserDict)  # A `Counter` adds instead.
 def _update(container: Any, /, *args: Any, **kwargs: Any) -> None:
     # An iterable of pairs is unpacked one level deeper than a dict is.
     given = (control.contents(x, 1 if isinstance(x, dict) else 2) for x in args)

@@ -49,7 +49,10 @@ def _on_objects(name: str, function: Callable[..., Any], *operands: Any) -> Any:
     is_in_place = name[0] == "i" and name != "invert"
     plain = name[1:] if is_in_place else name
     attempts = [(first, x, rest) for x in dict.fromkeys([name, plain])]
-    attempts += [(other, _MIRRORED.get(plain, f"r{plain}"), [first]) for other in rest]
+    for other in rest:
+        reflected = _MIRRORED.get(plain, f"r{plain}")
+        position = len(attempts) - _goes_first(type(other), type(first), reflected)
+        attempts.insert(position, (other, reflected, [first]))
     if any(special(owner, f"__{method}__") for owner, method, _ in attempts):
         for owner, method, others in attempts:
             bound = special(owner, f"__{method}__") or getattr(owner, f"__{method}__", None)
@@ -63,6 +66,13 @@ def _on_objects(name: str, function: Callable[..., Any], *operands: Any) -> Any:
     result = function(*map(escaped, operands))
     is_new = not (isinstance(result, _ATOMS) or any(result is x for x in operands))
     return form.state.born(result) if is_new else result
+
+
+def _goes_first(right: type, left: type, reflected: str) -> bool:
+    """Python asks a subclass on the right first: if it compares, or has a method of its own."""
+    own, inherited = (getattr(kind, f"__{reflected}__", None) for kind in (right, left))
+    is_subclass = right is not left and left in right.__mro__
+    return is_subclass and (reflected in _MIRRORED or own is not inherited)
 
 
 def escaped(value: Any) -> Any:

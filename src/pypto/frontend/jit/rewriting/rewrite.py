@@ -291,9 +291,11 @@ class _Rewriter(ast.NodeTransformer):
             return self.generic_visit(node)
         # As a `for` statement, it can take part in a run-time loop.
         self._scope.names.add(name := next(self._temporaries))
-        body: list[ast.stmt] = [_at(node, ast.Expr(_at(node, ast.Yield(_at(node, _load(name))))))]
-        loop = ast.For(ast.Name(name, ast.Store()), node.value.value, body, [])
-        return self.visit(_at(node, loop))
+        step = _at(node, ast.Expr(_at(node, ast.Yield(_at(node, _load(name))))))
+        loop = ast.For(ast.Name(name, ast.Store()), node.value.value, [step], [])
+        statements = self.visit(_at(node, loop))
+        step.value = _hook(node, "sent_on", step.value)
+        return statements
 
     def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.AST:
         node.value = _hook(node, "contents", self.visit(node.value))
