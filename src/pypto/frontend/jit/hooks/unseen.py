@@ -51,7 +51,8 @@ def _reach(state: State, function: Any, values: Sequence[Any]) -> Sequence[objec
     if effect is Effect.NONE or id(function) in _BLIND or _is_bare_class(function):
         return []
     receiver = library.receiver(function)
-    method = function.__name__ if isinstance(function, BuiltinMethodType) else ""
+    is_wrapper = type(receiver) in places.WRAPPERS and function.__name__[0] != "_"
+    method = function.__name__ if is_wrapper or isinstance(function, BuiltinMethodType) else ""
     if function is operator.setitem and isinstance(values[0], places.FLAT):
         receiver, method, *values = values[0], "update", *values[1:]
     for iterator in filter(places.is_iterator, (receiver, *values)):
@@ -64,9 +65,10 @@ def _reach(state: State, function: Any, values: Sequence[Any]) -> Sequence[objec
     if effect is Effect.ITEMS or id(function) in _COPYING:
         state.escape(values, deep=False)
         return []
-    if isinstance(receiver, (*places.SEQUENCES, dict)) and method and method not in _COMPARING:
+    is_container = is_wrapper or isinstance(receiver, (*places.SEQUENCES, dict))
+    if is_container and method and method not in _COMPARING:
         state.escape(values, deep=False)
-        only_writes = method in _INSERTING and not state.drops_elements(receiver)
+        only_writes = method in _INSERTING and not (is_wrapper or state.drops_elements(receiver))
         return [receiver] if only_writes else state.escape([receiver], deep=False)
     return state.escape([function, *values])
 
