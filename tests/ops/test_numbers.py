@@ -64,6 +64,11 @@ MAXIMA = {
     "viewed": lambda x: x[0:4, 0:8] - x.amax(1, True),
     "joined": lambda x: pypto.concat([x[:, 0:4], x[:, 4:8]], 1) - x.clone().amax(1, True),
     "padded": lambda x: x - pypto.pad(x, (0, 8), value=-torch.inf).amax(1, True),
+    "aliased": lambda x: x - pypto.reshape(x.amax(1), [4, 1], inplace=True),
+    "of an alias": lambda x: x - pypto.reshape(x, [4, 1, 8], inplace=True).amax(2),
+    "gathered": lambda x: x - pypto.gather(x, 1, pypto.argmax(x, 1, True)),
+    "selected": lambda x: x - pypto.index_select(x.amax(1, True), 0, pypto.arange(4)),
+    "best": lambda x: x - pypto.topk(x, 1)[0],
 }
 
 
@@ -85,6 +90,41 @@ def test_a_maximum_is_zero_in_a_later_loop_too(backend):
 
     kernel(*torch.randn(2, 4, 8).bfloat16(), out := torch.empty(4, 8).bfloat16())
     assert out.amax(1).tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("side", [0, 1, 2])
+def test_a_maximum_leaves_a_branch_unrounded(backend, side):
+    @pypto.jit
+    def kernel(a: Tensor(), b: Tensor(), side: Tensor(), out: Tensor()):
+        x, top = a * b, a[:, 0:1]
+        if side[0] > 0:
+            top = x.amax(1, True)
+        if side[0] > 1:
+            top = x.amin(1, True)
+        out[:] = x - top[0:4, :]
+
+    a, b = torch.randn(2, 4, 8).bfloat16()
+    kernel(a, b, torch.tensor([side]), out := torch.empty_like(a))
+    exact = a.float() * b.float()
+    top = [a[:, 0:1], exact.amax(1, True), exact.amin(1, True)][side]
+    assert torch.equal(out, (exact - top).bfloat16())
+
+
+@pytest.mark.parametrize("trips", [0, 2])
+def test_a_write_to_an_alias_replaces_the_unrounded_value(backend, trips):
+    @pypto.jit
+    def kernel(a: Tensor(), trips: Tensor(), out: Tensor()):
+        x = a * 2.0
+        flat = pypto.reshape(x, [4], inplace=True)
+        for _ in pypto.loop(trips[0]):
+            flat[0:] = flat + 1.0
+        out[0:, :] = x + 0.0
+        x[0:, :] = a
+        out[2:, :] = (flat + 0.0).reshape([2, 2])
+
+    a = torch.arange(4.0).view(2, 2).half()
+    kernel(a, torch.tensor([trips]), out := torch.empty(4, 2).half())
+    assert torch.equal(out, torch.cat([a * 2 + trips, a]))
 
 
 @every_backend

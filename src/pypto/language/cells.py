@@ -57,6 +57,10 @@ class Kind:
     def layout(self) -> tuple[Type, tuple[Expr, ...]]:
         return storage(self.dtype), self.shape
 
+    @property
+    def widened(self) -> Kind:
+        return Kind(DataType.DT_FP32, self.shape, self.format)
+
     def matches(self, other: Kind) -> bool:
         return self.dtype is other.dtype and self.shape == other.shape
 
@@ -79,6 +83,14 @@ class View(NamedTuple):
     origin: Sequence[Expr]
 
 
+class Unrounded(NamedTuple):
+    """A cell with the FP32 value of a 16-bit float, beside the memory that has the rounded one."""
+
+    cell: Cell
+    storage: Storage | None = None  # A write to this, under any name, outdates the FP32 value.
+    version: int = 0
+
+
 class Cell:
     """A variable that starts unwritten at `home`. Each type assigned to it has a slot."""
 
@@ -91,6 +103,7 @@ class Cell:
         self.slots: dict[tuple[Type, tuple[Expr, ...]], Slot] = {}
         self.written = False  # or aliased, since it was made
         self.aliased = False
+        self.unrounded: Unrounded | None = None
         self.last_reader: Block | None = None
 
     def note_read(self) -> None:
@@ -120,11 +133,26 @@ class Cell:
     @property
     def is_unrounded(self) -> bool:
         """Whether a 16-bit float still has its FP32 value here."""
-        return False
+        return self.wide_cell is not None
+
+    @property
+    def wide_cell(self) -> Cell | None:
+        """The cell of `unrounded`, unless a write may have outdated it."""
+        if not (self.variable and self.variable.unrounded):
+            return None
+        cell, memory, version = self.variable.unrounded
+        is_written = memory is not None and memory.version != version
+        return cell if self.trace.follows(cell.home.block) and not is_written else None
+
+    def keep_unrounded(self, tile: Tile | None, kind: Kind, memory: Storage) -> None:
+        """Lets arithmetic have `tile`, if there is one, until `memory` is next written."""
+        value = Value(self.trace, kind.widened, tile) if tile else None
+        self.unrounded = Unrounded(value, memory, memory.version) if value else None
 
     def tile(self, *, wide: bool = False) -> Tile | None:
-        """The value, if it can be had without memory."""
-        return None
+        """The value, if it can be had without this cell's memory."""
+        cell = self.wide_cell if wide else None
+        return read(cell, cell.kind) if cell else None
 
     def slot(self, kind: Kind) -> Slot:
         self.trace.check_reachable(self.home.block, "a tensor")
@@ -174,10 +202,12 @@ class Value(Cell):
 
     @property
     def is_unrounded(self) -> bool:
-        return self.initial.dtype is not storage(self.kind.dtype) and self._is_current
+        if not self._is_current:
+            return super().is_unrounded
+        return self.initial.dtype is not storage(self.kind.dtype)
 
     def tile(self, *, wide: bool = False) -> Tile | None:
-        return self._as(wide) if self._is_current else None
+        return self._as(wide) if self._is_current else super().tile(wide=wide)
 
     def _as(self, wide: bool) -> Tile:
         trace, dtype = self.trace, storage(self.kind.dtype)
@@ -261,8 +291,8 @@ def read(cell: Cell, kind: Kind, *, wide: bool = False) -> Tile:
 
 
 def read_as(cell: Cell | None, kind: Kind, wanted: Kind) -> Tile | None:
-    """The value of a cell of type `kind` in another shape, or None if there is no cell."""
-    value = read(cell, kind) if cell else None
+    """The value of a cell of type `kind` in another shape or in FP32, or None without a cell."""
+    value = read(cell, kind, wide=wanted.dtype is DataType.DT_FP32) if cell else None
     if cell and value and value.shape != wanted.capacity:
         return cell.trace.builder.reshape(value, wanted.capacity)
     return value

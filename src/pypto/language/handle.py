@@ -120,7 +120,7 @@ class Handle:
 
     def _variable(self, kind: Kind) -> Slot:
         slot = self.cell.slot(kind)
-        self.cell.written = True
+        self.cell.written, self.cell.unrounded = True, None
         return slot
 
     def _detach(self) -> None:
@@ -140,13 +140,16 @@ class Handle:
         """The same memory under another shape."""
         cell, kind = self.cell, dataclasses.replace(self.kind, shape=tuple(shape))
         now, base = cell.trace, cell.slot(self.kind)
+        wide = self.read(wide=True) if cell.is_unrounded and self.kind.reshapes_to(kind) else None
         cell.written = cell.aliased = True
+        cell.keep_unrounded(wide, self.kind, base.storage)
         slot = base.reshaped(shape, now.here() if base.storage.home and kind.is_static else None)
         with now.at(base.storage.home or now.start):
             slot.set_valid(shape)  # it may be used where this statement was skipped
         slot.set_valid(shape)
         alias = (Reference if isinstance(cell, Reference) else Alias)(now, kind, now.here(), slot)
         alias.is_reshape = cell.is_reshape if isinstance(cell, Reference) else True
+        alias.keep_unrounded(wide and now.builder.reshape(wide, kind.capacity), kind, base.storage)
         return Handle(kind, alias)
 
     def move(self, source: Handle) -> None:
@@ -232,13 +235,18 @@ def common_kind(name: str, handles: Sequence[Handle], *, reshape: bool = False) 
 
 def joined(kind: Kind, sides: Sequence[tuple[Point, Handle]], home: Point) -> Handle:
     """A new variable of type `kind`, which is assigned at each of the points."""
-    now, sources = trace.current(), []
+    now, sources, wide_sources, is_unrounded = trace.current(), [], [], False
     for point, handle in sides:
         with now.at(point):
-            unchanged = now.follows(handle.cell.home.block)
+            unchanged, wide = now.follows(handle.cell.home.block), handle.cell.wide_cell
+            is_unrounded |= handle.cell.is_unrounded
         unwritten = handle.cell.is_blank and (unchanged or not handle.type.matches(kind))
         sources.append((point, None if unwritten else handle.cell, handle.type))
-    return Handle(kind, Joined(now, kind, home, sources))
+        wide_sources.append((point, wide, wide.kind) if wide else sources[-1])
+    cell = Joined(now, kind, home, sources)
+    if is_unrounded:  # Each of the two variables is made only if something reads it.
+        cell.unrounded = cells.Unrounded(Joined(now, kind.widened, home, wide_sources))
+    return Handle(kind, cell)
 
 
 class Retypings:

@@ -30,7 +30,7 @@ def looked_up(op: str, input: Tensor, x: Value, axis: int, index: Value) -> Valu
 @per_option("input", only_reads=True)
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The elements that `index` picks along `dim`, in the shape of `index`, as `torch.gather`."""
-    x, positions = check.read("gather", input), check.read("gather", index, INTEGERS)
+    x, positions = check.held("gather", input), check.read("gather", index, INTEGERS)
     axis = check.axis("gather", dim, x.rank)
     check.index_fits("gather", positions.shape, x.shape, axis)
     table = looked_up("gather", input, x, axis, positions)
@@ -42,7 +42,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 @per_option("index", only_reads=True)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices along `dim` that `index` lists. Its one or two axes take the place of `dim`."""
-    x = check.read("index_select", input, dynamic=True)
+    x = check.held("index_select", input, dynamic=True)
     listed = check.read("index_select", index, INTEGERS, dynamic=True)
     axis = check.axis("index_select", dim, x.rank)
     if listed.rank > 2:

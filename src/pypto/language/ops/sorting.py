@@ -68,7 +68,8 @@ def topk(
     positions = _order(x, min(count, x.shape[last]), largest)
     low, high = (-math.inf, math.inf) if x.type.is_float else x.type.limits
     shape, valid = [*x.shape[:last], count], [*x.valid[:last], expr(count)]
-    values = filled(x.take(last, positions), shape, valid, low if largest else high)
+    best = check.held("topk", input).take(last, positions)
+    values = filled(best, shape, valid, low if largest else high)
     return [
         check.result(values, input.dtype),
         check.result(positions.window(shape, valid), DataType.DT_INT32),
