@@ -121,6 +121,26 @@ def test_a_pe_outside_the_group_is_refused():
     assert quotes(errors[1], "rank 0 has failed")
 
 
+@pytest.mark.parametrize("backend", ["interpreter", "cpu"], indirect=True)
+def test_an_access_that_misses_the_buffer_raises(backend):
+    @pypto.jit
+    def kernel(x: Tensor(), rows: Tensor(), group: str):
+        box = shmem.create_shmem_tensor(group, 1, DT_FP32, [3, 2])
+        shmem.shmem_put(x, [rows[0], 0], box, 0)
+        x[:] = shmem.shmem_get(box, 0, [2, 2], [rows[1], 0], valid_shape=[2, 2])
+
+    def launched(*rows):
+        def work(rank, group):
+            kernel(x := torch.ones(2, 2), torch.tensor(rows), group)
+            return x[:, 0].tolist()
+
+        return run(work, 1)[0]
+
+    assert launched(2, 2) == [1, 0]
+    assert quotes(launched(3, 0), "index 3", "size is 3", "shmem_put(x")
+    assert quotes(launched(0, 4), "index 4", "size is 3", "shmem_get(box")
+
+
 @APART
 def test_memory_stays_flat(machines, exhaustive):
     def resident():

@@ -14,7 +14,7 @@ from pypto.ir import tile as ir
 from pypto.ir.builder import user_position
 from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, Int, exprs
 from pypto.ir.types import Type
-from pypto.language import dtypes, trace
+from pypto.language import bounds, dtypes, trace
 from pypto.language.dtypes import DataType
 from pypto.language.enums import AtomicType, OpType, TileOpFormat
 from pypto.language.observing import observed
@@ -28,6 +28,7 @@ Pred: TypeAlias = Sequence[Tensor] | None
 _HALVES = (DataType.DT_FP16, DataType.DT_BF16)
 _DTYPES = (DataType.DT_INT32, DataType.DT_FP32, *_HALVES)
 _LONGEST_NAME = 127
+_BUFFER = "the shared buffer"
 
 _sizes: dict[str, int] = {}  # of the groups that kernels have named, though they do not exist
 
@@ -226,17 +227,21 @@ def _put(
     builder, tile = trace.builder(), source._tile(dynamic=source.dim == rank)
     if ones := [1] * (rank - source.dim):
         tile = builder.reshape(tile, [*ones, *tile.shape], [*ones, *tile.valid])
-    scalars = [window._handle, trace.integer(pe), *(a + b for a, b in zip(window._offsets, at))]
+    origin = [trace.current().visible(a + b) for a, b in zip(window._offsets, at)]
+    bounds.check_landing(op, _BUFFER, exprs(window._whole), origin, tile.valid)
+    scalars = [window._handle, trace.integer(pe), *origin]
     _call(Session.put, [adds], scalars, [builder.convert(tile, dtypes.storage(window._dtype))])
     return _token()
 
 
-def _get(window: ShmemTensor, pe: SymInt) -> Tensor:
+def _get(op: str, window: ShmemTensor, pe: SymInt) -> Tensor:
     now, shape = trace.current(), window._shape
     copy = now.builder.local("received", dtypes.storage(window._dtype), shape)
     scalars = [window._handle, trace.integer(pe), *window._offsets, *window._valid]
     _call(Session.get, (), scalars, result=copy)
     tile = now.builder.load(copy, [0] * len(shape), shape, list(map(now.visible, window._valid)))
+    origin = list(map(now.visible, window._offsets))
+    bounds.check_window(op, _BUFFER, exprs(window._whole), origin, tile.valid)
     return Tensor._of(tile, window._dtype)
 
 
@@ -279,7 +284,8 @@ def shmem_get(
     pred: Pred = None,
 ) -> Tensor:
     """A copy of a window of the buffer of `src_pe`."""
-    return _get(_window("shmem_get", src, shape, offsets, valid_shape, pred=pred), src_pe)
+    op = "shmem_get"
+    return _get(op, _window(op, src, shape, offsets, valid_shape, pred=pred), src_pe)
 
 
 @observed
@@ -293,7 +299,8 @@ def shmem_load(
     valid_shape: Integers = None,
 ) -> Tensor:
     """The same as `pypto.distributed.shmem_get`."""
-    return _get(_window("shmem_load", src, shape, offsets, valid_shape, pred=pred), src_pe)
+    op = "shmem_load"
+    return _get(op, _window(op, src, shape, offsets, valid_shape, pred=pred), src_pe)
 
 
 @observed

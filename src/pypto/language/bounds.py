@@ -75,16 +75,17 @@ def check_indices(op: str, tensor: Tensor, axis: int, indices: Tile, size: Expr)
 
 def check_store(op: str, target: Tensor, offsets: Box, valid: Box) -> None:
     """Checks that some of a valid box lands in `target`, unless a negative offset skips it."""
-    _check_landing(op, _name(target), ends(target), offsets, valid)
+    check_landing(op, _name(target), ends(target), offsets, valid)
 
 
 def check_move(target: Ref, valid: Box) -> None:
     """Checks the store of a whole value, from the origin of a parameter."""
     name = repr(target.buffer.name) if target.buffer.name else _NAMELESS
-    _check_landing("move", name, target.shape, [ZERO] * len(valid), valid)
+    check_landing("move", name, target.shape, [ZERO] * len(valid), valid)
 
 
-def _check_landing(op: str, name: str, sizes: Box, offsets: Box, valid: Box) -> None:
+def check_landing(op: str, name: str, sizes: Box, offsets: Box, valid: Box) -> None:
+    """Checks a store into the memory called `name`, which need not be a tensor's."""
     if _is_strict():
         _check_whole("store", op, name, sizes, offsets, valid)
         return
@@ -97,13 +98,19 @@ def _check_landing(op: str, name: str, sizes: Box, offsets: Box, valid: Box) -> 
 
 def check_view(source: Tensor, offsets: Box, valid: Box) -> None:
     """Checks that no offset which data gives puts a valid box beyond the end of `source`."""
+    if _is_strict() or any(offset.wild for offset in offsets):
+        check_window("view", _name(source), ends(source), offsets, valid)
+
+
+def check_window(op: str, name: str, sizes: Box, offsets: Box, valid: Box) -> None:
+    """Checks a view of the memory called `name`, which need not be a tensor's."""
     if _is_strict():
-        _check_whole("view", "view", _name(source), ends(source), offsets, valid)
-    elif any(offset.wild for offset in offsets):
-        for axis, (offset, size) in enumerate(zip(offsets, ends(source))):
-            if offset.wild:
-                site = _site("view", "view", _name(source), axis)
-                trace.builder().check(site, [(size, offset), *valid], offset, size, only_data=True)
+        _check_whole("view", op, name, sizes, offsets, valid)
+        return
+    for axis, (offset, size) in enumerate(zip(offsets, sizes)):
+        if offset.wild:
+            site = _site("view", op, name, axis)
+            trace.builder().check(site, [(size, offset), *valid], offset, size, only_data=True)
 
 
 def check_element(source: Tensor, indices: Box) -> None:
