@@ -244,3 +244,21 @@ def test_a_move_through_a_choice_may_change_its_type(backend, flag):
 
     kernel(torch.tensor([flag]), torch.zeros(4), out := torch.zeros(4).half())
     assert out.tolist() == [4 - 2 * flag] * 4
+
+
+@pytest.mark.parametrize("ends_as_parameter", [False, True])
+def test_a_carried_cache_is_updated_where_it_lies(backend, ends_as_parameter):
+    @pypto.jit
+    def kernel(cache: Tensor(), rows: Tensor(), slots: Tensor(), out: Tensor()):
+        table = cache * 1.0
+        for i in pypto.loop(3):
+            table = pypto.scatter_update(table, -2, slots[i : i + 1, :], rows[i : i + 1, :])
+            if ends_as_parameter:
+                table = cache
+        out[:] = table
+
+    cache, rows, out = torch.zeros(3, 2), torch.rand(3, 2), torch.ones(3, 2)
+    kernel(cache, rows, torch.arange(3)[:, None], out)
+    written = rows * torch.tensor([[0], [1], [1]])
+    assert_close(cache, written if ends_as_parameter else torch.zeros(3, 2))
+    assert_close(out, written if ends_as_parameter else rows)

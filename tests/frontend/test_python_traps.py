@@ -1,6 +1,7 @@
 """Python that would take a run-time value for a compile-time one is right, or refused."""
 
 import collections
+import contextlib
 
 import forms
 import pytest
@@ -76,7 +77,23 @@ def assigns(x, out):
         out = x[0:1] * 2.0
 
 
-@pytest.mark.parametrize("body", [accumulates, assigns])
+def aliases(x, out):
+    out = x  # noqa: F841
+
+
+def declares_and_moves(x, out):
+    out = pypto.tensor([2], pypto.DT_FP32)
+    out[:] = x
+
+
+def declares_and_assembles(x, out):
+    out = pypto.zeros(2)
+    pypto.assemble(x, [0], out)
+
+
+@pytest.mark.parametrize(
+    "body", [accumulates, assigns, aliases, declares_and_moves, declares_and_assembles]
+)
 def test_an_output_that_is_only_rebound_is_refused(body):
     with pytest.raises(FeError, match=r"only rebinds the name 'out'"):
         forms.run("jit", body, torch.ones(2), torch.zeros(1))
@@ -90,6 +107,45 @@ def test_a_parameter_may_be_rebound_if_the_result_is_read_or_is_an_alias():
 
     forms.run("jit", body, torch.ones(2), torch.ones(2), out := torch.zeros(2))
     assert out.tolist() == [2, 2]
+
+
+def test_a_parameter_may_be_rebound_to_another_that_is_then_written():
+    def body(x, unused, out):
+        unused = out
+        unused[:] = x
+
+    forms.run("jit", body, torch.ones(2), torch.ones(2), out := torch.zeros(2))
+    assert out.tolist() == [1, 1]
+
+
+def test_a_conflict_cannot_be_caught():
+    @pypto.jit
+    def kernel(x: Tensor()):
+        scale = 1.0
+        for _ in pypto.loop(3):
+            scale *= 2
+        with contextlib.suppress(Exception):
+            x[:] = x * scale
+
+    with pytest.raises(FeError, match=r"(?s)Conflicted var scale.*x \* scale"):
+        kernel(torch.ones(1))
+
+
+@pytest.mark.parametrize("compute", [lambda size: size**-0.5, lambda size: size // 2])
+def test_a_memo_that_a_loop_has_filled_serves_the_next_call(compute):
+    memo = {}
+
+    @pypto.jit
+    def kernel(x: Tensor(), trips: Tensor()):
+        for _ in pypto.loop(trips[0]):
+            if 4 not in memo:
+                memo[4] = compute(4)
+            x[:] = x * memo[4]
+
+    x = torch.ones(1)
+    for trips in 0, 2, 1:
+        kernel(x, torch.tensor([trips]))
+    assert x.item() == compute(4) ** 3
 
 
 class Left:

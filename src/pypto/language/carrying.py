@@ -117,6 +117,9 @@ class _Top(Choice):
     def options(self) -> list[Tensor]:
         return self.carry.options()
 
+    def assume_private(self) -> bool:
+        return self.carry.assume_private()
+
 
 class Carry:
     """One variable. `tensor` is its value at the top of an iteration."""
@@ -133,7 +136,7 @@ class Carry:
         # The selector at the top of an iteration, at its end, and at the top of the next.
         self._chosen = self._left = self._next = expr(0)
         self._is_late = loop.back_edge is not None  # no iteration reads it, so any plan will do
-        self._is_refuted = False
+        self._is_refuted = self._was_private = False
         can_copy = kind.is_static and kind.shape and choices.is_unchanged(entry.tensor, entry.time)
         if self._is_late or (plan.varies if plan else can_copy):
             kind = self._varying_kind() if plan else kind
@@ -214,12 +217,20 @@ class Carry:
         known = self.plan or Plan()
         return Plan(True, [*known.older, *older], known.takes_new or any(is_new))
 
+    def assume_private(self) -> bool:
+        is_private = self._is_guessing and choices.is_private(self.entry.tensor)
+        self._was_private |= is_private
+        return is_private
+
     @property
     def is_right(self) -> bool:
         needs, plan = self.needs, self.plan or Plan()
         if self._top and self.is_copied:
             kept = any(self.loop.is_older(x) for x in self._assigned)
             if self._is_refuted or not self._top.copy or (kept and choices.is_large(self.kind)):
+                return False
+            given = (x for x in self._reached if not self._carry_of(x))
+            if self._was_private and not all(map(choices.is_private, given)):
                 return False
             older = filter(self.loop.is_older, self._reached)
             return all(choices.is_unchanged(x, self.loop.time) for x in older)

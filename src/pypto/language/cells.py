@@ -22,7 +22,7 @@ from pypto.language.dtypes import DataType, storage
 from pypto.language.enums import TileOpFormat
 from pypto.language.memory import Slot, Storage
 from pypto.language.symbolic_terms import fold
-from pypto.language.trace import Point, Trace
+from pypto.language.trace import Point, Trace, active
 
 
 class PathDependent(FeError):
@@ -30,6 +30,8 @@ class PathDependent(FeError):
 
     def __init__(self, text: str) -> None:
         super().__init__(TypeError(text))
+        if now := active():
+            now.conflict = now.conflict or self
 
 
 @dataclass(frozen=True)

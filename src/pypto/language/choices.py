@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from pypto import language
 from pypto.ir import scalar
 from pypto.ir.builder import Block
-from pypto.ir.expr import Expr, expr
+from pypto.ir.expr import ZERO, Expr, expr
 from pypto.language import cells, trace
 from pypto.language.cells import Cell, Kind
 from pypto.language.handle import Handle, Retypings, common_kind, conflict, joined
@@ -149,6 +149,11 @@ class Choice(Cell):
         """The plain tensors that this may be, in the order of their numbers."""
         found = leaves([source.tensor for source in self.sources], lambda x: type(x) is Choice)
         return distinct([option for tensor in found for option in options(tensor)])
+
+    def assume_private(self) -> bool:
+        """Whether `is_private` holds of it. A loop may answer first, and check afterwards."""
+        found = leaves([source.tensor for source in self.sources], lambda x: type(x) is Choice)
+        return all(map(is_private, found))
 
     def adapted(self, option: Tensor, kind: Kind) -> Tensor:
         """`option` with the type that the choice has."""
@@ -289,11 +294,18 @@ def _merged_results(results: Sequence[tuple[Point, Any]], home: Point) -> Any:
     return first
 
 
-def per_option(parameter: str, *, only_reads: bool = False) -> Callable[[F], F]:
+def per_option(
+    parameter: str, *, only_reads: bool = False, copies_if_private: bool = False
+) -> Callable[[F], F]:
     """Decorates an operation that addresses the memory of a parameter, which may be a choice.
 
-    One that `only_reads` some part of it takes the choice's copy, if that is there and cheap.
+    One that `only_reads` some part of it takes the choice's copy, if that is there and cheap. So
+    does one that `copies_if_private`, unless it may have to write the caller's memory.
     """
+
+    def takes_copy(tensor: Tensor, choice: Choice) -> bool:
+        is_cheap = choice.copy is not None and not (choice.is_shared or choice.is_costly)
+        return is_cheap and (only_reads or (copies_if_private and is_private(tensor)))
 
     def decorate(operation: F) -> F:
         position = list(inspect.signature(operation).parameters).index(parameter)
@@ -302,9 +314,7 @@ def per_option(parameter: str, *, only_reads: bool = False) -> Callable[[F], F]:
         def dispatched(*args: Any, **kwargs: Any) -> Any:
             tensor = args[position] if position < len(args) else kwargs.get(parameter)
             choice = tensor._handle.cell if isinstance(tensor, language.tensor.Tensor) else None
-            if not isinstance(choice, Choice) or (
-                only_reads and choice.copy and not (choice.is_shared or choice.is_costly)
-            ):
+            if not isinstance(choice, Choice) or takes_copy(cast("Tensor", tensor), choice):
                 return operation(*args, **kwargs)
 
             def on(option: Tensor) -> Any:
@@ -374,6 +384,13 @@ def is_unchanged(tensor: Tensor, since: int) -> bool:
     if isinstance(cell := tensor._handle.cell, Choice):
         return cell.copy is not None
     return all(writes.latest < since for writes in tensor._handle.writes)
+
+
+def is_private(tensor: Tensor) -> bool:
+    """Whether it is, on every path, neither shared memory nor a view of a whole parameter."""
+    if isinstance(cell := tensor._handle.cell, Choice):
+        return cell.assume_private()
+    return not tensor._handle.storage and tensor._viewed_parameter()[1] is ZERO
 
 
 def is_large(kind: Kind) -> bool:

@@ -94,6 +94,7 @@ class Trace:
         self.late: dict[ir.Node, list[ir.Node]] = {}
         self.revisited: Point | None = None
         self.refusal: FeError | None = None  # why the kernel can be recorded, but not run
+        self.conflict: FeError | None = None  # It stands even if the kernel catches it.
         self._constructs: list[_Construct] = []
         self._escaped: dict[Sym, ir.Var] = {}
         self._origins: dict[Sym, Origin] = {}

@@ -20,6 +20,7 @@ from pypto.ir.expr import ZERO
 from pypto.language import choices, observing
 from pypto.language.cells import PathDependent
 from pypto.language.handle import Handle
+from pypto.language.memory import Storage
 from pypto.language.parameters import Parameters
 from pypto.language.symbolic import NotConcrete
 from pypto.language.tensor import Tensor
@@ -68,6 +69,8 @@ class Call:
         bound = inspect.BoundArguments(self._signature, self._constants | tensors)
         with _noting_missing_source(form):
             hooks.call(self._kernel)(*bound.args, **bound.kwargs)
+        if form.conflict:
+            raise form.conflict
         _refuse_lost_outputs(form, tensors, parameters)
         return parameters
 
@@ -137,7 +140,7 @@ def _refuse_lost_outputs(
         if (
             memory
             and not memory.version
-            and not all(x._handle.storage for x in choices.options(value))
+            and any(_is_lost(x, memory) for x in choices.options(value))
         ):
             text = (
                 f"this only rebinds the name '{name}', and the kernel never writes that parameter"
@@ -148,6 +151,14 @@ def _refuse_lost_outputs(
             else:
                 error = FeError(ValueError(text))
                 raise error.at(Span(*position)) if position else error
+
+
+def _is_lost(value: Tensor, parameter: Storage) -> bool:
+    """Whether a tensor that the parameter's name was given serves nothing under any other name."""
+    handle = value._handle
+    if (storage := handle.storage) and storage.home is None:
+        return storage is not parameter and not storage.version
+    return not storage
 
 
 @contextlib.contextmanager

@@ -213,7 +213,7 @@ def index_put_(
 
 
 @operation
-@per_option("input")
+@per_option("input", copies_if_private=True)
 def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Writes the rows of `src` into the paged cache `input`, at the row numbers in the 2-D `index`.
 

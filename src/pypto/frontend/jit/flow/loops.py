@@ -59,7 +59,9 @@ class TracedLoop:
             form.close(block)
             return
         form.loops.append(self)
+        conflict = form.conflict
         while True:
+            form.conflict = conflict  # What a discarded tracing has met does not count.
             before, retypings, appended = form.mark(), Retypings(form), len(state.appends)
             loop.open()
             self._region = state.open(loop.body.repeats, self._frames, self._names)

@@ -45,6 +45,7 @@ class Region:
     frames: Sequence[FrameType]  # the frames that are running the statement which opened it
     log: dict[Key, tuple[Place, Any]] = field(default_factory=dict)  # each with its value on entry
     defined: set[Key] = field(default_factory=set)  # places that every path has assigned
+    read: set[Key] = field(default_factory=set)  # here, and not in a region inside
     exposed: set[Key] = field(default_factory=set)  # places that a trip may read before assigning
     written: dict[Key, Place] = field(default_factory=dict)  # places that a trip may assign
 
@@ -63,6 +64,7 @@ class State:
         self.appends: list[tuple[list[Any], int, Any]] = []  # each with its index and its item
         self.samples: dict[Key, Any] = {}  # the latest value that any path has assigned
         self._defined: set[Key] = set()  # like a region's, for what lies outside all of them
+        self._memos: set[Key] = set()  # Their values are right for a later call too.
         self._epochs = itertools.count(1)
         self._births: dict[int, int] = {}  # the epoch in which an object was made, by its id
         self._known: dict[int, object] = {}  # Keeping these alive keeps their ids their own.
@@ -135,6 +137,8 @@ class State:
     def expose(self, holder: object, key: Hashable) -> None:
         """Notes a read of a place."""
         birth, place = self._births.get(id(holder), 0), (id(holder), key)
+        if self.regions:
+            self.regions[-1].read.add(place)
         for region in reversed(self.regions):
             if birth >= region.epoch or place in region.defined:
                 break
@@ -212,9 +216,18 @@ class State:
         if isinstance(value, Phi | Conflict):
             self._put(place, value)
         elif self.regions and value is not UNBOUND:
+            self._note_memo(place.id, old, value)
             self.samples[place.id] = value
             known = self._assigned.get(place.id, (place, sample_of(old)))[1]
             self._assigned[place.id] = place, known if _is_run_time(value) else value
+
+    def _note_memo(self, key: Key, old: Any, value: Any) -> None:
+        """A memo was looked for, found missing, and then only ever given one constant."""
+        if key not in self.samples:
+            if old is UNBOUND and key in self.regions[-1].read and not _is_run_time(value):
+                self._memos.add(key)
+        elif not alike(value, self.samples[key]):
+            self._memos.discard(key)
 
     def _must_log(self, place: Place) -> bool:
         if not self.regions or isinstance(place, Local):
@@ -313,7 +326,9 @@ class State:
                 holder[start:] = items
         for place, known in self._assigned.values():
             held = self.get(place)
-            if isinstance(held, Phi | Conflict) or _is_run_time(held):
+            if place.id in self._memos and isinstance(held, Phi):
+                place.put(known)
+            elif isinstance(held, Phi | Conflict) or _is_run_time(held):
                 place.put(Unknown.of(known, functools.partial(_refuse_left, str(place))))
         for entries in self._phis.values():
             for place, phi in entries.values():

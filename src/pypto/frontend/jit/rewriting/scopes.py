@@ -72,6 +72,16 @@ def needs_frame(nodes: Iterable[ast.expr]) -> bool:
     )
 
 
+def _written(node: ast.AST) -> ast.expr | None:
+    """The tensor that the node stores into, if it is a store."""
+    match node:
+        case ast.Subscript(target, ctx=ast.Store()) | ast.Attribute(target, "move"):
+            return target
+        case ast.Call(ast.Attribute(attr="assemble") | ast.Name("assemble"), [_, _, target]):
+            return target
+    return None
+
+
 def unread_rebindings(definition: Definition) -> dict[ast.AST, set[str]]:
     """The statements that assign to a parameter a value which only such statements can read."""
     nodes, found = list(own_nodes(body_of(definition))), dict[ast.AST, set[str]]()
@@ -81,7 +91,7 @@ def unread_rebindings(definition: Definition) -> dict[ast.AST, set[str]]:
         loops = (x for x in nodes if isinstance(x, ast.For | ast.While) and name in assigned([x]))
         first = min((x.lineno, x.col_offset) for x in (*stores, *loops))
         earlier = {x for x in nodes if isinstance(x, ast.Name) and (x.lineno, x.col_offset) < first}
-        harmless = earlier.union(*map(ast.walk, stores))
+        harmless = earlier.union(*map(ast.walk, stores), filter(None, map(_written, nodes)))
         uses = (x for x in ast.walk(definition) if isinstance(x, ast.Name) and x.id == name)
         if harmless.issuperset(x for x in uses if isinstance(x.ctx, ast.Load)):
             for statement in stores:
