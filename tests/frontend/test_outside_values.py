@@ -64,6 +64,16 @@ class Derived:
         self.scale = self.config.scale
 
 
+class AttributeDict(dict):
+    __getattr__ = dict.__getitem__
+
+
+def stored_and_read(cls):
+    made = cls()
+    made.scale = 2
+    return made.scale
+
+
 class Mode(enum.Enum):
     SLOW = 2
     FAST = 3
@@ -437,6 +447,9 @@ GUARDED = {
     "no source: argument": (Config, without_source("state.scale"), rescale()),
     "no source: global": (lambda: without_source("scale", scale=2), lambda s: s(), lambda s: put("scale")(s.__globals__)),
     "no source: module": (lambda: without_source("m.scale", m=module(scale=2)), lambda s: s(), rescale(lambda s: s.__globals__["m"])),
+    "attribute dict": (lambda: AttributeDict(scale=2), lambda s: s.scale, lambda s: s.update(scale=3)),
+    "behind a proxy": (lambda: Bag(kept=(kept := Config()), weak=weakref.proxy(kept)), lambda s: s.weak.scale, lambda s: setattr(s.kept, "scale", 3)),
+    "new special method": (lambda: type("Empty", (), {}), stored_and_read, lambda s: setattr(s, "__setattr__", lambda x, name, _: vars(x).update({name: 3}))),
     "global setting": (lambda: pypto.set_global_config("test.scale", 2), lambda _: pypto.get_global_config("test.scale"), lambda _: pypto.set_global_config("test.scale", 3)),
 }  # fmt: skip
 
@@ -473,6 +486,8 @@ def test_a_change_is_noticed_and_nothing_else_is_traced_again(make, read, change
 
 UNGUARDED = {
     "eval": (list, lambda _: eval("SCALE"), set_global),
+    "subclasses": (lambda: [type("Base", (), {})], lambda s: len(s[0].__subclasses__()), lambda s: s.append(type("Derived", (s[0],), {}))),
+    "type hints": (lambda: type("Empty", (), {}), lambda s: len(typing.get_type_hints(s)), lambda s: setattr(s, "__annotations__", {"a": int})),
     "singledispatch": (dispatched, lambda s: s(1), set_global),
     "method of a module": (torch.nn.Module, lambda s: len([*s.children()]), lambda s: s.add_module("a", Layer())),
     "no source: environment": (list, without_source("int(os.environ[name])", os=os, name=VARIABLE), set_variable),

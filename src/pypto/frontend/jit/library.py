@@ -12,6 +12,7 @@ import functools
 import os
 import sys
 import types
+import weakref
 from typing import Any
 
 import numpy as np
@@ -76,10 +77,11 @@ _NAMES = {
         "torch": "Tensor Size device finfo iinfo",
     },
     Effect.UNKNOWN: {
-        "builtins": "open input eval exec globals locals dir __import__",
+        "builtins": "open input eval exec globals locals dir __import__ __subclasses__",
         "numpy": "load loadtxt genfromtxt fromfile fromregex memmap open_memmap datetime64"
         " get_printoptions geterr",
         "torch": "from_file",
+        "typing": "get_type_hints",
     },
 }
 _EFFECTS = {
@@ -141,6 +143,9 @@ LISTING = frozenset({"keys", "values", "items", "copy", "reverse", "__iter__", "
 _READABLE = {*FIELDS, *SEQUENCES, *MAPPINGS, *SCALARS, *torch.Tensor.__mro__}
 _READABLE |= {np.ndarray, torch.Size, types.SimpleNamespace}
 HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+CACHED_FUNCTION = functools._lru_cache_wrapper
+PROXIES = frozenset(weakref.ProxyTypes)
+ATTRIBUTE_METHODS = frozenset({"__getattr__", "__setattr__", "__delattr__"})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -245,7 +250,26 @@ def name_of(function: Any) -> str:
 
 
 def is_cached(function: object) -> bool:
-    return type(unbound(function)[0]) is functools._lru_cache_wrapper
+    return type(unbound(function)[0]) is CACHED_FUNCTION
+
+
+def is_borrowed(method: object, name: str) -> bool:
+    """Whether a class has the method under another name, as in `__getattr__ = dict.get`."""
+    return getattr(method, "__name__", name) != name and hasattr(method, "__get__")
+
+
+def referent(proxy: Any) -> Any:
+    """The object behind a weak proxy, which hands out methods that are bound to that object."""
+    return proxy.__getattribute__.__self__
+
+
+def has_trivial_constructor(cls: Any) -> bool:
+    """Whether it is a named tuple, or a class with no constructor of its own."""
+    if type(cls) is not type:
+        return False
+    new, initialise = (getattr(cls, name) for name in ("__new__", "__init__"))
+    is_tuple = str(getattr(new, "__globals__", {}).get("__name__")).startswith("namedtuple_")
+    return (new is object.__new__ or is_tuple) and initialise is object.__init__
 
 
 def effect(function: Any) -> Effect:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import enum
 import gc
@@ -55,7 +56,10 @@ def objects(roots: Iterable[object], *, deep: bool = True) -> Iterator[Any]:
     pending = [root for root in roots if type(root) not in ATOMS]
     seen: dict[int, object] = {}
     while pending:
-        if id(value := pending.pop()) not in seen and not _is_closed(value):
+        if type(value := pending.pop()) in library.PROXIES:
+            with contextlib.suppress(ReferenceError):
+                pending.append(library.referent(value))
+        elif id(value) not in seen and not _is_closed(value):
             seen[id(value)] = value
             yield value
             parts = _parts(value) if deep else _own_containers(value)
@@ -97,7 +101,7 @@ def _parts(value: Any) -> Iterable[object]:
         ]
     if isinstance(value, np.ndarray | torch.Tensor):
         return ()
-    if hasattr(type(value), "cache_info"):  # what a cached function has cached is its own affair
+    if type(value) is library.CACHED_FUNCTION:  # What it has cached is its own affair.
         return [value.__wrapped__]
     return [places.attributes(value), *gc.get_referents(value)]
 
@@ -132,12 +136,17 @@ def watch(value: Any) -> Callable[[], Iterator[Change]]:
     olds = [place.get() for place in single]
     whole = places.whole_of(value)
     snapshot = whole.get() if whole else None
+    # A tensor's storage does not show a change, but the view through which it is made does.
+    view = Whole(value) if whole and type(whole.holder) is torch.UntypedStorage else None
+    before = view.get() if view else snapshot
     items = dict(dict.items(value)) if isinstance(value, dict) else None
     elements = list(value) if isinstance(value, places.SEQUENCES) else None
 
     def changes() -> Iterator[Change]:
-        if whole and whole.get() != snapshot:
+        if whole and (view or whole).get() != before:
             yield whole, snapshot
+            if (moved := places.whole_of(value)) and moved.id != whole.id:
+                yield moved, snapshot
         yield from ((place, old) for place, old in zip(single, olds) if place.get() is not old)
         if items is not None:
             yield from _changed_items(value, items)

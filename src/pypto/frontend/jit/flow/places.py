@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import abc
+import array
 import contextlib
 import copy
+import ctypes
 import io
 import itertools
+import mmap
 import pickle
 import random
+import threading
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CellType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
 import torch
+
+from pypto.frontend.jit.guards.plain import digest
 
 UNBOUND: Any = object()  # what a place holds while it does not exist
 WHOLE = object()  # the key of a `Whole`
@@ -27,6 +34,14 @@ SEQUENCES = list, deque
 WRAPPERS = UserDict, UserList  # Their items are those of their attribute `data`.
 FLAT = set, bytearray, np.ndarray  # These have no places, so they change only as a whole.
 _RANDOM = random.Random, np.random.Generator, np.random.RandomState
+MEMORY_FILES = io.StringIO, io.BytesIO
+C_DATA = ctypes.Array.__mro__[1]  # the base of all the types of `ctypes`
+_BUFFERS = array.array, memoryview, mmap.mmap, C_DATA
+_VIEWS = np.ndarray, np.flatiter, torch.Tensor, memoryview, C_DATA
+_STATEFUL = (
+    *(*SEQUENCES, *FLAT, *_RANDOM, *MEMORY_FILES, *_BUFFERS, *_VIEWS),
+    *(torch.UntypedStorage, torch.Generator, ContextVar),
+)
 
 
 class Place(abc.ABC):
@@ -162,7 +177,8 @@ class Whole(Place):
 
     def __str__(self) -> str:
         what = "length" if isinstance(self.holder, SEQUENCES) else "state"
-        return f"(the {what} of this {type(self.holder).__name__})"
+        kind = torch.Tensor if type(self.holder) is torch.UntypedStorage else type(self.holder)
+        return f"(the {what} of this {kind.__name__})"
 
     def get(self) -> Snapshot:
         holder = self.holder
@@ -173,7 +189,16 @@ class Whole(Place):
         if isinstance(holder, FLAT):
             return Snapshot(kept := copy.copy(holder), kept)
         if isinstance(holder, torch.Tensor):
-            return Snapshot(holder.is_inference() or holder._version)
+            is_counted = not holder.is_inference()  # Torch counts the writes to other tensors.
+            return Snapshot(
+                (id(_viewed(holder)), holder._version if is_counted else digest(holder))
+            )
+        if isinstance(holder, torch.Generator):
+            return Snapshot(digest(holder.get_state()))
+        if isinstance(holder, ContextVar):
+            return Snapshot(id(held := holder.get(UNBOUND)), None if held is UNBOUND else [held])
+        if isinstance(holder, (*_BUFFERS, *MEMORY_FILES)):
+            return Snapshot(_data(holder))
         if isinstance(holder, _RANDOM) and not isinstance(holder, random.SystemRandom):
             return Snapshot(pickle.dumps(holder))
         if isinstance(holder, dict):
@@ -190,17 +215,38 @@ class Whole(Place):
         elif isinstance(holder, set):
             holder &= value.copy
             holder |= value.copy
+        elif isinstance(holder, ContextVar):
+            holder.set(*value.copy)
         else:
             holder[... if isinstance(holder, np.ndarray) else slice(None)] = value.copy
 
 
 def whole_of(value: object) -> Whole | None:
-    """The place for the rest of an object's state, if it is of a type that has any."""
-    while isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
-        value = value.base
-    if isinstance(value, torch.Tensor) and value._base is not None:
-        value = value._base
-    return Whole(value) if isinstance(value, (*SEQUENCES, *FLAT, torch.Tensor, *_RANDOM)) else None
+    """The place for the rest of an object's state, if it has any. Views of one memory share it."""
+    if type(value) in (list, dict, tuple):  # These are by far the most common.
+        return Whole(value) if type(value) is list else None
+    while isinstance(value, _VIEWS) and isinstance(base := _viewed(value), _STATEFUL):
+        value = base
+    return Whole(value) if isinstance(value, _STATEFUL) else None
+
+
+def _viewed(view: Any) -> object:
+    """The object whose memory the view shares, or None."""
+    with contextlib.suppress(RuntimeError, ValueError):  # It may be sparse, or have been released.
+        if isinstance(view, torch.Tensor):
+            return view.untyped_storage()
+        if isinstance(view, memoryview):
+            return view.obj
+        return view.base if isinstance(view, np.ndarray | np.flatiter) else view._b_base_
+    return None
+
+
+def _data(holder: Any) -> object:
+    """What a buffer or a file in memory holds, or None once it is closed."""
+    with contextlib.suppress(ValueError):
+        is_file = isinstance(holder, MEMORY_FILES)
+        return (holder.getvalue(), holder.tell()) if is_file else bytes(memoryview(holder))
+    return None
 
 
 def is_iterator(value: object) -> bool:
@@ -216,11 +262,23 @@ def own_attribute(owner: object, name: str) -> Place | None:
     if type(descriptor) is MemberDescriptorType:
         return Field(owner, name, name)
     fields = attributes(owner)
-    return None if fields is None or hasattr(descriptor, "__set__") else Entry(fields, name, name)
+    if fields is None or hasattr(descriptor, "__set__"):
+        return None
+    if descriptor is UNBOUND and name not in fields:
+        fields = next((registry for registry in registries(owner) if name in registry), fields)
+    return Entry(fields, name, name)
 
 
-def attributes(owner: object) -> dict[str, Any] | None:
+def registries(owner: object) -> list[dict[str, Any]]:
+    """The dicts in which a torch module keeps the attributes that are tensors or modules."""
+    fields = vars(owner) if isinstance(owner, torch.nn.Module) else {}
+    return [fields[name] for name in ("_parameters", "_buffers", "_modules") if name in fields]
+
+
+def attributes(owner: Any) -> dict[str, Any] | None:
     """The `__dict__` of an object that is no class, if it has one."""
+    if issubclass(type(owner), threading.local):  # It has one for each thread.
+        return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
     has_dict = type(owner).__dictoffset__ != 0 and not isinstance(owner, type)
     with contextlib.suppress(AttributeError):
         return object.__getattribute__(owner, "__dict__") if has_dict else None

@@ -73,7 +73,7 @@ def _guard_special_case(reads: Reads, function: Any, args: Arguments) -> bool:
             _guard_class_test(reads, function, args[0], classes)
     elif is_generated_initialiser(function):
         reads.escape(function)
-    elif _has_trivial_constructor(function):
+    elif library.has_trivial_constructor(function):
         if reads.outside.path(function):
             reads.outside.fields(function, ["__new__", "__init__"])
     else:
@@ -98,15 +98,6 @@ def is_generated_initialiser(function: Any) -> bool:
     code = function.__code__
     is_generated = code.co_qualname == "__create_fn__.<locals>.__init__"
     return is_generated and "__post_init__" not in code.co_names
-
-
-def _has_trivial_constructor(cls: Any) -> bool:
-    """Whether it is a named tuple, or a class with no constructor of its own."""
-    if type(cls) is not type:
-        return False
-    new, initialise = (getattr(cls, name) for name in ("__new__", "__init__"))
-    is_tuple = str(getattr(new, "__globals__", {}).get("__name__")).startswith("namedtuple_")
-    return (new is object.__new__ or is_tuple) and initialise is object.__init__
 
 
 def _guard_method(reads: Reads, function: Any, args: Arguments) -> bool:
@@ -187,7 +178,8 @@ def _call_on_whole(reads: Reads, function: Any, args: Arguments, kwargs: Keyword
     def give(argument: Any) -> object:
         nonlocal has_callback
         is_own = package and not reads.outside.path(argument)
-        if is_own and isinstance(argument, Iterator) and library.package(type(argument)):
+        is_stream = isinstance(argument, Iterator) and not hasattr(argument, "__getitem__")
+        if is_own and is_stream and library.package(type(argument)):
             # Only what it yields is consumed, which may be far less than what it looks at.
             return map(escaping, argument)
         has_callback |= reads.escapes.guard(argument)

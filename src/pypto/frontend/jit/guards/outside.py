@@ -69,6 +69,7 @@ class Outside:
             return self.guards.abandon(self.reason)
         self._guard_effects()
         self._guard_distinctness()
+        self._guard_special_methods()
         return self.guards.finish(self._roots)
 
     def _guard_effects(self) -> None:
@@ -100,6 +101,15 @@ class Outside:
         if len(paths) > 1:
             template = f"len({{{{{'id({}), ' * len(paths)}}}}}) == {len(paths)}"
             self.guards.require("which of its objects are the same", None, template, *paths)
+
+    def _guard_special_methods(self) -> None:
+        """The hooks guard the special methods that they find, so this guards the lack of others."""
+        for cls, path in self._objects.values():
+            if issubclass(type(cls), type) and not library.package(cls):
+                constants = len(vars(cls)), _special_methods, _special_methods(cls)
+                template = "len({0}.__dict__) == {1} or {2}({0}) == {3}"
+                operands = map(self.guards.constant, constants)
+                self.guards.require(f"the class {path.name}", None, template, path, *operands)
 
     # Objects
 
@@ -259,7 +269,10 @@ class Outside:
         else:
             operands = [path, *map(self.guards.constant, (name, MISSING))]
             # The hooks go on to observe a `__getattr__` that is the user's own.
-            is_own = not library.package(getattr(type(owner), "__getattr__", getattr))
+            fallback = getattr(type(owner), "__getattr__", None)
+            is_own = fallback and (
+                not library.package(fallback) or library.is_borrowed(fallback, "__getattr__")
+            )
             operands.insert(0, self.guards.constant(_stored if is_own else getattr))
             read = Path(f"{path.name}.{name}", "{}({}, {}, {})", operands)
         self.admit(read, value)
@@ -465,6 +478,10 @@ def _glance(holder: Any) -> int:
     """A hash of which objects a cell, a container or an instance holds directly."""
     fields = vars(holder) if type(holder).__dictoffset__ else None
     return hash(tuple(map(id, gc.get_referents(holder, fields))))
+
+
+def _special_methods(cls: type) -> set[str]:
+    return {name for name, x in vars(cls).items() if name.startswith("__") and callable(x)}
 
 
 def _stored(owner: Any, name: str, default: object) -> object:

@@ -86,6 +86,13 @@ class Reads:
         if self.is_called_back:
             self._hand_back(value)
 
+    def referent(self, proxy: object) -> object:
+        """Gives the object behind a weak proxy."""
+        found = library.referent(proxy)
+        if self.outside.path(proxy):
+            self.outside.repeat(library.referent, [proxy], found)
+        return found
+
     def inherited(self, cls: type, name: str, after: type | None = None) -> object:
         """Guards the search for a name through a class and its bases, and gives what that finds.
 

@@ -6,6 +6,9 @@ import functools
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
+
+from pypto.frontend.jit import library
 from pypto.frontend.jit.flow import places
 from pypto.frontend.jit.flow.places import UNBOUND, Field, Place
 from pypto.frontend.jit.guards.plain import MISSING
@@ -16,6 +19,8 @@ from pypto.frontend.jit.hooks.control import Thunk
 from pypto.frontend.jit.hooks.unseen import unseen
 from pypto.frontend.jit.structured import Structured, active
 from pypto.language.symbolic import SymbolicScalar
+
+_REGISTERED = torch.nn.Module, torch.Tensor  # A torch module may move these to its registries.
 
 
 def attribute(owner: Any, name: str) -> Any:
@@ -82,14 +87,17 @@ def _attribute_places(form: Structured, owner: object, name: str) -> list[Place]
     own = places.own_attribute(owner, name)
     if isinstance(own, Field):
         return [own]
+    if own is None and isinstance(owner, places.C_DATA):
+        form.state.read_keys(owner)  # Its fields are parts of its memory.
     return [*([own] if own else []), *(Field(base, name, name) for base in type(owner).__mro__)]
 
 
 def attribute_exists(owner: Any, name: str) -> SymbolicScalar | None:
     """Whether the object has the attribute, if that depends on the path."""
-    form = active()
-    named = owner, name, True
-    return presence(form, _attribute_places(form, owner, name), named) if form else None
+    if (form := active()) is None:
+        return None
+    owner = form.reads.referent(owner) if type(owner) in library.PROXIES else owner
+    return presence(form, _attribute_places(form, owner, name), (owner, name, True))
 
 
 def mangled(mention: FunctionType) -> str:
@@ -113,6 +121,9 @@ class Attribute(Reference):
     def put(self, value: Any) -> None:
         if value is UNBOUND:
             delattr(self.holder, self.key)
+        elif isinstance(value, _REGISTERED) and (form := active()):
+            store = functools.partial(setattr, self.holder, self.key, value)
+            form.state.watch(places.registries(self.holder), store)
         else:
             setattr(self.holder, self.key, value)
 

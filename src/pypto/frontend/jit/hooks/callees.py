@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterable
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType
@@ -30,6 +31,16 @@ METHODS: dict[tuple[type, str], Callee] = {}
 
 # These look at their caller's frame, so they must be called from it.
 _INTROSPECTIVE = frozenset(map(id, (super, locals, globals, eval, exec, sys._getframe)))
+# A weak proxy's special methods apply these functions to the object behind it.
+_FORWARDED: dict[str, Callee] = {
+    "__getattribute__": getattr,
+    "__setattr__": setattr,
+    "__delattr__": delattr,
+    "__getitem__": operator.getitem,
+    "__setitem__": operator.setitem,
+    "__delitem__": operator.delitem,
+    "__len__": len,
+}
 
 
 def adapt(callee: Any) -> Any:
@@ -64,12 +75,20 @@ def special(owner: object, name: str) -> Callee | None:
     """The special method that Python would call, if it is the user's, adapted and bound."""
     kind = type(owner)
     if kind in given.ATOMS or not kind.__flags__ & library.HEAP_TYPE:
-        return None
-    if not is_users(method := places.class_attribute(kind, name)):
+        return _forwarded(owner, name) if kind in library.PROXIES else None
+    if not is_users(method := places.class_attribute(kind, name)) and not (
+        name in library.ATTRIBUTE_METHODS and library.is_borrowed(method, name)
+    ):
         return None
     if form := active():
         form.reads.attribute(type(owner), name, method)
     return functools.partial(adapt(method), owner)
+
+
+def _forwarded(proxy: object, name: str) -> Callee | None:
+    if name not in _FORWARDED or (form := active()) is None:
+        return None
+    return functools.partial(adapt(_FORWARDED[name]), form.reads.referent(proxy))
 
 
 def is_users(function: object) -> bool:
@@ -162,7 +181,7 @@ def _object(form: Structured, callee: Any) -> Callee:
             return functools.partial(_construct, form, callee)
     elif str(kind.__module__).startswith("pypto."):
         return callee  # type: ignore[no-any-return]
-    elif hasattr(kind, "cache_info"):
+    elif kind is library.CACHED_FUNCTION:
         return functools.partial(_cached, form, callee)
     elif stand_in := METHODS.get((kind, "__call__")):
         return functools.partial(stand_in, callee)

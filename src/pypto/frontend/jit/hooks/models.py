@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from pypto.error import FeError
+from pypto.frontend.jit import library
 from pypto.frontend.jit.flow import places
 from pypto.frontend.jit.flow.places import UNBOUND
 from pypto.frontend.jit.hooks import attributes, control, items
@@ -96,6 +98,13 @@ def _nothing() -> None:
     """The `mention` for the loops below, which assign no variables of the user's."""
 
 
+@_models(iter)
+def _iter(iterable: Any, *sentinel: Any) -> Any:
+    if not isinstance(iterable, Iterations):
+        return unseen(iter, iterable, *sentinel)
+    return _form().state.born(control.yielded(x) for x in control.iterate(iterable, _nothing))
+
+
 @_models(enumerate)
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
     if isinstance(iterable, Iterations):
@@ -128,6 +137,12 @@ def _map(function: Any, *iterables: Any, **kwargs: Any) -> Any:
 @_models(functools.reduce)
 def _reduce(function: Any, iterable: Any, *initial: Any) -> Any:
     return functools.reduce(adapt(function), control.iterate(iterable), *initial)
+
+
+@_models_method("callback", contextlib.ExitStack)
+def _callback(stack: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    unseen(stack.callback, adapt(function), *args, **kwargs)
+    return function
 
 
 # Attributes
@@ -218,11 +233,24 @@ def _delitem(container: Any, key: Any) -> None:
 for _kind in (*DICTS, *places.SEQUENCES, *places.WRAPPERS):
     _models_method("__getitem__", _kind)(items.item)
     _models_method("__setitem__", _kind)(_setitem)
+    _models_method("__delitem__", _kind)(_delitem)
 
 
 # Methods of containers that touch only some of their places
 
 _models_method("get", *DICTS)(items.get)
+
+
+def _of_dict(name: str, container: Any, *args: Any) -> Any:
+    """A method that is taken from `dict` itself, as in `__setattr__ = dict.__setitem__`."""
+    method = getattr(dict, name)
+    if library.is_container(container) and getattr(type(container), name, None) is method:
+        return METHODS[dict, name](container, *args)
+    return unseen(method, container, *args)
+
+
+for _name in "__getitem__", "__setitem__", "__delitem__", "get":
+    _models(getattr(dict, _name))(functools.partial(_of_dict, _name))
 
 
 @_models_method("setdefault", *DICTS)

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import copy
 import functools
+import io
 import operator
 from collections.abc import Callable, Sequence
 from types import BuiltinMethodType
 from typing import Any
+
+import torch
 
 from pypto.frontend.jit import library
 from pypto.frontend.jit.flow import places
@@ -48,15 +51,19 @@ def unseen(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _reach(state: State, function: Any, values: Sequence[Any]) -> Sequence[object]:
     """Lets the call read what it may. Gives the objects that it may change."""
     effect = library.effect(function)
-    if effect is Effect.NONE or id(function) in _BLIND or _is_bare_class(function):
-        return []
     receiver = library.receiver(function)
+    if effect is Effect.NONE or id(function) in _BLIND or library.has_trivial_constructor(function):
+        return [receiver] if isinstance(receiver, places.MEMORY_FILES) else []
+    if effect is Effect.UNKNOWN and _is_torch_random(function):
+        values = [*values, torch.default_generator]
     is_wrapper = type(receiver) in places.WRAPPERS and function.__name__[0] != "_"
     method = function.__name__ if is_wrapper or isinstance(function, BuiltinMethodType) else ""
     if function is operator.setitem and isinstance(values[0], places.FLAT):
         receiver, method, *values = values[0], "update", *values[1:]
     for iterator in filter(places.is_iterator, (receiver, *values)):
         state.consume(iterator)
+    if method.startswith("read") and isinstance(receiver, io.IOBase):
+        state.consume(receiver)
     if isinstance(receiver, places.FLAT) and method in _WRITING:
         state.escape(values)
         return [receiver]
@@ -73,10 +80,9 @@ def _reach(state: State, function: Any, values: Sequence[Any]) -> Sequence[objec
     return state.escape([function, *values])
 
 
-def _is_bare_class(function: Any) -> bool:
-    """Whether it is a class whose instances start empty."""
-    is_class = type(function) is type
-    return is_class and function.__new__ is object.__new__ and function.__init__ is object.__init__
+def _is_torch_random(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return library.package(function) == "torch" and library.is_random(name)
 
 
 def _makes_new(function: Any) -> bool:
