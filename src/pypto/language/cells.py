@@ -98,7 +98,7 @@ class Cell:
 
     is_result = False  # whether its value means nothing in another trace
     name = "local"  # of its memory, for reports
-    on_read: Callable[[], None] | None = None  # is called when its first value is read
+    on_read: Callable[[], None] | None = None  # is called at each read, until the next write
 
     def __init__(self, trace: Trace, kind: Kind, home: Point) -> None:
         self.trace, self.kind, self.home = trace, kind, home
@@ -110,7 +110,7 @@ class Cell:
 
     def note_read(self) -> None:
         self.last_reader = self.trace.block
-        if self.on_read and not self.written:
+        if self.on_read:
             self.on_read()
 
     def readable(self, kind: Kind) -> Cell:

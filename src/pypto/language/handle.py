@@ -120,7 +120,7 @@ class Handle:
 
     def _variable(self, kind: Kind) -> Slot:
         slot = self.cell.slot(kind)
-        self.cell.written, self.cell.unrounded = True, None
+        self.cell.written, self.cell.unrounded, self.cell.on_read = True, None, None
         return slot
 
     def _detach(self) -> None:
@@ -148,6 +148,7 @@ class Handle:
             slot.set_valid(shape)  # it may be used where this statement was skipped
         slot.set_valid(shape)
         alias = (Reference if isinstance(cell, Reference) else Alias)(now, kind, now.here(), slot)
+        alias.on_read = cell.on_read
         alias.is_reshape = cell.is_reshape if isinstance(cell, Reference) else True
         alias.keep_unrounded(wide and now.builder.reshape(wide, kind.capacity), kind, base.storage)
         return Handle(kind, alias)

@@ -13,6 +13,7 @@ from pypto.frontend.jit.flow.branches import Branch, Decided
 from pypto.frontend.jit.flow.loops import TracedLoop
 from pypto.frontend.jit.flow.phis import alike, is_integer
 from pypto.frontend.jit.flow.places import Key, Local, Place
+from pypto.frontend.jit.flow.replayed import ReplayedLoop
 from pypto.frontend.jit.flow.state import State
 from pypto.frontend.jit.guards.reads import Reads
 from pypto.frontend.jit.rewriting import source
@@ -64,9 +65,8 @@ class Structured(Explorer):
     def passes(self, loop: Loop) -> Iterator[None]:
         if not (self.drivers and self.drivers[-1].is_loop and self.drivers[-1].is_statement):
             return self._unrewritten(loop)
-        if self.replays:
-            return super().passes(loop)
-        return TracedLoop(self, loop, self.driven(), [x.frame for x in self.drivers]).passes()
+        kind = ReplayedLoop if self.replays else TracedLoop
+        return kind(self, loop, self.driven(), [x.frame for x in self.drivers]).passes()
 
     def branch(self, condition: Expr, names: Sequence[Local], frame: FrameType) -> Decided:
         frames = [frame, *(driver.frame for driver in self.drivers)]

@@ -44,8 +44,15 @@ class Explorer(Form):
         self._open_paths: list[Path] = []
 
     def passes(self, loop: Loop) -> Iterator[None]:
-        survivors, retypings = Survivors(self, user_frame(), loop.count), Retypings(self)
         uncarried = Uncarried(user_frame(), loop)
+        for _ in self.explore(loop):
+            yield
+            uncarried.end_path()
+        uncarried.end_loop()
+
+    def explore(self, loop: Loop) -> Iterator[None]:
+        """Yields once for each path through the loop's body, and then merges the paths."""
+        survivors, retypings = Survivors(self, user_frame(), loop.count), Retypings(self)
         loop.open()
         paths: list[Path] = []
         script: list[bool] = []
@@ -63,7 +70,6 @@ class Explorer(Form):
             if len(path.decisions) < len(script):
                 raise diverged(paths[-2].decisions[len(script) - 1].position)
             retypings.end_side(end)
-            uncarried.end_path()
             survivors.end_path(end, is_only=not path.decisions)
             script = path.successor()
         tracings = [Tracing(path.decisions, deque(path.block.nodes)) for path in paths]
@@ -71,7 +77,6 @@ class Explorer(Form):
         loop.close()
         retypings.join(loop.body)
         survivors.end_loop(self.here())
-        uncarried.end_loop()
         if len(paths) > 1:
             self.forks.update(path.block for path in paths)
 

@@ -1,0 +1,182 @@
+"""In the recording form and the older dialect, assignment carries nothing round a loop."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from forms import FORMS, run
+
+import pypto
+from pypto import loop
+from pypto.error import PyptoError
+
+total = None
+
+
+def attribute(x, loop):
+    state = SimpleNamespace(a=x * 1)
+    for _ in loop():
+        state.a = state.a + x
+    return state.a
+
+
+def item(x, loop):
+    state = [x * 1, x * 2]
+    for _ in loop():
+        state[0] = x * 3
+        state[1] += x
+    return state[1]
+
+
+def counter_in_an_item(x, loop):
+    state = {"count": 1}
+    for _ in loop():
+        state["count"] += 1
+    return x * state["count"]
+
+
+def global_name(x, loop):
+    global total
+    total = x * 1
+    for _ in loop():
+        total = total + x
+    return total
+
+
+def generator(x, loop):
+    def trips():
+        yield from loop()
+
+    a = x * 1
+    for _ in trips():
+        a = a + x
+    return a
+
+
+def two_names(x, loop):
+    a, b = x * 1, x * 2
+    for _ in loop():
+        a, b = b, a + b
+    return a
+
+
+def numpy_counter(x, loop):
+    count = np.int64(1)
+    for _ in loop():
+        count = count + 1
+    return x * count
+
+
+def through_memory(x, loop):
+    a = x * 1
+    for _ in loop():
+        b = x * 0
+        b[0:] = a + x
+        a = b
+    return a
+
+
+def first_none(x, loop):
+    a = None
+    for _ in loop():
+        a = x * 1 if a is None else a + x
+    return a
+
+
+def old_value_has_an_alias(x, loop):
+    a, state = x, SimpleNamespace(b=x)
+    for _ in loop():
+        a = x * 2
+        state.b = x * 3
+    return a + state.b
+
+
+def assigned_on_both_sides(x, loop):
+    a = x
+    for i in loop():
+        if pypto.cond(i >= 0):
+            a = x * 2
+            a = a + x
+        else:
+            a = x * 4
+    return a
+
+
+def overwritten_afterwards(x, loop):
+    a = x * 1
+    for _ in loop():
+        a = a + x
+    a[:] = x * 5
+    return a
+
+
+def counts_its_traces(x, loop):
+    state, a = SimpleNamespace(traces=0, seen=[]), x * 1
+    for _ in loop():
+        state.traces += 1
+        state.seen.append("trace")
+        a = x * 2
+    return a
+
+
+def check(form, function, trips):
+    def body(x, count, out):
+        out[:] = function(x, lambda: loop(count[0]))
+
+    x, out = torch.arange(1.0, 5.0), torch.zeros(4)
+    run(form, body, x, torch.tensor([trips], dtype=torch.int32), out)
+    assert torch.equal(out, function(x.clone(), lambda: range(trips)))
+
+
+UPDATES = [attribute, item, counter_in_an_item, global_name, generator, two_names, numpy_counter]
+
+
+@pytest.mark.parametrize("form", ["old jit", "recording"])
+@pytest.mark.parametrize("function", [*UPDATES, through_memory, first_none])
+def test_an_update_is_right_after_one_trip_and_refused_after_several(form, function):
+    check(form, function, 1)
+    with pytest.raises(PyptoError, match=r"is read after this loop(.|\n)*test_uncarried.py"):
+        check(form, function, 3)
+
+
+@pytest.mark.parametrize("form", ["old jit", "recording"])
+def test_a_counter_is_refused_after_an_empty_loop(form):
+    with pytest.raises(PyptoError, match="is read after this loop"):
+        check(form, counter_in_an_item, 0)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "function",
+    [old_value_has_an_alias, overwritten_afterwards, assigned_on_both_sides, counts_its_traces],
+)
+def test_an_assignment_that_needs_no_carrying_is_right(form, function):
+    check(form, function, 3)
+
+
+@pytest.mark.parametrize("form", ["old jit", "recording"])
+def test_each_trip_starts_from_the_old_value(form):
+    def body(x, cache, rows, out):
+        state = SimpleNamespace(a=x * 1)
+        for i in loop(3):
+            state.a = state.a + x
+            cache = pypto.scatter_update(cache, -2, rows[i : i + 1], state.a)
+        out[:] = cache
+
+    def kernel(x, cache, rows, out):
+        body(x, cache, rows, out)
+
+    out = torch.zeros(3, 4)
+    run(form, kernel, torch.ones(1, 4), torch.zeros(3, 4), torch.arange(3).view(3, 1), out)
+    assert torch.equal(out, torch.full((3, 4), 2.0))
+
+
+def test_the_older_dialect_refuses_an_iterator_that_a_loop_advances():
+    def body(x, out):
+        factors = iter([1.0, 2.0, 3.0])
+        for _ in loop(3):
+            out[:] = out + x * next(factors)
+
+    with pytest.raises(PyptoError, match="its next iteration reads it"):
+        run("old jit", body, torch.ones(4), torch.zeros(4))
