@@ -146,7 +146,9 @@ class Writer(StatementWriter):
     def outside_counter(self):
         """An integer that outlives the call, and a construct that adds to it."""
         (place,) = self.holder(self.pick([Level.MODULE, Level.MAIN]), ["int"], ["0"])
-        return place, self.construct(0, [self.assign(place, f"{place.read(self.random)} + 1")])
+        # What an earlier call has left there is no variable, so code without source cannot have it.
+        count = self.assign(replace(place, holds="other"), f"{place.read(self.random)} + 1")
+        return place, self.construct(0, [count])
 
     def harmless_change(self):
         """A construct that changes a value which is not read again, or is first replaced."""
