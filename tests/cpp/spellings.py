@@ -44,7 +44,7 @@ def _alike(arguments, names, **irregular):
 _HALF = "Element(DT_FP32, 0.5)"
 _MASK = "Compare(a, b, OpType::LT, OutType::BOOL)"
 _FP8 = "Cast(a, DT_FP8E4M3)", "cast(a, DT_FP8E4M3)"
-_TABLE = "View(slots, {1, 2}, {1, 0})", "slots[1:2]"
+_TABLE = "View(j, {1, 4}, {1, 0})", "j[1:2, 0:4]"
 
 CALLS = {
     **_alike("a", "abs acos asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1"),
@@ -134,8 +134,8 @@ CALLS = {
         "b_trans=True, scale_b_trans=True)"
     ),
     "std::get<2>(experimental::OnlineSoftmax(a, 0.5))": "experimental.online_softmax(a, 0.5)[2]",
-    f"experimental::GatherInUb(a, {_TABLE[0]}, {_TABLE[0]}, 2, -2)": (
-        f"experimental.gather_in_ub(a, {_TABLE[1]}, {_TABLE[1]}, 2, -2)"
+    f"experimental::GatherInUb(a, {_TABLE[0]}, {_TABLE[0]}, 1, -2)": (
+        f"experimental.gather_in_ub(a, {_TABLE[1]}, {_TABLE[1]}, 1, -2)"
     ),
     # These change `t`, which starts as -a.
     "Axpy_(t, b, 2), t": "(axpy_(t, b, 2), t)[1]",
