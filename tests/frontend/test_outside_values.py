@@ -503,6 +503,20 @@ def test_a_change_is_noticed_where_no_guard_can_see_it(make, read, change):
     assert launch() == read(state) != before
 
 
+def test_an_import_that_has_failed_is_tried_again(monkeypatch):
+    def read(_):
+        try:
+            import optional_settings
+        except ImportError:
+            return 2
+        return optional_settings.scale
+
+    launch, _ = probe(read, None, by_argument=False)
+    assert launch() == 2
+    monkeypatch.setitem(sys.modules, "optional_settings", Bag(scale=3))
+    assert launch() == 3
+
+
 def layers():
     yield from MODEL.stack
 

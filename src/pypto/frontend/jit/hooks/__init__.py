@@ -55,11 +55,19 @@ def share(mention: Callable[[], Any]) -> None:
         born(cell)
 
 
-def imported(module: str, *names: str) -> None:
-    """Notes that a statement has imported a module, or these names from it."""
-    if form := active():
-        package = sys._getframe(1).f_globals.get("__package__")
-        form.reads.imported(importlib.util.resolve_name(module, package), names)
+def importing(module: str, *names: str) -> None:
+    """Imports a module ahead of the statement that takes it, or these names from it."""
+    if (form := active()) is None:
+        return
+    module = importlib.util.resolve_name(module, sys._getframe(1).f_globals.get("__package__"))
+    try:
+        top = __import__(module, fromlist=names)
+    except Exception:
+        form.reads.give_up(f"it fails to import {module}")
+        raise
+    form.reads.imported(module, names)
+    if not names and top is not sys.modules[module]:
+        form.reads.imported(module.partition(".")[0], ())
 
 
 def key(value: T) -> T:

@@ -417,12 +417,13 @@ class _Rewriter(ast.NodeTransformer):
         return node if is_local else _method(node, target.value, "assign", node.value)
 
     def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
-        modules = (x.name if x.asname else scopes.imported_name(x) for x in node.names)
-        return [node, *(_do(_hook(node, "imported", module)) for module in modules)]
+        # Each module is bound before the next is imported, since that may fail.
+        parts = ((_do(_hook(node, "importing", x.name)), ast.Import([x])) for x in node.names)
+        return [ast.copy_location(statement, node) for part in parts for statement in part]
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
         module = "." * node.level + (node.module or "")
-        return [node, _do(_hook(node, "imported", module, *(x.name for x in node.names)))]
+        return [_do(_hook(node, "importing", module, *(x.name for x in node.names))), node]
 
     # Places
 
