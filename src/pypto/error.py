@@ -230,7 +230,7 @@ def user_span(caught: BaseException) -> Span | None:
     """The user's innermost expression that raised `caught`, or else their current call."""
     if steps := _user_steps(caught):
         return _span(steps[-1].tb_frame, steps[-1].tb_lasti, steps[-1].tb_lineno)
-    callers = (step for step in traceback.walk_stack(sys._getframe()) if _is_users(step[0]))
+    callers = (step for step in traceback.walk_stack(sys._getframe()) if is_users_frame(step[0]))
     return next((_span(frame, frame.f_lasti, line) for frame, line in callers), None)
 
 
@@ -243,7 +243,7 @@ def _span(frame: FrameType, instruction: int, line: int) -> Span:
 def _user_steps(caught: BaseException) -> list[TracebackType]:
     steps, step = [], caught.__traceback__
     while step is not None:
-        if _is_users(step.tb_frame):
+        if is_users_frame(step.tb_frame):
             steps.append(step)
         step = step.tb_next
     return steps
@@ -253,6 +253,9 @@ def _is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PACKAGE_DIR)
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users_frame(frame: FrameType) -> bool:
+    if _is_ours(frame):
+        return False
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return not _is_ours(frame) and package not in _LIBRARIES
+    is_generated = frame.f_code.co_qualname.startswith("__create_fn__.")  # by `dataclasses`
+    return not is_generated and package not in _LIBRARIES

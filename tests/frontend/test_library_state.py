@@ -7,6 +7,7 @@ import collections
 import contextlib
 import contextvars
 import ctypes
+import dataclasses
 import io
 import operator
 import threading
@@ -149,6 +150,23 @@ def test_a_change_that_no_variable_can_follow_is_refused(make, change, read, in_
         return x + int(read(state))
 
     with pytest.raises(FeError, match=r"(?s)Conflicted var.*test_library_state\.py"):
+        run(body, 3)
+
+
+@dataclasses.dataclass
+class Steps:
+    count: int
+
+
+@pytest.mark.parametrize("read", [lambda k: Steps(k) == Steps(1), lambda k: +collections.Counter(a=k)])  # fmt: skip
+def test_an_error_in_a_library_names_the_line_that_called_it(read):
+    def body(x, n, loop):
+        steps = 1
+        for _ in loop(n):
+            steps += 1
+        return x + bool(read(steps - 2))
+
+    with pytest.raises(FeError, match=r"(?s)needed as a constant.*test_library_state\.py"):
         run(body, 3)
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TypeVar
 
+from pypto.error import is_users_frame
 from pypto.ir import primitives, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import INT_MAX, INT_MIN, ONE, ZERO, Expr, Int, Sym, expr, exprs
@@ -26,11 +27,11 @@ Condition = Expr | tuple[Expr, Expr]
 
 
 def user_position() -> Position | None:
-    """The innermost line on the stack that is neither ours nor a context manager's plumbing."""
+    """The innermost line on the stack that is neither ours nor a library's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(PACKAGE_DIR) and frame.f_globals.get("__name__") != "contextlib":
+        if not file.startswith(PACKAGE_DIR) and is_users_frame(frame):
             return Position(file, frame.f_lineno)
         frame = frame.f_back
     return None
