@@ -132,7 +132,9 @@ class _Rewriter(ast.NodeTransformer):
         # So are those that an operand may assign, since it moves into a lambda.
         operators = (x for x in nodes if isinstance(x, ast.BoolOp | ast.IfExp | ast.Compare))
         self._shared |= scopes.assigned_by_expressions(operators)
-        self._unread = scopes.unread_rebindings(root)
+        # This matters only for a kernel, which returns nothing.
+        returns = any(isinstance(x, ast.Return) for x in scopes.body_of(root))
+        self._unread = {} if returns else scopes.unread_rebindings(root)
         self._scopes: list[_Scope] = []
         self._temporaries = (f"{HOOKS}{number}" for number in itertools.count())
 
