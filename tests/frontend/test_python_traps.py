@@ -118,6 +118,37 @@ def test_a_parameter_may_be_rebound_to_another_that_is_then_written():
     assert out.tolist() == [1, 1]
 
 
+def counting(compute, step):
+    @pypto.jit
+    def kernel(n: Tensor(), out: Tensor()):
+        state = {"count": 0}
+        for i in pypto.loop(n[0]):
+            out[i] = compute(state["count"])
+            state["count"] += step(n)
+
+    kernel(torch.tensor([3, 1]), out := torch.zeros(3, dtype=torch.int32))
+    return out.tolist()
+
+
+@pytest.mark.parametrize(
+    "compute", [lambda c: (c - 1) % 4, lambda c: -(-c // 4), lambda c: c & 2, lambda c: c | 4]
+)
+def test_a_python_int_does_not_silently_get_the_arithmetic_of_a_scalar(backend, compute):
+    with pytest.raises(pypto.error.PyptoRtError, match="depends on the path taken"):
+        counting(compute, lambda n: 1)
+
+
+@pytest.mark.parametrize(
+    "compute", [lambda c: (c + 3) % 4, lambda c: -4 * c // 2, lambda c: (c > 0) & (c < 2)]
+)
+def test_a_python_int_may_have_it_where_the_two_agree(backend, compute):
+    assert counting(compute, lambda n: 1) == [compute(c) for c in range(3)]
+
+
+def test_a_sum_of_scalars_keeps_their_arithmetic(backend):
+    assert counting(lambda c: (c - 1) % 4, lambda n: n[1]) == [-1, 0, 1]
+
+
 def test_a_conflict_cannot_be_caught():
     @pypto.jit
     def kernel(x: Tensor()):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pypto.error import FeError
 from pypto.frontend.jit.flow import given
 from pypto.frontend.jit.flow.branches import Branch, Decided
+from pypto.frontend.jit.flow.integers import PythonIntegers
 from pypto.frontend.jit.flow.loops import TracedLoop
 from pypto.frontend.jit.flow.phis import alike, is_integer
 from pypto.frontend.jit.flow.places import Key, Local, Place
@@ -51,7 +52,7 @@ class Structured(Explorer):
         super().__init__()
         self.reads, self.new_ir, self.scales_factors = reads, new_ir, new_ir
         self.replays = replays  # follows the recording form's rules, with `cond` implied
-        self.state = State()
+        self.state, self.integers = State(), PythonIntegers(self)
         self.kernel: CodeType | None = None
         self.adapted: dict[object, Any] = {}  # the rewritten form of each function that was called
         self.sourceless: list[CodeType] = []  # the user's functions that ran as they are

@@ -71,6 +71,7 @@ class Call:
             hooks.call(self._kernel)(*bound.args, **bound.kwargs)
         if form.conflict:
             raise form.conflict
+        form.integers.finish()
         _refuse_lost_outputs(form, tensors, parameters)
         return parameters
 

@@ -127,7 +127,9 @@ class Carried(Phi):
             with now.at(loop.before):
                 self._register.set(trace.integer(value))
             with now.at(loop.top):
-                self._settle(SymbolicScalar._of(self._register.get(), self.name))
+                top = self._register.get()
+            now.phi_inputs |= {sym: [to_expr(value)] for sym in top.syms}
+            self._settle(SymbolicScalar._of(top, self.name))
         elif value is not UNBOUND and (value is not None or like is None):
             self._settle(value, source)
 
@@ -232,6 +234,8 @@ class Carried(Phi):
         now, edge = trace.current(), self.header.tensors.back_edge
         assert self._final and edge
         if self._register and is_integer(self._final.value):
+            for sym in self.result._expr.syms:
+                now.phi_inputs[sym].append(to_expr(self._final.value))
             with now.at(edge.writes):
                 self._register.set(trace.integer(self._final.value))
 

@@ -250,6 +250,7 @@ class Merge(Phi):
         elif all(map(is_integer, values)):
             integers = [(side.point, to_expr(side.value)) for side in sides]
             e = merged(trace.current(), self.name, integers, self.after)
+            trace.current().phi_inputs |= {sym: [x for _, x in integers] for sym in e.syms}
             self._settle(SymbolicScalar._of(e, self.name))
         elif any(side.source and side.is_vacant for side in sides):
             self._merge([side for side in sides if not side.is_vacant])

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pypto.frontend.jit.flow import given
+from pypto.frontend.jit.flow import given, integers
 from pypto.frontend.jit.flow.phis import Conflict, Phi, is_integer, sample_of
 from pypto.frontend.jit.hooks import control
 from pypto.frontend.jit.hooks.callees import adapt, special
@@ -30,6 +30,8 @@ def operate(name: str, *operands: Any) -> Any:
             return _on_unknown(function, operand, operands)
         if not isinstance(operand, _ATOMS):
             return _on_objects(name, function, *operands)
+    if name in integers.RULES and (form := active()) and form.phi_inputs:
+        form.integers.note(name, operands)
     return function(*operands)
 
 
