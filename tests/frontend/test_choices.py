@@ -161,7 +161,18 @@ def taken_from_a_name_that_had_no_value(x, y, out, n, loop):
         table = late
 
 
+@listed
+def assigned_in_nested_loops_and_read_after_them(x, y, out, n, loop):
+    latest = x + 1.0
+    for i in loop(3):
+        for _ in loop(n):
+            if i == 1:
+                latest = y + 1.0
+    out[:] = latest
+
+
 WORK_ON_WHOLE_TENSORS = (
+    assigned_in_nested_loops_and_read_after_them,
     written_after_a_loop_that_may_not_run,
     shared_with_a_name_that_is_read_later,
     made_by_an_earlier_loop,

@@ -15,7 +15,8 @@ the guess was wrong, the front end traces the body again with a `Plan`.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from pypto._locks import cached_property
@@ -98,6 +99,28 @@ class Carries:
     def is_spare(self, tensor: Tensor) -> bool:
         """Whether it was made for a variable. No plan may name it, as each tracing has its own."""
         return any(number(x) == number(tensor) for carry in self.all.values() for x in carry.own)
+
+
+@contextmanager
+def connecting() -> Iterator[list[Carry]]:
+    """Gives a list for the variables that are first read after their loops have ended.
+
+    Each may lead to others, whose options are not known until all are connected. So their back
+    edges are emitted when the outermost of these blocks ends.
+    """
+    now = trace.current()
+    if now.unclosed is not None:
+        yield now.unclosed
+        return
+    now.unclosed = carries = list[Carry]()
+    try:
+        yield carries
+    finally:
+        now.unclosed = None
+    for carry in carries:
+        carry.selector()  # This makes its spare an option of the others.
+    for carry in carries:
+        carry.commit()
 
 
 class _Top(Choice):
@@ -339,7 +362,8 @@ class Carry:
         with now.at(edge.reads):
             self._left = self._next = left = now.visible(left)
         if new:
-            is_new = scalar.logical_or(*(scalar.equal(left, number(x)) for x in new))
+            older = {*map(number, found)} - {*map(number, new)}
+            is_new = scalar.logical_and(*(scalar.not_equal(left, x) for x in sorted(older)))
             home = expr(number(self.spare))
             for other in reversed([x for x in self._sharers() if x in loop.selected]):
                 # Two variables that hold one tensor must go on doing so.

@@ -92,6 +92,7 @@ class Trace:
         self.declared: set[tuple[object, Block]] = set()  # cells, with the block that they precede
         self.misjudged: set[Block] = set()  # loops that have read a copy, and then outdated it
         self.phi_inputs: dict[Sym, list[Expr]] = {}  # what each of Python's integers may be
+        self.unclosed: list[Any] | None = None  # see `carrying.connecting`
         self.late: dict[ir.Node, list[ir.Node]] = {}
         self.revisited: Point | None = None
         self.refusal: FeError | None = None  # why the kernel can be recorded, but not run

@@ -21,7 +21,7 @@ from pypto.frontend.jit.flow.phis import (
 from pypto.frontend.jit.flow.places import UNBOUND, Key
 from pypto.ir.expr import Expr, expr
 from pypto.language import trace
-from pypto.language.carrying import Carries, Carry, Plan
+from pypto.language.carrying import Carries, Carry, Plan, connecting
 from pypto.language.choices import Source
 from pypto.language.memory import Register
 from pypto.language.symbolic import SymbolicScalar, to_expr
@@ -90,19 +90,23 @@ class Carried(Phi):
 
     def resolve(self, like: Any) -> Any:
         if self.result is UNBOUND:
-            self._is_optional = self.is_vacant and like is not None
-            if self.is_vacant and like is None:
-                like = self.hint
-            entry = self.entry.resolved(like)
-            if self.result is UNBOUND:  # unless the entry has come round to it
-                self._begin(entry, like if self.is_vacant else None)
-                if self.result is not UNBOUND and self._final:
-                    self.connect()
-                    if self.header.tensors.back_edge:
-                        self._carry_integer()
-                        if self.carry:
-                            self.carry.commit()
+            with connecting() as unclosed:
+                self._resolve(like, unclosed)
         return self.result
+
+    def _resolve(self, like: Any, unclosed: list[Carry]) -> None:
+        self._is_optional = self.is_vacant and like is not None
+        if self.is_vacant and like is None:
+            like = self.hint
+        entry = self.entry.resolved(like)
+        if self.result is not UNBOUND:  # The entry has come round to it.
+            return
+        self._begin(entry, like if self.is_vacant else None)
+        if self.result is not UNBOUND and self._final:
+            self.connect()
+            if self.header.tensors.back_edge:
+                self._carry_integer()
+                unclosed += [self.carry] if self.carry else []
 
     def _begin(self, entry: Side, like: Any) -> None:
         now, value, source, loop = trace.current(), entry.value, entry.source, self.header.tensors

@@ -67,7 +67,7 @@ def _reach(state: State, function: Any, values: Sequence[Any]) -> Sequence[objec
     if isinstance(receiver, places.FLAT) and method in _WRITING:
         state.escape(values)
         return [receiver]
-    if is_generated_initialiser(function):
+    if function is vars or is_generated_initialiser(function):
         return state.escape(values[:1], deep=False)
     if effect is Effect.ITEMS or id(function) in _COPYING:
         state.escape(values, deep=False)
