@@ -11,6 +11,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from bodies import run
 
 import pypto
 from pypto import Tensor
@@ -406,15 +407,6 @@ def short_circuits(x, n, loop):
     if n > 2 and (last := n * 2) > 6:
         x = x + 1
     return x + first * 10 + second * 100 + calls[0] * 10000 + last * 100000
-
-
-def run(body, n):
-    @pypto.jit
-    def kernel(x: Tensor(), count: Tensor(), out: Tensor()):
-        out[:] = body(x + 0, count[0], pypto.loop)
-
-    kernel(torch.ones(1, dtype=torch.int32), torch.tensor([n]), out := torch.zeros(1).int())
-    return out.item()
 
 
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: body.__name__)

@@ -16,19 +16,9 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from bodies import run
 
-import pypto
-from pypto import Tensor
 from pypto.error import FeError
-
-
-def run(body, n):
-    @pypto.jit
-    def kernel(x: Tensor(), count: Tensor(), out: Tensor()):
-        out[:] = body(x + 0, count[0], pypto.loop)
-
-    kernel(torch.ones(1, dtype=torch.int32), torch.tensor([n]), out := torch.zeros(1).int())
-    return out.item()
 
 
 def assert_as_in_python(body):
