@@ -2,10 +2,12 @@
 
 from unittest import mock
 
+from pypto.analysis import dependence
 from pypto.backends.cpu import points
 from pypto.ir.expr import ZERO
 from pypto.ir.types import Type
-from pypto.passes import dependence, inspection, lowering
+from pypto.passes.bufferize import lowering
+from pypto.passes.tile import inspection
 
 
 def _all_lanes(self):

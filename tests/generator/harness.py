@@ -4,11 +4,10 @@ import ctypes
 import dataclasses
 import io
 import linecache
-import math
 import mmap
 import os
 import random
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from typing import NamedTuple
 from unittest import mock
 
@@ -16,13 +15,13 @@ import torch
 
 import pypto
 from generator import programs
-from pypto.backends.cpu import context, costs, kernel, prefetching, versions
+from pypto import _tuning
+from pypto.backends.cpu import context, pipeline
 from pypto.backends.interpreter.machine import Machine
 from pypto.error import PyptoRtError
-from pypto.ir import nests, scalar
+from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.types import Type
-from pypto.passes import blocking, inspection, pipeline, rewriting, splitting
 from pypto.runtime import disk_cache, threads
 
 TORCH = {
@@ -137,31 +136,37 @@ def optimisations_forced(seed, features):
     """Lowers the thresholds that small programs would not reach. Adds to `features`."""
     rng = random.Random(seed)
 
-    def observe(lowered):
+    def observed(*arguments, lower=pipeline.lower):
+        lowered = lower(*arguments)
         features.update(_features(lowered))
         body = rewriting.expanded(lowered.body, _backwards) if seed % 2 else lowered.body
         return dataclasses.replace(lowered, body=body)
 
-    with ExitStack() as patches:
-        for owner, name, value in [
-            (pipeline, "_NEST_PASSES", (*pipeline._NEST_PASSES, observe)),
-            (blocking, "BLOCK_BYTES", rng.choice([64, 512, blocking.BLOCK_BYTES])),
-            (pipeline.zeroing, "LAZY_BYTES", rng.choice([0, math.inf])),
-            (pipeline.zeroing, "PARTIAL_BYTES", 0),
-            (kernel, "STREAM_BYTES", rng.choice([0, kernel.STREAM_BYTES])),
-            (versions, "MIN_POINTS", rng.choice([2, 2, versions.MIN_POINTS])),
-            (prefetching, "MIN_POINTS", 2),
-            *((inspection, name, 0) for name in ("MIN_ELEMENTS", "ELEMENTS_PER_ROW", "MIN_RUN")),
-            *((splitting, name, 0) for name in ("MIN_ELEMENTS", "MIN_RATIO")),
-            (splitting, "ITERATIONS", rng.choice([2, 3, 64])),
-            (costs, "MAJOR_KINDS", rng.choice([1, *[costs.MAJOR_KINDS] * 4])),
-            (costs, "WORTH_THREADS", 1),
-            (costs, "WORTH_A_CHUNK", 1),
-            # The cache's key knows nothing of these patches.
-            (disk_cache, "load", lambda name: None),
-            (disk_cache, "save", lambda name, binary: None),
-        ]:
-            patches.enter_context(mock.patch.object(owner, name, value))
+    usual = _tuning.options()
+    thresholds = _tuning.tuned(
+        block_bytes=rng.choice([64, 512, usual.block_bytes]),
+        lazy_zeroing_bytes=rng.choice([0, 2**62]),
+        partial_zeroing_bytes=0,
+        streamed_output_bytes=rng.choice([0, usual.streamed_output_bytes]),
+        versioned_points=rng.choice([2, 2, usual.versioned_points]),
+        prefetched_points=2,
+        inspection_elements=0,
+        inspection_elements_per_row=0,
+        inspection_run=0,
+        split_elements=0,
+        split_ratio=0,
+        split_iterations=rng.choice([2, 3, 64]),
+        major_nests=rng.choice([1, *[usual.major_nests] * 4]),
+        threaded_cycles=1,
+        chunk_cycles=1,
+    )
+    with (
+        thresholds,
+        mock.patch.object(pipeline, "lower", observed),
+        # The cache's key knows nothing of reversed loops or planted bugs.
+        mock.patch.object(disk_cache, "load", lambda name: None),
+        mock.patch.object(disk_cache, "save", lambda name, binary: None),
+    ):
         yield
 
 

@@ -1,8 +1,8 @@
 import pytest
 
+from pypto.backends.cpu import pipeline
 from pypto.ir import nests
 from pypto.ir import tile as ir
-from pypto.passes import pipeline
 from pypto.runtime import disk_cache
 
 

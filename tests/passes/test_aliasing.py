@@ -18,7 +18,8 @@ from pypto.ir.builder import Builder
 from pypto.ir.expr import expr
 from pypto.ir.overflow import Limits
 from pypto.ir.types import Type
-from pypto.passes import aliasing, lowering
+from pypto.passes.bufferize import lowering
+from pypto.passes.tile import aliasing
 from pypto.runtime import disk_cache, executable, linker
 
 ROWS, TOKENS = 4096, 3

@@ -5,9 +5,9 @@ import torch
 
 import pypto
 from pypto import DYNAMIC, Tensor
+from pypto.backends.cpu import pipeline
 from pypto.ir import nests, printer
 from pypto.ir import tile as ir
-from pypto.passes import pipeline
 from pypto.runtime import disk_cache
 
 FP32 = pypto.DT_FP32

@@ -15,7 +15,7 @@ from pypto.ir import scalar
 from pypto.ir.faults import Fault
 from pypto.language import dtypes
 from pypto.language.tensor import Tensor
-from pypto.passes import aliasing
+from pypto.passes.tile import aliasing
 from pypto.runtime.executable import Executable
 
 _ENTRY = "openpto_run"

@@ -10,7 +10,7 @@ from pypto.language import control, trace
 from pypto.language.cells import Alias
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
 from pypto.language.tensor import Tensor
-from pypto.passes import aliasing
+from pypto.passes.tile import aliasing
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
 

@@ -14,7 +14,7 @@ from pypto.export import header
 from pypto.frontend.traced import Traced
 from pypto.ir import printer
 from pypto.ir import tile as ir
-from pypto.passes import aliasing
+from pypto.passes.tile import aliasing
 from pypto.runtime import disk_cache, linker
 
 

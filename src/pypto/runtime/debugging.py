@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from pypto.analysis.effects import Effects
 from pypto.backends.interpreter.machine import Machine
 from pypto.error import user_span
 from pypto.frontend.jit import tracing
@@ -44,7 +45,6 @@ from pypto.language.parameters import Parameters
 from pypto.language.symbolic import SymbolicScalar, to_expr
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Mark, Origin, Point
-from pypto.passes.effects import Effects
 
 
 def defer_kernel(

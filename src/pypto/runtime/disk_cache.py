@@ -16,6 +16,7 @@ from pathlib import Path
 import llvmlite
 
 from pypto import _switches
+from pypto._tuning import options
 from pypto.backends.cpu.compiler import Binary
 from pypto.backends.cpu.target import Target
 
@@ -27,17 +28,16 @@ _SHARD_DIGITS = 2
 
 @functools.cache
 def compiler_version() -> bytes:
-    """Changes with any edit of what turns the tile IR into code."""
+    """Changes with any edit of the package."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
-    package = Path(__file__).parents[1]
-    for part in "ir", "passes", "backends", "runtime":
-        for path in sorted((package / part).rglob("*.py")):
-            digest.update(path.read_bytes())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
     return digest.digest()
 
 
 def key(description: str, target: Target) -> str:
-    return hashlib.sha256(compiler_version() + f"{target}\n{description}".encode()).hexdigest()
+    text = f"{target}\n{options()}\n{description}"
+    return hashlib.sha256(compiler_version() + text.encode()).hexdigest()
 
 
 def _path(name: str) -> Path:

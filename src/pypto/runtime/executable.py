@@ -17,7 +17,7 @@ from pypto.ir.builder import Builder
 from pypto.ir.faults import Fault
 from pypto.ir.overflow import Limits
 from pypto.ir.types import Type
-from pypto.passes import aliasing
+from pypto.passes.tile import aliasing
 from pypto.runtime import bridge, hooks, host, linker, threads
 
 

@@ -22,7 +22,7 @@ from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.overflow import Limits
 from pypto.ir.types import Array, Type
-from pypto.passes import aliasing
+from pypto.passes.tile import aliasing
 from pypto.runtime import gpu_faults, hooks, linker
 
 

@@ -10,7 +10,7 @@ from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.traced import Traced
 from pypto.ir.tile import Function
 from pypto.language.interface import Parameter
-from pypto.passes.aliasing import Pattern
+from pypto.passes.tile.aliasing import Pattern
 from pypto.runtime.linker import Loaded
 
 if TYPE_CHECKING:

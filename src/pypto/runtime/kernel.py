@@ -13,14 +13,14 @@ from typing import NamedTuple
 import torch
 
 from pypto._locks import cached_property
+from pypto.analysis.effects import Effects
 from pypto.error import PyptoRtError
 from pypto.frontend.traced import Traced
 from pypto.ir import tile as ir
 from pypto.language import dtypes, verification
 from pypto.language.enums import TileOpFormat
 from pypto.language.views import NIBBLES
-from pypto.passes import shortfall
-from pypto.passes.effects import Effects
+from pypto.passes.tile import shortfall
 from pypto.runtime import dlpack, graphs, hooks, reports
 from pypto.runtime.arguments import ND, NZ, gpu_of, seen_shape, stored_shape
 from pypto.runtime.executable import Executable

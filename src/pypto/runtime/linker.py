@@ -14,7 +14,7 @@ from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.target import Target
 from pypto.ir import printer
 from pypto.ir import tile as ir
-from pypto.passes import aliasing
+from pypto.passes.tile import aliasing
 from pypto.runtime import disk_cache
 
 # LLVM is not reentrant, and a child process must not inherit it in mid-flight.

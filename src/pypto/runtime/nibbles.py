@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from pypto.error import PyptoRtError
 from pypto.frontend.traced import Traced
-from pypto.passes import aliasing, rewriting
+from pypto.ir import rewriting
+from pypto.passes.tile import aliasing
 from pypto.runtime.executable import Executable
 
 

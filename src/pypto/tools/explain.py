@@ -16,7 +16,7 @@ from pypto.backends.gpu import host
 from pypto.ir import printer, remarks
 from pypto.ir import tile as ir
 from pypto.language import observing
-from pypto.passes.aliasing import Pattern
+from pypto.passes.tile.aliasing import Pattern
 from pypto.runtime import executable, hooks, linker
 from pypto.tools import script, terminal
 from pypto.tools.performance import listing

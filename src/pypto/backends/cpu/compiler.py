@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pypto.backends.cpu import kernel, llvm
+from pypto.backends.cpu import kernel, llvm, pipeline
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.matmul import blocked, entry, operands, product
+from pypto.backends.cpu.matmul import blocked, entry, product
 from pypto.backends.cpu.routines import aliases, checkpoint, pool, sort
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
 from pypto.ir.overflow import Limits
-from pypto.passes import aliasing, pipeline
+from pypto.passes.tile import aliasing
 
 # Each by the symbol that other code calls.
 ROUTINES: dict[str, Callable[[Target], Module]] = {
@@ -39,7 +39,7 @@ def generate(
     target: Target,
     probe: kernel.Probe = kernel.no_probe,
 ) -> kernel.Kernel:
-    program = pipeline.lower(function, pattern, operands.spill(target))
+    program = pipeline.lower(function, pattern, target)
     return kernel.generate(
         program, pattern, aliasing.written(function), Limits(function), target, probe
     )

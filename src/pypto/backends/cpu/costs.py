@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from pypto._tuning import options
 from pypto.backends.cpu import schedule
 from pypto.backends.cpu.matmul import entry as matmul
 from pypto.ir import nests
@@ -11,9 +12,6 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import Expr
 from pypto.ir.prover import at_most
 
-WORTH_THREADS = 40_000
-WORTH_A_CHUNK = 4_000
-MAJOR_KINDS = 48
 _AWAKE = 8  # so much less is worth threads inside a sequential loop, where they never sleep
 
 _USUAL_TRIPS = 8  # of a loop that has no small bound
@@ -44,7 +42,7 @@ class Costs:
         self._known: dict[ir.Node, int] = {}
         self._repeated = set(self._in_long_loops(program.body, False))
         found = {self.of(x) for x in ir.walk(program.body) if isinstance(x, nests.Nest)}
-        self._least_major = min(sorted(found)[-MAJOR_KINDS:], default=0)
+        self._least_major = min(sorted(found)[-options().major_nests :], default=0)
 
     def is_minor(self, nest: nests.Nest) -> bool:
         """Whether so many kinds of nest take longer that this one should be quick to compile."""
@@ -76,7 +74,9 @@ class Costs:
 
     def inside(self, block: Sequence[ir.Node]) -> Shared:
         """The part of a block that would keep threads busy by itself."""
-        parts = [self._shared(node) for node in block if self.of(node) >= 2 * WORTH_THREADS]
+        parts = [
+            self._shared(node) for node in block if self.of(node) >= 2 * options().threaded_cycles
+        ]
         cost = sum(part.cost for part in parts)
         return Shared(cost, round(cost / sum(x.cost / x.tasks for x in parts)) if cost else 1)
 
@@ -92,7 +92,7 @@ class Costs:
 
     def least_iterations(self, loop: ir.For) -> int:
         """That are worth threads."""
-        worth = WORTH_THREADS // (_AWAKE if loop in self._repeated else 1)
+        worth = options().threaded_cycles // (_AWAKE if loop in self._repeated else 1)
         return max(-(-worth // max(self.of_block(loop.body), 1)), 2)
 
     def _in_long_loops(self, block: Sequence[ir.Node], inside: bool) -> Iterator[ir.Node]:
@@ -100,7 +100,7 @@ class Costs:
             if isinstance(node, ir.For) and node.may_be_parallel:
                 yield from [node] * inside
                 continue
-            long = isinstance(node, ir.For) and self.of(node) >= 2 * WORTH_THREADS
+            long = isinstance(node, ir.For) and self.of(node) >= 2 * options().threaded_cycles
             for inner in ir.blocks(node):
                 yield from self._in_long_loops(inner, inside or long)
 

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
 from pypto._locks import cached_property
+from pypto._tuning import options
 from pypto.backends.cpu import arena, context, costs, nest, prefetching, versions
 from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Routine, Value, select
@@ -25,12 +26,10 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.overflow import Limits
 from pypto.ir.types import Type
-from pypto.passes import aliasing
+from pypto.passes.tile import aliasing
 
 ENTRY = "kernel"
 _MAX_BYTES = 2**46  # of one allocation; no machine has more
-# An output this large would push everything else out of the caches, and then leave them itself.
-STREAM_BYTES = 8 * 2**20
 
 
 @dataclass
@@ -177,7 +176,7 @@ class _Generator:
         size = self.write_only.get(out.target.buffer)
         if size is None or out.combine or out.target.lookups or not self.target.is_x86:
             return ZERO
-        return scalar.less_equal(STREAM_BYTES, size)
+        return scalar.less_equal(options().streamed_output_bytes, size)
 
     def sort(self, frame: Frame, node: nests.Sort) -> None:
         with ExitStack() as rows:
@@ -255,7 +254,7 @@ class _Generator:
             within = r.const(part + part // 10) / threads.min(inside.tasks) + (100 - part)
             shares &= 100 * rounds <= count * within
         with r.when(shares):
-            grain = max(costs.WORTH_A_CHUNK // cost, 1)
+            grain = max(options().chunk_cycles // cost, 1)
             r.call("fork_join", frame.context, r.address_of(name), captured, count, grain)
         with r.otherwise():
             r.call(name, captured, frame.context, 0, count)

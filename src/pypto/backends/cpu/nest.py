@@ -14,7 +14,7 @@ from pypto.backends.cpu.points import Lanes, Points
 from pypto.ir import nests, primitives
 from pypto.ir import tile as ir
 from pypto.ir.types import Type
-from pypto.passes import simplifying
+from pypto.passes.bufferize import simplifying
 
 _SCALAR = Lanes(1, 1)
 

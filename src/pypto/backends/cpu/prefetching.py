@@ -7,14 +7,13 @@ passes work in the cache. The time for memory would be added to that for arithme
 import dataclasses
 from collections.abc import Iterator, Mapping
 
+from pypto._tuning import options
 from pypto.backends.cpu import costs
-from pypto.ir import nests, scalar
+from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
-from pypto.passes import rewriting
 
-# Elements that an iteration reads. Fewer are not worth it, and more would not stay in the cache.
-MIN_POINTS, _MAX_POINTS = 256, 64 * 1024
+_MAX_POINTS = 64 * 1024  # that an iteration reads; more would not stay in the cache
 _MAX_STREAMS = 4
 
 
@@ -41,7 +40,10 @@ def _wanted(
             lets += 1
             if isinstance(node.value, nests.Index):  # as the indices of collapsed loops are
                 step[node.sym] = scalar.substitute(node.value.expr, step)
-        if isinstance(node, nests.Nest) and MIN_POINTS <= costs.points(node) <= _MAX_POINTS:
+        if (
+            isinstance(node, nests.Nest)
+            and options().prefetched_points <= costs.points(node) <= _MAX_POINTS
+        ):
             alike.setdefault((lets, *(axis.capacity for axis in node.axes)), []).append(node)
     for group in alike.values():
         if carriers := [x for x in group if _can_carry(x)]:

@@ -6,18 +6,17 @@ The conditions are tested once, at the corners of the box, before either version
 import dataclasses
 import math
 
+from pypto._tuning import options
 from pypto.backends.cpu import schedule
-from pypto.ir import nests
+from pypto.ir import nests, rewriting
 from pypto.ir.expr import ZERO, Expr, expr
 from pypto.ir.types import Type
-from pypto.passes import rewriting, simplifying
-
-MIN_POINTS = 256  # of a nest that is worth compiling twice
+from pypto.passes.bufferize import simplifying
 
 
 def usual(nest: nests.Nest) -> tuple[list[Expr], nests.Nest]:
     """Expressions, and a simpler nest that does the same if none of them is negative."""
-    if math.prod(axis.capacity for axis in nest.axes) < MIN_POINTS:
+    if math.prod(axis.capacity for axis in nest.axes) < options().versioned_points:
         return [], nest
     margins: dict[Expr, None] = {}
 

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 from pypto.backends.gpu import statements
 from pypto.backends.gpu.statements import Product
-from pypto.ir import nests, scalar
+from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym, expr
 from pypto.ir.types import Type
-from pypto.passes import rewriting
 
 STEP_BYTES = 128  # of K, in each step of a matmul's pipeline
 AHEAD = 32  # iterations that are launched together, at most

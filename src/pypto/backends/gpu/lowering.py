@@ -6,21 +6,45 @@ from collections.abc import Callable, Sequence
 
 from pypto.backends.gpu import loops, sorting, statements
 from pypto.backends.gpu.statements import Product
-from pypto.ir import nests, scalar
+from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Sym
 from pypto.ir.types import Type
-from pypto.passes import aliasing, dead_code, forwarding, pipeline, rewriting
-from pypto.passes.elements import Elements, Place, Point
-from pypto.passes.storage import Storage, whole
+from pypto.passes import compiler_pass
+from pypto.passes.bufferize import lowering
+from pypto.passes.bufferize.elements import Elements, Place, Point
+from pypto.passes.bufferize.storage import Storage, whole
+from pypto.passes.tile import (
+    accumulating,
+    aliasing,
+    copies,
+    dead_code,
+    forwarding,
+    updates,
+    widening,
+    zeroing,
+)
 
 # Takes a block, and the locals of the innermost loop around it, which it may add to.
 _Rewrite = Callable[[list[ir.Node], list[ir.Buffer]], list[ir.Node]]
 
 
 def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
-    function = pipeline.made_by(__name__, _with_ends_peeled(pipeline.simplify(function, pattern)))
-    program = pipeline.bufferize(function, _multiply)
+    function = aliasing.apply(function, pattern)
+    # The later passes count on this one to see through variables and first iterations.
+    function = forwarding.run(function)
+    function = widening.run(function)
+    function = dead_code.run(function)
+    function = updates.run(function)
+    function = copies.run(function)
+    # Only a read makes zeros necessary, so dead loads must be gone.
+    function = zeroing.run(function)
+    function = _with_ends_peeled(function)
+    # The passes above see better through one scatter than through its parts.
+    function = accumulating.run(function)
+
+    program = lowering.run(function, _multiply)
+
     program = _rewritten(program, _without_sorts)
     program = _rewritten(program, _with_last_iterations_sunk)
     program = _rewritten(program, _Accumulator(program).run)
@@ -28,6 +52,7 @@ def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
     return _rewritten(program, lambda block, own: _with_lasting_lets(block, own, fetched))
 
 
+@compiler_pass
 def _with_ends_peeled(function: ir.Function) -> ir.Function:
     """Takes the last iteration off innermost loops that test `is_loop_end` between matmuls.
 
@@ -60,6 +85,7 @@ def _is_for_the_end(node: ir.Node, loop: ir.For) -> bool:
     return scalar.substitute(node.condition, {loop.index: earlier}) is ZERO
 
 
+@compiler_pass
 def _rewritten(program: nests.Program, rewrite: _Rewrite) -> nests.Program:
     """Applies `rewrite` to each block, innermost first."""
 
@@ -73,7 +99,7 @@ def _rewritten(program: nests.Program, rewrite: _Rewrite) -> nests.Program:
         return dataclasses.replace(node, body=body, locals=tuple(private))
 
     body = visit(program.body, own := list(program.locals))
-    return pipeline.made_by(__name__, dataclasses.replace(program, body=body, locals=tuple(own)))
+    return dataclasses.replace(program, body=body, locals=tuple(own))
 
 
 def _multiply(storage: Storage, node: ir.Matmul) -> Place:

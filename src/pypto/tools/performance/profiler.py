@@ -12,7 +12,7 @@ from pypto.backends.cpu.target import Target
 from pypto.ir import nests, remarks
 from pypto.ir import tile as ir
 from pypto.language import observing
-from pypto.passes.aliasing import Pattern
+from pypto.passes.tile.aliasing import Pattern
 from pypto.runtime import executable, hooks, linker
 from pypto.runtime.jit import JitCallableWrapper
 from pypto.tools.performance import listing, probes

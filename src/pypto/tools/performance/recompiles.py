@@ -10,7 +10,7 @@ from pypto.frontend.jit.guards.plain import MISSING
 from pypto.ir import tile as ir
 from pypto.language import options
 from pypto.language.interface import Parameter
-from pypto.passes.aliasing import Pattern
+from pypto.passes.tile.aliasing import Pattern
 from pypto.runtime.hooks import Tracing
 from pypto.tools.terminal import printable
 

@@ -12,7 +12,7 @@ from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests
 from pypto.ir.types import Type
-from pypto.passes.aliasing import Pattern
+from pypto.passes.tile.aliasing import Pattern
 
 NAME = "aliases_match"
 # One routine lists this many spans, since LLVM's schedulers are quadratic in a block's length.

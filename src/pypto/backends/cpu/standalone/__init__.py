@@ -8,7 +8,7 @@ from pypto.backends.cpu.standalone.launch import Status
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr
-from pypto.passes import aliasing
+from pypto.passes.tile import aliasing
 
 # Must run on any processor of the architecture, to say that the rest cannot.
 _PLAIN = {

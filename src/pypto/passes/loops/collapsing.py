@@ -2,12 +2,13 @@
 
 import dataclasses
 
-from pypto.ir import nests, scalar
+from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.types import Type
-from pypto.passes import rewriting
+from pypto.passes import compiler_pass
 
 
+@compiler_pass
 def run(program: nests.Program) -> nests.Program:
     return dataclasses.replace(program, body=rewriting.expanded(program.body, _collapsed))
 

@@ -7,12 +7,12 @@ pads a copy of such an argument, and runs a version of the function that has the
 import dataclasses
 from collections.abc import Mapping, Sequence, Set
 
-from pypto.ir import scalar
+from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Builder
 from pypto.ir.expr import ZERO, Expr, expr
 from pypto.ir.types import Type
-from pypto.passes import dead_code, rewriting
+from pypto.passes.tile import dead_code
 
 
 def checked(

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from pypto.ir import nests, scalar
+from pypto.ir import nests, reshapes, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, Int, Sym
 from pypto.ir.prover import at_most
 from pypto.ir.types import Type
-from pypto.passes import reshapes, simplifying
+from pypto.passes.bufferize import simplifying
 
 Point = tuple[Expr, ...]
 

@@ -9,17 +9,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pypto.ir import scalar
+from pypto._tuning import options
+from pypto.analysis.effects import Effects
+from pypto.ir import reshapes, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym, exprs
 from pypto.ir.prover import at_most
-from pypto.passes import reshapes, rewriting
-from pypto.passes.effects import Effects
+from pypto.passes import compiler_pass
 
-# A local this large, declared in a loop, is zeroed only as far as it is used.
-LAZY_BYTES = 256 * 1024
-# One this large is zeroed only inside the box that is read, as far as that is known in time.
-PARTIAL_BYTES = 32 * 1024
 _MAX_BOXES = 8
 
 
@@ -49,6 +46,7 @@ _State = dict[ir.Buffer, _Unwritten]
 _Needed = dict[ir.Node, list[ir.Load | ir.Store]]
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     exposed = Effects().of_block(function.body).exposed - {ref.buffer for ref in function.params}
     starts: dict[object, ir.Node] = {}
@@ -218,7 +216,9 @@ def _reaches(block: Sequence[ir.Node], needed: _Needed) -> Iterator[tuple[ir.Nod
         for inner in ir.blocks(node):
             yield from _reaches(inner, needed)
         if isinstance(node, ir.Declare) and node in needed:
-            large = (node.ref.buffer.size or 0) * node.ref.buffer.dtype.size >= PARTIAL_BYTES
+            large = (
+                node.ref.buffer.size or 0
+            ) * node.ref.buffer.dtype.size >= options().partial_zeroing_bytes
             if large and (reach := _reach(node.ref, needed[node], block[number + 1 :])):
                 yield node, reach
 
@@ -281,7 +281,7 @@ def _lazy_marks(
         if isinstance(node, ir.Declare)
         and node in needed
         and not (node in known and node.ref.buffer in piecemeal)
-        and (node.ref.buffer.size or 0) * node.ref.buffer.dtype.size >= LAZY_BYTES
+        and (node.ref.buffer.size or 0) * node.ref.buffer.dtype.size >= options().lazy_zeroing_bytes
     }
     for node in ir.walk(body):
         ref: ir.Ref | None = getattr(node, "ref", None)

@@ -7,12 +7,15 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from pypto.analysis.effects import Effects
+from pypto.ir import rewriting
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO
-from pypto.passes import dead_code, rewriting
-from pypto.passes.effects import Effects
+from pypto.passes import compiler_pass
+from pypto.passes.tile import dead_code
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     refs = (getattr(node, "ref", None) for node in ir.walk(function.body))
     mentions = collections.Counter(ref.buffer for ref in refs if ref)

@@ -11,20 +11,21 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from pypto.ir import nests, scalar
+from pypto._tuning import options
+from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr
 from pypto.ir.prover import at_most
 from pypto.ir.types import LINE
-from pypto.passes import rewriting
+from pypto.passes import compiler_pass
 
 Member: TypeAlias = nests.Nest | nests.Sort
 
-BLOCK_BYTES = 16 * 1024
 # When it is the vectorised axis that is cut, runs are as long as leaves enough blocks.
 _MIN_COLUMNS, _LONG_RUN, _MIN_BLOCKS = 64, 1024, 8
 
 
+@compiler_pass
 def run(program: nests.Program) -> nests.Program:
     uses = Counter(b for node in ir.walk(program.body) for b in set(nests.buffers(node)))
     # Parameters and buffers of run-time size count as used elsewhere, so that they never shrink.
@@ -134,7 +135,7 @@ class _Group:
         """Rows in a block: a power of two."""
         sizes = sorted(max(use.bytes_per_row for use in uses) for uses in self.uses.values())
         # Long chains reuse their memory, so only the largest few buffers are in use at once.
-        rows = max(BLOCK_BYTES // max(sum(sizes[-4:]), 1), 1)
+        rows = max(options().block_bytes // max(sum(sizes[-4:]), 1), 1)
         pairs = zip(self.members, self.rows)
         if any(row is x.axes[-1] and _points(x) > row.capacity for x, row in pairs):
             columns = min(self.rows[0].capacity // _MIN_BLOCKS, _LONG_RUN)

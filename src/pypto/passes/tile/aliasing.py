@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from pypto.analysis.effects import Effects
+from pypto.ir import rewriting
 from pypto.ir import tile as ir
-from pypto.passes import rewriting
-from pypto.passes.effects import Effects
+from pypto.passes import compiler_pass
 
 Span = tuple[int, int]  # The address of the first byte, and the address after the last.
 
@@ -55,6 +56,7 @@ def find(params: Sequence[ir.Ref], is_written: Sequence[bool], spans: Sequence[S
     return Pattern(tuple(groups), tuple(leaders))
 
 
+@compiler_pass
 def apply(function: ir.Function, pattern: Pattern) -> ir.Function:
     """Gives the parameters of each leader one buffer, which knows the others in its group."""
     if len(set(pattern.groups)) == len(pattern.groups):

@@ -10,11 +10,11 @@ import itertools
 from collections.abc import Sequence, Set
 from typing import NamedTuple, TypeGuard, TypeVar
 
-from pypto.ir import scalar
+from pypto.analysis.effects import Effects
+from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, expr, exprs
-from pypto.passes import rewriting
-from pypto.passes.effects import Effects
+from pypto.passes import compiler_pass
 
 MAX_ROWS = 64
 STEP = 32  # divides each cut, since no dot instruction may straddle one
@@ -33,6 +33,7 @@ class _Page(NamedTuple):
 _Staged = dict[ir.Ref, list[_Page]]
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     if not any(map(_is_candidate, ir.walk(function.body))):
         return function

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from pypto.ir import nests, remarks, scalar
+from pypto.ir import nests, remarks, reshapes, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Int, Sym, expr, exprs
 from pypto.ir.prover import at_most
-from pypto.passes import fusion, reshapes
-from pypto.passes.elements import Elements, Place, Point, Split
+from pypto.passes.bufferize import fusion
+from pypto.passes.bufferize.elements import Elements, Place, Point, Split
 
 Range = tuple[Expr, Expr]
 Compute = Callable[[Elements, Point], nests.Output]

@@ -9,16 +9,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pypto.ir import scalar
+from pypto.analysis.effects import Effects, Storage
+from pypto.ir import reshapes, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Atom, Expr, Sym
 from pypto.ir.prover import at_most
-from pypto.passes import reshapes
-from pypto.passes.effects import Effects, Storage
+from pypto.passes import compiler_pass
 
 _MAX_NESTED_PEELS = 3  # each doubles the code inside it
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     return dataclasses.replace(function, body=_Forwarder().block(function.body))
 

@@ -9,9 +9,9 @@ from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, expr
 from pypto.ir.types import Type
-from pypto.passes.elements import Elements, Place, Point
-from pypto.passes.staging import MAX_ROWS
-from pypto.passes.storage import Storage, whole
+from pypto.passes.bufferize.elements import Elements, Place, Point
+from pypto.passes.bufferize.storage import Storage, whole
+from pypto.passes.tile.staging import MAX_ROWS
 
 _T = TypeVar("_T")
 

@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 
+from pypto.analysis.effects import Effects, Storage
 from pypto.ir import tile as ir
-from pypto.passes.effects import Effects, Storage
+from pypto.passes import compiler_pass
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     body, size = function.body, -1
     # A dead read in a loop keeps its variable alive for one more round.

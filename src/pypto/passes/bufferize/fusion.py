@@ -2,9 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-from pypto.ir import primitives
+from pypto.ir import primitives, reshapes
 from pypto.ir import tile as ir
-from pypto.passes import reshapes
 
 _CHEAP = 2  # recomputing costs no more than a store and a load would
 _MAX_HEIGHT = 48  # of a fused expression, which bounds recursion and register pressure

@@ -7,13 +7,15 @@ the end. The totals take as much room as the scattered values do, whatever the s
 import dataclasses
 from collections.abc import Sequence
 
+from pypto.ir import rewriting
 from pypto.ir import tile as ir
 from pypto.ir.builder import Builder
 from pypto.ir.expr import ONE
 from pypto.ir.types import Type
-from pypto.passes import rewriting
+from pypto.passes import compiler_pass
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     def expand(node: ir.Node) -> list[ir.Node]:
         if not isinstance(node, ir.Scatter) or node.value.dtype is node.ref.buffer.dtype:

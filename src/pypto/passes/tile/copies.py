@@ -6,13 +6,15 @@ Both come from `out.move(scatter_update(cache, ...))`, with a large cache and a 
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence, Set
 
-from pypto.ir import scalar
+from pypto.analysis.effects import Effects
+from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym, exprs
-from pypto.passes import dead_code, rewriting
-from pypto.passes.effects import Effects
+from pypto.passes import compiler_pass
+from pypto.passes.tile import dead_code
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     effects, dims, outermost = Effects(), set(function.dims), set(function.body)
     params = {ref.buffer for ref in function.params}

@@ -5,16 +5,18 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from pypto.ir import nests, scalar
+from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr
 from pypto.ir.prover import at_most
-from pypto.passes import elements, rewriting
+from pypto.passes import compiler_pass
+from pypto.passes.bufferize import elements
 
 _MAX_OUTPUTS = 4  # more would run out of registers, and make equal nests rarer
 _LONG_GATHER = 2**14  # elements
 
 
+@compiler_pass
 def run(program: nests.Program) -> nests.Program:
     body = _merged(program.body)
     users = Counter(buffer for node in ir.walk(body) for buffer in set(nests.buffers(node)))

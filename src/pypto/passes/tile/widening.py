@@ -2,10 +2,12 @@
 
 import dataclasses
 
+from pypto.ir import rewriting
 from pypto.ir import tile as ir
-from pypto.passes import rewriting
+from pypto.passes import compiler_pass
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     renewed: dict[object, ir.Tile] = {}
 

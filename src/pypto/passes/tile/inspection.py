@@ -9,15 +9,14 @@ import math
 from collections.abc import Iterable, Sequence, Set
 from typing import Any, NamedTuple, TypeAlias
 
-from pypto.ir import scalar
+from pypto._tuning import options
+from pypto.analysis import dependence, effects, sizes
+from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym
 from pypto.ir.types import Type
-from pypto.passes import dependence, effects, rewriting, sizes
+from pypto.passes import compiler_pass
 
-# The loop must go through this many elements, and so many more for each row that is watched.
-MIN_ELEMENTS, ELEMENTS_PER_ROW = 2**17, 32
-MIN_RUN = 16  # elements that a scatter writes for each index
 _MAX_COUNT = 2**30  # iterations are noted as I32
 
 _Access: TypeAlias = ir.Load | ir.Store | ir.Scatter
@@ -32,6 +31,7 @@ class _Watch(NamedTuple):
     first: ir.Ref
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     if not _has_computed_writes(function.body):
         return function
@@ -97,7 +97,7 @@ class _Inspector(rewriting.Copier):
         alone = (scalar.less_equal(span, count + 1) for span in spans)
         check.append(ir.SetVar(verdict, scalar.logical_and(*alone)))
         rows = sum((x.last.shape[0] for x in watches), start=ZERO)
-        work = MIN_ELEMENTS + ELEMENTS_PER_ROW * rows
+        work = options().inspection_elements + options().inspection_elements_per_row * rows
         least = scalar.maximum(scalar.divide(work, max(sizes.elements(self.loop.body), 1)), 2)
         worth = scalar.logical_and(scalar.less_equal(least, count), scalar.less(count, _MAX_COUNT))
         if worth is ZERO:
@@ -179,7 +179,9 @@ def _is_fine(access: _Access, axis: int) -> bool:
     """Whether there are so many indices that watching them would cost as much as the writes."""
     if not isinstance(access, ir.Scatter):
         return False
-    return math.prod(access.shape) < MIN_RUN * math.prod(access.indices[axis].shape)
+    return math.prod(access.shape) < options().inspection_run * math.prod(
+        access.indices[axis].shape
+    )
 
 
 def _widest_span(watch: _Watch, out: list[ir.Node]) -> Expr:

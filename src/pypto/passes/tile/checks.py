@@ -9,14 +9,16 @@ import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from pypto.ir import rewriting
 from pypto.ir import tile as ir
 from pypto.ir.expr import Sym
-from pypto.passes import rewriting
+from pypto.passes import compiler_pass
 
 # For each `Extract` that only checks use, the reductions that only it uses, first to last.
 _Searches = Mapping[ir.Node, Sequence[ir.Tile]]
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     nodes = list(ir.walk(function.body))
     if not any(isinstance(node, ir.Check) for node in nodes):

@@ -8,18 +8,21 @@ read the buffer written are saved.
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
+from pypto.analysis import dependence, effects
 from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, expr
 from pypto.ir.types import Type
-from pypto.passes import dependence, effects, fusion
-from pypto.passes.elements import Elements, Place, Point, indexed
-from pypto.passes.storage import Storage, resized, whole
+from pypto.passes import compiler_pass
+from pypto.passes.bufferize import fusion
+from pypto.passes.bufferize.elements import Elements, Place, Point, indexed
+from pypto.passes.bufferize.storage import Storage, resized, whole
 
 # A back end's way to compute a matmul. It says where the result is.
 Multiply = Callable[[Storage, ir.Matmul], Place]
 
 
+@compiler_pass
 def run(function: ir.Function, multiply: Multiply) -> nests.Program:
     lowering = _Lowering(function, multiply)
     lowering.block(function.body)

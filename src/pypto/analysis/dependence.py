@@ -8,11 +8,11 @@ import itertools
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
+from pypto.analysis.effects import Storage
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
 from pypto.ir.prover import at_most
-from pypto.passes.effects import Storage
 
 _MAX_PAIRS = 400
 

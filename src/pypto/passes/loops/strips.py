@@ -8,12 +8,12 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from pypto.ir import nests, scalar
+from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, expr
 from pypto.ir.prover import at_most
-from pypto.passes import rewriting
-from pypto.passes.staging import MAX_ROWS
+from pypto.passes import compiler_pass
+from pypto.passes.tile.staging import MAX_ROWS
 
 TASKS = 32
 # Each strip packs A again, so it has to be wide, and long enough to stream.
@@ -21,6 +21,7 @@ MIN_COLUMNS, MIN_BYTES = 128, 256 * 1024
 _TOTAL = 4  # bytes of an element of C
 
 
+@compiler_pass
 def run(program: nests.Program) -> nests.Program:
     return dataclasses.replace(program, body=rewriting.expanded(program.body, _in_strips))
 

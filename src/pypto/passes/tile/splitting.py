@@ -8,17 +8,17 @@ import dataclasses
 import math
 from collections.abc import Sequence, Set
 
-from pypto.ir import scalar
+from pypto._tuning import options
+from pypto.analysis import dependence, effects, sizes
+from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, exprs
-from pypto.passes import dependence, effects, rewriting, sizes
+from pypto.passes import compiler_pass
 
-ITERATIONS = 64  # at a time
-MIN_ELEMENTS = 2**12  # that an iteration's independent part goes through,
-MIN_RATIO = 8  # and how many times more that is than the rest
 _MAX_BYTES = 4 * 2**20  # of the contributions
 
 
+@compiler_pass
 def run(function: ir.Function) -> ir.Function:
     summaries, params = effects.Effects(), {ref.buffer for ref in function.params}
 
@@ -76,16 +76,17 @@ def _split(loop: ir.For, late: Sequence[ir.Node]) -> ir.For | None:
         for x in ir.walk(loop.body)
     )
     if (
-        sizes.elements(early) < max(MIN_ELEMENTS, MIN_RATIO * (elements + sizes.elements(late)))
-        or not 0 < 4 * elements * ITERATIONS <= _MAX_BYTES
+        sizes.elements(early)
+        < max(options().split_elements, options().split_ratio * (elements + sizes.elements(late)))
+        or not 0 < 4 * elements * options().split_iterations <= _MAX_BYTES
         or any(ir.defined(node) in needed for node in early)
         or any(ordered)
     ):
         return None
-    count = scalar.ceil_divide(scalar.maximum(loop.count, 0), ITERATIONS)
+    count = scalar.ceil_divide(scalar.maximum(loop.count, 0), options().split_iterations)
     outer = scalar.counter(loop.index.name, count)
-    first = outer.expr * ITERATIONS
-    length = scalar.minimum(loop.count - first, ITERATIONS)
+    first = outer.expr * options().split_iterations
+    length = scalar.minimum(loop.count - first, options().split_iterations)
     slots = {tile: _slots(tile) for tile in passed}
 
     step = scalar.counter(loop.index.name, length)
@@ -109,7 +110,7 @@ def _split(loop: ir.For, late: Sequence[ir.Node]) -> ir.For | None:
 
 
 def _slots(tile: ir.Tile) -> ir.Ref:
-    shape = ITERATIONS * tile.shape[0], *tile.shape[1:]
+    shape = options().split_iterations * tile.shape[0], *tile.shape[1:]
     return ir.Ref(ir.Buffer("contributions", tile.dtype, math.prod(shape)), exprs(shape))
 
 

@@ -1,0 +1,64 @@
+"""The thresholds at which the compiler changes its plan. They decide speed, not meaning.
+
+They are part of the compile cache's key. Tests lower them, so that small programs take every path.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+KIB, MIB = 2**10, 2**20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    # A local this large, declared in a loop, is zeroed only as far as it is used.
+    lazy_zeroing_bytes: int = 256 * KIB
+    # One this large is zeroed only inside the box that is read, as far as that is known in time.
+    partial_zeroing_bytes: int = 32 * KIB
+
+    # A loop that accumulates is split this many iterations at a time, if the independent part of
+    # an iteration goes through so many elements, and so many times more than the rest.
+    split_iterations: int = 64
+    split_elements: int = 2**12
+    split_ratio: int = 8
+
+    # A loop is inspected if it goes through so many elements, and so many more for each row that
+    # is watched. A scatter in it must write a run of this length for each index.
+    inspection_elements: int = 2**17
+    inspection_elements_per_row: int = 32
+    inspection_run: int = 16
+
+    # A chain of nests runs on as many rows at a time as take up this much.
+    block_bytes: int = 16 * KIB
+
+    # A nest of so many points is compiled a second time, without its range checks.
+    versioned_points: int = 256
+    # Only this many kinds of nest, the slowest, are compiled for speed rather than for size.
+    major_nests: int = 48
+    # An iteration that reads so many elements prefetches those of the next.
+    prefetched_points: int = 256
+    # An output this large would push everything else out of the caches, so it is written past them.
+    streamed_output_bytes: int = 8 * MIB
+
+    # Work of so many cycles is worth waking threads for, and a thread claims at least a chunk.
+    threaded_cycles: int = 40_000
+    chunk_cycles: int = 4_000
+
+
+_options = ContextVar("options", default=CompileOptions())  # noqa: B039 (it is frozen)
+
+
+def options() -> CompileOptions:
+    return _options.get()
+
+
+@contextmanager
+def tuned(**changes: int) -> Iterator[None]:
+    """Changes some options for what is compiled inside."""
+    token = _options.set(dataclasses.replace(options(), **changes))
+    try:
+        yield
+    finally:
+        _options.reset(token)

@@ -1,0 +1,1 @@
+"""Questions about programs, whose answers the passes and the back ends act on."""

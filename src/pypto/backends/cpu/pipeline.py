@@ -1,0 +1,51 @@
+"""The passes of the CPU back end, in order."""
+
+import functools
+
+from pypto.backends.cpu.matmul import operands
+from pypto.backends.cpu.target import Target
+from pypto.ir import nests
+from pypto.ir import tile as ir
+from pypto.passes.bufferize import lowering, matmuls
+from pypto.passes.loops import blocking, collapsing, merging, strips
+from pypto.passes.tile import (
+    accumulating,
+    aliasing,
+    checks,
+    copies,
+    dead_code,
+    forwarding,
+    inspection,
+    splitting,
+    staging,
+    updates,
+    widening,
+    zeroing,
+)
+
+
+def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> nests.Program:
+    function = aliasing.apply(function, pattern)
+    # The later passes count on this one to see through variables and first iterations.
+    function = forwarding.run(function)
+    function = widening.run(function)
+    function = staging.run(function)
+    function = dead_code.run(function)
+    function = updates.run(function)
+    function = copies.run(function)
+    # Only a read makes zeros necessary, so dead loads must be gone.
+    function = zeroing.run(function)
+    function = splitting.run(function)
+    function = inspection.run(function)
+    function = checks.run(function)
+    # The passes above see better through one scatter than through its parts.
+    function = accumulating.run(function)
+
+    program = lowering.run(function, functools.partial(matmuls.lower, panel=operands.spill(target)))
+
+    # Blocking gives the nests of a group different ranges, which could no longer be merged.
+    program = merging.run(program)
+    program = strips.run(program)
+    program = blocking.run(program)
+    # The loops over blocks are worth collapsing too.
+    return collapsing.run(program)

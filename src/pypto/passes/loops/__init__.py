@@ -1,0 +1,1 @@
+"""Passes from the buffer IR to the buffer IR."""
