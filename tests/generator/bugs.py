@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from pypto.analysis import dependence
+from pypto.analysis import footprint
 from pypto.backends.cpu import points
 from pypto.ir.expr import ZERO
 from pypto.ir.types import Type
@@ -14,8 +14,9 @@ def _all_lanes(self):
     return self.r.const(True, Type.BOOL, self.lanes.width)
 
 
-def _one_too_lenient(a, b, at_most=dependence.at_most):
-    return at_most(a, b + 1)
+def _one_too_short(*arguments, of_tile=footprint.of_tile):
+    spans, layout = of_tile(*arguments)
+    return footprint.Footprint(tuple(x._replace(extent=x.extent - 1) for x in spans), layout)
 
 
 # The first program that shows each. `python -m generator --plant` finds it again.
@@ -29,5 +30,5 @@ BUGS = {
     # The lanes past the end of a row take part.
     "tail": mock.patch.object(points.Points, "mask", property(_all_lanes)),
     # Tiles that overlap by one element count as disjoint.
-    "dependence": mock.patch.object(dependence, "at_most", _one_too_lenient),
+    "dependence": mock.patch.object(footprint, "of_tile", _one_too_short),
 }

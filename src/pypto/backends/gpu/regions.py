@@ -6,19 +6,18 @@ combined, and whose points keep to their own memory, can be cut into blocks for 
 """
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pypto._locks import cached_property
+from pypto.analysis import footprint
 from pypto.backends.gpu import statements
 from pypto.backends.gpu.statements import Permutation, Product
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import ONE, ZERO, Expr, Sym, expr, polynomial
-from pypto.ir.prover import at_most
+from pypto.ir.expr import ONE, ZERO, Expr, Sym, expr
 
 _Live = tuple[Set[ir.Buffer], Set[ir.Buffer]]
 
@@ -76,7 +75,7 @@ def _ordered(nest: nests.Nest) -> list[int]:
         return []
     use = Use(nest, target, statements.strides(nest, target), True)
     moving = ((k, statements.top(axis)) for k, axis in enumerate(nest.axes))
-    return [k for k, n in moving if n > 1 and not (k in use.strides and _apart([(use, k)], n))]
+    return [k for k, n in moving if n > 1 and _may_collide([(use, k)])]
 
 
 class Region:
@@ -164,9 +163,7 @@ class Region:
         # Every program repeats what lacks the dimension, so that must stay in its registers.
         for buffer in self.written - self.registers.keys():
             spots = [(use, axis_of.get(use.node, -1)) for use in self.uses[buffer]]
-            if any(k not in use.strides for use, k in spots) or not (
-                _alike(spots, self.defined) or _apart(spots, dimension.top, self.defined)
-            ):
+            if _may_collide(spots, self.defined):
                 return False
         return True
 
@@ -228,46 +225,15 @@ def _enclosing(
             yield from _enclosing(inner, (*loops, node) if isinstance(node, nests.For) else loops)
 
 
-def _alike(spots: Sequence[tuple[Use, int]], changing: Set[Sym]) -> bool:
-    """Whether all accesses are to one fixed box. A nest writes each element of it once."""
-    boxes = set()
-    for use, k in spots:
-        base = nests.affine(use.access.offset, [axis.index for axis in use.axes])[0]
-        others = frozenset((x, *use.axes[j][1:]) for j, x in use.strides.items() if j != k)
-        used = (base, use.strides[k], *(e for other in others for e in other))
-        if (use.access.lookups and not isinstance(use.node, Permutation)) or any(
-            e.syms & changing for e in used
-        ):
-            return False
-        scattered = use.access if use.access.lookups else None
-        boxes.add((base, use.strides[k], others, use.access.dtype, scattered))
-    return len(boxes) == 1
-
-
-def _apart(spots: Sequence[tuple[Use, int]], top: int, changing: Set[Sym] = frozenset()) -> bool:
-    """Whether accesses meet only where their axes `k` have the same index, which is below `top`.
-
-    They do if each address is `fixed + index * stride + low + high`, where `low` stays within one
-    stride, and `high` is a multiple of something that is at least `top` strides.
-    """
-    stride = spots[0][0].strides[spots[0][1]].value or 0
-    if stride <= 0 or any(use.strides[k].value != stride for use, k in spots):
-        return False
-    rests = [use.access.offset.split(use.axes[k].index)[1] for use, k in spots]
-    moving = changing | {axis.index for use, _ in spots for axis in use.axes}
-    common = set(rests[0].terms).intersection(*(rest.terms for rest in rests))
-    fixed = {term for term in common if all(moving.isdisjoint(atom.syms) for atom in term[0])}
-    first, highs = min(rest.const for rest in rests), []
-    for (use, _), rest in zip(spots, rests):
-        terms = [term for term in rest.terms if term not in fixed]
-        within = (rest.const - first) % stride
-        highs += [rest.const - first - within, *(c for _, c in terms if abs(c) >= stride)]
-        low = end = polynomial({m: c for m, c in terms if abs(c) < stride}) + within
-        for _, size, step in use.access.lookups:
-            if 0 <= step.lo <= step.hi < stride:
-                end += (size - 1) * step
-            else:
-                highs += [step.const, *(c for _, c in step.terms)]
-        if not (at_most(0, low) and at_most(end + use.access.dtype.size, stride)):
-            return False
-    return not any(highs) or math.gcd(*highs) >= stride * top
+def _may_collide(spots: Sequence[tuple[Use, int]], changing: Set[Sym] = frozenset()) -> bool:
+    """Whether accesses to one buffer may meet where their axes `k` have different indices."""
+    if any(k not in use.strides for use, k in spots):
+        return True
+    touched = [
+        footprint.of_access(
+            use.access, use.axes, use.axes[k].index, changing, isinstance(use.node, Permutation)
+        )
+        for use, k in spots
+    ]
+    writes = [x for x, (use, _) in zip(touched, spots) if use.is_target]
+    return footprint.may_overlap(writes, touched)

@@ -8,7 +8,7 @@ read the buffer written are saved.
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
-from pypto.analysis import dependence, effects
+from pypto.analysis import dependence, effects, footprint
 from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, expr
@@ -166,13 +166,9 @@ class _Lowering:
 
     def write(self, value: ir.Tile, place: Place, combine: ir.Combine | None = None) -> None:
         found = self.storage.writes(value, place, combine)
-        for nest in found:
-            (target,) = nests.targets(nest)
-            # Updating in place is safe only if each element is read just where it is written.
-            if not all(_same_or_apart(target, fetch) for fetch in nests.fetches(nest)):
-                self.storage.materialise(value)
-                found = self.storage.writes(value, place, combine)
-                break
+        if _overwrites_inputs(found):
+            self.storage.materialise(value)
+            found = self.storage.writes(value, place, combine)
         self.storage.emit(*found)
 
     def scatter(self, node: ir.Scatter) -> None:
@@ -265,7 +261,21 @@ class _Lowering:
         return Place.of(result)
 
 
-def _same_or_apart(target: nests.Access, fetch: nests.Access) -> bool:
-    if fetch.buffer is not target.buffer:
-        return fetch.buffer not in target.buffer.overlaps
-    return fetch.offset is target.offset and fetch.dtype is target.dtype and not fetch.lookups
+def _overwrites_inputs(pieces: Sequence[nests.Nest]) -> bool:
+    """Whether the nests of one write may change an element before they have read it."""
+    for count, nest in enumerate(pieces, 1):
+        (target,) = nests.targets(nest)
+        fetches = nests.fetches(nest)
+        if any(fetch.buffer in target.buffer.overlaps for fetch in fetches):
+            return True
+        # The pieces write different elements, so each may read those that it writes itself.
+        reads = [
+            footprint.of_access(fetch, nest.axes)
+            for fetch in fetches
+            if fetch.buffer is target.buffer and not footprint.coincide(target, fetch)
+        ]
+        if reads:
+            writes = [footprint.of_access(x.outputs[0].target, x.axes) for x in pieces[:count]]
+            if footprint.may_overlap(writes, reads):
+                return True
+    return False

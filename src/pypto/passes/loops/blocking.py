@@ -11,11 +11,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from pypto._locks import cached_property
 from pypto._tuning import options
+from pypto.analysis import footprint
 from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr
-from pypto.ir.prover import at_most
 from pypto.ir.types import LINE
 from pypto.passes import compiler_pass
 
@@ -64,34 +65,39 @@ def _points(node: Member) -> int:
 
 @dataclasses.dataclass
 class _Use:
-    """An access as `base + row * stride + inner`, where `inner` spans `[low, high)`."""
+    """An access of a member, whose address moves by `stride` bytes from one row to the next."""
 
     access: nests.Access
     written: bool
-    base: Expr
+    axes: Sequence[nests.Axis]
+    row: nests.Axis
     stride: Expr
-    low: int
-    high: int
     bytes_per_row: int
+
+    @staticmethod
+    def of(node: Member, row: nests.Axis, access: nests.Access, written: bool) -> "_Use":
+        extra = (node.length, node.count) if isinstance(node, nests.Sort) else ()
+        axes = list(dict.fromkeys([*node.axes, *extra]))
+        stride = access.offset.split(row.index)[0]
+        moving = (x for x in axes if x is not row and x.index in access.offset.syms)
+        size = 0 if stride is ZERO else math.prod(x.capacity for x in moving) * access.dtype.size
+        return _Use(access, written, axes, row, stride, size)
+
+    @cached_property
+    def touched(self) -> footprint.Footprint:
+        return footprint.of_access(self.access, self.axes, across=self.row.index)
 
     @property
     def is_transposed(self) -> bool:
         size = self.access.dtype.size
         return self.stride.value == size < self.bytes_per_row and not self.access.lookups
 
-    @staticmethod
-    def of(node: Member, row: nests.Axis, access: nests.Access, written: bool) -> "_Use":
-        axes = [*node.axes, *((node.length, node.count) if isinstance(node, nests.Sort) else ())]
-        others = [axis for axis in dict.fromkeys(axes) if axis is not row]
-        stride, rest = access.offset.split(row.index)
-        base, steps = nests.affine(rest, [axis.index for axis in others])
-        base -= base.const
-        reach = [(x.size - 1) * x.stride for x in access.lookups]
-        low = (rest - base).lo + sum(min(e.lo, 0) for e in reach)
-        high = (rest - base).hi + sum(max(e.hi, 0) for e in reach) + access.dtype.size
-        count = math.prod(axis.capacity for axis, step in zip(others, steps) if step is not ZERO)
-        size = 0 if stride is ZERO else count * access.dtype.size
-        return _Use(access, written, base, stride, low, high, size)
+    def keeps_to_rows(self, stride: int) -> bool:
+        """Whether each row stays within its own `stride` bytes, counted from the buffer's start."""
+        (span,) = self.touched.spans
+        inner = span.start - self.row.index.expr * stride
+        is_inside = inner.lo >= 0 and inner.hi + self.access.dtype.size <= stride
+        return is_inside and inner.syms <= span.varying
 
 
 class _Group:
@@ -111,13 +117,15 @@ class _Group:
         new: dict[ir.Buffer, list[_Use]] = {}
         for accesses, written in (nests.fetches(node), False), (nests.targets(node), True):
             for access in accesses:
-                known = new.setdefault(access.buffer, list(self.uses.get(access.buffer, ())))
-                known.append(_Use.of(node, row, access, written))
-        if not all(_row_wise(uses) for uses in new.values()):
-            return False
+                new.setdefault(access.buffer, []).append(_Use.of(node, row, access, written))
+        for buffer, uses in new.items():
+            old = self.uses.get(buffer, [])
+            if _rows_may_meet(uses, old + uses) or _rows_may_meet(old, uses):
+                return False
         self.members.append(node)
         self.rows.append(row)
-        self.uses |= new
+        for buffer, uses in new.items():
+            self.uses.setdefault(buffer, []).extend(uses)
         return True
 
     def is_longer_than(self, node: Member) -> bool:
@@ -159,8 +167,8 @@ class _Group:
         shrunk = {}
         for buffer, used in self.uses.items():
             stride = used[0].stride.value or 0
-            fits = all(u.base is ZERO and u.low >= 0 and u.high <= stride for u in used)
-            if inside[buffer] == uses[buffer] and fits and any(use.written for use in used):
+            is_own = inside[buffer] == uses[buffer] and any(use.written for use in used)
+            if is_own and all(use.keeps_to_rows(stride) for use in used):
                 size = -(-height * stride // buffer.dtype.size)
                 shrunk[buffer] = dataclasses.replace(buffer, size=size), first * stride
         body: list[ir.Node] = []
@@ -174,16 +182,10 @@ class _Group:
         return [nests.For(index, count, body, True, own, position=self.members[0].position)]
 
 
-def _row_wise(uses: Sequence[_Use]) -> bool:
-    """Whether different rows keep to different parts of a buffer, or only read it."""
-    first = uses[0]
-    if not any(use.written for use in uses):
-        return True
-    if all(use.access.offset is first.access.offset and not use.access.lookups for use in uses):
-        return all(use.stride is first.stride and use.high == first.high for use in uses)
-    width = max(use.high for use in uses) - min(use.low for use in uses)
-    aligned = all(use.base is first.base and use.stride is first.stride for use in uses)
-    return aligned and at_most(width, first.stride)
+def _rows_may_meet(writers: Sequence[_Use], others: Sequence[_Use]) -> bool:
+    """Whether a row of one of `writers` may write what a different row of `others` touches."""
+    writes = [use.touched for use in writers if use.written]
+    return bool(writes) and footprint.may_overlap(writes, [use.touched for use in others])
 
 
 def _moved(node: Member, shrunk: dict[ir.Buffer, tuple[ir.Buffer, Expr]]) -> ir.Node:

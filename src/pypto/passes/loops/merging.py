@@ -1,13 +1,12 @@
 """Merges neighbouring nests over one box, so that values are used again from registers."""
 
 import dataclasses
-import math
 from collections import Counter
 from collections.abc import Sequence
 
+from pypto.analysis import footprint
 from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import Expr
 from pypto.ir.prover import at_most
 from pypto.passes import compiler_pass
 from pypto.passes.bufferize import elements
@@ -63,7 +62,7 @@ def _joined(first: nests.Nest, second: nests.Nest) -> nests.Nest | None:
     if is_long and first.along != second.along and any(access.lookups for access in fetches):
         return None
     fit = not any(access.buffer.volatile for access in (*fetches, *targets)) and all(
-        _in_step(out, access) or (out.mode == "store" and _apart(out.target, access, both.axes))
+        out.mode == "store" and _keeps_order(out.target, access, both.axes)
         for out in both.outputs
         for access in (*fetches, *targets)
         if access.buffer is out.target.buffer and access is not out.target
@@ -97,32 +96,11 @@ def _widened(nest: nests.Nest, axes: tuple[nests.Axis, ...]) -> nests.Nest | Non
     return dataclasses.replace(rewriting.Rewriter(guarded).nest(nest), axes=axes)
 
 
-def _in_step(out: nests.Output, access: nests.Access) -> bool:
-    """Whether each point touches only the element that it has written or will write itself."""
-    same = access.offset is out.target.offset and access.dtype is out.target.dtype
-    return same and out.mode == "store" and not access.lookups
-
-
-def _apart(a: nests.Access, b: nests.Access, axes: Sequence[nests.Axis]) -> bool:
-    """Whether two accesses keep to different columns, such as halves or alternate elements."""
-    gap = (a.offset - b.offset).value
-    if gap is None or b.lookups:
-        return False
-    steps = nests.affine(a.offset, [axis.index for axis in axes])[1]
-    span = max(a.dtype.size, b.dtype.size)
-    for k in range(len(axes), -1, -1):
-        # The axes from `k` on stay within `span` bytes, and the others move by whole periods.
-        period = math.gcd(*map(_common_factor, steps[:k]))
-        if min(gap % period, -gap % period) >= span if period else abs(gap) >= span:
-            return True
-        if not k or steps[k - 1].value is None:
-            break
-        span += abs(steps[k - 1].const) * max(axes[k - 1].hi.hi - axes[k - 1].lo.lo - 1, 0)
-    return False
-
-
-def _common_factor(e: Expr) -> int:
-    return math.gcd(e.const, *(coefficient for _, coefficient in e.terms))
+def _keeps_order(target: nests.Access, other: nests.Access, axes: Sequence[nests.Axis]) -> bool:
+    """Whether `other` meets `target` only at the point that writes it, or not at all."""
+    return footprint.coincide(target, other) or not footprint.may_overlap(
+        [footprint.of_access(target, axes)], [footprint.of_access(other, axes)]
+    )
 
 
 def _without_temporaries(node: ir.Node, users: Counter[ir.Buffer]) -> ir.Node:
@@ -130,7 +108,7 @@ def _without_temporaries(node: ir.Node, users: Counter[ir.Buffer]) -> ir.Node:
     if not isinstance(node, nests.Nest):
         return node
     written = Counter(out.target.buffer for out in node.outputs)
-    for k, (target, value, combine, _) in enumerate(node.outputs[:-1]):
+    for k, (target, value, combine, mode) in enumerate(node.outputs[:-1]):
         if combine or target.limits or users[target.buffer] > 1 or written[target.buffer] > 1:
             continue
         earlier = nests.fetches(nests.Nest((), node.outputs[: k + 1]))
@@ -139,9 +117,8 @@ def _without_temporaries(node: ir.Node, users: Counter[ir.Buffer]) -> ir.Node:
             sources
         ):
             continue
-        if all(
-            _in_step(node.outputs[k], x) for x in nests.fetches(node) if x.buffer is target.buffer
-        ):
+        reads = [x for x in nests.fetches(node) if x.buffer is target.buffer]
+        if all(mode == "store" and footprint.coincide(target, x) for x in reads):
             return _without_temporaries(_forwarded(node, k), users)
     return node
 
