@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pypto.backends.cpu import kernel, llvm, pipeline
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.matmul import blocked, entry, product
-from pypto.backends.cpu.routines import aliases, checkpoint, pool, sort
+from pypto.backends.cpu.routines import aliases, checkpoint, pool, sort, transpose
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
 from pypto.ir.overflow import Limits
@@ -19,6 +19,7 @@ ROUTINES: dict[str, Callable[[Target], Module]] = {
     "checkpoint": checkpoint.build,
     "fork_join": pool.build,
     "sort_keys": sort.build,
+    **{transpose.name(x): functools.partial(transpose.build, x) for x in transpose.ELEMENTS},
     **{blocked.core_name(x): functools.partial(blocked.core, x) for x in ir.FACTORS},
     **{x.name: functools.partial(entry.build, x) for x in product.products()},
 }

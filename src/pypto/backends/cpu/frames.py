@@ -78,6 +78,7 @@ class Callee:
     def __init__(self, name: str, caller: Frame) -> None:
         self.routine, self.caller = Routine(name, caller.routine.target), caller
         self.arguments: list[Value] = []
+        self.own: dict[ir.Buffer, Value] = {}  # the addresses of the routine's own scratch
         self._params: dict[Hashable, Value] = {}
 
     def passed(self, argument: Value) -> Value:
@@ -91,4 +92,6 @@ class Callee:
         return self.passed(self.caller.integer(e)) if e.terms else self.routine.const(e.const)
 
     def address(self, buffer: ir.Buffer, offset: Expr) -> Value:
+        if buffer in self.own:
+            return self.own[buffer] + self.integer(offset)
         return self.passed(self.caller.address(buffer, offset))

@@ -98,9 +98,8 @@ class _Generator:
         nodes = list(ir.walk(program.body))
         read = {access.buffer for node in nodes for access in nests.fetches(node)}
         read |= {b for node in nodes if isinstance(node, nests.Matmul) for b in nests.buffers(node)}
-        self.write_only = {
-            ref.buffer: ref.bytes for ref in program.params if ref.buffer not in read
-        }
+        self.sizes = {ref.buffer: ref.bytes for ref in program.params}
+        self.write_only = {b: size for b, size in self.sizes.items() if b not in read}
 
     def scratch(self, frame: Frame, thing: object) -> Value:
         if thing in self.own.offsets:
@@ -156,7 +155,7 @@ class _Generator:
                 for out in node.outputs
                 if (large := self.is_large_output(out)) is not ZERO
             }
-            hints = Hints(streams, self.ahead.get(node, ()), self.costs.is_minor(node))
+            hints = Hints(streams, self.ahead.get(node, ()), self.costs.is_minor(node), self.sizes)
             margins, usual = ([], node) if hints.brief else versions.usual(node)
             if not margins:
                 self.version(frame, usual, hints)
@@ -166,7 +165,7 @@ class _Generator:
             ):
                 self.version(frame, usual, hints)
             with frame.routine.otherwise():
-                self.version(frame, node, Hints(brief=True))
+                self.version(frame, node, Hints(brief=True, sizes=self.sizes))
 
     def version(self, frame: Frame, node: nests.Nest, hints: Hints) -> None:
         if callee := nest.generate(node, frame, hints):

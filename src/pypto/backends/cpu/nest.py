@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from pypto.backends.cpu import elementwise, schedule, shuffles
-from pypto.backends.cpu.frames import Callee, Frame, Names
+from pypto.backends.cpu import elementwise, schedule, shuffles, transposing
+from pypto.backends.cpu.frames import Callee, Frame
 from pypto.backends.cpu.loop import Cell, Value, select
 from pypto.backends.cpu.maths.floats import bits
 from pypto.backends.cpu.points import Lanes, Points
 from pypto.ir import nests, primitives
 from pypto.ir import tile as ir
+from pypto.ir.expr import Expr
 from pypto.ir.types import Type
 from pypto.passes.bufferize import simplifying
 
@@ -30,6 +31,7 @@ class Hints(NamedTuple):
     streams: Mapping[ir.Buffer, Value] = {}  # whether to write each past the caches
     ahead: Sequence[nests.Access] = ()  # to prefetch, over the same box
     brief: bool = False  # whether the size of its code matters more than its speed
+    sizes: Mapping[ir.Buffer, Expr] = {}  # of the parameters, in bytes
 
 
 def generate(nest: nests.Nest, frame: Frame, hints: Hints) -> Callee | None:
@@ -49,33 +51,61 @@ def generate(nest: nests.Nest, frame: Frame, hints: Hints) -> Callee | None:
 class _Loops:
     """Independent loops, then the vector loop, then the loop that combines if that is another."""
 
-    def __init__(self, nest: nests.Nest, plan: schedule.Schedule, names: Names, hints: Hints):
+    def __init__(self, nest: nests.Nest, plan: schedule.Schedule, names: Callee, hints: Hints):
         self.nest, self.plan, self.names, self.r = nest, plan, names, names.routine
         # Only runs that the innermost loop writes in order fill whole cache lines.
-        self.streams = hints.streams if plan.along in (None, plan.vector) else {}
-        self.ahead = hints.ahead
+        self.streams = (
+            hints.streams if plan.along in (None, plan.vector) and plan.inner is None else {}
+        )
+        self.ahead, self.sizes = hints.ahead, hints.sizes
+        self.starts: dict[int, Value] = {}  # of the current block, for the loops that are cut
+        self.counts: dict[int, Value] = {}
         self.indices: dict[int, Value] = {}
         self.combining = [out for out in nest.outputs if out.mode != "store"]
         self.constant = set(nests.buffers(nest)) - {out.target.buffer for out in nest.outputs}
-        self.woven = _alternating(nest, plan)
+        self.woven = schedule.interleaved(nest, plan)
 
     def emit(self) -> None:
         plan = self.plan
         with ExitStack() as loops:
             for k, extent in enumerate(plan.extents):
-                if k not in (plan.along, plan.vector, plan.row):
+                if k not in (plan.along, plan.vector, plan.row, *plan.blocks):
                     loops.enter_context(self.loop(k, 0, self.names.integer(extent), 1))
+            for k, size in plan.blocks.items():
+                loops.enter_context(self.block(k, size))
+            if plan.stagings:
+                corner = Points(self.names, plan, self.indices | self.starts, _SCALAR)
+                for staging in plan.stagings:
+                    transposing.fill(staging, self.names, corner, self.counts)
+                row, _ = plan.blocks
+                loops.enter_context(self.loop(row, 0, self.counts[row], 1))
             for rows in self.rows():
                 if plan.vector is not None and plan.vector == plan.along:
                     self.across_lanes(plan.vector, rows)
                     continue
                 for lanes in self.vectors(rows):
-                    self.body(lanes, []) if plan.along is None else self.per_lane(plan.along, lanes)
+                    if plan.along is not None:
+                        self.per_lane(plan.along, lanes)
+                    elif plan.inner is not None:
+                        with self.loop(plan.inner, 0, self.counts[plan.inner], 1):
+                            self.body(lanes, [])
+                    else:
+                        self.body(lanes, [])
+
+    @contextmanager
+    def block(self, k: int, size: int) -> Iterator[None]:
+        """Opens a loop over the blocks of loop `k`, which then counts from the start of each."""
+        extent = self.names.integer(self.plan.extents[k])
+        with self.r.loop(0, extent, size) as start:
+            is_even = extent.constant is not None and extent.constant % size == 0
+            self.starts[k] = start
+            self.counts[k] = extent.like(size) if is_even else (extent - start).min(size)
+            yield
 
     @contextmanager
     def loop(self, k: int, start: Value | int, stop: Value | int, step: int) -> Iterator[Value]:
         with self.r.loop(start, stop, step) as index:
-            self.indices[k] = index
+            self.indices[k] = index + self.starts.get(k, 0)
             yield index
             del self.indices[k]
 
@@ -125,7 +155,7 @@ class _Loops:
         if k is None:
             yield _SCALAR
             return
-        extent = self.names.integer(self.plan.extents[k])
+        extent = self.counts[k] if k in self.counts else self.names.integer(self.plan.extents[k])
         whole = extent & -width
         if whole.constant != 0:
             with self.summing(k, whole, width, totals):
@@ -145,7 +175,7 @@ class _Loops:
                 yield Lanes(width, extent - index)
 
     def points(self, lanes: Lanes) -> Points:
-        return Points(self.names, self.plan, dict(self.indices), lanes, self.constant)
+        return Points(self.names, self.plan, dict(self.indices), lanes, self.constant, self.sizes)
 
     def start(self, along: int, width: int) -> list[Cell]:
         empty, totals = self.names.integer(self.plan.extents[along]) <= 0, []
@@ -169,7 +199,7 @@ class _Loops:
         if isinstance(lanes.active, int):
             for access in self.ahead:
                 points.prefetch(access)
-        if self.woven and isinstance(lanes.active, int):
+        if self.woven:
             points.weave(self.woven, self.streams.get(self.woven[0].target.buffer))
             return
         for out in self.nest.outputs:
@@ -216,21 +246,6 @@ class _Loops:
         for out, total in zip(self.combining, totals):
             if out.mode == "reduce":
                 self.points(lanes).write(out.target, total.value)
-
-
-def _alternating(nest: nests.Nest, plan: schedule.Schedule) -> list[nests.Output]:
-    """The outputs in order of address, if together they write consecutive elements."""
-    outputs = sorted(nest.outputs, key=lambda out: out.target.offset.const)
-    first, count = outputs[0].target, len(outputs)
-    fit = count in (2, 4) and plan.step(first.offset).value == count * first.dtype.size
-    fit = fit and all(access.buffer is not first.buffer for access in nests.fetches(nest))
-    return outputs * all(
-        fit
-        and (target.buffer, target.dtype) == (first.buffer, first.dtype)
-        and target.offset is first.offset + k * first.dtype.size
-        and not (combine or target.limits or target.lookups)
-        for k, (target, _, combine, _) in enumerate(outputs)
-    )
 
 
 def _of_magnitudes(out: nests.Output) -> bool:

@@ -79,9 +79,11 @@ class Patch(NamedTuple):
 def _picked(load: Load, places: list[int], start: Value, size: int) -> Value:
     """Reads nothing past the last place: an odd length takes two vectors that overlap."""
     span = places[-1] + 1
+    if places == [min(k, span - 1) for k in range(len(places))]:
+        return load(span, start).resize(len(places))
     lanes = 1 << span.bit_length() - 1
     low = load(lanes, start)
     if lanes == span:
-        return low if places == list(range(span)) else low.shuffle(places)
+        return low.shuffle(places)
     high = load(lanes, start + (span - lanes) * size)
     return low.shuffle([k if k < lanes else k + 2 * lanes - span for k in places], high)

@@ -3,15 +3,16 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from pypto._locks import cached_property
-from pypto.backends.cpu import elementwise, shuffles
+from pypto.backends.cpu import elementwise, runs, shuffles
 from pypto.backends.cpu.conversions import carrier, convert
 from pypto.backends.cpu.frames import Names
 from pypto.backends.cpu.loop import Value, select
-from pypto.backends.cpu.patches import Patch
+from pypto.backends.cpu.patches import Load, Patch
+from pypto.backends.cpu.runs import Span
 from pypto.backends.cpu.schedule import Schedule
 from pypto.ir import nests
 from pypto.ir import tile as ir
@@ -38,8 +39,8 @@ class _Location(NamedTuple):
     base: Value
     offset: Value  # changes with the innermost loop, or has a lane for each point
     allowed: Value  # a scalar, unless the offset has lanes
-    edges: list[nests.Limit]  # further conditions, which differ between contiguous lanes
-    lanes: int  # 1 if all points are at one address
+    edges: list[nests.Limit]  # further conditions, which differ between the lanes of a run
+    stride: int | None  # the elements from one lane to the next, unless the offset has lanes
 
 
 class Points:
@@ -52,10 +53,14 @@ class Points:
         indices: Mapping[int, Value],
         lanes: Lanes,
         constant: Set[ir.Buffer] = frozenset(),
+        sizes: Mapping[ir.Buffer, Expr] = {},
     ) -> None:
-        """`indices` has the open loops, outermost first. The routine never writes `constant`."""
+        """`indices` has the open loops, outermost first. The routine never writes `constant`.
+
+        `sizes` has the bytes of parameters, where they are known. They only help speed.
+        """
         self.names, self.r, self.schedule = names, names.routine, schedule
-        self.indices, self.lanes, self.constant = indices, lanes, constant
+        self.indices, self.lanes, self.constant, self.sizes = indices, lanes, constant, sizes
         self._values: dict[nests.Value, Value] = {}
         self._memory: dict[tuple[ir.Buffer, Expr, Type], Value] = {}
 
@@ -98,6 +103,30 @@ class Points:
             else inside & (lane >= (-first).max(0).min(width).to(Type.I32))
         )
 
+    def moves(self, limit: nests.Limit, loop: int) -> bool:
+        return self.schedule.linear[limit.place].steps[loop] is not ZERO
+
+    def span(self, limits: Sequence[nests.Limit], loop: int, count: Value) -> Span:
+        """Those of the next `count` steps of a loop at which all limits hold."""
+        start, stop = self.r.const(0), count
+        for limit in limits:
+            step = self.schedule.linear[limit.place].steps[loop].const
+            first, size = self._first(limit.place), self.names.integer(limit.size)
+            may_be_early = step < 0 or limit.place.interval[0] < 0
+            if step < 0:
+                first, step = size - 1 - first, -step
+            if may_be_early:
+                first = first.max(count * -step)
+                start = start.max((step - 1 - first) / step)
+            stop = stop.min((size - first.min(size) + (step - 1)) / step)
+        return Span(start if start.constant == 0 else start.min(stop), stop)
+
+    def _existing(self, edges: Sequence[nests.Limit]) -> Span:
+        """The lanes that exist, and at which `edges` hold."""
+        assert self.schedule.vector is not None
+        count = self.r.lift(self.lanes.active).min(self.lanes.width)
+        return self.span(edges, self.schedule.vector, count)
+
     @cached_property
     def mask(self) -> Value:
         """Which lanes exist."""
@@ -128,6 +157,7 @@ class Points:
                 operands = map(self.value, node.operands)
                 return elementwise.apply(node.op, node.operands[-1].dtype, node.dtype, *operands)
         assert isinstance(node, nests.Access)
+        node = self.schedule.staged.get(node, node)
         if node.limits or node.lookups:
             return self._read(node)
         if (key := (node.buffer, node.offset, node.dtype)) not in self._memory:
@@ -151,24 +181,32 @@ class Points:
         integer = self.names.integer
         return Patch(rows, width, active, integer(down), integer(across), access.dtype.size)
 
-    def _locate(self, access: nests.Access) -> _Location:
-        step, width = self.schedule.step(access.offset), self.lanes.width
+    def _checked(
+        self, access: nests.Access, limits: Iterable[nests.Limit]
+    ) -> tuple[Value, Value, Value]:
+        """The base and offset with the lookups, and whether those and `limits` allow the access."""
         base, offset = self._address(access)
-        edges = [x for x in access.limits if width > 1 and self.schedule.step(x.place) is not ZERO]
-        allowed = _all(
-            self.r.const(True, Type.BOOL),
-            (self._within(x) for x in access.limits if x not in edges),
-        )
+        allowed = _all(self.r.const(True, Type.BOOL), map(self._within, limits))
         for lookup in access.lookups:
             place = self.value(lookup.place).to(Type.I64)
             allowed &= _below(place, self.names.integer(lookup.size))
             base += place * self.names.integer(lookup.stride)
-        if base.lanes == 1 and (width == 1 or step.value == access.dtype.size):
-            return _Location(base, offset, allowed, edges, width)
-        if base.lanes == 1 and step is ZERO and not edges:
-            return _Location(base, offset, allowed, [], 1)
+        return base, offset, allowed
+
+    def origin(self, access: nests.Access, limits: Iterable[nests.Limit]) -> tuple[Value, Value]:
+        """The address at a single point, and whether its lookups and `limits` hold there."""
+        base, offset, allowed = self._checked(access, limits)
+        return base + offset, allowed
+
+    def _locate(self, access: nests.Access, *, writes: bool = False) -> _Location:
+        width = self.lanes.width
+        edges = [x for x in access.limits if width > 1 and self.schedule.step(x.place) is not ZERO]
+        base, offset, allowed = self._checked(access, (x for x in access.limits if x not in edges))
+        stride = self.schedule.stride(access) if width > 1 else 1
+        if base.lanes == 1 and (stride == 1 if writes else stride is not None):
+            return _Location(base, offset, allowed, edges, stride)
         allowed = _all(allowed & self.mask, map(self._within, edges))
-        return _Location(base, self._spread(access.offset, offset).splat(width), allowed, [], width)
+        return _Location(base, self._spread(access.offset, offset).splat(width), allowed, [], None)
 
     def _redirected(self, where: _Location, harmless: Value) -> tuple[Value, Value]:
         """The base and offset, sent to harmless memory where the access is not allowed."""
@@ -181,45 +219,70 @@ class Points:
 
     def _read(self, access: nests.Access) -> Value:
         dtype = Type.U8 if access.dtype is Type.BOOL else carrier(access.dtype)
-        load = functools.partial(self.r.load, dtype, invariant=access.buffer in self.constant)
         if patch := self._patch(access):
-            base, offset = self._address(access)
-            value = patch.read(lambda lanes, extra: load(lanes, *_moved(base, offset, extra)))
+            value = patch.read(self._loader(access, dtype, *self._address(access)))
         else:
-            value = self._read_with_checks(access, dtype, load)
+            value = self._read_with_checks(access, dtype)
         return value.ne(0) if access.dtype is Type.BOOL else value
 
-    def _read_with_checks(
-        self, access: nests.Access, dtype: Type, load: Callable[..., Value]
-    ) -> Value:
-        r, where = self.r, self._locate(access)
-        at, (width, active, _) = self._redirected(where, r.zeros()), self.lanes
-        if where.lanes == 1 or where.offset.lanes > 1:
-            value = load(where.lanes, *at)
-        elif isinstance(active, Value):
-            mask = _all(self.mask, map(self._within, where.edges))
-            cell = r.cell(r.const(0, dtype, width))
-            for needed in _masks(mask, dtype):
-                cell.value = load(width, *at, mask=needed)
-            value = cell.value
-        elif not where.edges:
-            value = load(active, *at).resize(width)
-        else:
-            ends = [
-                _below(
-                    self._first(x.place) + lane * self.names.integer(self.schedule.step(x.place)),
-                    self.names.integer(x.size),
-                )
-                for x in where.edges
-                for lane in (0, active - 1)
-            ]
-            mask, cell = self.mask, r.cell(r.const(0, dtype, width))
-            with r.when(_all(ends[0], ends[1:])):
-                cell.value = load(active, *at).resize(width)
-            with r.otherwise():
-                cell.value = load(width, *at, mask=_all(mask, map(self._within, where.edges)))
-            value = cell.value
-        return value
+    def _loader(self, access: nests.Access, dtype: Type, base: Value, offset: Value) -> Load:
+        def load(count: int, extra: Value) -> Value:
+            at = _moved(base, offset, extra)
+            return runs.read_first(dtype, count, *at, invariant=access.buffer in self.constant)
+
+        return load
+
+    def _read_with_checks(self, access: nests.Access, dtype: Type) -> Value:
+        r, where, (width, active, _) = self.r, self._locate(access), self.lanes
+        stride, edges = where.stride, where.edges
+        if stride == 0 and edges:
+            span = self._existing(edges)
+            where = where._replace(allowed=where.allowed & span.length.ne(0))
+            element = r.load(dtype, 1, *self._redirected(where, r.zeros()))
+            return select(span.mask(width, dtype.size), element, 0)
+        at = self._redirected(where, r.zeros())
+        if width == 1 or not stride:
+            lanes = 1 if stride == 0 else width
+            return r.load(dtype, lanes, *at, invariant=access.buffer in self.constant)
+
+        def in_part() -> Value:
+            span, room = self._existing(edges).spread(stride), self._room(access, where.allowed)
+            return shuffles.strided(runs.read(dtype, width * stride, *at, span, room), stride)
+
+        if isinstance(active, Value) or (edges and self._stand_still(edges)):
+            return in_part()
+        patch = Patch(1, width, active, r.const(0), r.const(stride * dtype.size), dtype.size)
+        load = self._loader(access, dtype, *at)
+        if not edges:
+            return patch.read(load)
+        ends = [
+            _below(
+                self._first(x.place) + lane * self.schedule.step(x.place).const,
+                self.names.integer(x.size),
+            )
+            for x in edges
+            for lane in (0, active - 1)
+        ]
+        cell = r.cell(r.const(0, dtype, width))
+        with r.when(_all(ends[0], ends[1:])):
+            cell.value = patch.read(load)
+        with r.otherwise():
+            cell.value = in_part()
+        return cell.value
+
+    def _stand_still(self, edges: Sequence[nests.Limit]) -> bool:
+        """Whether their masks are computed outside the innermost loop, and so cost nothing."""
+        loops = [k for k, index in self.indices.items() if index.constant is None]
+        return not (loops and any(self.moves(limit, loops[-1]) for limit in edges))
+
+    def _room(self, access: nests.Access, allowed: Value) -> Span | None:
+        """The addresses of the buffer, or all of them where the access goes to the zeros."""
+        buffer = access.buffer
+        size = self.sizes.get(buffer)
+        if runs.has_masked_loads(self.r.target, access.dtype) or size is None:
+            return None
+        start, stop = (self.names.address(buffer, end) for end in (ZERO, size))
+        return Span(select(allowed, start, 0), select(allowed, stop, Type.I64.limits[1]))
 
     def write(
         self,
@@ -242,13 +305,12 @@ class Points:
             base, offset = self._address(access)
             patch.write(lambda x, extra: _store(x, *_moved(base, offset, extra), stream), data)
             return
-        where = self._locate(access)
+        where = self._locate(access, writes=True)
         at = where[:2] if where.allowed.constant else self._redirected(where, r.stack(8 * width))
         if width == 1 or where.offset.lanes > 1:
             r.store(data, *at)
         elif isinstance(active, Value) or where.edges:
-            for mask in _masks(_all(self.mask, map(self._within, where.edges)), dtype):
-                r.store(data, *at, mask=mask)
+            runs.write(data, *at, self._existing(where.edges))
         else:
             _store(data.resize(active), *at, stream if where.allowed.constant else None)
 
@@ -259,8 +321,10 @@ class Points:
         """Writes unchecked outputs whose elements alternate in memory, as whole vectors."""
         first, count = outputs[0].target, len(outputs)
         patch, (base, offset) = self._patch(first), self._address(first)
-        assert patch
         data = shuffles.woven([self._stored(self.value(out.value)) for out in outputs])
+        if patch is None:
+            runs.write(data, base, offset, self._existing([]).spread(count, count))
+            return
         across = self.r.const(patch.size)
         patch = patch._replace(
             width=patch.width * count, active=patch.active * count, across=across
@@ -272,25 +336,13 @@ class Points:
         (width, _, rows), size = self.lanes, access.dtype.size
         if self.schedule.step(access.offset).value != size or (access.lookups and rows > 1):
             return
-        base, offset = self._locate(access)[:2]
+        base, offset, _ = self._checked(access, [])
         down = self.schedule.row_step(access.offset)
         if down.value == width * size:
             width, rows = rows * width, 1
         for row, line in itertools.product(range(rows), range(0, width * size, LINE)):
             if base.lanes == 1:
                 self.r.prefetch(*_moved(base, offset + line, self.names.integer(down) * row))
-
-
-def _masks(mask: Value, dtype: Type) -> Iterator[Value | None]:
-    """Where a masked access takes a branch for each lane, one branch first tries to do without."""
-    r = mask.routine
-    if r.target.has("avx512bw") or (r.target.has("avx") and dtype.size >= 4):
-        yield mask
-        return
-    with r.when((~mask).mask_bits().eq(0)):
-        yield None
-    with r.otherwise():
-        yield mask
 
 
 def _moved(base: Value, offset: Value, extra: Value) -> tuple[Value, Value]:
@@ -301,7 +353,7 @@ def _moved(base: Value, offset: Value, extra: Value) -> tuple[Value, Value]:
 def _store(data: Value, base: Value, offset: Value, stream: Value | None) -> None:
     r, size = data.routine, data.lanes * data.dtype.size
     if stream is None or size < LINE // 2 or size & size - 1:
-        r.store(data, base, offset)
+        runs.write_first(data, base, offset)
         return
     alignment = min(size, 4 * r.target.lanes)
     with r.when(stream & (base + offset & alignment - 1).eq(0)):

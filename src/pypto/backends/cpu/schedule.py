@@ -2,15 +2,21 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pypto.backends.cpu import shuffles
 from pypto.ir import nests, primitives
-from pypto.ir.expr import ZERO, Expr
+from pypto.ir import tile as ir
+from pypto.ir.expr import ZERO, Expr, Sym, expr
 from pypto.ir.prover import at_most
 
 SHORT_ROW = 256  # elements, up to which rows are taken several at a time
+MAX_STRIDE = 4  # in elements, up to which lanes are picked out of whole vectors
+
+_MAX_STAGINGS = 4
+_STAGED_BYTES = 256  # on each side of a transposed block, which then fits the first cache
+_ROWS_UNDER_ONE_MASK = 32
 
 
 class Linear(NamedTuple):
@@ -18,6 +24,17 @@ class Linear(NamedTuple):
 
     base: Expr
     steps: tuple[Expr, ...]
+
+
+@dataclass
+class Staging:
+    """Reads whose rows start `every` elements apart, and which are transposed into `scratch`."""
+
+    first: nests.Access
+    every: int
+    scratch: ir.Buffer
+    pitch: int  # in bytes
+    width: int = 1  # how many elements from `first` on the reads cover in each row
 
 
 @dataclass
@@ -29,6 +46,10 @@ class Schedule:
     lanes: int = 1  # in the vector loop's main part
     row: int | None = None  # a second loop that lanes are spread over,
     rows: int = 1  # and by how much it steps
+    blocks: dict[int, int] = field(default_factory=dict)  # the loops that are cut, and how finely
+    inner: int | None = None  # a loop that runs inside the vector loop, under the same masks
+    stagings: list[Staging] = field(default_factory=list)
+    staged: dict[nests.Value, nests.Access] = field(default_factory=dict)  # what replaces a read
 
     def step(self, e: Expr) -> Expr:
         """The change in `e` from one lane to the next."""
@@ -36,6 +57,18 @@ class Schedule:
 
     def row_step(self, e: Expr) -> Expr:
         return ZERO if self.row is None else self.linear[e].steps[self.row]
+
+    def stride(self, access: nests.Access) -> int | None:
+        """The elements from one lane to the next, if whole vectors of them can serve `access`."""
+        step, size = self.step(access.offset).value, access.dtype.size
+        if step is None or step not in range(0, MAX_STRIDE * size + 1, size):
+            return None
+        return step // size if all(_is_plain(self.step(x.place)) for x in access.limits) else None
+
+
+def _is_plain(step: Expr) -> bool:
+    """Whether a limit with this step holds for a range of indices that is cheap to find."""
+    return step.value is not None and abs(step.value) < 2**16
 
 
 def cost(values: Sequence[nests.Value]) -> int:
@@ -89,20 +122,32 @@ def choose(
         schedule.lanes = _lanes(schedule, nest, values, native_lanes)
         if not brief:
             _add_rows(schedule, nest, values, native_lanes)
+        if nest.along is None and not any(out.target.lookups for out in nest.outputs):
+            if _add_stagings(schedule, nest):
+                schedule.row, schedule.rows = None, 1
+                schedule.lanes = _lanes(schedule, nest, values, native_lanes)
+            elif schedule.row is None:
+                _add_inner(schedule, values)
     return schedule
 
 
 def _lanes(schedule: Schedule, nest: nests.Nest, values: Sequence[nests.Value], native: int) -> int:
-    accesses = [x for x in nests.values(values) if isinstance(x, nests.Access)]
-    irregular = any(
-        schedule.step(x.offset).value not in (0, x.dtype.size)
-        or _varies([lookup.place for lookup in x.lookups], schedule)
-        for x in accesses
+    accesses = [
+        schedule.staged.get(x, x) for x in nests.values(values) if isinstance(x, nests.Access)
+    ]
+    woven = [out.target for out in interleaved(nest, schedule)]
+    strides = [1 if x in woven else schedule.stride(x) for x in accesses]
+    irregular = None in strides or any(
+        _varies([lookup.place for lookup in x.lookups], schedule) for x in accesses
     )
     scans = schedule.along == schedule.vector and any(x.mode == "scan" for x in nest.outputs)
     work, extent = cost(values), schedule.extents[-1]
     if irregular or scans or _folds_short_rows(schedule, nest):
         lanes = native
+    elif woven or not set(strides) <= {0, 1}:
+        # Shuffles cost the same for any type, so the narrowest should fill a register.
+        filling = 4 // min(4, *(x.dtype.size for x in accesses))
+        lanes = native * (min(filling, _vectors_at_once(work)) if nest.along is None else 1)
     elif nest.along is None and 28 <= work <= 60 and not at_most(extent, 2 * SHORT_ROW):
         # A long chain fills the processor's queues before the next step can begin.
         lanes = min(8 * native, 64)
@@ -158,6 +203,98 @@ def _add_rows(
         rows //= 2
     if rows > 1:
         schedule.row, schedule.rows = row, rows
+
+
+def _add_stagings(schedule: Schedule, nest: nests.Nest) -> bool:
+    """Plans to transpose the reads that are close together along another loop than the last."""
+    *others, last = range(len(schedule.extents))
+    written = {out.target.buffer for out in nest.outputs}
+    reads = [x for x in nests.fetches(nest) if x.buffer not in written]
+    reads = sorted((x for x in reads if schedule.stride(x) is None), key=lambda x: x.offset.const)
+    found = {k: [x for x in reads if _can_stage(x, k, schedule)] for k in reversed(others)}
+    row = max(found, key=lambda k: len(found[k]), default=None)
+    if row is None or not found[row]:
+        return False
+    # Small rectangles are not worth a call, least of all where they can be turned in registers.
+    least = 4 if schedule.row is None else 16
+    if any(at_most(schedule.extents[k], least - 1) for k in (row, last)):
+        return False
+    downs = {x: schedule.linear[x.offset].steps[row].const for x in found[row]}
+    rows = _STAGED_BYTES // max(*downs.values(), 2)
+    columns = _STAGED_BYTES // max(*(x.dtype.size for x in downs), 2)
+    for access, down in downs.items():
+        size = access.dtype.size
+        staging = next((x for x in schedule.stagings if _is_beside(access, x)), None)
+        if staging is None:
+            if len(schedule.stagings) == _MAX_STAGINGS:
+                continue
+            scratch = ir.Buffer("staged", access.dtype, rows * down // size * columns)
+            schedule.stagings.append(
+                staging := Staging(access, down // size, scratch, columns * size)
+            )
+        member = (access.offset - staging.first.offset).const // size
+        staging.width = member + 1
+        steps = {row: staging.every * staging.pitch, last: size}
+        offset = Sym("staged").expr
+        schedule.linear[offset] = Linear(
+            expr(member * staging.pitch), tuple(expr(steps.get(k, 0)) for k in range(last + 1))
+        )
+        schedule.staged[access] = nests.Access(access.dtype, staging.scratch, offset)
+    schedule.blocks = {row: rows, last: columns}
+    return True
+
+
+def _can_stage(access: nests.Access, row: int, schedule: Schedule) -> bool:
+    """The part of a block that `access` may read must be a rectangle at one address."""
+    size, places = access.dtype.size, [lookup.place for lookup in access.lookups]
+    limits = [schedule.linear[limit.place].steps for limit in access.limits]
+    return (
+        schedule.linear[access.offset].steps[row].value in (size, 2 * size, 4 * size)
+        and all(ZERO in (x[row], x[-1]) and _is_plain(x[row] + x[-1]) for x in limits)
+        and not _varies(places, schedule)
+        and all(schedule.linear[e].steps[row] is ZERO for e in _expressions(places))
+    )
+
+
+def _is_beside(access: nests.Access, staging: Staging) -> bool:
+    """Whether `access` reads elements that lie between those of `staging.first`."""
+    first, size = staging.first, access.dtype.size
+    gap = (access.offset - first.offset).value
+    return (
+        (access.buffer, access.dtype) == (first.buffer, first.dtype)
+        and (access.limits, access.lookups) == (first.limits, first.lookups)
+        and gap in range(0, staging.every * size, size)
+    )
+
+
+def _add_inner(schedule: Schedule, values: Sequence[nests.Value]) -> None:
+    """Takes short rows down their columns, where all of them need the same masks."""
+    *others, length = schedule.extents
+    if not others or not at_most(length, SHORT_ROW):
+        return
+    row = len(others) - 1
+    limits = [
+        limit for x in nests.values(values) if isinstance(x, nests.Access) for limit in x.limits
+    ]
+    edges = [schedule.linear[x.place].steps for x in limits if schedule.step(x.place) is not ZERO]
+    if (edges or length.value is None) and all(steps[row] is ZERO for steps in edges):
+        schedule.inner, schedule.blocks = row, {row: _ROWS_UNDER_ONE_MASK}
+
+
+def interleaved(nest: nests.Nest, schedule: Schedule) -> list[nests.Output]:
+    """The outputs in order of address, if together they write consecutive elements."""
+    outputs = sorted(nest.outputs, key=lambda out: out.target.offset.const)
+    first, count = outputs[0].target, len(outputs)
+    fit = count in (2, 4, 8) and schedule.step(first.offset).value == count * first.dtype.size
+    fit = fit and all(access.buffer is not first.buffer for access in nests.fetches(nest))
+    return outputs * all(
+        fit
+        and (target.buffer, target.dtype) == (first.buffer, first.dtype)
+        and target.offset is first.offset + k * first.dtype.size
+        and mode == "store"
+        and not (combine or target.limits or target.lookups)
+        for k, (target, _, combine, mode) in enumerate(outputs)
+    )
 
 
 def _varies(values: Sequence[nests.Value], schedule: Schedule) -> bool:

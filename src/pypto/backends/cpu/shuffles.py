@@ -30,9 +30,37 @@ def joined(parts: Sequence[Value]) -> Value:
 
 
 def woven(parts: Sequence[Value]) -> Value:
-    """The first lane of each, then the second of each, and so on."""
-    count, lanes = len(parts), parts[0].lanes
-    return joined(parts).shuffle([k % count * lanes + k // count for k in range(count * lanes)])
+    """The first lane of each, then the second of each, and so on, for a power of two of parts."""
+    count, lanes, dtype = len(parts), parts[0].lanes, parts[0].dtype
+    if count == 1 or lanes < side(dtype.size):
+        picks = [k % count * lanes + k // count for k in range(count * lanes)]
+        return joined(parts).shuffle(picks)
+    group = 1
+    while len(parts) > 1:
+        parts = [_zipped(a, b, group) for a, b in zip(parts[::2], parts[1::2])]
+        group *= 2
+    return parts[0]
+
+
+def _zipped(a: Value, b: Value, group: int) -> Value:
+    """Takes `group` lanes from each in turn, a register at a time."""
+    lanes = min(max(native(a), group), a.lanes)
+    picks = [
+        k + source + j
+        for k in range(0, lanes, group)
+        for source in (0, lanes)
+        for j in range(group)
+    ]
+    pairs = zip(split(a, lanes), split(b, lanes))
+    return joined([x.shuffle(half, y) for x, y in pairs for half in (picks[:lanes], picks[lanes:])])
+
+
+def strided(x: Value, stride: int) -> Value:
+    """Every `stride`-th lane, a register at a time."""
+    if stride == 1:
+        return x
+    lanes = min(native(x), x.lanes // stride)
+    return joined([part.shuffle(range(0, part.lanes, stride)) for part in split(x, lanes * stride)])
 
 
 def side(size: int) -> int:
@@ -43,14 +71,33 @@ def side(size: int) -> int:
 def transposed(columns: Sequence[Value]) -> list[Value]:
     """The rows of a strip of squares, from its columns."""
     edge = columns[0].lanes
-    vectors = [joined(columns[k::edge]) for k in range(edge)]
-    lanes, half = vectors[0].lanes, edge // 2
+    return _turned_in_segments([joined(columns[k::edge]) for k in range(edge)])
+
+
+def _turned_in_segments(vectors: Sequence[Value]) -> list[Value]:
+    """Transposes each square that has one segment of every vector as its rows."""
+    edge, lanes = len(vectors), vectors[0].lanes
+    half = edge // 2
     low = [k - k % edge + k % edge // 2 + k % 2 * lanes for k in range(lanes)]
     high = [k + half for k in low]
     for _ in range(half.bit_length()):
         pairs = zip(vectors, vectors[half:])
         vectors = [a.shuffle(picks, b) for a, b in pairs for picks in (low, high)]
-    return vectors
+    return list(vectors)
+
+
+def square(rows: Sequence[Value]) -> list[Value]:
+    """Transposes as many whole registers as each has lanes, by one shuffle a stage for each."""
+    lanes, edge = len(rows), side(rows[0].dtype.size)
+    even = [first + k for first in range(0, 2 * lanes, 2 * edge) for k in range(edge)]
+    groups = [_turned_in_segments(rows[first : first + edge]) for first in range(0, lanes, edge)]
+    for _ in range(len(groups).bit_length() - 1):
+        groups = [
+            [a.shuffle(picks, b) for a, b in zip(*pair)]
+            for picks in (even, [k + edge for k in even])
+            for pair in zip(groups[::2], groups[1::2])
+        ]
+    return [column for group in groups for column in group]
 
 
 def folded_rows(x: Value, rows: int, combine: Callable[[Value, Value], Value]) -> Value:

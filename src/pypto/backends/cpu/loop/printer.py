@@ -32,7 +32,7 @@ _FLOATS = {Type.F16: "half", Type.BF16: "bfloat", Type.F32: "float", Type.F64: "
 _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
 
 _PRELUDE = """\
-@zeros = private constant [1024 x i8] zeroinitializer, align 64
+@zeros = private constant [2048 x i8] zeroinitializer, align 64
 !0 = !{i32 1}
 !1 = !{!"branch_weights", i32 1, i32 1000}
 attributes #0 = { nounwind noinline }
