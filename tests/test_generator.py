@@ -5,19 +5,16 @@ from pathlib import Path
 
 import children
 import pytest
-from generator import bugs, foreign, harness, programs
-
-PARTS = 4
+from generator import bugs, coverage, foreign, harness, programs
 
 
-@pytest.mark.parametrize("part", range(PARTS))
-def test_the_cpu_back_end_agrees_with_the_interpreter(part, exhaustive):
-    seen = Counter()
-    for seed in range(part * 500, part * 500 + (500 if exhaustive else 30)):
+def test_the_cpu_back_end_agrees_with_the_interpreter(exhaustive):
+    seen = set()
+    for seed in range(2000 if exhaustive else 120):
         features, problem = harness.check(seed)
         assert problem is None, f"seed {seed}:\n{programs.generate(seed).source}"
-        seen.update(features)
-    assert all(seen[feature] for feature in ("fused", "threaded", "aliased", "jit", "recorded"))
+        seen |= features
+    assert coverage.REQUIRED - seen == set()
 
 
 @pytest.mark.parametrize("name", foreign.TARGETS)
@@ -35,7 +32,7 @@ def test_programs_compile_for_other_processors(name, exhaustive):
 def test_a_planted_bug_is_found(bug, exhaustive):
     """In a process of its own, since the bug may run into a guard page."""
     first = 0 if exhaustive else bugs.FOUND_BY[bug]
-    command = [sys.executable, "-m", "generator", f"--seed={first}"]
+    command = [sys.executable, "-m", "generator", "--threads=1", f"--seed={first}"]
     command += [f"--count={2000 if exhaustive else 1}", f"--plant={bug}"]
     run = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert ", not " in run.stdout or "Segmentation fault" in run.stderr, run.stdout + run.stderr

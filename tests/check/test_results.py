@@ -1,7 +1,6 @@
 """Checked and debug runs give the compiled results, on random programs."""
 
 import pytest
-import torch
 from generator import harness, programs
 
 from pypto.tools.checker import check
@@ -11,14 +10,13 @@ from pypto.tools.checker import check
 def test_results_are_those_of_compiled_code(way, exhaustive, monkeypatch):
     for seed in range(3000, 3400 if exhaustive else 3012):
         program = programs.generate(seed)
-        wanted = harness.run(program, seed, "cpu").tensors
+        wanted = harness.run(program, seed, "cpu")
         with monkeypatch.context() as patches:
             if way == "checked":
                 with check(raises=False) as report:
-                    got = harness.run(program, seed, "cpu").tensors
+                    got = harness.run(program, seed, "cpu")
                 assert report.launches
             else:
                 patches.setenv("PYPTO_DEBUG", "1")
-                got = harness.run(program, seed, "cpu").tensors
-        limit = harness.REAL_TOLERANCE * program.real
-        torch.testing.assert_close(got, wanted, rtol=0, atol=limit, msg=f"seed {seed}")
+                got = harness.run(program, seed, "cpu")
+        assert harness.other_value(program, got, wanted) is None, f"seed {seed}"

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import io
 import linecache
 import mmap
@@ -14,13 +15,13 @@ from unittest import mock
 import torch
 
 import pypto
-from generator import programs
+from generator import coverage, programs
+from generator.writer import FOUR_BITS
 from pypto import _tuning
 from pypto.backends.cpu import context, pipeline
 from pypto.backends.interpreter.machine import Machine
 from pypto.error import PyptoRtError
-from pypto.ir import nests, rewriting, scalar
-from pypto.ir import tile as ir
+from pypto.ir import nests, remarks, rewriting, scalar
 from pypto.ir.types import Type
 from pypto.runtime import disk_cache, threads
 
@@ -32,9 +33,34 @@ TORCH = {
     "INT16": torch.int16,
     "INT32": torch.int32,
     "INT64": torch.int64,
+    "UINT8": torch.uint8,
+    "FP8E4M3": torch.float8_e4m3fn,
+    "FP8E5M2": torch.float8_e5m2,
+    "FP8E8M0": torch.float8_e8m0fnu,
+    **dict.fromkeys(FOUR_BITS, torch.uint8),
 }
-WILD = [-(2**63), 2**63 - 1, 2**62, -(2**62) - 3, 2**57 - 1, 2**32, -1, 2**31]
 REAL_TOLERANCE = 0.02  # absolute, on values of up to 64 that went through reordered sums
+
+# Each program takes one of these values for a field of `CompileOptions`, so that small programs
+# get the plans of large ones. USUAL leaves the field as it is.
+USUAL = None
+THRESHOLDS = {
+    "block_bytes": [64, 512, USUAL],
+    "lazy_zeroing_bytes": [0, 2**62],
+    "partial_zeroing_bytes": [0],
+    "streamed_output_bytes": [0, USUAL],
+    "versioned_points": [2, 2, USUAL],
+    "prefetched_points": [2],
+    "inspection_elements": [0],
+    "inspection_elements_per_row": [0],
+    "inspection_run": [0],
+    "split_elements": [0],
+    "split_ratio": [0],
+    "split_iterations": [2, 3, 64],
+    "major_nests": [1, USUAL, USUAL, USUAL, USUAL],
+    "threaded_cycles": [1],
+    "chunk_cycles": [1],
+}
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -51,33 +77,30 @@ def guarded(data, at_end):
     return memory[start : start + data.nbytes].view(data.dtype).view(data.shape).copy_(data)
 
 
+def _data(x, real, generator):
+    if isinstance(x.values, tuple):
+        return torch.tensor(x.values)
+    if real and x.dtype == "FP32":
+        return torch.randn(x.shape, generator=generator)
+    # A kernel sees twice as many FP4 elements as torch does, and as many INT4 elements.
+    shape = [*x.shape[:-1], x.shape[-1] // (2 if x.dtype.startswith("FP4") else 1)]
+    data = torch.randint(x.values.start, x.values.stop, shape, generator=generator)
+    return data.to(TORCH[x.dtype])
+
+
 def arguments(program, seed):
-    """The tensors, and whether two of them share memory."""
-    rng, generator, tensors = random.Random(seed), torch.Generator().manual_seed(seed), []
-    for x in program.params:
-        data = torch.randint(
-            *((-2, 9) if x is programs.TABLE else (-8, 9)), x.shape, generator=generator
-        )
-        if x is programs.WILD:
-            data = torch.tensor(WILD)
-        elif program.real and x.dtype == "FP32":
-            data = torch.randn(x.shape, generator=generator)
-        tensors.append(guarded(data.to(TORCH[x.dtype]), rng.random() < 0.7))
-    pairs = [
-        (a, b)
-        for b in range(len(tensors) - 2)
-        for a in range(b)
-        if tensors[a].dtype == tensors[b].dtype
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    tensors = [
+        guarded(_data(x, program.real, generator), rng.random() < 0.7) for x in program.params
     ]
-    if not pairs or rng.random() < 0.6:
-        return tensors, False
-    a, b = rng.choice(pairs)
-    shift = rng.choice([0, 0, 0, 1, tensors[a].shape[-1]])
-    both = torch.cat([tensors[a].flatten(), tensors[b].flatten()])
-    shared = guarded(both[: max(tensors[a].numel(), shift + tensors[b].numel())], True)
-    for k, start in (a, 0), (b, shift):
-        tensors[k] = shared[start : start + tensors[k].numel()].view(tensors[k].shape)
-    return tensors, True
+    if program.shared:
+        a, b = program.shared
+        shift = rng.choice([0, 0, 0, 1, tensors[a].shape[-1]])
+        both = torch.cat([tensors[a].flatten(), tensors[b].flatten()])
+        shared = guarded(both[: max(tensors[a].numel(), shift + tensors[b].numel())], True)
+        for k, start in (a, 0), (b, shift):
+            tensors[k] = shared[start : start + tensors[k].numel()].view(tensors[k].shape)
+    return tensors
 
 
 def _backwards(node):
@@ -90,90 +113,65 @@ def _backwards(node):
     return [dataclasses.replace(node, index=index, body=[flip, *node.body])]
 
 
-def _features(program):
-    for node in ir.walk(program.body):
-        yield type(node).__name__.lower()
-        if isinstance(node, nests.For) and node.parallel and node.count.hi > 1:
-            yield "blocked" if node.index.name == "block" else "threaded"
-        elif isinstance(node, nests.For) and node.apart.terms:
-            yield "inspected"
-        if any(buffer.name == "contributions" for buffer in nests.buffers(node)):
-            yield "split"
-        if sum(isinstance(x, nests.Apply) for x in nests.values(nests.operands(node))) > 1:
-            yield "fused"
-
-
 class Outcome(NamedTuple):
     tensors: list
-    aliased: bool
     faults: set  # the messages of all that the interpreter meets, or the one that a back end raises
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(source):
+    """The back ends share one code object, so that the front end rewrites it only once."""
+    name = "<generated>"
+    linecache.cache[name] = len(source), None, source.splitlines(True), name
+    return compile(source, name, "exec")
 
 
 def run(program, seed, backend, printed=None):
     """A launch runs to its end whatever checks fail, so its results can still be compared."""
-    tensors, aliased = arguments(program, seed)
-    faults = set()
-    name, namespace = "<generated>", {}
-    linecache.cache[name] = len(program.source), None, program.source.splitlines(True), name
+    tensors, faults, namespace = arguments(program, seed), set(), {}
     with (
         mock.patch.dict(os.environ, PYPTO_BACKEND=backend),
         pypto.options(verify_options={"enable_pass_verify": printed is not None}),
         redirect_stdout(printed),
         mock.patch.object(Machine, "note", lambda m, fault: faults.add(str(fault.error(m.sites)))),
     ):
-        exec(compile(program.source, name, "exec"), namespace)
+        exec(_compiled(program.source), namespace)
         try:
             namespace["launch"](*tensors)
         except PyptoRtError as error:
             if not ("is out of range" in str(error) or "does not fit" in str(error)):
                 raise
             faults.add(str(error))
-    return Outcome(tensors, aliased, faults)
+    return Outcome(tensors, faults)
 
 
 @contextmanager
 def optimisations_forced(seed, features):
     """Lowers the thresholds that small programs would not reach. Adds to `features`."""
-    rng = random.Random(seed)
 
     def observed(*arguments, lower=pipeline.lower):
         lowered = lower(*arguments)
-        features.update(_features(lowered))
         body = rewriting.expanded(lowered.body, _backwards) if seed % 2 else lowered.body
         return dataclasses.replace(lowered, body=body)
 
-    usual = _tuning.options()
-    thresholds = _tuning.tuned(
-        block_bytes=rng.choice([64, 512, usual.block_bytes]),
-        lazy_zeroing_bytes=rng.choice([0, 2**62]),
-        partial_zeroing_bytes=0,
-        streamed_output_bytes=rng.choice([0, usual.streamed_output_bytes]),
-        versioned_points=rng.choice([2, 2, usual.versioned_points]),
-        prefetched_points=2,
-        inspection_elements=0,
-        inspection_elements_per_row=0,
-        inspection_run=0,
-        split_elements=0,
-        split_ratio=0,
-        split_iterations=rng.choice([2, 3, 64]),
-        major_nests=rng.choice([1, *[usual.major_nests] * 4]),
-        threaded_cycles=1,
-        chunk_cycles=1,
-    )
+    # Each field has its own stream, so that a new row in the table changes no other's value.
+    drawn = {name: random.Random(f"{name} {seed}").choice(x) for name, x in THRESHOLDS.items()}
     with (
-        thresholds,
+        _tuning.tuned(**{name: value for name, value in drawn.items() if value is not USUAL}),
+        remarks.listening() as heard,
         mock.patch.object(pipeline, "lower", observed),
         # The cache's key knows nothing of reversed loops or planted bugs.
         mock.patch.object(disk_cache, "load", lambda name: None),
         mock.patch.object(disk_cache, "save", lambda name, binary: None),
     ):
         yield
+    features.update(coverage.features(heard))
 
 
 def check(seed):
     """What the program exercised, and what differed, if anything."""
     program = programs.generate(seed)
-    features = {"recorded" if program.recorded else "jit"}
+    features = set()
     printed = io.StringIO(), io.StringIO()
     wanted = run(program, seed, "interpreter", printed[0])
     for scratch in threads.idle:
@@ -183,18 +181,27 @@ def check(seed):
         got = run(program, seed, "cpu", printed[1])
     if printed[0].getvalue() != printed[1].getvalue():
         return features, f"it prints {printed[1].getvalue()}, not {printed[0].getvalue()}"
-    return features | traits(wanted), difference(program, got, wanted)
+    return features | traits(program, wanted), difference(program, got, wanted)
 
 
-def traits(outcome):
-    return set(["aliased"] * outcome.aliased + ["fault"] * bool(outcome.faults))
+def traits(program, outcome):
+    form = "recorded" if program.recorded else "jit"
+    return {form, *["aliased"] * bool(program.shared), *["fault"] * bool(outcome.faults)}
 
 
 def difference(program, got, wanted):
     if not got.faults <= wanted.faults or bool(got.faults) != bool(wanted.faults):
         return f"it raises {got.faults or 'nothing'}, but the faults are {wanted.faults or 'none'}"
+    return other_value(program, got, wanted)
+
+
+def other_value(program, got, wanted):
     for x, ours, theirs in zip(program.params, got.tensors, wanted.tensors):
-        close = (ours - theirs).abs() <= REAL_TOLERANCE if program.real else ours == theirs
+        if torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
+            continue
+        if ours.is_floating_point():
+            ours, theirs = ours.float(), theirs.float()
+        close = torch.isclose(ours, theirs, 0, REAL_TOLERANCE * program.real, equal_nan=True)
         if not close.all():
             at = tuple((~close).nonzero()[0].tolist())
             return f"{x.name}{list(at)} is {ours[at]}, not {theirs[at]}"

@@ -40,4 +40,4 @@ def check(seed):
         ]:
             patches.enter_context(mock.patch.object(owner, name, value))
         got = harness.run(program, seed, "gpu")
-    return features | harness.traits(wanted), harness.difference(program, got, wanted)
+    return features | harness.traits(program, wanted), harness.difference(program, got, wanted)

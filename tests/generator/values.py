@@ -7,6 +7,8 @@ carries a bound on its magnitude, and is clipped before that could stop being tr
 import math
 from dataclasses import dataclass, field
 
+from generator.writer import Writer
+
 SMALL = 64  # the bound of everything in a parameter or a variable
 EXACT = 1024
 FLOATS = ["FP32", "FP32", "FP32", "BF16", "FP16"]
@@ -36,29 +38,18 @@ class Scope:
         return Scope(*(list(items) for items in vars(self).values()))
 
 
-class Values:
+class Values(Writer):
     """`real` programs take fractions, and so use only continuous FP32 functions."""
 
-    def __init__(self, rng, real):
-        self.rng, self.real = rng, real
+    def __init__(self, rng, real, recorded):
+        super().__init__(rng, real, recorded)
         self.params = []  # the first two are matrices
-        self.scope, self.lines, self.depth, self.count = Scope(), [], 1, 0
-
-    def chance(self, probability):
-        return self.rng.random() < probability
-
-    def fresh(self, prefix):
-        self.count += 1
-        return f"{prefix}{self.count}"
-
-    def line(self, text):
-        self.lines.append("    " * self.depth + text)
+        self.scope = Scope()
 
     def define(self, text, shape, dtype, bound):
         if bound > EXACT:
             text, bound = f"p.clip({text}, -{SMALL}, {SMALL})", SMALL
-        tile = Tensor(self.fresh("t"), list(shape), dtype, bound)
-        self.line(f"{tile.name} = {text}")
+        tile = Tensor(self.let(text), list(shape), dtype, bound)
         self.scope.tiles.append(tile)
         return tile
 

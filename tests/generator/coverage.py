@@ -1,0 +1,37 @@
+"""Says what compiling a program exercised, from the remarks that the compiler made."""
+
+from pypto.ir import nests
+from pypto.ir import tile as ir
+
+# The suite's programs must show all of these: a kind of node in the buffer IR by its class, a pass
+# that changed a program by its module, and the facts that `features` and the harness name.
+REQUIRED = {
+    *("Allocate", "HostCall", "Matmul", "Sort"),
+    *("tile.forwarding", "tile.inspection", "tile.splitting", "tile.zeroing"),
+    *("loops.blocking", "loops.collapsing", "loops.merging"),
+    *("fused", "inspected", "threaded"),
+    *("aliased", "fault", "jit", "recorded"),
+}
+
+
+def features(remarks):
+    found, before = set(), None
+    for kind, _, detail in remarks:
+        if kind == "pass":
+            module, result = detail
+            # A pass counts if the kinds of node or their order differ after it.
+            after = [type(node) for node in ir.walk(result.body)]
+            if before not in (None, after):
+                found.add(".".join(module.split(".")[-2:]))
+            before = after
+            if isinstance(result, nests.Program):
+                found.update(node.__name__ for node in after)
+        elif kind == "nest":
+            # One operation may be several maps, so these must come from different lines.
+            if len({tile.position for tile in detail if isinstance(tile, ir.Map)}) > 1:
+                found.add("fused")
+        elif kind == "threads":
+            loop, least = detail
+            if loop.may_be_parallel and loop.count.hi >= least:
+                found.add("threaded" if loop.parallel else "inspected")
+    return found
