@@ -7,7 +7,6 @@ from torch.testing import assert_close
 
 import pypto
 from pypto import DT_FP32, Tensor, cond, loop
-from pypto.error import PyptoRtError
 
 pytestmark = pytest.mark.usefixtures("backend")
 forms = pytest.mark.parametrize("form", FORMS)
@@ -64,9 +63,9 @@ def test_one_tensor_serves_two_4_bit_parameters(rows):
     shift(codes, codes, seen)
     assert codes.tolist() == [[0x22, 0x22], [0x54, 0x76]]
     assert seen.tolist() == [[2, 3, 4, 6]]
-    memory = torch.zeros(3, 2, dtype=torch.uint8)
-    with pytest.raises(PyptoRtError, match="'source' and 'target' overlap"):
-        shift(memory[:2], memory[1:], seen)
+    memory = torch.tensor([[0x54, 0x76], [0, 0], [0, 0]], dtype=torch.uint8)
+    shift(memory[:2], memory[1:], seen)
+    assert memory.tolist() == [[0x22, 0x22], [0, 0], [0x54, 0x76]]
 
 
 @pytest.mark.parametrize("trips", [0, 1, 3])

@@ -81,8 +81,6 @@ def _is_in_c_library(name: str) -> bool:
 
 def _slots(traced: Traced) -> list[int]:
     counts = [parameter.shape.count(None) for parameter in traced.interface.parameters]
-    if sum(counts) != len(traced.function.dims):
-        raise ValueError("the last axis of a 4-bit tensor must be static in an exported kernel")
     dims = itertools.count(len(counts))
     return [slot for k, count in enumerate(counts) for slot in (k, *itertools.islice(dims, count))]
 

@@ -22,7 +22,6 @@ class Traced:
 
     function: ir.Function
     interface: Interface
-    copies: dict[int, ir.Buffer]  # the locals that stand for the 4-bit parameters
     runs: bool
     refusal: FeError | None
     simulates: bool
@@ -39,7 +38,6 @@ class Traced:
         traced = Traced(
             trace.finish(name),
             parameters.interface(),
-            {k: copy.ref.buffer for k, copy in parameters.unpacked.items()},
             runs=option("host", "compile_stage") == CompStage.ALL_COMPLETE.value,
             refusal=trace.refusal,
             simulates=option("runtime", "run_mode") == RunMode.SIM

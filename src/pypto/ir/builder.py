@@ -120,7 +120,7 @@ class Builder:
     # Memory
 
     def parameter(self, name: str, dtype: Type, shape: Sequence[Int]) -> Ref:
-        """Each dynamic axis is a bare `scalar.extent`."""
+        """Each dynamic axis is a bare `scalar.extent`, or depends only on earlier `dims`."""
         dims = exprs(shape)
         for sym in (dim.atom for dim in dims):
             if isinstance(sym, Sym) and sym not in self.home:

@@ -90,6 +90,27 @@ def _exact_quotient(a: Expr, b: Expr) -> Expr | None:
     return polynomial(terms)
 
 
+def exact_divide(a: Expr, n: int) -> Expr | None:
+    """`a / n` if `a` is provably a multiple of the positive `n`, as `min(4 * i, 6)` is of 2."""
+    if n == 1:
+        return a
+    if a.wraps or a.const % n:
+        return None
+    quotient = expr(a.const // n)
+    for monomial, coefficient in a.terms:
+        if coefficient % n == 0:
+            quotient += polynomial({monomial: coefficient // n})
+            continue
+        atom, *others = monomial
+        if others or not isinstance(atom, Call) or atom.op not in ("min", "max"):
+            return None
+        left, right = (exact_divide(arg, n) for arg in atom.args)
+        if left is None or right is None:
+            return None
+        quotient += _BUILD[atom.op](left, right) * coefficient
+    return quotient
+
+
 def divide(a: Int, b: Int) -> Expr:
     """Rounds toward zero. Dividing by zero gives zero."""
     a, b = expr(a), expr(b)

@@ -359,7 +359,7 @@ Callback = Callable[[Sequence[Array], Sequence[int]], None]
 
 @dataclass(eq=False, slots=True)
 class Function:
-    """A kernel. Each axis of a parameter is a constant or one of `dims`, which a launch gives."""
+    """A kernel. The shapes of its parameters depend only on `dims`, which a launch gives."""
 
     name: str
     params: tuple[Ref, ...]

@@ -162,6 +162,11 @@ class Cell:
             self._initialise(self._add_slot(self.kind))
         return self.slots.get(kind.layout) or self._add_slot(kind)
 
+    def keep_in(self, slot: Slot) -> None:
+        """Gives a cell that has no memory yet this slot for its value."""
+        self.slots[self.kind.layout] = slot
+        self._initialise(slot)
+
     def _add_slot(self, kind: Kind) -> Slot:
         trace, dtype = self.trace, storage(kind.dtype)
         if not kind.shape:

@@ -134,7 +134,8 @@ class Handle:
             raise FeError(ValueError(f"{text}\nhelp: use a clone of it, or of a view of it"))
         self._cell = Joined(cell.trace, kind, cell.home, [(at, cell, kind) for at in cell.points])
         if is_carried:
-            self._cell.slot(kind).take_over(cell.memory, reads)
+            self._cell.keep_in(slot := cell.memory.duplicate(cell.home))
+            slot.take_over(cell.memory, reads)
 
     def alias(self, shape: Sequence[Expr]) -> Handle:
         """The same memory under another shape."""

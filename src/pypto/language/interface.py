@@ -74,7 +74,7 @@ class Interface:
 
     @property
     def dynamic_axes(self) -> list[tuple[int, int]]:
-        """The parameter and axis of each of `dims`, unless a 4-bit last axis adds to those."""
+        """The parameter and axis of each of `dims`."""
         return [
             (position, axis)
             for position, parameter in enumerate(self.parameters)

@@ -88,6 +88,42 @@ class Storage:
         if home:
             trace.homes[ref.buffer] = home
 
+    def load(
+        self,
+        ref: Ref,
+        offsets: Sequence[Int],
+        shape: Sequence[int],
+        valid: Sequence[Int],
+        *,
+        assigned: bool,
+    ) -> tuple[Tile, ir.Load]:
+        """A box of one of its layouts, and the node that reads the memory for it."""
+        load = self.trace.builder.load(ref, offsets, shape, valid, assigned=assigned)
+        assert isinstance(load, ir.Load)
+        return load, load
+
+    def store(
+        self, ref: Ref, offsets: Sequence[Int], value: Tile, combine: ir.Combine | None = None
+    ) -> None:
+        self.trace.builder.store(ref, offsets, value, combine)
+
+    def assign(self, ref: Ref, value: Tile | None) -> None:
+        """Replaces all contents of a local. None makes them unwritten."""
+        if value is None:
+            self.require()
+            self.trace.builder.declare(self.ref)
+        else:
+            self.trace.builder.assign(ref, value)
+
+    def duplicate(self, ref: Ref, shape: Sequence[Expr], home: Point) -> tuple[Storage, Ref]:
+        """A new local with a layout of this shape, which can adopt the loads of `ref`."""
+        local = self.trace.builder.local("local", ref.buffer.dtype, shape)
+        return Storage(self.trace, local, home), local
+
+    def adopt(self, load: ir.Load, ref: Ref) -> None:
+        """Makes a past load of another storage read this one, in the layout `ref`."""
+        load.ref, load.assigned = ref, False
+
     def expose(self) -> None:
         """Withdraws the promise that nothing reads the padding of what was assigned."""
         if self.assigned_only:
@@ -148,8 +184,7 @@ class Slot:
         """`inside` says that the box lies within the slot's valid box."""
         storage, trace = self.storage, self._trace
         promise = inside and storage.assigned_only
-        load = trace.builder.load(self.ref(), offsets, shape, valid, assigned=promise)
-        assert isinstance(load, ir.Load)
+        tile, load = storage.load(self.ref(), offsets, shape, valid, assigned=promise)
         storage.loads.add(load)
         storage.last_reader, storage.unless_read = trace.block, []
         self.loads.add(load)
@@ -157,21 +192,18 @@ class Slot:
         while block is not None and block is not self._assigned:
             self.carried_round.add(block)
             block = block.parent
-        return load
+        return tile
 
     def assign(self, value: Tile | None) -> None:
         """Replaces the contents. None makes them unwritten."""
-        builder, storage = self._trace.builder, self.storage
+        storage = self.storage
         valid = self.shape if value is None else value.valid
         self._is_partial |= valid != self.shape
         self._catch_up()
-        if value is None:
-            storage.require()
-            builder.declare(storage.ref)
-        elif self._ref.shape == self.shape and storage.ref.buffer.size is not None:
-            builder.assign(self._ref, value)
+        if value is None or (self._ref.shape == self.shape and storage.ref.buffer.size is not None):
+            storage.assign(self._ref, value)
         else:
-            builder.store(self.ref(), [0] * len(self.shape), value)
+            storage.store(self.ref(), [0] * len(self.shape), value)
         self.set_valid(valid)
         self._assigned = self._trace.block
         storage.version += 1
@@ -187,7 +219,7 @@ class Slot:
         return self.ref()
 
     def store(self, offsets: list[Expr], value: Tile, combine: ir.Combine | None = None) -> None:
-        self._trace.builder.store(self.target(), offsets, value, combine)
+        self.storage.store(self.target(), offsets, value, combine)
         if all(extent.is_evident for extent in self.extents):
             if self.extents and self.valid() != self.shape:
                 self._grow(offsets, value)
@@ -222,10 +254,14 @@ class Slot:
         """The same memory, fully valid, with a record of its own of what reads it."""
         return Slot(self.storage, self._ref, self.shape)
 
+    def duplicate(self, home: Point) -> Slot:
+        """A new variable of this shape, which can take over the reads of this slot."""
+        return Slot(*self.storage.duplicate(self._ref, self.shape, home), self.shape, home)
+
     def take_over(self, slot: Slot, loads: Sequence[ir.Load]) -> None:
         """Makes past reads of another slot read this one."""
         self.storage.expose()
         self.carried_round |= slot.carried_round
         for load in loads:
-            load.ref, load.assigned = self._ref, False
+            self.storage.adopt(load, self._ref)
         self.storage.loads.update(loads)

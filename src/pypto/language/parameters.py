@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 
 from pypto.ir import scalar
-from pypto.ir import tile as ir
 from pypto.ir.expr import MAX_EXTENT, ONE, Expr, Sym
 from pypto.language import dtypes
 from pypto.language.cells import Alias
 from pypto.language.interface import Interface, Parameter
 from pypto.language.memory import Slot, Storage
+from pypto.language.nibbles import PackedStorage
 from pypto.language.ops import operands as check
-from pypto.language.ops.packing import pack_nibbles, unpack_nibbles
+from pypto.language.ops.packing import pack_nibbles
 from pypto.language.symbolic import SymbolicScalar, is_free
 from pypto.language.tensor import Tensor, dynamic_axis
 from pypto.language.trace import Trace
 from pypto.language.views import NIBBLES
 
 EXTRA_AXES = "reshape the argument, or end the shape of the annotation with `...`"
-_CHUNK = 4096  # bytes of a 4-bit parameter that are converted at a time
 
 
 class Parameters:
@@ -28,7 +26,6 @@ class Parameters:
         self._trace = trace
         self.declared: list[Parameter] = []
         self.memories: dict[int, Storage] = {}  # by the id of the tensor
-        self.unpacked: dict[int, Storage] = {}  # by the position of the parameter
         self._holders: list[tuple[int, Tensor]] = []  # parameters that were declared empty
 
     def add(self, tensor: Tensor) -> None:
@@ -43,7 +40,7 @@ class Parameters:
         self._constrain(tensor, shape)
         self.declared.append(Parameter(kind.dtype, tuple(n.value for n in shape), kind.format))
         if kind.dtype in NIBBLES:
-            memory = self._unpack(tensor, shape)
+            memory = self._packed(tensor, shape)
         else:
             ref = trace.builder.parameter(tensor.name, dtypes.storage(kind.dtype), shape)
             memory = Storage(trace, ref)
@@ -85,24 +82,16 @@ class Parameters:
         trace = self._trace
         return Interface(self.declared, trace.builder.dims, trace.axes.equalities)
 
-    def _unpack(self, tensor: Tensor, shape: list[Expr]) -> Storage:
-        """The kernel works on a copy with one 4-bit code to a byte."""
-        builder, last = self._trace.builder, shape[-1]
-        if last.value is not None:
-            check.whole_bytes("a parameter", [*tensor.shape[:-1], last.value], tensor.dtype)
-        pairs = scalar.ceil_divide(last, 2)
-        bytes_per_row = scalar.extent("bytes").expr if last.terms else pairs
-        ref = builder.parameter(
-            tensor.name, dtypes.storage(tensor.dtype), [*shape[:-1], bytes_per_row]
-        )
-        copy = builder.local(tensor.name, ref.buffer.dtype, [*shape[:-1], bytes_per_row * 2])
-        builder.declare(copy)
-        self._convert(ref, copy, _CHUNK, unpack_nibbles)
-        memory = self.unpacked[len(builder.params) - 1] = Storage(self._trace, copy)
-        return memory
+    def _packed(self, tensor: Tensor, shape: list[Expr]) -> Storage:
+        """The memory of a 4-bit tensor, in which each row begins at a whole byte."""
+        if (last := shape[-1].value) is not None:
+            check.whole_bytes("a parameter", [*tensor.shape[:-1], last], tensor.dtype)
+        sizes = [*shape[:-1], scalar.ceil_divide(shape[-1], 2)]
+        ref = self._trace.builder.parameter(tensor.name, dtypes.storage(tensor.dtype), sizes)
+        return PackedStorage.holding(self._trace, ref)
 
     def write_back(self) -> None:
-        """Ends the kernel by storing the parameters that it has worked on copies of."""
+        """Ends the kernel by storing the parameters that were declared empty."""
         builder = self._trace.builder
         for memory in self.memories.values():
             for check_store in memory.unless_read:
@@ -114,16 +103,3 @@ class Parameters:
                 tile = pack_nibbles(tile) if tensor.dtype in NIBBLES else tile
                 ref = builder.params[position] = builder.local(tensor.name, tile.dtype, tile.shape)
                 builder.store(ref, [0] * tensor.dim, tile)
-        for position, copy in self.unpacked.items():
-            if copy.version:
-                self._convert(copy.ref, builder.params[position], 2 * _CHUNK, pack_nibbles)
-
-    def _convert(
-        self, source: ir.Ref, target: ir.Ref, step: int, convert: Callable[[ir.Tile], ir.Tile]
-    ) -> None:
-        builder = self._trace.builder
-        source, target = (ref.reshaped(scalar.product(ref.shape), []) for ref in (source, target))
-        (size,) = source.shape
-        with builder.loop(scalar.ceil_divide(size, step)) as i:
-            tile = convert(builder.load(source, [i * step], [step], [size - i * step]))
-            builder.store(target, [i * tile.shape[0]], tile)

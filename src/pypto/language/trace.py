@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pypto.error import FeError
 from pypto.ir import scalar
@@ -26,6 +26,9 @@ from pypto.language.guesses import Guesses
 from pypto.language.interface import NamedAxes
 from pypto.language.symbolic import SymInt
 from pypto.language.writes import Writes
+
+if TYPE_CHECKING:
+    from pypto.language.nibbles import Box
 
 MAX_OPERATIONS = 300_000  # nodes of the tile IR; most operations of the language are one to five
 MAX_NESTING = 100  # run-time loops and branches inside one another
@@ -88,6 +91,9 @@ class Trace:
         self.last_trips: dict[Block, Block] = {}  # blocks that run only as that body's loop ends
         self.retyped: list[Any] = []  # the journal that `handle.Retypings` reads
         self.shared_writes = Writes()  # to parameters, and to locals that have an alias
+        self.packed: set[ir.Buffer] = set()  # buffers with two 4-bit codes in each byte
+        # The tiles that were read from those, each with the bytes that it is made of.
+        self.unpacked: weakref.WeakKeyDictionary[ir.Tile, Box] = weakref.WeakKeyDictionary()
         self.numbers: dict[int, int] = {}  # that selectors hold, by the id of the tensor
         self.declared: set[tuple[object, Block]] = set()  # cells, with the block that they precede
         self.misjudged: set[Block] = set()  # loops that have read a copy, and then outdated it

@@ -91,7 +91,12 @@ def stored_shape(tensor: torch.Tensor, format: TileOpFormat) -> list[int]:
 def seen_shape(tensor: torch.Tensor, dtype: DataType, format: TileOpFormat) -> list[int]:
     """The shape that a kernel sees."""
     *outer, last = stored_shape(tensor, format)
-    return [*outer, last * 2 if dtype in _DOUBLED else last]
+    return [*outer, last * last_axis_factor(dtype)]
+
+
+def last_axis_factor(dtype: DataType) -> int:
+    """How many times as long a kernel sees the last axis as torch does."""
+    return 2 if dtype in _DOUBLED else 1
 
 
 def from_torch(

@@ -28,7 +28,6 @@ from pypto.runtime import dlpack, graphs, libtorch, linker
 OTHER_TENSORS = context.OTHER_ALIASES
 NOT_RUN = 16  # the tensors match, but there is no kernel in the plan or no scratch for it
 UNSURE = 17  # the tensors match, but `graphs.is_concerned` must be asked about the launch
-DYNAMIC = -1
 _STACK_BYTES = 8192  # `enter` keeps the addresses and sizes of a longer call on the heap.
 
 # A plan is I64 words: these, and then for each tensor its class, kind, rank and sizes.
@@ -60,7 +59,10 @@ def plan(code: Code, tensors: Sequence[int] = (), *, screens: bool = False) -> b
 
 
 def tensor_words(model: torch.Tensor, sizes: Sequence[int]) -> list[int]:
-    """Admits contiguous tensors of the class, device and dtype of `model`."""
+    """Admits contiguous tensors of the class, device and dtype of `model`.
+
+    A size of `-n` is a dynamic axis, which the kernel sees `n` times as long as torch does.
+    """
     seen = dlpack.read(model)
     return [id(type(model)), seen.device, seen.dtype, len(sizes), *sizes]
 
@@ -186,10 +188,10 @@ def _match(cpu: target.Target) -> Routine:
         count, dims = r.cell(1), r.cell(first_dim)
         with r.loop(0, rank) as axis:
             size, declared = _word(field("shape"), 8 * axis), _word(wanted, 32 + 8 * axis)
-            with r.when(declared.eq(DYNAMIC)):
-                r.store(size, dims.value)
+            with r.when(declared < 0):
+                r.store(size * -declared, dims.value)
                 dims.value += 8
-            fits.value &= declared.eq(DYNAMIC) | declared.eq(size)
+            fits.value &= (declared < 0) | declared.eq(size)
             back = 8 * (rank - 1 - axis)
             size, stride = _word(field("shape"), back), _word(field("strides"), back)
             is_dense.value &= size.eq(1) | stride.eq(count.value)

@@ -16,7 +16,6 @@ from pypto._locks import cached_property
 from pypto.analysis.effects import Effects
 from pypto.error import PyptoRtError
 from pypto.frontend.traced import Traced
-from pypto.ir import tile as ir
 from pypto.language import dtypes, verification
 from pypto.language.enums import TileOpFormat
 from pypto.language.views import NIBBLES
@@ -24,7 +23,6 @@ from pypto.passes.tile import shortfall
 from pypto.runtime import dlpack, graphs, hooks, reports
 from pypto.runtime.arguments import ND, NZ, gpu_of, seen_shape, stored_shape
 from pypto.runtime.executable import Executable
-from pypto.runtime.nibbles import SharedCopies
 
 
 class _Layout(NamedTuple):
@@ -52,7 +50,6 @@ class Kernel:
         self.executable = compiled or (
             Executable(traced.function, traced.runner) if traced.runs else None
         )
-        self._shared_copies = SharedCopies(traced) if traced.copies else None
         self._for_short_arguments = functools.cache(functools.partial(_checking_short, traced))
         self._timeline = reports.Timeline(traced.function.name)
 
@@ -72,8 +69,7 @@ class Kernel:
         """Whether tensors of the declared shapes can be passed on as addresses and sizes."""
         traced = self.traced
         return not (traced.simulates or traced.tolerances is not None) and all(
-            p.dtype not in NIBBLES and (p.format is ND or None not in p.shape[-2:])
-            for p in traced.interface.parameters
+            p.format is ND or None not in p.shape[-2:] for p in traced.interface.parameters
         )
 
     def uses_gpu(self, tensors: Sequence[torch.Tensor]) -> bool:
@@ -113,7 +109,6 @@ class Kernel:
             dims += [n for n, declared in zip(shape, parameter.shape) if declared is None]
             if dtype in NIBBLES:
                 shape[-1] = (shape[-1] + 1) // 2
-                dims += shape[-1:] if parameter.shape[-1] is None else []
             size = math.prod(shape) * dtypes.bytes_of(dtype)
             layouts.append(_Layout(stored_shape(tensor, format), size))
         return layouts, dims
@@ -136,7 +131,7 @@ class Kernel:
         self, tensors: Sequence[torch.Tensor], layouts: Sequence[_Layout], dims: Sequence[int]
     ) -> None:
         assert self.executable
-        traced, executable, spans = self.traced, self.executable, []
+        traced, executable, addresses = self.traced, self.executable, []
         stagings: dict[tuple[int, ...], _Staging] = {}
         outputs: dict[int, _Staging] = {}
         short: list[tuple[int, int]] = []
@@ -149,13 +144,10 @@ class Kernel:
                 if size > (present := math.prod(stored) * tensor.element_size()):
                     short.append((k, present))
                 tensor = staging.memory
-            spans.append((tensor.data_ptr(), tensor.data_ptr() + size))
-        if self._shared_copies:
-            executable = self._shared_copies.executable(executable, spans)
+            addresses.append(tensor.data_ptr())
         if short:
-            executable = self._for_short_arguments(executable, tuple(short))
+            executable = self._for_short_arguments(tuple(short))
         start = time.perf_counter()
-        addresses = [address for address, _ in spans]
         try:
             if (device := gpu_of(tensors)) >= 0:
                 executable.on_gpu(addresses, tuple(dims), device)
@@ -172,23 +164,12 @@ class Kernel:
             reports.compare(tensors, goldens, traced.tolerances)
 
 
-def _checking_short(
-    traced: Traced, executable: Executable, short: Sequence[tuple[int, int]]
-) -> Executable:
+def _checking_short(traced: Traced, short: Sequence[tuple[int, int]]) -> Executable:
     """A version for when the argument at each of these positions has only so many bytes."""
-    function, present, packed = executable.function, {}, set()
-    for k, size in short:
-        buffer = function.params[k].buffer
-        if k in traced.copies:
-            present[traced.copies[k]] = 2 * size
-            packed.add(buffer)
-        else:
-            present[buffer] = size // buffer.dtype.size
-    # The loops that convert between a 4-bit argument and its copy go through all of both.
-    loops = (list(ir.walk([node])) for node in function.body)
-    converting = (x for x in loops if any(hasattr(y, "ref") and y.ref.buffer in packed for y in x))
-    exempt = set(itertools.chain.from_iterable(converting))
-    return Executable(shortfall.checked(function, present, exempt), traced.runner)
+    buffers = [ref.buffer for ref in traced.function.params]
+    present = {buffers[k]: size // buffers[k].dtype.size for k, size in short}
+    packed = {b for b, p in zip(buffers, traced.interface.parameters) if p.dtype in NIBBLES}
+    return Executable(shortfall.checked(traced.function, present, packed), traced.runner)
 
 
 def _stage(tensor: torch.Tensor, shape: Sequence[int], size: int) -> _Staging:

@@ -17,11 +17,11 @@ import torch
 
 from pypto.frontend.jit.guards.builder import Check, generate
 from pypto.ir.expr import Expr
-from pypto.language import trace
-from pypto.language.interface import Interface
+from pypto.language import dtypes, trace
+from pypto.language.interface import Interface, Parameter
 from pypto.language.tensor import Tensor
 from pypto.runtime import bridge, dlpack, executable, graphs, hooks, threads
-from pypto.runtime.arguments import gpu_of
+from pypto.runtime.arguments import ND, gpu_of, last_axis_factor, seen_shape
 from pypto.runtime.kernel import Kernel
 
 # Takes a call's positional and keyword arguments, and says whether it has served the call.
@@ -84,6 +84,25 @@ def is_ready(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> bool:
     """Not while it awaits its native code, which a launcher would then never use."""
     code = kernel.executable
     return kernel.uses_gpu(tensors) or not (code and code.is_native and code.latest is None)
+
+
+def _fits(parameter: Parameter, tensor: torch.Tensor) -> bool:
+    """Whether the tensor has the declared shape, and the bytes for it."""
+    has_axes = tensor.dim() > 0 or None not in parameter.shape
+    has_bytes = tensor.element_size() >= dtypes.bytes_of(parameter.dtype)
+    return has_axes and has_bytes and parameter.fits(seen_shape(tensor, parameter.dtype, ND))
+
+
+def _sizes(parameter: Parameter, tensor: torch.Tensor) -> list[int]:
+    """The sizes of the tensors that may follow this one, as `bridge.tensor_words` takes them."""
+    factors = [*[1] * (tensor.dim() - 1), last_axis_factor(parameter.dtype)]
+    axes = zip(parameter.shape, tensor.shape, factors)
+    return [-factor if declared is None else size for declared, size, factor in axes]
+
+
+def _scaled(length: str, size: int) -> str:
+    """What the kernel sees of a dynamic axis whose length in torch is the expression `length`."""
+    return length if size == -1 else f"{-size} * {length}"
 
 
 class LauncherBuilder:
@@ -159,15 +178,12 @@ class LauncherBuilder:
         """For the aliases of the kernel's latest launch."""
         interface = kernel.traced.interface
         pairs = list(zip(interface.parameters, self._models))
-        shapes = [
-            [bridge.DYNAMIC if x is None else n for x, n in zip(parameter.shape, tensor.shape)]
-            for parameter, tensor in pairs
-        ]
+        shapes = [_sizes(parameter, tensor) for parameter, tensor in pairs]
         # Otherwise the launcher only recognises the call, and the general way checks and runs it.
         is_direct = (
             kernel.is_direct
-            and all(p.fits(t.shape) or (not t.dim() and p.shape == (1,)) for p, t in pairs)
-            and self._require_equalities(interface)
+            and all(_fits(parameter, tensor) for parameter, tensor in pairs)
+            and self._require_equalities(interface, shapes)
         )
         finish = self._on_gpu if kernel.uses_gpu(self._models) else self._native
         template, fields = finish(kernel, shapes, is_direct)
@@ -186,10 +202,10 @@ class LauncherBuilder:
         )
         return generate(text, self._constants)
 
-    def _require_equalities(self, interface: Interface) -> bool:
+    def _require_equalities(self, interface: Interface, shapes: list[list[int]]) -> bool:
         """False if one of them compares more than plain axes and numbers."""
         spelt: dict[Expr, object] = {
-            dim.expr: f"{self._tensors[position]}.size({axis})"
+            dim.expr: _scaled(f"{self._tensors[position]}.size({axis})", shapes[position][axis])
             for dim, (position, axis) in zip(interface.dims, interface.dynamic_axes)
         }
         for equality in interface.equalities:
@@ -225,13 +241,13 @@ class LauncherBuilder:
         for name, tensor, sizes in zip(self._tensors, self._models, shapes):
             own = [f"{name}_{axis}" for axis in range(len(sizes))]
             self._setup.append(f"[{', '.join(own)}] = {name}.shape")
-            dims += [x for x, size in zip(own, sizes) if size == bridge.DYNAMIC]
+            dims += [_scaled(x, size) for x, size in zip(own, sizes) if size < 0]
             self._checks += [
                 f"type({name}) is {self.constant(type(tensor))}",
                 f"{name}.dtype is {self.constant(tensor.dtype)}",
                 f"{name}.device == {self.constant(tensor.device)}",
                 f"{name}.is_contiguous() and not {name}.is_neg()",
-                *(f"{x} == {size}" for x, size in zip(own, sizes) if size != bridge.DYNAMIC),
+                *(f"{x} == {size}" for x, size in zip(own, sizes) if size >= 0),
             ]
         self._setup.append(f"addresses = [{', '.join(f'{x}.data_ptr()' for x in self._tensors)}]")
         is_direct &= not kernel.traced.function.callbacks

@@ -102,9 +102,12 @@ def _is_same_data(new: Tensor, old: Tensor) -> bool:
     cell, buffers = new._handle.cell, _buffers(old)
     if not isinstance(cell, Value):
         return not buffers.isdisjoint(_buffers(new))
-    tile = cell.initial
-    while isinstance(tile, ir.Reshape | ir.Window) or getattr(tile, "op", "") == "convert":
+    tile, unpacked = cell.initial, trace.current().unpacked
+    while tile not in unpacked and (
+        isinstance(tile, ir.Reshape | ir.Window) or getattr(tile, "op", "") == "convert"
+    ):
         tile = tile.operands[0]
+    tile = unpacked[tile].pairs.tile if tile in unpacked else tile
     return isinstance(tile, ir.Load) and tile.ref.buffer in buffers
 
 

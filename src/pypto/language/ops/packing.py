@@ -1,14 +1,17 @@
 """4-bit elements lie two to a byte, the even one in the low nibble."""
 
 from pypto.ir import scalar
+from pypto.ir.expr import Expr
 from pypto.ir.tile import Tile
-from pypto.language.ops.value import Value, alternate, strided
+from pypto.language.ops.value import Value, stack, strided
 
 
-def unpack_nibbles(tile: Tile) -> Tile:
-    """One U8 code per element, so that the last axis doubles."""
+def unpack_nibbles(tile: Tile, extent: Expr | None = None) -> Tile:
+    """One U8 code per element, so that the last axis doubles. `extent` codes of a row are valid."""
     pairs = Value(tile)
-    return alternate(pairs & 15, pairs >> 4).tile
+    shape = [*pairs.shape[:-1], 2 * pairs.shape[-1]]
+    valid = [*pairs.valid[:-1], 2 * pairs.valid[-1] if extent is None else extent]
+    return stack(pairs & 15, pairs >> 4).reshape(shape, valid).tile
 
 
 def pack_nibbles(tile: Tile) -> Tile:

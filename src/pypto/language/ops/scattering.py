@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from pypto import language
 from pypto.ir import scalar
 from pypto.ir.builder import Block
 from pypto.ir.expr import ZERO, Expr, Int
@@ -40,7 +41,10 @@ def _write(
     valid: Sequence[Int],
     combine: Combine | None = None,
 ) -> None:
-    builder().scatter(ref, [index.tile for index in indices], value.tile, valid, combine)
+    if ref.buffer in current().packed:
+        language.nibbles.scatter(ref, indices, value, valid)
+    else:
+        builder().scatter(ref, [index.tile for index in indices], value.tile, valid, combine)
 
 
 def _ends(input: Tensor, *, in_place: bool) -> list[Expr]:

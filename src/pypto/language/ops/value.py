@@ -11,7 +11,7 @@ from pypto.ir.expr import Expr, Int, exprs
 from pypto.ir.prover import at_most
 from pypto.ir.tile import UNBOUNDED, Combine, Iota, Tile
 from pypto.ir.types import Type
-from pypto.language.trace import builder
+from pypto.language.trace import builder, current
 
 T = TypeVar("T")
 
@@ -166,6 +166,8 @@ class Value:
         return Value(builder().matmul(self.tile, other.tile))
 
     def gather(self, indices: Sequence[Value], valid: Sequence[Int]) -> Value:
+        if packed := current().unpacked.get(self.tile):
+            return packed.gather(indices, valid)
         return Value(builder().gather(self.tile, [index.tile for index in indices], valid))
 
     def take(self, axis: int, index: Value) -> Value:
@@ -209,11 +211,15 @@ def join(parts: Sequence[Value], axis: int) -> Value:
     return Value(builder().concat([part.tile for part in parts], axis))
 
 
+def stack(*parts: Value) -> Value:
+    """Joins equally shaped values along a new last axis."""
+    joined = join([part.unsqueeze(after=1) for part in parts], parts[0].rank)
+    return joined.window(joined.shape, [*parts[0].valid, len(parts)])
+
+
 def alternate(*parts: Value) -> Value:
     """Takes the elements of equally shaped values in turn, along the last axis."""
-    first = parts[0]
-    stacked = join([part.unsqueeze(after=1) for part in parts], first.rank)
-    return stacked.window(stacked.shape, [*first.valid, len(parts)]).merge(first.rank - 1)
+    return stack(*parts).merge(parts[0].rank - 1)
 
 
 def strided(x: Value, start: int, step: int) -> Value:

@@ -16,10 +16,10 @@ from pypto.passes.tile import dead_code
 
 
 def checked(
-    function: ir.Function, present: Mapping[ir.Buffer, int], exempt: Set[ir.Node]
+    function: ir.Function, present: Mapping[ir.Buffer, int], packed: Set[ir.Buffer]
 ) -> ir.Function:
-    """`present` counts the elements that exist. The `exempt` nodes may touch the others too."""
-    live = set(ir.walk(dead_code.run(function).body)) - exempt
+    """`present` counts the elements that exist. For `packed` buffers, errors count 4-bit codes."""
+    live = set(ir.walk(dead_code.run(function).body))
     # A gather reads only what its indices name, however much of its table is loaded.
     read = {x for node in live for x in ir.inputs(node)[isinstance(node, ir.Gather) :]}
     sites = list(function.sites)
@@ -38,7 +38,8 @@ def checked(
         subject = f"the elements of {repr(buffer.name) if buffer.name else 'an argument'}"
         op = "read" if isinstance(access, ir.Load) else "write"
         site = ir.Site("argument", op, subject, node.position)
-        build.check(site, [(size, last), *box], last, size)
+        shown = (2 * last + 1, 2 * size) if buffer in packed else (last, size)
+        build.check(site, [(size, last), *box], *shown)
         for new in build.root.nodes:
             new.position = node.position and ir.Position(*node.position)
         return [*build.root.nodes, node]

@@ -179,7 +179,9 @@ class Checked(Machine):
             whole = [n if size == ir.UNBOUNDED else size for n, size in zip(table.shape, source)]
             stray = ~values.addresses(whole, indices)[0] & (result == NOTHING)
             if stray.any():
-                name = node.position.subject or "the tensor"
+                name, load = node.position.subject or "the tensor", node.operands[0]
+                if isinstance(load, ir.Load) and load.ref.buffer in self.program.packed:
+                    name = f"bytes({name})"
                 fault = self.memory.stray_index(node, name, whole, indices, stray)
                 self.faults.tell(fault, "warning")
                 result = np.where(stray, fault, result)

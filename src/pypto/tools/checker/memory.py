@@ -102,7 +102,7 @@ class Memory:
 
     def load(self, node: ir.Load, valid: tuple[int, ...]) -> tuple[Marks, Source]:
         buffer, ints = node.ref.buffer, self._machine.ints
-        source, name = self._sources.get(buffer, Source.CONSTANT), self._program.name(buffer)
+        source, name = self._sources.get(buffer, Source.CONSTANT), self._program.subscripted(buffer)
         if not self._program.users[node]:
             return None, source
         shape, offsets = ints(node.ref.shape), ints(node.offsets)
@@ -137,7 +137,7 @@ class Memory:
         found = np.where(found == NOTHING, np.int32(UNWRITTEN), found)
         if not op_of(node):
             return found
-        name = self._program.name(buffer)
+        name = self._program.subscripted(buffer)
         if (blank := found == UNWRITTEN).any():
             text = f"{place.describe(name, blank)} is read, but was never written"
             advice = (
@@ -198,7 +198,7 @@ class Memory:
         box = [node.value.shape[k] if k in longer else n for k, n in enumerate(valid)]
         shape, offsets = map(self._machine.ints, (node.ref.shape, node.offsets))
         if marks.sticks_out(shape, offsets, box):
-            where = self._program.name(node.ref.buffer) + marks.subscript(offsets, box)
+            where = self._program.subscripted(node.ref.buffer) + marks.subscript(offsets, box)
             text = f"Ascend writes {where} here, but its shape is {list(shape)}"
             self._faults.tell(fault, "warning", (node.position, text))
         there, here = values.overlap(shape, offsets, box)
@@ -214,7 +214,7 @@ class Memory:
         dropped[here] = False
         is_astray = min(offsets) < 0 or (not found[here].size and source is Source.CONSTANT)
         loses = dropped.any() and (is_astray or source is Source.DATA)
-        where = self._program.name(node.ref.buffer) + marks.subscript(offsets, found.shape)
+        where = self._program.subscripted(node.ref.buffer) + marks.subscript(offsets, found.shape)
         self._faults.report._add(
             "store-out-of-bounds",
             "error" if loses else "warning",
@@ -246,8 +246,11 @@ class Memory:
                 )
         # A negative row tells `scatter_update` to skip it.
         stray = ~inside & (indices[0] >= 0) if op_of(node) == "scatter_update" else ~inside
+        name = self._program.names.get(node.ref.buffer) or getattr(node.position, "subject", "")
+        if node.ref.buffer in self._program.packed:
+            # A negative column skips a code that lies in the other nibble.
+            stray, name = stray & (indices[-1] >= 0), self._program.subscripted(node.ref.buffer)
         if stray.any():
-            name = self._program.names.get(node.ref.buffer) or getattr(node.position, "subject", "")
             self._faults.tell(self.stray_index(node, name, shape, indices, stray), "error")
         place = Place(node.ref.buffer, shape, tuple(index[inside] for index in indices))
         self._put(node, place, data[inside], None if worst is None else worst[inside])

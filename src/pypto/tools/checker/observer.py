@@ -166,6 +166,7 @@ class _Watch:
             at = ir.Position(user_frame().f_code.co_filename, user_frame().f_lineno)
             source = statement(at, ast.With)
         program = Program(function, dict(self._names), self._carrying.suspects)
+        program.packed = self.trace.packed
         program.is_for_ascend = self._ascend is not None
         for ref, parameter in zip(function.params, traced.interface.parameters):
             if parameter.format is TileOpFormat.TILEOP_NZ:

@@ -91,7 +91,7 @@ class Outputs:
     def report_faults(self, buffer: ir.Buffer, shadow: Array) -> None:
         if not (stores := self._stored_by[buffer]):
             return
-        shadow, name = self._laid_out(buffer, shadow), self._program.name(buffer)
+        shadow, name = self._laid_out(buffer, shadow), self._program.subscripted(buffer)
         for mark in np.unique(shadow[shadow >= FIRST_FAULT]):
             fault = self._faults[mark]
             if not self._faults.report._has(fault.name, "error", fault.at):
@@ -106,7 +106,7 @@ class Outputs:
         stores, holes = self._program.writes[buffer], shadow == NOTHING
         if not stores or not (count := int(holes.sum())):
             return
-        name, whole = self._program.name(buffer), count == holes.size
+        name, whole = self._program.subscripted(buffer), count == holes.size
         text = f"{name} is never written"
         if not whole:
             within = marks.box(self._laid_out(buffer, holes))

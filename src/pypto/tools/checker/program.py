@@ -33,6 +33,7 @@ class Program:
     if_repeated: dict[ir.Position, list[Pending]]  # by the loop that must make a second trip
     unused: dict[ir.Buffer, Pending] = field(default_factory=dict)
     padded: set[ir.Buffer] = field(default_factory=set)  # parameters that a launch pads
+    packed: set[ir.Buffer] = field(default_factory=set)  # with two 4-bit codes in each byte
     is_for_ascend: bool = False
 
     def __post_init__(self) -> None:
@@ -55,6 +56,10 @@ class Program:
         if buffer in self.parameters:
             return buffer.name or f"parameter {list(self.parameters).index(buffer)}"
         return "a local"
+
+    def subscripted(self, buffer: ir.Buffer) -> str:
+        """The name to put a subscript after. Those of a 4-bit tensor count its bytes."""
+        return f"bytes({self.name(buffer)})" if buffer in self.packed else self.name(buffer)
 
     @cached_property
     def live(self) -> set[ir.Buffer]:

@@ -104,7 +104,7 @@ class Races:
         if not (clash := self._of_others(writes)).any():
             return None
         other = int(writes[clash][0])
-        what = place.describe(self._program.name(place.buffer), clash)
+        what = place.describe(self._program.subscripted(place.buffer), clash)
         text = f"{what} is read in one iteration of a parallel loop, and written in another"
         note = self._note(other, "writes")
         culprit = node if op_of(node) else ir.Node(position=note[0])
@@ -133,7 +133,7 @@ class Races:
         # A local that each iteration fills and then reads is scratch, and gets a copy for each.
         buffer = place.buffer
         is_scratch = buffer not in self._program.parameters and buffer in self.loops[-1].read
-        what = place.describe(self._program.name(buffer), clash)
+        what = place.describe(self._program.subscripted(buffer), clash)
         text = f"{what} is written in one iteration of a parallel loop, and another {verb} it"
         self._faults.report._add(
             "race",
