@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -33,7 +34,8 @@ def test_a_planted_bug_is_found(bug, exhaustive):
     """In a process of its own, since the bug may run into a guard page."""
     first = 0 if exhaustive else bugs.FOUND_BY[bug]
     command = [sys.executable, "-m", "generator", "--threads=1", f"--seed={first}"]
-    command += [f"--count={2000 if exhaustive else 1}", f"--plant={bug}"]
+    command += ["--count=2000", f"--plant={bug}"]
     run = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert ", not " in run.stdout or "Segmentation fault" in run.stderr, run.stdout + run.stderr
-    assert harness.check(bugs.FOUND_BY[bug])[1] is None
+    seed = int(re.search(r"seed (\d+)", run.stdout + run.stderr)[1])
+    assert harness.check(seed)[1] is None, "the finding is not due to the planted bug"

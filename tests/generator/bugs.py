@@ -19,9 +19,9 @@ def _one_too_short(*arguments, of_tile=footprint.of_tile):
     return footprint.Footprint(tuple(x._replace(extent=x.extent - 1) for x in spans), layout)
 
 
-# Each bug shows in this program, on one thread, where nothing is left to chance. If the programs
-# change, `python -m generator --threads 1 --plant BUG` finds another.
-FOUND_BY = {"fusion": 6, "tail": 1, "dependence": 211, "inspection": 1}
+# The test searches from these seeds, which save it time. It uses one thread, so that nothing is
+# left to chance, but which program is first to show a bug may depend on the processor.
+FOUND_BY = {"fusion": 6, "tail": 8, "dependence": 211, "inspection": 1}
 
 BUGS = {
     # The check at launch never finds two iterations that meet.
