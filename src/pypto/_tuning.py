@@ -19,15 +19,15 @@ class CompileOptions:
     partial_zeroing_bytes: int = 32 * KIB
 
     # A loop that accumulates is split this many iterations at a time, if the independent part of
-    # an iteration goes through so many elements, and so many times more than the rest.
+    # an iteration takes so many cycles, and so many times more than the rest.
     split_iterations: int = 64
-    split_elements: int = 2**12
-    split_ratio: int = 8
+    split_cycles: int = 2**10
+    split_ratio: int = 4
 
-    # A loop is inspected if it goes through so many elements, and so many more for each row that
+    # A loop is inspected if it takes so many cycles, and so many more for each row that
     # is watched. A scatter in it must write a run of this length for each index.
-    inspection_elements: int = 2**17
-    inspection_elements_per_row: int = 32
+    inspection_cycles: int = 2**15
+    inspection_cycles_per_row: int = 8
     inspection_run: int = 16
 
     # A chain of nests runs on as many rows at a time as take up this much.

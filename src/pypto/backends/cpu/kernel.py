@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from pypto._locks import cached_property
 from pypto._tuning import options
-from pypto.backends.cpu import arena, context, costs, nest, prefetching, versions
+from pypto.analysis import cost
+from pypto.backends.cpu import arena, context, nest, prefetching, sharing, versions
 from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
@@ -93,9 +94,13 @@ def _sizes_fit(sizes: Value, limits: Limits) -> Value:
 class _Generator:
     def __init__(self, program: nests.Program, target: Target, probe: Probe) -> None:
         self.target, self.module, self.probe = target, Module(), probe
-        (self.shared, self.own), self.costs = arena.plan(program), costs.Costs(program)
+        (self.shared, self.own), self.costs = arena.plan(program), cost.Costs()
+        self.sharing = sharing.plan(program, self.costs)
         self.ahead = prefetching.plan(program, self.costs)
         nodes = list(ir.walk(program.body))
+        # The slowest kinds of nest are compiled for speed, and the rest for size.
+        times = sorted({self.costs.of(node) for node in nodes if isinstance(node, nests.Nest)})
+        self.least_major = min(times[-options().major_nests :], default=0)
         read = {access.buffer for node in nodes for access in nests.fetches(node)}
         read |= {b for node in nodes if isinstance(node, nests.Matmul) for b in nests.buffers(node)}
         self.sizes = {ref.buffer: ref.bytes for ref in program.params}
@@ -155,7 +160,8 @@ class _Generator:
                 for out in node.outputs
                 if (large := self.is_large_output(out)) is not ZERO
             }
-            hints = Hints(streams, self.ahead.get(node, ()), self.costs.is_minor(node), self.sizes)
+            is_minor = self.costs.of(node) < self.least_major
+            hints = Hints(streams, self.ahead.get(node, ()), is_minor, self.sizes)
             margins, usual = ([], node) if hints.brief else versions.usual(node)
             if not margins:
                 self.version(frame, usual, hints)
@@ -232,10 +238,9 @@ class _Generator:
 
     def loop(self, frame: Frame, node: nests.For) -> None:
         r, count = frame.routine, frame.integer(node.count)
-        cost = max(self.costs.of_block(node.body), 1)
-        least = self.costs.least_iterations(node)
-        remarks.note("threads", node.position, (node, least))
-        if not node.may_be_parallel or node.count.hi < least:
+        decision = self.sharing.get(node)
+        remarks.note("threads", node.position, (node, decision and decision.least_iterations))
+        if decision is None:
             self.iterations(frame, node, r.const(0), count)
             return
         task = Routine("task", self.target)
@@ -244,24 +249,12 @@ class _Generator:
         self.iterations(inner, node, start, stop)
         name = self.module.add(task)
         captured = _spilled(r, [frame.lookup(thing) for thing in inner.captured])
-        threads = r.load(Type.I64, 1, frame.context, context.THREADS)
-        shares = (threads > 1) & (count >= least) & (node.parallel or frame.integer(node.apart) > 0)
-        if (inside := self.costs.inside(node.body)).cost:
-            # Threads may do better within each iteration. Times are in hundredths of one.
-            part = 100 * inside.cost // cost
-            rounds = (count + threads - 1) / threads + costs.is_ragged(node)
-            within = r.const(part + part // 10) / threads.min(inside.tasks) + (100 - part)
-            shares &= 100 * rounds <= count * within
-        with r.when(shares):
-            grain = max(options().chunk_cycles // cost, 1)
-            r.call("fork_join", frame.context, r.address_of(name), captured, count, grain)
-        with r.otherwise():
-            r.call(name, captured, frame.context, 0, count)
+        sharing.call(frame, node, decision, name, captured)
 
     def iterations(self, frame: Frame, node: nests.For, start: Value, stop: Value) -> None:
-        cost = max(self.costs.of_block(node.body), 1)
-        may_be_long = node.count.hi > 1 and node.count.hi * cost > checkpoint.TANK
-        goes_on = functools.partial(checkpoint.burn, frame.context, cost) if may_be_long else None
+        fuel = max(self.costs.of_block(node.body), 1)
+        may_be_long = node.count.hi > 1 and node.count.hi * fuel > checkpoint.TANK
+        goes_on = functools.partial(checkpoint.burn, frame.context, fuel) if may_be_long else None
         with frame.routine.loop(start, stop, goes_on=goes_on) as index:
             frame.defined[node.index] = index
             self.scope(frame, node.locals, node.body)

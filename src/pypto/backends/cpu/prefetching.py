@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from pypto._tuning import options
-from pypto.backends.cpu import costs
+from pypto.analysis import cost
 from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
@@ -17,20 +17,20 @@ _MAX_POINTS = 64 * 1024  # that an iteration reads; more would not stay in the c
 _MAX_STREAMS = 4
 
 
-def plan(program: nests.Program, cost: costs.Costs) -> dict[ir.Node, list[nests.Access]]:
+def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, list[nests.Access]]:
     """For some nests, the accesses to prefetch at each of their points."""
     params = {ref.buffer: ref.bytes for ref in program.params}
     found: dict[ir.Node, dict[object, nests.Access]] = {}
     for loop in ir.walk(program.body):
         if isinstance(loop, ir.For):
-            for carrier, access in _wanted(loop, params, cost):
+            for carrier, access in _wanted(loop, params, costs):
                 key = access if access.lookups else (access.buffer, access.offset)
                 found.setdefault(carrier, {})[key] = access
     return {nest: list(accesses.values())[:_MAX_STREAMS] for nest, accesses in found.items()}
 
 
 def _wanted(
-    loop: ir.For, params: Mapping[ir.Buffer, Expr], cost: costs.Costs
+    loop: ir.For, params: Mapping[ir.Buffer, Expr], costs: cost.Costs
 ) -> Iterator[tuple[nests.Nest, nests.Access]]:
     """The requests go into the slowest nest of the same shape, which has most time to hide them."""
     alike: dict[object, list[nests.Nest]] = {}
@@ -42,12 +42,12 @@ def _wanted(
                 step[node.sym] = scalar.substitute(node.value.expr, step)
         if (
             isinstance(node, nests.Nest)
-            and options().prefetched_points <= costs.points(node) <= _MAX_POINTS
+            and options().prefetched_points <= cost.points(node.axes) <= _MAX_POINTS
         ):
             alike.setdefault((lets, *(axis.capacity for axis in node.axes)), []).append(node)
     for group in alike.values():
         if carriers := [x for x in group if _can_carry(x)]:
-            carrier = max(carriers, key=cost.of)
+            carrier = max(carriers, key=costs.of)
             for reader in group:
                 for access in nests.fetches(reader):
                     if later := _next(access, reader, carrier, step, params):

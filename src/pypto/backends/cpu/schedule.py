@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pypto.analysis import cost
 from pypto.backends.cpu import shuffles
-from pypto.ir import nests, primitives
+from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, Sym, expr
 from pypto.ir.prover import at_most
@@ -71,14 +72,6 @@ def _is_plain(step: Expr) -> bool:
     return step.value is not None and abs(step.value) < 2**16
 
 
-def cost(values: Sequence[nests.Value]) -> int:
-    """Roughly the instructions that one vector of each value takes."""
-    return sum(
-        primitives.cost(x.op) if isinstance(x, nests.Apply) else isinstance(x, nests.Access)
-        for x in nests.values(values)
-    )
-
-
 def _expressions(values: Sequence[nests.Value]) -> Iterator[Expr]:
     for value in nests.values(values):
         if isinstance(value, nests.Index):
@@ -141,7 +134,7 @@ def _lanes(schedule: Schedule, nest: nests.Nest, values: Sequence[nests.Value], 
         _varies([lookup.place for lookup in x.lookups], schedule) for x in accesses
     )
     scans = schedule.along == schedule.vector and any(x.mode == "scan" for x in nest.outputs)
-    work, extent = cost(values), schedule.extents[-1]
+    work, extent = cost.instructions(values), schedule.extents[-1]
     if irregular or scans or _folds_short_rows(schedule, nest):
         lanes = native
     elif woven or not set(strides) <= {0, 1}:
@@ -176,7 +169,7 @@ def _add_rows(
     """Spreads lanes over a second loop, where rows are short or an input is transposed."""
     others = [k for k in range(len(schedule.extents) - 1) if k != schedule.along]
     accesses = [x for x in nests.values(values) if isinstance(x, nests.Access)]
-    length, work = schedule.extents[-1].value, cost(values)
+    length, work = schedule.extents[-1].value, cost.instructions(values)
     if (
         not others
         or length is None

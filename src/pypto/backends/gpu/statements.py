@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pypto.ir import nests, scalar
+from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
 from pypto.ir.prover import at_most
@@ -105,9 +105,3 @@ def syms_defined(block: Sequence[ir.Node]) -> set[Sym]:
 
 def locals_of(block: Sequence[ir.Node]) -> set[ir.Buffer]:
     return {b for node in ir.walk(block) if isinstance(node, nests.For) for b in node.locals}
-
-
-def estimate(e: Expr, guesses: dict[Sym, int], otherwise: int) -> int:
-    """A likely value, at least 1. `otherwise` stands for what depends on data."""
-    known = e.syms <= guesses.keys()
-    return max(scalar.evaluate(e, guesses) if known else min(e.interval[1], otherwise), 1)

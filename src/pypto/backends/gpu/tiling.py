@@ -8,6 +8,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pypto.analysis import cost
 from pypto.backends.gpu import statements
 from pypto.backends.gpu.loops import STEP_BYTES, Turns
 from pypto.backends.gpu.regions import Dimension, Region, least_side
@@ -91,7 +92,7 @@ class _Traffic(NamedTuple):
     axes: list[int]  # that it varies with
     unit: int | None  # the contiguous one
     size: int  # of an element
-    cost: int  # of one, in bytes of uncached traffic
+    weight: int  # of one, in bytes of uncached traffic
 
 
 class _Nest:
@@ -100,7 +101,7 @@ class _Nest:
     def __init__(self, nest: nests.Nest, region: Region, guesses: dict[Sym, int]) -> None:
         self.nest, self.spans = nest, [statements.span(axis) for axis in nest.axes]
         self.lengths = [
-            min(statements.estimate(axis.hi - axis.lo, guesses, TILE), span)
+            min(cost.likely(axis.hi - axis.lo, guesses, cost.USUAL_LENGTH), span)
             for axis, span in zip(nest.axes, self.spans)
         ]
         self.runs = math.prod(trips(loop, guesses) for loop in region.loops[nest])
@@ -110,10 +111,10 @@ class _Nest:
             size = use.access.dtype.size
             unit = next((k for k, stride in use.strides.items() if stride.value == size), None)
             scattered = use.access.lookups and unit is None
-            cost = 16 if scattered else size
+            weight = 16 if scattered else size
             if not use.is_target and use.access.buffer in region.written:
-                cost = max(cost * _BYTES // _CACHED_BYTES, 1)
-            self.traffic.append(_Traffic(self.axes_of(use.access), unit, size, cost))
+                weight = max(weight * _BYTES // _CACHED_BYTES, 1)
+            self.traffic.append(_Traffic(self.axes_of(use.access), unit, size, weight))
         self.loads = [x for x, use in zip(self.traffic, uses) if not use.is_target]
         self.units = {x.unit for x in self.traffic if x.unit is not None}
         self.ordered = region.facts.ordered(nest)
@@ -173,10 +174,10 @@ class _Nest:
         """How long a program keeps its multiprocessor busy, and how long it waits."""
         steps = [1 if k in fixed else -(-n // sides[k]) for k, n in enumerate(self.lengths)]
         moved = []
-        for axes, unit, size, cost in self.traffic:
+        for axes, unit, size, weight in self.traffic:
             run = max(min(self.lengths[unit], 128 // size) / sides[unit], 1) if unit in axes else 1
             lengths = (min(sides[k], self.lengths[k]) * steps[k] for k in axes)
-            moved.append(cost * run * math.prod(lengths))
+            moved.append(weight * run * math.prod(lengths))
         count, points = math.prod(steps), math.prod(sides)
         if isinstance(self.nest, Product):
             # Operands mostly come from the cache, and arrive while earlier ones are multiplied.
@@ -193,7 +194,7 @@ class _Nest:
 
 
 def trips(loop: ir.For, guesses: dict[Sym, int]) -> int:
-    return 1 if isinstance(loop, Turns) else statements.estimate(loop.count, guesses, 8)
+    return 1 if isinstance(loop, Turns) else cost.likely(loop.count, guesses, cost.USUAL_TRIPS)
 
 
 class _Model:
@@ -205,7 +206,7 @@ class _Model:
         self.handicap = 1.25 if is_serial else 1
         self.products = [x.nest for x in self.nests if isinstance(x.nest, Product)]
         self.divisible = {
-            d: statements.estimate(d.stop, setting.guesses, min(d.top, TILE))
+            d: cost.likely(d.stop, setting.guesses, min(d.top, cost.USUAL_LENGTH))
             for d in region.dimensions
             if d.stop is not None and (d.stop.syms <= setting.known or d.top < ir.UNBOUNDED)
         }

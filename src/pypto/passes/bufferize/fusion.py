@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-from pypto.ir import primitives, reshapes
+from pypto.analysis import cost
+from pypto.ir import reshapes
 from pypto.ir import tile as ir
 
 _CHEAP = 2  # recomputing costs no more than a store and a load would
@@ -79,8 +80,7 @@ def _costs(function: ir.Function) -> tuple[set[ir.Tile], dict[ir.Tile, int]]:
         if not isinstance(node, ir.Tile):
             continue
         fused = [x for x in node.operands if x not in stored and x not in _addressed(node)]
-        own = primitives.cost(node.op) if isinstance(node, ir.Map) else 0
-        own += (_CHEAP + 1) * isinstance(node, ir.Gather | ir.Concat)
+        own = cost.tile_instructions(node)
         costs[node] = min(own + sum(costs[x] for x in fused), _CHEAP + 1)
         heights[node] = 1 + max((heights[x] for x in fused), default=0)
         if (

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence, Set
 from typing import Any, NamedTuple, TypeAlias
 
 from pypto._tuning import options
-from pypto.analysis import dependence, effects, sizes
+from pypto.analysis import cost, dependence, effects
 from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym
@@ -97,8 +97,10 @@ class _Inspector(rewriting.Copier):
         alone = (scalar.less_equal(span, count + 1) for span in spans)
         check.append(ir.SetVar(verdict, scalar.logical_and(*alone)))
         rows = sum((x.last.shape[0] for x in watches), start=ZERO)
-        work = options().inspection_elements + options().inspection_elements_per_row * rows
-        least = scalar.maximum(scalar.divide(work, max(sizes.elements(self.loop.body), 1)), 2)
+        work = options().inspection_cycles + options().inspection_cycles_per_row * rows
+        least = scalar.maximum(
+            scalar.divide(work, max(cost.Costs().of_block(self.loop.body), 1)), 2
+        )
         worth = scalar.logical_and(scalar.less_equal(least, count), scalar.less(count, _MAX_COUNT))
         if worth is ZERO:
             return []

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence, Set
 
 from pypto._tuning import options
-from pypto.analysis import dependence, effects, sizes
+from pypto.analysis import cost, dependence, effects
 from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, exprs
@@ -75,9 +75,10 @@ def _split(loop: ir.For, late: Sequence[ir.Node]) -> ir.For | None:
         isinstance(x, ir.HostCall) or (hasattr(x, "ref") and x.ref.buffer.volatile)
         for x in ir.walk(loop.body)
     )
+    costs = cost.Costs()
+    in_order = cost.copying(elements) + costs.of_block(late)
     if (
-        sizes.elements(early)
-        < max(options().split_elements, options().split_ratio * (elements + sizes.elements(late)))
+        costs.of_block(early) < max(options().split_cycles, options().split_ratio * in_order)
         or not 0 < 4 * elements * options().split_iterations <= _MAX_BYTES
         or any(ir.defined(node) in needed for node in early)
         or any(ordered)
