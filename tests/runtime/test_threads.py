@@ -95,7 +95,7 @@ def test_the_pool_runs_each_iteration_once_and_on_several_threads():
     for count in range(1, 300):
         seen.clear()
         address = ctypes.cast(task, ctypes.c_void_p).value
-        ctypes.CFUNCTYPE(*[word] * 6)(fork_join)(scratch.address, address, 0, count, 1)
+        ctypes.CFUNCTYPE(*[word] * 7)(fork_join)(scratch.address, address, 0, count, 1, 1)
         assert sorted(seen) == list(range(count))
     assert 1 < len(contexts) <= 4
 

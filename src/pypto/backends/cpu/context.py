@@ -4,7 +4,7 @@ A launch has one such block for each thread, `STRIDE` bytes apart. The header is
 which start as zeros.
 """
 
-THREADS = 0  # how many this thread may share work among: 1 inside a parallel loop
+THREADS = 0  # how many this thread may share work among, from itself on: see `routines.pool`
 STRIDE = 8
 POOL = 16
 CALLER = 24  # the context of the launching thread

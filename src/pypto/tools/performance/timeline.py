@@ -57,12 +57,12 @@ class Timeline:
         chunk = module.add(r)
 
         r = Routine("fork_join", target)
-        own, task, environment, count, grain = r.parameters(5)
+        own, task, environment, *sizes = r.parameters(6)
         job, name = r.stack(24), r.load(Type.I64, 1, r.load(Type.I64, 1, own, context.PROFILE))
         for k, word in enumerate((task, environment, name)):
             r.store(word, job, 8 * k)
         real = r.const(linker.routine("fork_join", target).library["fork_join"])
-        r.call(real, own, r.address_of(chunk), job, count, grain)
+        r.call(real, own, r.address_of(chunk), job, *sizes)
         module.add(r, export=True)
         return module
 

@@ -63,7 +63,7 @@ def build(product: Product, target: Target) -> Module:
             for slot, word in enumerate([*arguments, rows, columns]):
                 r.store(word, job, 8 * slot)
             count = ceil(m, rows) * ceil(n, columns)
-            r.call("fork_join", own, r.address_of(task), job, count, 1)
+            r.call("fork_join", own, r.address_of(task), job, count, 1, 1)
         with r.otherwise():
             r.call(alone, own, *arguments)
     module.add(r, export=True)

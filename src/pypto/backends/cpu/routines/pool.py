@@ -1,33 +1,45 @@
 """The thread pool. It needs only POSIX threads and `STATE_BYTES` of zeros, and starts its workers.
 
-Each thread, the caller included, gets a contiguous share of a job, so that launches in a row find
+Each thread, the caller included, gets a contiguous share of a job, so that jobs in a row find
 their data in the same core's cache. It takes chunks from its own share and then from the others.
 A job ends when its iterations are done, not when every worker has reported, so a worker that is
 asleep or descheduled delays nobody. Workers take on the caller's floating-point mode, so that a
 result does not depend on which thread computes it.
+
+A job with fewer iterations than threads divides the threads into teams of consecutive numbers. The
+first of each team runs an iteration, and starts jobs for its team from the loops inside. While it
+waits for those it takes no other work, because its scratch holds the locals of its iteration.
 """
 
+from typing import NamedTuple
+
 from pypto.backends.cpu import context
-from pypto.backends.cpu.loop import Routine, Value
+from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.routines import checkpoint
+from pypto.backends.cpu.routines import affinity, checkpoint
 from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
 
 MAX_THREADS = 256
 
-# The pool's state. Words that different threads write are two cache lines apart.
-_BUSY, _JOBS, SEATED = 0, 8, 16
-_PENDING = 128  # iterations that have not finished
-_TASK, _ENVIRONMENT, _CALLER, _STRIDE, _GRAIN, _THREADS, _FLOAT_MODE = range(256, 312, 8)
-# Then a seat for each thread, the caller's first.
-_SEATS, _SEAT_BYTES = 384, 384
-_CLAIM, _END = 0, 8  # the job's number above the count of unclaimed iterations; where they end
-_ASLEEP, _POOL, _NUMBER, _THREAD = range(128, 160, 8)
-_MUTEX, _CONDITION = 256, 320
+# The pool's state begins with the context of the launch that has it, and the number of threads.
+_OWNER, SEATED = 0, 8
+# Then each thread has a seat, the caller's first. What different threads write is two lines apart.
+_SEATS, _SEAT_BYTES = 128, 512
+# One cache line tells a thread all about its share, which ends at the iteration `_END`.
+_CLAIM, _END, _ROSTER, _CONTEXT, _TASK, _ENVIRONMENT, _GRAIN, _FLOAT_MODE = range(0, 64, 8)
+_JOBS = 64  # The thread has started so many.
+_PENDING = 128  # See `_Roster.pending`.
+_ASLEEP, _POOL, _NUMBER, _THREAD = range(256, 288, 8)
+_MUTEX, _CONDITION = 384, 448
 STATE_BYTES = _SEATS + MAX_THREADS * _SEAT_BYTES
 
-_COUNT_BITS = 41
+# A claim is a job's tag above the count of unclaimed iterations. A tag is a serial number above the
+# number of the thread that started the job, so that jobs which run at once have different tags.
+_COUNT_BITS = 24
+_MAX_COUNT = 2**_COUNT_BITS - 1
+
+_FEW_ROUNDS = 8  # With more iterations than this for each thread, idling at the end matters little.
 
 # In nanoseconds. An idle worker spins, then spins while offering its core to others, then sleeps.
 _SPIN = 20_000
@@ -39,9 +51,10 @@ _CALLER_SPIN = 50_000
 
 
 def build(target: Target) -> Module:
-    """`fork_join(context, task, environment, count, grain)`.
+    """`fork_join(context, task, environment, count, grain, width)`.
 
-    A task is `task(environment, context, start, stop)`.
+    A task is `task(environment, context, start, stop)`. A thread claims at least `grain` iterations
+    at a time. If `width` is over 1, the loops in one iteration can keep so many threads busy.
     """
     pool = _Pool(target)
     pool.module.add(pool.fork_join(), export=True)
@@ -56,8 +69,33 @@ def _seat(pool: Value, number: Value | int) -> Value:
     return pool + _SEATS + number * _SEAT_BYTES
 
 
-def _job(seat: Value) -> Value:
-    return seat.routine.atomic("load", seat + _CLAIM) >> _COUNT_BITS
+class _Roster(NamedTuple):
+    """A job has `threads` threads from number `first` on, which form `teams` teams."""
+
+    first: Value
+    threads: Value
+    teams: Value
+
+    def packed(self, rank: Value) -> Value:
+        """One word holds it and the rank of a team, so that a late worker reads no mixture."""
+        return self.first + (self.threads << 16) + (self.teams << 32) + (rank << 48)
+
+    @staticmethod
+    def unpacked(word: Value) -> tuple["_Roster", Value]:
+        first, threads, teams, rank = (word >> shift & 0xFFFF for shift in range(0, 64, 16))
+        return _Roster(first, threads, teams), rank
+
+    def leader(self, rank: Value | int) -> Value:
+        """The number of the first thread of a team."""
+        return self.first + self.threads * rank / self.teams
+
+    def pending(self, pool: Value) -> Value:
+        """The address of the count of unfinished iterations.
+
+        It is in the second leader's seat: a thread may be the first in many jobs at once, but the
+        second in only one.
+        """
+        return _seat(pool, self.leader(1)) + _PENDING
 
 
 def _within(start: Value, span: Value | int) -> Value:
@@ -66,15 +104,27 @@ def _within(start: Value, span: Value | int) -> Value:
     return (elapsed >= 0) & (elapsed < span)
 
 
+def _even_part(count: Value, threads: Value, width: Value) -> Value:
+    """How many of `count` iterations to run in one job, so that few threads are left idle.
+
+    Nine iterations on eight threads run as eight and then one. Six on sixteen run as five in teams
+    of three, and then one.
+    """
+    whole_rounds = select(count < _FEW_ROUNDS * threads, count - count % threads, count)
+    team = threads / count.max(1)
+    is_uneven = (8 * team * count < 7 * threads) & (2 * team < width)
+    return select(count >= threads, whole_rounds, select(is_uneven, threads / (team + 1), count))
+
+
 class _Pool:
     def __init__(self, target: Target) -> None:
         self.target, self.module = target, Module()
         self.wake = self.module.add(self._wake())
         self.sleep = self.module.add(self._sleep())
-        self.drain = self.module.add(self._drain())
         self.work = self.module.add(self._work())
         self.worker = self.module.add(self._worker())
         self.grow = self.module.add(self._grow())
+        self.run_job = self.module.add(self._run_job())
 
     def _wake(self) -> Routine:
         r = Routine("wake", self.target)
@@ -104,71 +154,81 @@ class _Pool:
         r.call("pthread_mutex_unlock", seat + _MUTEX)
         return r
 
-    def _drain(self) -> Routine:
-        """Thread `number` runs what is left of the share of `seat`."""
-        r = Routine("drain", self.target)
-        pool, seat, number = r.parameters(3)
-        done = r.cell(0)
-        with r.repeat() as again:
-            claim = r.atomic("load", seat + _CLAIM)
-            left = claim & (1 << _COUNT_BITS) - 1
-            offered = (left > 0) & (number < _word(pool, _THREADS))
-            with r.when(offered):
-                # Shrinking chunks balance ragged work at a small number of claims.
-                size = (left / 4).max(_word(pool, _GRAIN)).min(left)
-                # Winning a chunk shows that the job is still the one whose words were read.
-                with r.when(r.atomic("cmpxchg", seat + _CLAIM, claim, claim - size).eq(claim)):
-                    start = _word(seat, _END) - left
-                    own = _word(pool, _CALLER) + number * _word(pool, _STRIDE)
-                    with r.when(number > 0):
-                        r.adopt_float_mode(pool + _FLOAT_MODE)
-                    r.call(_word(pool, _TASK), _word(pool, _ENVIRONMENT), own, start, start + size)
-                    done.value += size
-            again(offered)
-        with r.when(done.value > 0):
-            is_last = r.atomic("add", pool + _PENDING, -done.value).eq(done.value)
-            with r.when(is_last & (number > 0)):
-                r.call(self.wake, _seat(pool, 0))
-        return r
-
     def _work(self) -> Routine:
+        """The thread of `seat` runs what it can claim of the job `tag`, from its own share on.
+
+        The job may be over, and the seat may describe a later one. That does no harm, because only
+        a thread that wins a chunk acts on what it has read, and then the job was not over.
+        """
         r = Routine("work", self.target)
-        pool, number = r.parameters(2)
-        threads = _word(pool, _THREADS)
+        pool, seat, tag = r.parameters(3)
+        roster, rank = _Roster.unpacked(r.atomic("load", seat + _ROSTER))
+        own, task, environment, grain = (
+            _word(seat, word) for word in (_CONTEXT, _TASK, _ENVIRONMENT, _GRAIN)
+        )
+        team, pending = roster.leader(rank + 1) - roster.leader(rank), roster.pending(pool)
         # Waking is a system call, so it spreads as a tree.
-        with r.loop(2 * number + 1, (2 * number + 3).min(threads)) as child:
-            r.call(self.wake, _seat(pool, child))
+        with r.loop(2 * rank + 1, (2 * rank + 3).min(roster.teams)) as child:
+            r.call(self.wake, _seat(pool, roster.leader(child)))
         step = r.cell(0)
-        with r.repeat() as again:
-            r.call(self.drain, pool, _seat(pool, (number + step.value) % threads), number)
+        with r.repeat() as next_share:
+            share, done = _seat(pool, roster.leader((rank + step.value) % roster.teams)), r.cell(0)
+            with r.repeat() as again:
+                claim = r.atomic("load", share + _CLAIM)
+                left = claim & _MAX_COUNT
+                offered = (left > 0) & (claim >> _COUNT_BITS).eq(tag)
+                with r.when(offered):
+                    # Shrinking chunks balance ragged work at a small number of claims.
+                    start, size = _word(share, _END) - left, (left / 4).max(grain).min(left)
+                    with r.when(r.atomic("cmpxchg", share + _CLAIM, claim, claim - size).eq(claim)):
+                        with r.when(rank > 0):
+                            r.adopt_float_mode(seat + _FLOAT_MODE)
+                        r.store(team, own, context.THREADS)
+                        r.call(task, environment, own, start, start + size)
+                        done.value += size
+                again(offered)
+            with r.when(done.value > 0):
+                is_last = r.atomic("add", pending, -done.value).eq(done.value)
+                with r.when(is_last & (rank > 0)):
+                    r.call(self.wake, _seat(pool, roster.first))
             step.value += 1
-            again((step.value < threads) & (r.atomic("load", pool + _PENDING) > 0))
+            next_share((step.value < roster.teams) & (r.atomic("load", pending) > 0))
         return r
 
     def _worker(self) -> Routine:
         r = Routine("worker", self.target)
         seat = r.param()
         pool, number = _word(seat, _POOL), _word(seat, _NUMBER)
-        crowded_at = r.cell(0)
+        crowded_at, seen = r.cell(0), r.cell(0)
+
+        def is_old(claim: Value) -> Value:
+            """Whether the worker has seen this job, or has started it itself."""
+            tag = claim >> _COUNT_BITS
+            return tag.eq(seen.value) | (tag & MAX_THREADS - 1).eq(number)
+
+        def is_idle() -> Value:
+            return is_old(r.atomic("load", seat + _CLAIM))
+
         with r.repeat() as forever:
-            job = _job(seat)
-            r.call(self.work, pool, number)
             idle_at = checkpoint.nanoseconds(r)
             is_crowded = _within(crowded_at.value, _CROWDED).to(Type.I64)
             with r.repeat() as again:
                 r.pause()
                 spin = _SPIN + is_crowded * (_CROWDED_SPIN - _SPIN)
-                again(_job(seat).eq(job) & _within(idle_at, spin))
-            with r.when(_job(seat).eq(job) & is_crowded.eq(0)), r.repeat() as again:
+                again(_within(idle_at, spin) & is_idle())
+            with r.when(is_idle() & is_crowded.eq(0)), r.repeat() as again:
                 before = checkpoint.nanoseconds(r)
                 r.call("sched_yield")
                 is_alone = _within(before, _SLOW_YIELD)
                 with r.when(~is_alone):
                     crowded_at.value = before
-                again(_job(seat).eq(job) & is_alone & _within(idle_at, _LINGER))
+                again(is_alone & _within(idle_at, _LINGER) & is_idle())
             claim = r.atomic("load", seat + _CLAIM)
-            with r.when((claim >> _COUNT_BITS).eq(job)):
+            with r.when(is_old(claim)):
                 r.call(self.sleep, seat, seat + _CLAIM, claim, 0)
+            with r.otherwise():
+                seen.value = claim >> _COUNT_BITS
+                r.call(self.work, pool, seat, seen.value)
             forever(r.const(True, Type.BOOL))
         return r
 
@@ -182,60 +242,101 @@ class _Pool:
             r.store(number, seat, _NUMBER)
             r.call("pthread_mutex_init", seat + _MUTEX, 0)
             r.call("pthread_cond_init", seat + _CONDITION, 0)
+        is_linux, mask = "linux" in self.target.triple, r.stack(affinity.MASK_BYTES)
+        if is_linux:
+            affinity.process_mask(self.module, mask)
         with r.loop(_word(pool, SEATED).max(1), threads) as number:
             seat = _seat(pool, number)
-            r.call("pthread_create", seat + _THREAD, 0, r.address_of(self.worker), seat)
+            error = r.call("pthread_create", seat + _THREAD, 0, r.address_of(self.worker), seat)
+            if is_linux:
+                with r.when(error.to(Type.I32).eq(0)):
+                    thread = _word(seat, _THREAD)
+                    r.call("pthread_setaffinity_np", thread, affinity.MASK_BYTES, mask)
         r.store(threads, pool, SEATED)
         return r
 
     def fork_join(self) -> Routine:
         r = Routine("fork_join", self.target)
-        own, task, environment, count, grain = r.parameters(5)
-        pool, allowed = _word(own, context.POOL), _word(own, context.THREADS)
-        threads = allowed.min(MAX_THREADS).min((count + grain - 1) / grain)
-        r.store(1, own, context.THREADS)
-        free = r.cell(r.const(False, Type.BOOL))
-        with r.when((threads > 1) & (count < 2**_COUNT_BITS)):
-            free.value = r.atomic("cmpxchg", pool + _BUSY, 0, 1).eq(0)
-        with r.when(free.value):
-            job = (task, environment, own, _word(own, context.STRIDE), grain, threads)
-            for offset, word in enumerate(job):
-                r.store(word, pool, _TASK + 8 * offset)
-            r.save_float_mode(pool + _FLOAT_MODE)
+        own, task, environment, count, grain, width = r.parameters(6)
+        pool, caller, allowed = (
+            _word(own, word) for word in (context.POOL, context.CALLER, context.THREADS)
+        )
+        has_teams = (width > 1) & grain.eq(1)
+        threads = select(has_teams, allowed, allowed.min((count + grain - 1) / grain))
+        # The pool serves one launch at a time, and any other runs on its own thread.
+        owner = r.cell(-1)
+        with r.when(threads > 1):
+            owner.value = r.atomic("cmpxchg", pool + _OWNER, 0, caller)
+        with r.when(owner.value.eq(0) | owner.value.eq(caller)):
             with r.when(threads > _word(pool, SEATED)):
                 r.call(self.grow, pool, threads)
-            self._share_out(pool, count, threads)
-            start = checkpoint.nanoseconds(r)
-            r.call(self.work, pool, 0)
-            with r.when(r.atomic("load", pool + _PENDING) > 0):
-                self._join(pool, own, start)
-            r.atomic("store", pool + _BUSY, 0)
+            start = r.cell(0)
+            with r.repeat() as again:
+                left = (count - start.value).min(_MAX_COUNT)
+                size = select(has_teams, _even_part(left, threads, width), left)
+                with r.when(size > 1):
+                    job = task, environment, start.value, size, grain, threads
+                    r.call(self.run_job, own, *job)
+                with r.otherwise():
+                    r.store(select(has_teams, threads, 1), own, context.THREADS)
+                    r.call(task, environment, own, start.value, start.value + size)
+                start.value += size
+                again((start.value < count) & _word(caller, context.STATUS).eq(context.DONE))
+            with r.when(owner.value.eq(0)):
+                r.atomic("store", pool + _OWNER, 0)
         with r.otherwise():
+            r.store(1, own, context.THREADS)
             r.call(task, environment, own, 0, count)
         r.store(allowed, own, context.THREADS)
         return r
 
-    def _share_out(self, pool: Value, count: Value, threads: Value) -> None:
-        r, job = pool.routine, _word(pool, _JOBS) + 1
-        r.store(count, pool, _PENDING)
-        # From the last seat down, so that a worker finds the shares of those that it wakes.
-        with r.loop(0, threads) as step:
-            number = threads - 1 - step
-            seat, end = _seat(pool, number), count * (number + 1) / threads
-            r.store(end, seat, _END)
-            r.atomic("store", seat + _CLAIM, (job << _COUNT_BITS) + end - count * number / threads)
-        r.atomic("xchg", pool + _JOBS, job)  # also orders the shares before the look for sleepers
+    def _run_job(self) -> Routine:
+        """Runs `count` iterations from `start` on, on this thread and those that follow it."""
+        r = Routine("run_job", self.target)
+        own, task, environment, start, count, grain, threads = r.parameters(7)
+        pool, caller, stride = (
+            _word(own, word) for word in (context.POOL, context.CALLER, context.STRIDE)
+        )
+        roster = _Roster((own - caller) / stride, threads, threads.min(count))
+        home, pending = _seat(pool, roster.first), roster.pending(pool)
+        r.store(serial := _word(home, _JOBS) + 1, home, _JOBS)
+        tag = (serial * MAX_THREADS + roster.first) & 2 ** (63 - _COUNT_BITS) - 1
+        r.store(count, pending)
+        # The last seat comes first, so that a worker finds the shares of those that it wakes.
+        with r.loop(0, roster.teams) as step:
+            rank = roster.teams - 1 - step
+            number = roster.leader(rank)
+            seat, end = _seat(pool, number), count * (rank + 1) / roster.teams
+            words = {
+                _END: start + end,
+                _ROSTER: roster.packed(rank),
+                _CONTEXT: caller + number * stride,
+                _TASK: task,
+                _ENVIRONMENT: environment,
+                _GRAIN: grain,
+            }
+            for offset, word in words.items():
+                r.store(word, seat, offset)
+            r.save_float_mode(seat + _FLOAT_MODE)
+            share = end - count * rank / roster.teams
+            r.atomic("store", seat + _CLAIM, (tag << _COUNT_BITS) + share)
+        r.atomic("add", home + _CLAIM, 0)  # This orders the shares before the look for sleepers.
+        began = checkpoint.nanoseconds(r)
+        r.call(self.work, pool, home, tag)
+        with r.when(r.atomic("load", pending) > 0):
+            self._join(home, pending, own, began)
+        return r
 
-    def _join(self, pool: Value, own: Value, start: Value) -> None:
+    def _join(self, seat: Value, counter: Value, own: Value, start: Value) -> None:
         """The caller sleeps in the end, so that a descheduled worker can have its core."""
-        r = pool.routine
+        r = seat.routine
         idle_at = checkpoint.nanoseconds(r)
         patience = (idle_at - start) / 4 + _CALLER_SPIN
         with r.repeat() as again:
             r.pause()
-            pending = r.atomic("load", pool + _PENDING)
+            pending = r.atomic("load", counter)
             with r.when((pending > 0) & ~_within(idle_at, patience)):
                 deadline = checkpoint.nanoseconds(r) + checkpoint.PERIOD
-                r.call(self.sleep, _seat(pool, 0), pool + _PENDING, pending, deadline)
+                r.call(self.sleep, seat, counter, pending, deadline)
                 r.call("checkpoint", own)
             again(pending > 0)

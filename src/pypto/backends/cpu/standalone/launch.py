@@ -8,7 +8,7 @@ from pypto.backends.cpu import context, kernel
 from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.routines import pool
+from pypto.backends.cpu.routines import affinity, pool
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr
@@ -42,7 +42,6 @@ STATE_BYTES = _IDLE + 8 * _IDLE_SLOTS
 
 _PAGE = 4096
 _MAX_BYTES = 2**47
-_MASK_BYTES = 1024  # room for 8192 processors
 
 
 def build(
@@ -108,13 +107,8 @@ def _threads(module: Module, state: str, asked: Value) -> Value:
         forget.call("memset", forget.address_of(state), 0, pool.STATE_BYTES)
         with r.when(r.atomic("xchg", shared + _WATCHES_FORKS, 1).eq(0)):
             r.call("pthread_atfork", 0, 0, r.address_of(module.add(forget)))
-        mask = r.stack(_MASK_BYTES)
-        r.call("memset", mask, 0, _MASK_BYTES)
-        r.call("sched_getaffinity", 0, _MASK_BYTES, mask)
-        allowed = r.cell(0)
-        with r.loop(0, _MASK_BYTES, 8) as offset:
-            allowed.value += r.instruction("llvm.ctpop.i64", Type.I64, 1, _word(mask, offset))
-        r.atomic("store", shared + _PROCESSORS, allowed.value.max(1))
+        allowed = affinity.process_mask(module, r.stack(affinity.MASK_BYTES))
+        r.atomic("store", shared + _PROCESSORS, allowed.max(1))
     return select(asked > 0, asked, r.atomic("load", shared + _PROCESSORS)).min(pool.MAX_THREADS)
 
 
