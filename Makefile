@@ -26,7 +26,7 @@ gpu-check:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
 	OMP_NUM_THREADS=1 PYPTO_BACKEND=gpu \
 	$(PYTHON) -m pytest -n auto --maxprocesses 16 --gpu --tb=short $(GPU_TESTS); \
-	status=$$?; $(PYTHON) benchmarks/on_gpu.py $(ARGS) && exit $$status
+	status=$$?; $(PYTHON) -m benchmarks.on_gpu $(ARGS) && exit $$status
 
 test-toolchain: $(READY)
 	$(BIN)/pytest -n 2 tests/cpp
@@ -42,7 +42,7 @@ generate: $(READY)
 	$(BIN)/python tests/surface.py
 
 bench: $(READY)
-	$(BIN)/python benchmarks/workloads/run.py $(ARGS)
+	$(BIN)/python -m benchmarks.run $(ARGS)
 
 setup: $(READY)
 

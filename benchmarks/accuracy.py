@@ -5,11 +5,13 @@ docs/accuracy.md describes the method.
 
 import argparse
 import ctypes
+import itertools
 import os
 
 import numpy as np
 import torch
 
+from benchmarks.harness.table import Table
 from pypto.backends.cpu import llvm, maths, target
 from pypto.backends.cpu.loop import Routine
 from pypto.backends.cpu.loop.printer import Module
@@ -103,13 +105,14 @@ def main():
         parser.error(f"{', '.join(sorted(unknown))}: not among {', '.join(NAMES)}")
     torch.set_num_threads(1)
     np.seterr(all="ignore")
-    print("| Function |" + "".join(f" {cpu} (ulp) | at |" for cpu in args.cpu))
-    print("|---|" + "--:|---|" * len(args.cpu))
+    columns = {"Function": 0}
+    for cpu in args.cpu:
+        columns |= {f"{cpu} (ulp)": ".2f", f"{cpu}, at": 28}
+    table = Table(columns)
     for name in args.functions:
         unary = PRIMITIVES[name].arity == 1
         samples = patterns(args.stride) if unary else pairs(args.pairs)
-        cells = (f" {error:.2f} | {at} |" for error, at in measure(name, args.cpu, samples))
-        print(f"| `{name}` |" + "".join(cells), flush=True)
+        table.row(f"`{name}`", *itertools.chain(*measure(name, args.cpu, samples)))
 
 
 if __name__ == "__main__":

@@ -9,13 +9,13 @@ import resource
 import runpy
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
 import torch
 
 import pypto
+from benchmarks.harness import machine, timing
+from benchmarks.harness.table import Table
 
 ROWS, OPERATIONS_PER_STAGE = 16, 16
 PROCESSES = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN  # LLVM may run in a child
@@ -40,24 +40,20 @@ def unrolled(x: pypto.Tensor(), w: pypto.Tensor(), out: pypto.Tensor(), stages: 
 def operations(count: int) -> float:
     stages = -(-count // OPERATIONS_PER_STAGE)
     x, w, out = torch.randn(40, 32), torch.randn(32, 17 + stages), torch.empty(40, 1)
-    start = time.perf_counter()
-    unrolled(x, w, out, stages)
-    seconds = time.perf_counter() - start
+    ms = timing.milliseconds(lambda: unrolled(x, w, out, stages))
     total = torch.zeros(40, 1)
     for stage in range(stages):
         scores = x @ w[:, : 17 + stage] * 0.25 + 1
         total = total * 0.5 + (scores.softmax(-1) * scores).sum(-1, True).abs()
     torch.testing.assert_close(out, total, rtol=1e-4, atol=1e-4)
-    return seconds
+    return ms
 
 
 def first_call(lines: list[str], *tensors: torch.Tensor) -> float:
     path = Path(os.environ["PYPTO_CACHE_DIR"], "generated.py")
     path.write_text("\n".join(["import pypto", "Rows = pypto.Tensor([-1, 64])", *lines]))
     kernel = pypto.jit(runpy.run_path(str(path))["kernel"])
-    start = time.perf_counter()
-    kernel(*tensors)
-    return time.perf_counter() - start
+    return timing.milliseconds(lambda: kernel(*tensors))
 
 
 def arguments(count: int) -> float:
@@ -86,15 +82,16 @@ if __name__ == "__main__":
     kinds = {kind.__name__: kind for kind in SIZES}
     parser = argparse.ArgumentParser(description=__doc__)
     for name in kinds:
-        parser.add_argument(f"--{name}", type=int, help="measure one size, in this process")
+        parser.add_argument(f"--{name}", type=int, help="print the seconds and MB for one size")
     chosen = {name: size for name, size in vars(parser.parse_args()).items() if size}
     for name, size in chosen.items():
-        with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"]:
-            seconds = kinds[name](size)
-        peak = sum(resource.getrusage(who).ru_maxrss for who in PROCESSES) / 1024
-        print(f"{name:16}{size:6}{seconds:9.2f}{peak:9.0f}")
+        with machine.empty_cache():
+            ms = kinds[name](size)
+        print(ms / 1e3, sum(resource.getrusage(who).ru_maxrss for who in PROCESSES) / 1024)
     if not chosen:
-        print(f"{'size':>22}  seconds  peak MB", flush=True)
+        machine.prepare()
+        table = Table({"what grows": 14, "size": "d", "seconds": ".2f", "peak MB": ".0f"})
         for name, kind in kinds.items():
             for size in SIZES[kind]:
-                subprocess.run([sys.executable, __file__, f"--{name}={size}"], check=True)
+                command = [sys.executable, "-m", "benchmarks.compile_time", f"--{name}={size}"]
+                table.row(name, size, *map(float, subprocess.check_output(command).split()))

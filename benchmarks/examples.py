@@ -6,27 +6,18 @@ weights are converted beforehand. The two sides take turns, and times are median
 
 import argparse
 import functools
-import importlib
 import itertools
-import os
-import statistics
-import sys
-import tempfile
-import time
-from pathlib import Path
 
 import torch
 
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+from benchmarks.harness import loading, machine, timing
+from benchmarks.harness.table import Table
+
 NAMES = ["mla_prolog", "sparse_attention", "lightning_indexer", "moe_w8a8", "gated_delta_rule"]
-PAUSE = 0.02  # seconds for the other side's threads to stop spinning
 
 
-def seconds(function):
-    time.sleep(PAUSE)
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
+def least(call, rounds):
+    return min(timing.by_turns({"only": call}, rounds=rounds, before=timing.rest)["only"])
 
 
 @functools.cache
@@ -35,7 +26,7 @@ def contenders():
 
     def cost(multiply, dtype):
         a, b = torch.ones(64, 1024, dtype=dtype), torch.ones(1024, 1024, dtype=dtype)
-        return min(seconds(lambda: multiply(a, b)) for _ in range(3))
+        return least(lambda: multiply(a, b), 3)
 
     limit = 3 * cost(torch.mm, torch.float32)
     narrow = {torch.bfloat16: torch.mm, torch.int8: torch._int_mm}
@@ -48,26 +39,23 @@ def fastest_eager(problem):
 
     def trial(native):
         eager = problem.reference(lambda t: t if t.dtype in native else t.float())
-        return min(seconds(eager), seconds(eager)), eager, native
+        return least(eager, 2), eager, native
 
     return min(map(trial, contenders()), key=lambda result: result[0])[1:]
 
 
 def measure(name, rounds):
-    example = importlib.import_module(name)
+    loading.example("layers")
+    example = loading.example(name)
     torch.manual_seed(0)
     problem = example.Problem(example.Config())
-    first = seconds(problem.run)
+    first = timing.milliseconds(problem.run)
     problem.check()
     eager, native = fastest_eager(problem)
-    turns = [(seconds(problem.run), seconds(eager)) for _ in range(rounds)]
-    ours, theirs = map(statistics.median, zip(*turns))
+    calls = {"ours": problem.run, "eager": eager}
+    ours, theirs = timing.medians(timing.by_turns(calls, rounds=rounds, before=timing.rest))
     kept = ", ".join(str(dtype).removeprefix("torch.") for dtype in native) or "nothing"
-    print(
-        f"{name:18} {first - ours:9.2f} {ours * 1e3:9.1f} {theirs * 1e3:9.1f}"
-        f" {theirs / ours:8.2f}  {kept}",
-        flush=True,
-    )
+    return (first - ours) / 1e3, ours, theirs, theirs / ours, kept
 
 
 def main():
@@ -77,12 +65,12 @@ def main():
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.names) - set(NAMES)):
         parser.error(f"no such example: {', '.join(unknown)}")
-    sys.path.insert(0, str(EXAMPLES))
-    print(f"{'example':18} compile s   ours ms  eager ms speed-up  eager keeps narrow")
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["PYPTO_CACHE_DIR"] = cache
+    machine.prepare()
+    times = {"compile, s": ".2f", "ours, ms": ".1f", "eager, ms": ".1f", "ratio": ".2f"}
+    table = Table({"example": 18, **times, "eager keeps narrow": 0})
+    with machine.empty_cache():
         for name in arguments.names:
-            measure(name, arguments.rounds)
+            table.row(name, *measure(name, arguments.rounds))
 
 
 if __name__ == "__main__":

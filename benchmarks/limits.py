@@ -1,13 +1,19 @@
-"""What this machine can do at best: arithmetic with no memory, and memory with no arithmetic."""
+"""What this machine can do at best: arithmetic with no memory, and memory with no arithmetic.
 
+As a command, it gives the share of that which each workload reaches.
+"""
+
+import argparse
 import ctypes
 import functools
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from benchmarks.harness import loading, machine, timing
+from benchmarks.harness.table import Table
+from benchmarks.workloads.common import verify
 from pypto.backends.cpu import llvm, target
 from pypto.backends.cpu.loop import Routine
 from pypto.backends.cpu.loop.printer import Module
@@ -25,13 +31,13 @@ def _fastest(r: Routine, arguments: Callable[[int], tuple[int, ...]]) -> float:
     module.add(r, export=True)
     library = llvm.Library(llvm.object_code(module.text(), r.target), [r.name], {})
     call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(r.params))(library[r.name])
-    threads, times = torch.get_num_threads(), []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(15):
-            start = time.perf_counter()
-            list(pool.map(lambda number: call(*arguments(number)), range(threads)))
-            times.append(time.perf_counter() - start)
-    return min(times)
+    threads = range(torch.get_num_threads())
+    with ThreadPoolExecutor(len(threads)) as pool:
+
+        def run_all() -> None:
+            list(pool.map(lambda number: call(*arguments(number)), threads))
+
+        return min(timing.milliseconds(run_all) for _ in range(15)) / 1e3
 
 
 @functools.cache
@@ -77,3 +83,34 @@ def bandwidth(size: int) -> float:
         r.store(total.value, start)
         times.append(_fastest(r, lambda number: (data[number].data_ptr(),)))
     return data.nbytes * rounds / min(times) / 1e9
+
+
+def of_workload(dtype: str, bytes_moved: int | None) -> float:
+    """GB/s if it moves so many bytes, or else GFLOP/s for the torch dtype of its first input."""
+    if bytes_moved:
+        return bandwidth(bytes_moved)
+    types = {"torch.float32": Type.F32, "torch.float16": Type.F16, "torch.int8": Type.I8}
+    return arithmetic(types.get(dtype, Type.BF16))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    loading.add_workloads(parser, "flash_attention")
+    paths = loading.workloads(*parser.parse_args().names)
+    machine.prepare()
+    columns = {"ours, ms": ".3f", "rate": ".1f", "limit": ".1f", "unit": 7, "share": ".0%"}
+    table = Table({"workload": 20} | columns)
+    for name, path in paths.items():
+        verify(case := loading.workload(path).make(False))
+        meter = machine.LoadMeter()
+        ms = timing.best_times({name: case.run})[name]
+        rate, unit = (
+            (case.flops or case.bytes_moved) / ms / 1e6,
+            "GFLOP/s" if case.flops else "GB/s",
+        )
+        limit = of_workload(str(case.inputs[0].dtype), None if case.flops else case.bytes_moved)
+        table.row(name + meter.warning(), ms, rate, limit, unit, rate / limit)
+
+
+if __name__ == "__main__":
+    main()

@@ -4,12 +4,13 @@ import argparse
 import gc
 import linecache
 import os
-import tempfile
 from pathlib import Path
 
 import torch
 
 import pypto
+from benchmarks.harness import machine
+from benchmarks.harness.table import Table
 
 SOURCE = """
 @pypto.jit
@@ -41,7 +42,7 @@ def megabytes() -> float:
     return pages * os.sysconf("SC_PAGESIZE") / 2**20
 
 
-def report(what: str, count: int, step) -> None:
+def report(table: Table, what: str, count: int, step) -> None:
     """Prints the resident size after each quarter of the steps."""
     step(0)
     sizes = [megabytes()]
@@ -49,7 +50,7 @@ def report(what: str, count: int, step) -> None:
         for k in range(quarter * count // 4, (quarter + 1) * count // 4):
             step(k)
         sizes.append(megabytes())
-    print(f"{count:>9} {what:18}", *(f"{size:7.1f}" for size in sizes), flush=True)
+    table.row(f"{count} {what}", *sizes)
 
 
 def main() -> None:
@@ -58,12 +59,12 @@ def main() -> None:
     parser.add_argument("--kernels", type=int, default=4000)
     options = parser.parse_args()
     x, out, kernel = torch.ones(4, 8), torch.empty(4, 8), defined(2.0)
-    print(f"{'resident MB after':>28}", *(f"{share:6}%" for share in range(0, 101, 25)))
-    report("launches", options.launches, lambda k: kernel(x[: k % 4 + 1], out))
-    report("recorded kernels", options.kernels, lambda k: recorded(k + 0.25, x, out))
-    report("jit kernels", options.kernels, lambda k: defined(k + 0.5)(x, out))
+    table = Table({"resident MB after": 24} | {f"{share}%": ".1f" for share in range(0, 101, 25)})
+    report(table, "launches", options.launches, lambda k: kernel(x[: k % 4 + 1], out))
+    report(table, "recorded kernels", options.kernels, lambda k: recorded(k + 0.25, x, out))
+    report(table, "jit kernels", options.kernels, lambda k: defined(k + 0.5)(x, out))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"]:
+    with machine.empty_cache():
         main()

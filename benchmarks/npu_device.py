@@ -1,11 +1,12 @@
 """Operators on the npu device against the same calls on CPU tensors, timed in turns."""
 
-import statistics
-import time
+import functools
 
 import torch
 
 import torch_npu  # noqa: F401
+from benchmarks.harness import machine, timing
+from benchmarks.harness.table import Table
 
 LARGE = (31, 43, 41, 97)
 
@@ -27,18 +28,15 @@ def cases():
 
 
 def main():
-    print(f"{'':40}{'CPU, ms':>10}{'npu, ms':>10}{'ratio':>8}")
+    machine.prepare()
+    table = Table({"": 40, "CPU, ms": ".3f", "npu, ms": ".3f", "ratio": ".2f"})
     for name, function, on_cpu in cases():
         on_npu = [x.npu() if torch.is_tensor(x) else x for x in on_cpu]
         torch.testing.assert_close(function(*on_npu).cpu(), function(*on_cpu), rtol=0.02, atol=1e-3)
-        times = [], []
-        for _ in range(11):
-            for arguments, seconds in zip((on_cpu, on_npu), times):
-                start = time.perf_counter()
-                function(*arguments)
-                seconds.append(time.perf_counter() - start)
-        cpu, npu = map(statistics.median, times)
-        print(f"{name:40}{cpu * 1e3:10.3f}{npu * 1e3:10.3f}{cpu / npu:8.2f}")
+        sides = {"cpu": on_cpu, "npu": on_npu}
+        calls = {side: functools.partial(function, *given) for side, given in sides.items()}
+        cpu, npu = timing.medians(timing.by_turns(calls, rounds=11))
+        table.row(name, cpu, npu, cpu / npu)
 
 
 if __name__ == "__main__":

@@ -1,53 +1,49 @@
 """What `openpto profile` costs: each workload with probes over the same without, taking turns."""
 
 import argparse
-import runpy
+import contextlib
+import math
 import statistics
-import sys
-import time
-from pathlib import Path
 
+from benchmarks.harness import loading, machine, timing
+from benchmarks.harness.table import Table
 from pypto.runtime.jit import JitCallableWrapper
 from pypto.tools.performance.profiler import Profiler
 from pypto.tools.performance.timeline import Timeline
 
-WORKLOADS = Path(__file__).parent / "workloads"
-SECONDS = 1.0
+TOTAL_MS = 1000
 
 
-def compare(name):
+def compare(path):
     """All three run on the same tensors."""
-    make = runpy.run_path(str(WORKLOADS / f"{name}.py"))["make"]
-    run = make(False).run
-    kernels = [x for x in make.__globals__.values() if isinstance(x, JitCallableWrapper)]
+    workload = loading.workload(path)
+    run = workload.make(False).run
+    kernels = [x for x in vars(workload).values() if isinstance(x, JitCallableWrapper)]
     cache, compiled = JitCallableWrapper._kernel_module_cache, []
     for profiler in None, Profiler(), Profiler(Timeline()):
         cache.clear()
-        if profiler:
-            with profiler.installed():
-                run()
-        else:
+        with profiler.installed() if profiler else contextlib.nullcontext():
             run()
-        compiled.append((dict(cache), [kernel._latest for kernel in kernels], []))
-    end = time.perf_counter() + SECONDS
-    while time.perf_counter() < end or len(compiled[0][2]) < 5:
-        for entries, launchers, times in compiled:
-            cache.update(entries)
-            for kernel, own in zip(kernels, launchers):
-                kernel._latest = own
-            start = time.perf_counter()
-            run()
-            times.append(time.perf_counter() - start)
-    plain, *profiled = (times for _, _, times in compiled)
+        compiled.append((dict(cache), [kernel._latest for kernel in kernels]))
+
+    def install(number):
+        entries, launchers = compiled[number]
+        cache.update(entries)
+        for kernel, own in zip(kernels, launchers):
+            kernel._latest = own
+
+    rounds = max(math.ceil(TOTAL_MS / len(compiled) / timing.milliseconds(run)), 5)
+    calls = dict.fromkeys(range(len(compiled)), run)
+    plain, *profiled = timing.by_turns(calls, rounds=rounds, before=install).values()
     ratios = (statistics.median(b / a for a, b in zip(plain, times)) for times in profiled)
-    print(f"{name:18}{statistics.median(plain) * 1e3:10.3f}", *(f"{x:9.3f}" for x in ratios))
+    return statistics.median(plain), *ratios
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    known = sorted({path.stem for path in WORKLOADS.glob("*.py")} - {"run", "common"})
-    parser.add_argument("names", nargs="*", default=known, help="workloads (default: all)")
-    sys.path.insert(0, str(WORKLOADS))
-    print(f"{'':18}{'plain ms':>10}{'profiled':>10}{'with -o':>10}")
-    for name in parser.parse_args().names:
-        compare(name)
+    loading.add_workloads(parser, "core")
+    paths = loading.workloads(*parser.parse_args().names)
+    machine.prepare()
+    table = Table({"workload": 20} | dict.fromkeys(["plain, ms", "profiled", "with -o"], ".3f"))
+    for name, path in paths.items():
+        table.row(name, *compare(path))

@@ -1,4 +1,4 @@
-"""Turns the results of `workloads/run.py --json` into the table and chart of the manual.
+"""Turns the results of `benchmarks.run --json` into the table and chart of the manual.
 
 Run it on the machine that gave them: it measures the limits that they are compared with.
 """
@@ -8,37 +8,24 @@ import json
 from html import escape
 from pathlib import Path
 
-import limits
-
-from pypto.ir.types import Type
+from benchmarks import limits
+from benchmarks.harness import machine
+from benchmarks.harness.table import Table
 
 ROW, LEFT, WIDTH, LONGEST = 20, 170, 440, 4
 
 
-def limit(row: dict) -> float:
-    if row["unit"] == "GB/s":
-        return limits.bandwidth(round(row["rate"] * row["ours_ms"] * 1e6))
-    types = {"fp32": Type.F32, "int8": Type.I8}
-    return limits.arithmetic(types.get(row["name"].rpartition("_")[2], Type.BF16))
-
-
-def table(rows: list[dict]) -> str:
-    lines = [
-        "| Workload | Class | Compile, s | Ours, ms | PyTorch, ms | Ratio | Rate | Of the limit |",
-        "|---|---|--:|--:|--:|--:|--:|--:|",
-    ]
+def print_table(rows: list[dict]) -> None:
+    times = {"Compile, s": ".2f", "Ours, ms": ".3g", "PyTorch, ms": ".3g", "Ratio": ".2f"}
+    table = Table({"Workload": 22, "Class": 9, **times, "Rate": "s", "Of the limit": ".0%"})
     for row in rows:
-        rate = (
-            f"{row['rate']:.0f} {row['unit']} | {row['rate'] / limit(row):.0%}"
-            if row["kind"] != "launch"
-            else " | "
-        )
-        lines.append(
-            "| `{name}` | {kind} | {cold_s:.2f} | {ours_ms:.3g} | {best_ms:.3g} "
-            "| {over_best:.2f} | ".format(**row)
-            + f"{rate} |"
-        )
-    return "\n".join(lines)
+        rates = ["", ""]
+        if row["kind"] != "launch":
+            moved = round(row["rate"] * row["ours_ms"] * 1e6) if row["unit"] == "GB/s" else None
+            share = row["rate"] / limits.of_workload(row["dtype"], moved)
+            rates = [f"{row['rate']:.0f} {row['unit']}", share]
+        figures = (row[key] for key in ("kind", "cold_s", "ours_ms", "best_ms", "over_best"))
+        table.row(f"`{row['name']}`", *figures, *rates)
 
 
 def chart(rows: list[dict]) -> str:
@@ -69,6 +56,7 @@ if __name__ == "__main__":
     parser.add_argument("--chart", type=Path, help="write an SVG file here")
     args = parser.parse_args()
     rows = [row for path in args.results for row in json.loads(path.read_text())["workloads"]]
-    print(table(rows))
+    machine.prepare()
+    print_table(rows)
     if args.chart:
         args.chart.write_text(chart(rows))

@@ -1,25 +1,22 @@
 """How the workloads grow: with threads, and at ten times the size.
 
 tasks    the fewest that threads are offered in nine tenths of the time, were there 32 threads
-bits     whether 16 threads give exactly what one does
 time     at ten times the size, over the time at the usual size
 scratch  the runtime's memory beside the arguments, in KiB for two threads, at the two sizes
 """
 
 import argparse
 import ctypes
-import runpy
-import sys
 import time
-from pathlib import Path
 from unittest import mock
 
 import torch
 
+from benchmarks.harness import loading, machine, timing
+from benchmarks.harness.table import Table
 from pypto.backends.cpu import context
 from pypto.runtime import executable, linker, threads
 
-WORKLOADS = Path(__file__).parent / "workloads"
 LENGTHS = [2048, 129, 1290, 515, 1777, 1024, 300, 901]
 # The usual sizes, with the batch times `n`. The cache update gets a larger cache instead.
 SIZES = {
@@ -55,17 +52,7 @@ def counting_fork_join(own, task, environment, count, grain):
 
 
 def make(name, times=1):
-    return runpy.run_path(str(WORKLOADS / f"{name}.py"))["make"](False, *SIZES[name](times))
-
-
-def seconds(run, repeats=7):
-    run()
-    samples = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        run()
-        samples.append(time.perf_counter() - start)
-    return min(samples)
+    return loading.workload(name).make(False, *SIZES[name](times))
 
 
 def tasks(name):
@@ -87,17 +74,6 @@ def tasks(name):
     return 1
 
 
-def same_bits(case):
-    results = []
-    for count in 1, 16:
-        torch.set_num_threads(count)
-        for out in case.outputs:
-            out.tensor.zero_()
-        case.run()
-        results.append([out.tensor.clone().view(torch.uint8) for out in case.outputs])
-    return all(map(torch.equal, *results))
-
-
 def scratch(case):
     torch.set_num_threads(2)
     threads.idle.clear()
@@ -110,14 +86,13 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", default=list(SIZES), help="workloads (default: all)")
-    sys.path.insert(0, str(WORKLOADS))
+    names = parser.parse_args().names
+    machine.prepare(threads=2)
     executable.warm_up()
-    print(f"{'':18}{'tasks':>6}{'bits':>6}{'time':>7}{'scratch':>16}")
-    for name in parser.parse_args().names:
-        cases = make(name), make(name, 10)
-        memory = "".join(f"{scratch(case):8}" for case in cases)
-        usual, large = (seconds(case.run) for case in cases)
-        bits = "same" if same_bits(cases[0]) else "OTHER"
+    table = Table({"": 18, "tasks": "d", "time": ".1f", "scratch": "d", "at ten times": "d"})
+    for name in names:
+        cases = {times: make(name, times) for times in (1, 10)}
+        memory = [scratch(case) for case in cases.values()]
+        found = timing.by_turns({k: case.run for k, case in cases.items()}, rounds=1, samples=8)
         del cases
-        print(f"{name:18}{tasks(name):6}{bits:>6}{large / usual:7.1f}{memory}", flush=True)
-        torch.set_num_threads(2)
+        table.row(name, tasks(name), min(found[10]) / min(found[1]), *memory)

@@ -10,20 +10,14 @@ that stalls count. Above 1, threads help.
 
 import argparse
 import contextlib
-import os
-import runpy
-import statistics
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import torch
 
 import pypto
-
-WORKLOADS = Path(__file__).parent / "workloads"
-ROUNDS, TURN_SECONDS = 3, 0.12
+from benchmarks.harness import loading, machine, timing
+from benchmarks.harness.table import Table
 
 
 @pypto.jit
@@ -38,28 +32,11 @@ def short_kernel(rows):
     return lambda: gelu_rows(x, out)
 
 
-def workload(name):
-    sys.path.insert(0, str(WORKLOADS))
-    return runpy.run_path(str(WORKLOADS / f"{name}.py"))["make"](False).run
-
-
-def mean_seconds(call):
-    call()
-    start, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < TURN_SECONDS:
-        call()
-        count += 1
-    return elapsed / count
-
-
 def compare(call, threads):
-    """The time on one thread, and the speed-up."""
-    times = {1: [], threads: []}
-    for _ in range(ROUNDS):
-        for count, samples in times.items():
-            torch.set_num_threads(count)
-            samples.append(mean_seconds(call))
-    one, many = map(statistics.median, times.values())
+    """The milliseconds on one thread, and the speed-up."""
+    calls = {1: call, threads: call}
+    found = timing.by_turns(calls, rounds=3, batch_ms=120, before=torch.set_num_threads)
+    one, many = timing.medians(found)
     return one, one / many
 
 
@@ -72,14 +49,14 @@ def a_busy_core():
             process.kill()
 
 
-def report(name, call, threads):
+def measure(call, threads):
     x = torch.randn(2**18)
     call()
     one, alone = compare(call, threads)
     _, with_torch = compare(lambda: (torch.tanh(x, out=x), call()), threads)
     with a_busy_core():
         _, busy = compare(call, threads)
-    print(f"{name:20}{one * 1e6:12.1f}{alone:8.2f}{with_torch:8.2f}{busy:8.2f}", flush=True)
+    return one * 1e3, alone, with_torch, busy
 
 
 if __name__ == "__main__":
@@ -92,11 +69,15 @@ if __name__ == "__main__":
         default=["32", "128", "512", "matmul_fp32", "matmul_bf16", "flash_attention", "gated_mlp"],
         help="workloads, or numbers of rows for a short element-wise kernel",
     )
-    parser.add_argument("--threads", type=int, default=max(len(os.sched_getaffinity(0)), 2))
+    parser.add_argument("--threads", type=int, default=max(machine.cpus(), 2))
     options = parser.parse_args()
-    print(f"{'':20}{'1 thread µs':>12}{'alone':>8}{'torch':>8}{'busy':>8}")
-    for name in options.names:
-        if name.isdigit():
-            report(f"{name} rows", short_kernel(int(name)), options.threads)
-        else:
-            report(name, workload(name), options.threads)
+    machine.prepare(options.threads)
+    table = Table(
+        {"": 20, "1 thread, µs": ".1f"} | dict.fromkeys(["alone", "torch", "busy"], ".2f")
+    )
+    for word in options.names:
+        if word.isdigit():
+            table.row(f"{word} rows", *measure(short_kernel(int(word)), options.threads))
+            continue
+        for name, path in loading.workloads(word).items():
+            table.row(name, *measure(loading.workload(path).make(False).run, options.threads))

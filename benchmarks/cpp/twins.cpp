@@ -1,5 +1,4 @@
 // The kernels of examples/cpp behind a C interface, so that twins.py can call them on its tensors.
-#include <chrono>
 #include <cstdio>
 
 #include "kernels.h"
@@ -17,15 +16,14 @@ extern "C" int record(const char *name, const int64_t *n) try {
     return -1;
 }
 
-// Gives the seconds that one run takes, or -1.
-extern "C" double run(int kernel, unsigned char **data, const int64_t *bytes, int threads) try {
+// Gives 0, or -1 after an error.
+extern "C" int run(int kernel, unsigned char **data, const int64_t *bytes, int threads) try {
     std::vector<openpto::Buffer> buffers;
     for (size_t k = 0; k < kernels.at(kernel).Parameters().size(); ++k) {
         buffers.emplace_back(data[k], bytes[k]);
     }
-    auto start = std::chrono::steady_clock::now();
     kernels[kernel].Run(buffers, threads);
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return 0;
 } catch (const Error &error) {
     std::fprintf(stderr, "%s\n", error.what());
     return -1;

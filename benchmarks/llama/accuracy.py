@@ -6,9 +6,6 @@ from pathlib import Path
 
 import torch
 import transformers
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples" / "llama"))
-
 from chat import Chat
 from checkpoint import DEFAULT_MODEL, locate
 from engine import Engine, Model, requests_for

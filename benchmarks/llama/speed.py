@@ -1,23 +1,21 @@
 """Times the Llama runner, llama.cpp and transformers side by side, in tokens per second."""
 
 import argparse
+import functools
 import statistics
 import sys
-import time
 from pathlib import Path
 
-import torch
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples" / "llama"))
-
-import contestants
 from chat import Chat
 from checkpoint import DEFAULT_MODEL, locate
+
+from benchmarks.harness import machine, timing
+from benchmarks.harness.table import Table
+from benchmarks.llama import contestants
 
 PREFILL = 512
 USUAL = ["openpto:bf16", "llama.cpp:bf16", "llama.cpp:bf16:unified", "transformers:bf16"]
 USUAL += ["openpto:int8", "llama.cpp:q8_0"]
-PAUSE = 0.05  # seconds, for the threads of the contestant before to stop spinning
 
 
 def prefill(contestant, text: list[int]):
@@ -46,19 +44,19 @@ def decode(contestant, text: list[int], batch: int, context: int, steps: int):
 
 
 def race(runs: dict, rounds: int) -> dict[str, list[float]]:
-    """Takes turns, so that a change in the machine's load meets everyone."""
-    rates, chosen = {name: [] for name in runs}, {}
-    for _ in range(rounds):
-        for name, run in runs.items():
-            time.sleep(PAUSE)
-            start = time.perf_counter()
-            count, chosen[name] = run()
-            rates[name].append(count / (time.perf_counter() - start))
+    """Each contestant's tokens per second in each round."""
+    counts, chosen = {}, {}
+
+    def note(name):
+        counts[name], chosen[name] = runs[name]()
+
+    calls = {name: functools.partial(note, name) for name in runs}
+    found = timing.by_turns(calls, rounds=rounds, before=timing.rest)
     first, *_ = chosen.values()
     for name, tokens in chosen.items():  # rounding changes a few close calls, a fault nearly all
         if len(first) > 8 and statistics.mean(a == b for a, b in zip(first, tokens)) < 0.7:
             sys.exit(f"{name} does not predict the tokens that the first contestant does")
-    return rates
+    return {name: [counts[name] / ms * 1e3 for ms in times] for name, times in found.items()}
 
 
 def main() -> None:
@@ -72,7 +70,7 @@ def main() -> None:
     add("--rounds", type=int, default=5)
     add("--gguf", type=Path, help="a folder that keeps this model's files for llama.cpp")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
+    machine.prepare(options.threads)
     folder = locate(options.model)
     text = Chat(folder).tokenizer.encode(Path(__file__).with_name("text.txt").read_text()).ids
     entered = {name: contestants.load(name, folder, options.gguf) for name in options.names}
@@ -81,14 +79,13 @@ def main() -> None:
         "Decode, batch 1": lambda x: decode(x, text, 1, options.context, options.steps),
         "Decode, batch 8": lambda x: decode(x, text, 8, options.context, options.steps),
     }
-    print(f"{options.threads} threads; best (median) of {options.rounds} rounds")
+    columns = {"best tokens/s": ".1f", "median": ".1f", f"{options.names[0]} over it": ".2f"}
+    table = Table({"event": 15, "contestant": 22} | columns)
     for title, prepare in events.items():
         rates = race({name: prepare(x) for name, x in entered.items()}, options.rounds)
-        print(f"\n{title:24} {'tokens/s':>8} {'':9} {options.names[0]} is")
         for name, found in rates.items():
             ratio = max(rates[options.names[0]]) / max(found)
-            median = f"({statistics.median(found):.1f})"
-            print(f"  {name:22} {max(found):8.1f} {median:9} {ratio:.2f}x", flush=True)
+            table.row(title, name, max(found), statistics.median(found), ratio)
 
 
 if __name__ == "__main__":

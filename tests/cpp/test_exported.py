@@ -1,7 +1,6 @@
 """Exported kernels, linked into C programs that have no Python."""
 
 import ctypes
-import importlib
 import platform
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 import pypto
+from benchmarks.harness import loading
 from pypto.backends.cpu import target as host
 from pypto.export import export
 
@@ -35,10 +35,9 @@ int main(void) {
 """
 
 
-def build(sh, folder, monkeypatch, name, target, compiler):
+def build(sh, folder, name, target, compiler):
     """Gives the workload's case, which the program `a.out` computes."""
-    monkeypatch.syspath_prepend(HERE.parents[1] / "benchmarks" / "workloads")
-    module = importlib.import_module(name)
+    module = loading.workload(name)
     case, kernel = module.make(small=True), getattr(module, name)
     tensors = [*case.inputs, case.outputs[0].tensor.fill_(torch.nan)]
     _, header = export(kernel, folder / "kernel", tensors, target=target, name="kernel")
@@ -63,16 +62,16 @@ def compare(case, folder):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_for_this_machine(sh, tmp_path, monkeypatch, name):
-    case = build(sh, tmp_path, monkeypatch, name, "native", ["gcc"])
+def test_for_this_machine(sh, tmp_path, name):
+    case = build(sh, tmp_path, name, "native", ["gcc"])
     sh("env", "-i", "./a.out")
     compare(case, tmp_path)
     assert not re.search(r"lib(python|torch)", sh("ldd", "a.out"))
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_for_aarch64(sh, tmp_path, monkeypatch, name):
-    case = build(sh, tmp_path, monkeypatch, name, "aarch64", ["aarch64-linux-gnu-gcc", "-static"])
+def test_for_aarch64(sh, tmp_path, name):
+    case = build(sh, tmp_path, name, "aarch64", ["aarch64-linux-gnu-gcc", "-static"])
     sh("qemu-aarch64", "-cpu", "cortex-a53", "./a.out")
     compare(case, tmp_path)
     assert re.search(r"v\d+\.4s", sh("aarch64-linux-gnu-objdump", "-d", "kernel.o"))
@@ -88,8 +87,8 @@ def test_for_aarch64(sh, tmp_path, monkeypatch, name):
         ("avx512-bf16", "avx512bf16", "Haswell"),
     ],
 )
-def test_for_other_x86_processors(sh, tmp_path, monkeypatch, target, enough, too_old):
-    case = build(sh, tmp_path, monkeypatch, "paged_attention", target, ["gcc"])
+def test_for_other_x86_processors(sh, tmp_path, target, enough, too_old):
+    case = build(sh, tmp_path, "paged_attention", target, ["gcc"])
     if too_old:
         sh("qemu-x86_64", "-cpu", too_old, "./a.out", status=3)  # OPENPTO_UNSUPPORTED_CPU
     if not enough.startswith("avx512"):

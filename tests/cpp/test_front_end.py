@@ -1,7 +1,6 @@
 """The C++ front end, through a real compiler."""
 
 import json
-import runpy
 import sys
 from pathlib import Path
 
@@ -10,6 +9,8 @@ import torch
 from cpp.spellings import CALLS, INPUTS
 
 import pypto
+from benchmarks.cpp import twins
+from benchmarks.harness import loading
 from pypto.cpp import INCLUDE_DIR
 
 HERE = Path(__file__).parent
@@ -96,8 +97,7 @@ def test_a_run_without_a_case_fails(sh, tmp_path):
 
 
 def test_kernels_give_the_bits_of_their_python_twins(sh, tmp_path):
-    twins = runpy.run_path(str(ROOT / "benchmarks" / "cpp" / "twins.py"))
-    library = twins["build"](tmp_path / "twins.so")
-    for name in twins["SIZES"]:
-        case = twins["workload"](name, small=True)
-        assert torch.equal(*twins["results"](case, case.run, twins["twin"](library, name, case)))
+    library = twins.build(tmp_path / "twins.so")
+    for name in twins.SIZES:
+        case = loading.workload(name).make(small=True)
+        assert torch.equal(*twins.results(case, case.run, twins.twin(library, name, case)))

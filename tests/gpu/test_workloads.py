@@ -1,20 +1,20 @@
 """The benchmark's workloads: right at small sizes, and fit for an H100 at full size."""
 
 import re
-import runpy
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 import triton
 from gpu.running import processors
 
+from benchmarks import on_gpu
+from benchmarks.harness import loading
+from benchmarks.workloads.common import verify
 from pypto.backends.gpu import tiling, toolchain
 from pypto.runtime import gpu as runtime
 
-BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "on_gpu.py"))
-NAMES = list(BENCHMARK["SIZES"])
+NAMES = list(on_gpu.SIZES)
 SAMPLE = ("matmul_int8", "paged_attention", "moe_router")
 SLIGHT_SPILL = 256  # bytes for each thread, beside its 1020 of registers
 
@@ -26,17 +26,13 @@ def name(request, exhaustive):
     return request.param
 
 
-def test_every_workload_has_sizes():
-    folder = BENCHMARK["WORKLOADS"]
-    paths = (path for path in folder.rglob("*.py") if "\ndef make(" in path.read_text())
-    assert {str(path.relative_to(folder).with_suffix("")) for path in paths} == set(NAMES)
+def test_the_core_workloads_and_more_have_sizes():
+    assert set(loading.workloads("core", "more")) == set(NAMES)
 
 
 def test_small_sizes_are_right(gpu, name):
     with processors(2):
-        BENCHMARK["verify"](
-            runpy.run_path(str(BENCHMARK["WORKLOADS"] / f"{name}.py"))["make"](True)
-        )
+        verify(loading.workload(name).make(True))
 
 
 def test_full_sizes_fit_an_h100(name, exhaustive, monkeypatch, tmp_path):
@@ -50,8 +46,8 @@ def test_full_sizes_fit_an_h100(name, exhaustive, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(runtime, "_loaded", collect)
     if not exhaustive:
-        monkeypatch.setitem(BENCHMARK["SIZES"], name, ())  # the CPU's take less time to make
-    (case := BENCHMARK["make"](name, "cpu")).run()
+        monkeypatch.setitem(on_gpu.SIZES, name, ())  # the CPU's take less time to make
+    (case := on_gpu.make(name, "cpu")).run()
     assert codes
     multiplies = False
     for code in codes:
@@ -73,5 +69,5 @@ def test_the_benchmark_runs(monkeypatch, capsys):
     for variable in "PYPTO_BACKEND", "TRITON_INTERPRET":
         monkeypatch.setenv(variable, "")  # so that they are put back
     monkeypatch.setattr("sys.argv", ["", "--rehearse", "--no-compile-peer", "kv_cache_update"])
-    assert BENCHMARK["main"]() == 0
-    assert re.search(r"\nlaunch +geometric mean", capsys.readouterr().out)
+    assert on_gpu.main() == 0
+    assert re.search(r"geometric mean +\| launch", capsys.readouterr().out)

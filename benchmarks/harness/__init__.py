@@ -1,0 +1,1 @@
+"""What the benchmarks share: loading, timing by turns, the machine, tables and comparisons."""
