@@ -6,7 +6,9 @@ from pathlib import Path
 
 import children
 import pytest
-from generator import bugs, coverage, foreign, harness, programs
+from generator import bugs, coverage, each_pass, foreign, harness, programs
+
+from pypto.passes.tile import zeroing
 
 
 def test_the_cpu_back_end_agrees_with_the_interpreter(exhaustive):
@@ -16,6 +18,21 @@ def test_the_cpu_back_end_agrees_with_the_interpreter(exhaustive):
         assert problem is None, f"seed {seed}:\n{programs.generate(seed).source}"
         seen |= features
     assert coverage.REQUIRED - seen == set()
+
+
+def test_each_tile_pass_keeps_the_meaning(exhaustive):
+    seen = Counter()
+    for seed in range(500 if exhaustive else 20):
+        features, problem = each_pass.check(seed)
+        assert problem is None, f"seed {seed}:\n{programs.generate(seed).source}"
+        seen.update(features)
+    assert seen["alloc"] and seen["inspected"]
+
+
+def test_a_pass_that_drops_needed_zeros_is_named(monkeypatch):
+    monkeypatch.setattr(zeroing, "_access", lambda node, state, needed: state)
+    problems = (each_pass.check(seed)[1] for seed in range(200))
+    assert next(filter(None, problems)).endswith("after pypto.passes.tile.zeroing")
 
 
 @pytest.mark.parametrize("name", foreign.TARGETS)

@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from gpu.running import gpu_back_end
 
-from generator import bugs, foreign, harness, on_gpu, programs
+from generator import bugs, each_pass, foreign, harness, on_gpu, programs
 from pypto.backends.cpu import target
 
 
@@ -32,6 +32,7 @@ def options():
     parser.add_argument("--lanes", type=int, choices=[4, 8, 16], help="plan for such registers")
     parser.add_argument("--gpu", action="store_true", help="try the GPU back end, not the CPU's")
     parser.add_argument("--compile-for", choices=foreign.TARGETS, help="and run nothing")
+    parser.add_argument("--each-pass", action="store_true", help="interpret every pass's result")
     return parser.parse_args()
 
 
@@ -50,7 +51,7 @@ def checker(args, stack):
         return on_gpu.check
     if args.compile_for:
         return functools.partial(foreign.check, foreign.TARGETS[args.compile_for])
-    return harness.check
+    return each_pass.check if args.each_pass else harness.check
 
 
 def attempt(check, seed):

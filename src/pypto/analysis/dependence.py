@@ -8,7 +8,7 @@ from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from pypto.analysis import footprint
-from pypto.analysis.effects import Storage
+from pypto.analysis.effects import Storage, syms_defined
 from pypto.ir import tile as ir
 
 
@@ -30,7 +30,7 @@ def conflicts(loop: ir.For, shared: Set[Storage]) -> Iterator[Conflict]:
             yield Conflict("it calls the host")
         if isinstance(node, ir.SetVar) and node.var in shared:
             yield Conflict(f"{node.var.name} is carried")
-        if not isinstance(node, ir.Load | ir.Store | ir.Scatter | ir.Assign | ir.Declare):
+        if not isinstance(node, ir.Load | ir.Store | ir.Scatter | ir.Assign | ir.Alloc):
             continue
         buffer = node.ref.buffer
         if buffer not in shared:
@@ -40,7 +40,7 @@ def conflicts(loop: ir.For, shared: Set[Storage]) -> Iterator[Conflict]:
         if isinstance(node, ir.Scatter):
             yield Conflict(f"scattered writes to {buffer.name} may collide", buffer)
             continue
-        if isinstance(node, ir.Assign | ir.Declare):
+        if isinstance(node, ir.Assign | ir.Alloc):
             yield Conflict(f"{buffer.name} is carried")
             continue
         accesses[buffer].append(node)
@@ -52,7 +52,7 @@ def conflicts(loop: ir.For, shared: Set[Storage]) -> Iterator[Conflict]:
 
 
 def _may_collide(accesses: list[ir.Load | ir.Store], loop: ir.For) -> bool:
-    varying = frozenset(filter(None, map(ir.defined, ir.walk([loop]))))
+    varying = frozenset(syms_defined([loop]))
     touched = {node: footprint.of_tile(node, varying, loop.index) for node in accesses}
     written = [touched[node] for node in accesses if isinstance(node, ir.Store)]
     return footprint.may_overlap(written, list(touched.values()))

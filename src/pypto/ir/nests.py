@@ -119,6 +119,11 @@ class Nest(Node):
     outputs: tuple[Output, ...]
     along: int | None = None
 
+    @property
+    def updated(self) -> list[Access]:
+        """The targets whose old contents are combined with the new."""
+        return [out.target for out in self.outputs if out.mode == "store" and out.combine]
+
 
 @dataclass(eq=False, slots=True)
 class Sort(Node):
@@ -156,8 +161,7 @@ class Matmul(Node):
 
 
 @dataclass(eq=False, slots=True)
-class Let(Node):
-    sym: Sym
+class Let(tile.Binding):
     value: Value
 
 
@@ -180,7 +184,7 @@ class HostCall(Node):
 
 @dataclass(eq=False, slots=True)
 class For(tile.For):
-    """Each iteration has `locals` of its own. Here `parallel` is a fact, not a promise."""
+    """Each iteration has `locals` of its own. A loop is `parallel` only if nothing orders it."""
 
     locals: tuple[Buffer, ...] = ()
 

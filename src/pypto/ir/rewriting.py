@@ -101,7 +101,7 @@ class Copier:
         elif isinstance(node, ir.For):
             index = scalar.counter(node.index.name, node.count)
             self.syms[node.index], node.index = index.expr, index
-        elif isinstance(node, ir.Extract | ir.GetVar):
+        elif isinstance(node, ir.Binding):
             sym = node.sym
             node.sym = Sym(sym.name, sym.lo, sym.hi, wild=sym.wild)
             self.syms[sym] = node.sym.expr

@@ -8,6 +8,7 @@ nothing.** A tile, or a symbol that a statement defines, is visible to the end o
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -46,7 +47,7 @@ class Buffer:
     """Mutable memory: a parameter or a local.
 
     A local with a static `size` (in elements) exists for the whole launch and starts as zeros.
-    One without exists from a `Declare` to the end of that block. Buffers are disjoint, except that
+    One without exists from an `Alloc` to the end of that block. Buffers are disjoint, except that
     a parameter may share memory with those in its `overlaps`.
     """
 
@@ -95,7 +96,7 @@ class Ref:
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Node:
-    position: Position | None = field(default=None, kw_only=True)
+    position: Position | None = field(default=None, kw_only=True, repr=False)
 
 
 @dataclass(eq=False, slots=True)
@@ -228,18 +229,27 @@ class Gather(Tile):
 
 
 @dataclass(eq=False, slots=True)
-class Declare(Node):
-    """Makes a local unwritten, and so all zeros. `ref` covers the whole of it."""
+class Alloc(Node):
+    """Starts a local afresh, with any contents. `ref` covers the whole of it."""
 
     ref: Ref
 
 
 @dataclass(eq=False, slots=True)
+class Declare(Alloc):
+    """Starts a local afresh as all zeros."""
+
+
+@dataclass(eq=False, slots=True)
 class Assign(Node):
-    """Replaces a local's contents with `value`, padding included. `ref` has the value's shape."""
+    """Replaces a local's contents with `value`. `ref` has the value's shape.
+
+    Outside the valid box the local gets zeros if the assignment `pads`, or else any contents.
+    """
 
     ref: Ref
     value: Tile
+    pads: bool = True
 
 
 @dataclass(eq=False, slots=True)
@@ -275,16 +285,21 @@ class Scatter(Node):
 
 
 @dataclass(eq=False, slots=True)
-class Extract(Node):
-    """Defines `sym` as the first element of an integer tile."""
+class Binding(Node):
+    """A statement that defines `sym` for the rest of its block."""
 
     sym: Sym
+
+
+@dataclass(eq=False, slots=True)
+class Extract(Binding):
+    """Defines `sym` as the first element of an integer tile."""
+
     value: Tile
 
 
 @dataclass(eq=False, slots=True)
-class GetVar(Node):
-    sym: Sym
+class GetVar(Binding):
     var: Var
 
 
@@ -331,8 +346,9 @@ class HostCall(Node):
 class For(Node):
     """Runs `body` with `index` over `range(count)`.
 
-    `parallel` is the user's promise that iterations are independent. Only `passes.inspection`
-    sets `apart`, which is nonzero where a launch has found them so.
+    `parallel` asserts that no element which one iteration stores, without combining, is loaded or
+    stored by another. Only the user can say so, and variables and scatters may order the loop all
+    the same. `apart` asserts that nothing orders the iterations whenever it is not zero.
     """
 
     index: Sym
@@ -340,6 +356,10 @@ class For(Node):
     body: list[Node]
     parallel: bool = False
     apart: Expr = field(default=ZERO, kw_only=True)
+
+    @property
+    def always_runs(self) -> bool:
+        return self.count.interval[0] > 0
 
     @property
     def may_be_parallel(self) -> bool:
@@ -371,6 +391,12 @@ class Function:
 
 # Runs a function on the flat bytes of each parameter, given the values of its `dims`.
 Runner = Callable[[Function, Sequence[Array], Sequence[int]], None]
+
+
+def zeros(ref: Ref, valid: Sequence[Expr]) -> Splat:
+    """A tile of zeros, with the capacity to cover `ref`."""
+    shape = tuple(min(size.interval[1], UNBOUNDED) for size in ref.shape)
+    return Splat(ref.buffer.dtype, shape, tuple(valid), (), ref.buffer.dtype.fit(0))
 
 
 def blocks(node: Node) -> tuple[list[Node], ...]:
@@ -413,15 +439,19 @@ def scalars(node: Node) -> tuple[Expr, ...]:
 
 
 def defined(node: Node) -> Sym | None:
-    if isinstance(node, Extract | GetVar):
+    if isinstance(node, Binding):
         return node.sym
     return node.index if isinstance(node, For) else None
 
 
 def field_names(thing: Any) -> tuple[str, ...]:
-    """Of a node or a value, in the order of its constructor. The position is none of them."""
-    names: tuple[str, ...] = thing.__match_args__
-    return names
+    """The fields that a node or a value shows when printed. The position is none of them."""
+    return _field_names(thing.__class__)
+
+
+@functools.cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind) if field.repr)
 
 
 N = TypeVar("N", bound=Node)
@@ -440,5 +470,5 @@ def remapped(node: N, replace: Callable[[Any], Any]) -> N:
             return Ref(replace(value.buffer), visit(value.shape))
         return tuple(map(visit, value)) if isinstance(value, tuple) else value
 
-    values = (visit(getattr(node, name)) for name in field_names(node))
-    return type(node)(*values, position=node.position)
+    values = {name: visit(getattr(node, name)) for name in field_names(node)}
+    return type(node)(**values, position=node.position)

@@ -44,7 +44,7 @@ def _scopes(node: ir.Node, visible: set[object], seen: set[object]) -> None:
     require(visible.issuperset(ir.inputs(node)), "uses a tile that is out of scope")
     for e in ir.scalars(node):
         require(visible.issuperset(e.syms), f"uses {e}, which is out of scope")
-    if isinstance(node, ir.Declare):
+    if isinstance(node, ir.Alloc):
         visible.add(node.ref.buffer)
     elif ref := getattr(node, "ref", None):
         require(ref.buffer.size is not None or ref.buffer in visible, "uses an undeclared local")

@@ -1,8 +1,9 @@
 """Gives each local an offset in scratch memory. Locals that are never live together share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pypto.analysis import liveness
 from pypto.backends.cpu.routines import sort
 from pypto.error import FeError, Span
 from pypto.ir import nests
@@ -45,21 +46,11 @@ def _too_large(program: nests.Program, size: int) -> FeError:
     return error.at(Span(*position)) if position else error
 
 
-def _steps(block: Sequence[ir.Node]) -> Iterator[ir.Node]:
-    """A loop is one step: whatever it touches is live throughout."""
-    for node in block:
-        if isinstance(node, ir.If):
-            yield from _steps([*node.then, *node.otherwise])
-        else:
-            yield node
-
-
 def _scope(own: Sequence[ir.Buffer], body: Sequence[ir.Node], per_thread: Plan | None) -> Plan:
     """Outside all parallel loops, `per_thread` collects the plans of those that are met."""
     sizes: dict[object, int] = {buffer: (buffer.size or 0) * buffer.dtype.size for buffer in own}
-    lives: dict[object, list[int]] = {}
     nested: dict[object, Plan] = {}
-    for time, node in enumerate(_steps(body)):
+    for node in liveness.steps(body):
         if isinstance(node, nests.For) and node.may_be_parallel and per_thread:
             inner = _scope(node.locals, node.body, None)
             per_thread.size = max(per_thread.size, inner.size)
@@ -69,12 +60,11 @@ def _scope(own: Sequence[ir.Buffer], body: Sequence[ir.Node], per_thread: Plan |
             sizes[node] = nested[node].size
         elif isinstance(node, nests.Sort):
             sizes[node] = sort.work_bytes(node.length.capacity)
-        for thing in (*(b for x in ir.walk([node]) for b in nests.buffers(x)), node):
-            if thing in sizes:
-                lives.setdefault(thing, [time, time])[1] = time
     result = Plan()
     taken: list[tuple[int, int, int]] = []  # start, stop, and the last step that needs it
-    for thing, (first, last) in lives.items():
+    for thing, (first, last) in liveness.lifetimes(body).items():
+        if thing not in sizes:
+            continue
         # The extra line keeps equal power-of-two buffers out of each other's cache sets.
         size = -(-sizes[thing] // LINE) * LINE + LINE
         taken = sorted(span for span in taken if span[2] >= first)

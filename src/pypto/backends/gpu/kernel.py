@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pypto.analysis import effects
 from pypto.backends.gpu import elementwise, nest, statements
 from pypto.backends.gpu.memory import Address, Memory, Register
 from pypto.backends.gpu.regions import Dimension
@@ -81,13 +82,13 @@ class _Generator:
         kept: list[Enclosing] = []
         for node in ir.walk(self.region.body):
             indices = {axis.index for axis in node.axes} if isinstance(node, nests.Nest) else set()
-            needed |= statements.syms_used(node) - indices
+            needed |= effects.syms_used(node) - indices
         needed -= self.region.defined
         for item in reversed(context):
             if isinstance(item, nests.Let):
                 if item.sym not in needed:
                     continue
-                needed = needed - {item.sym} | statements.syms_used(item)
+                needed = needed - {item.sym} | effects.syms_used(item)
             elif isinstance(item, Opened):
                 needed |= item.count.syms | {item.index}
                 if item.parallel:
@@ -263,8 +264,8 @@ class _Generator:
             self.declare(node.locals)
             self.block(body)
             return
-        written = statements.buffers_written(body)
-        prepare = functools.partial(memory.prepare, statements.buffers_read(body), written)
+        written = effects.buffers_written(body)
+        prepare = functools.partial(memory.prepare, effects.buffers_read(body), written)
         prepare()
         memory.changed(written)
         pipelined = not memory.feeds_itself(body)

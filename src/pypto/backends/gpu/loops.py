@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pypto.analysis import effects
 from pypto.backends.gpu import statements
 from pypto.backends.gpu.statements import Product
 from pypto.ir import nests, rewriting, scalar
@@ -51,7 +52,7 @@ def pipelined(loop: nests.For) -> nests.For:
     (*outer, _, columns), (out,) = product.axes, product.outputs
     axes, total = (*outer, columns), out.target
     size = math.prod(map(statements.top, axes))
-    used = statements.value_syms([total]).union(*(e.syms for axis in axes for e in axis[1:]))
+    used = effects.value_syms([total]).union(*(e.syms for axis in axes for e in axis[1:]))
     if loop.index in used or total.buffer in loop.locals or size >= ir.UNBOUNDED:
         return loop
     offset = functools.reduce(lambda e, x: e * statements.top(x) + x.index.expr, axes, ZERO)
@@ -92,8 +93,8 @@ def distributed(loop: nests.For, likely: int) -> nests.For | None:
     if loop.count.wraps or not (late and any(isinstance(x, Product) for x in ir.walk(early))):
         return None
     late = [*(node for node in early if isinstance(node, nests.Let)), *late]
-    used = statements.buffers_read(late) | statements.buffers_written(late)
-    passed = [x for x in loop.locals if x in used & statements.buffers_written(early)]
+    used = effects.buffers_read(late) | effects.buffers_written(late)
+    passed = [x for x in loop.locals if x in used & effects.buffers_written(early)]
     slots = min(likely, AHEAD, _AHEAD_BYTES // max(sum(map(_slot_bytes, passed)), 1))
     if slots < 2:
         return None
@@ -113,7 +114,7 @@ def distributed(loop: nests.For, likely: int) -> nests.For | None:
         return dataclasses.replace(value, buffer=wide[value.buffer], offset=offset)
 
     def part(body: Sequence[ir.Node], parallel: bool) -> nests.For:
-        own = statements.buffers_written(body).intersection(loop.locals) - wide.keys()
+        own = effects.buffers_written(body).intersection(loop.locals) - wide.keys()
         body = rewriting.expanded(body, lambda node: [_rewritten(node, rewriting.Rewriter(moved))])
         private = tuple(buffer for buffer in loop.locals if buffer in own)
         return nests.For(slot, count, [*start, *body], parallel, private, position=loop.position)
@@ -126,14 +127,14 @@ def _divided(loop: nests.For) -> tuple[list[ir.Node], list[ir.Node]]:
     """The statements that need nothing of other iterations and can run first, and the others."""
     early: list[ir.Node] = []
     late: list[ir.Node] = []
-    written = statements.buffers_written(loop.body) - statements.locals_of([loop])
+    written = effects.buffers_written(loop.body) - statements.locals_of([loop])
     read, syms = set[ir.Buffer](), set[Sym]()  # these three are what `early` must keep clear of
     for node in loop.body:
-        reads, writes = statements.buffers_read([node]), statements.buffers_written([node])
+        reads, writes = effects.buffers_read([node]), effects.buffers_written([node])
         if (
             any(buffer in written or buffer.volatile for buffer in reads | writes)
             or writes & read
-            or any(statements.syms_used(inner) & syms for inner in ir.walk([node]))
+            or any(effects.syms_used(inner) & syms for inner in ir.walk([node]))
         ):
             late.append(node)
             read, written = read | reads, written | writes

@@ -4,7 +4,8 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from pypto.backends.gpu import loops, sorting, statements
+from pypto.analysis import effects
+from pypto.backends.gpu import loops, sorting
 from pypto.backends.gpu.statements import Product
 from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
@@ -143,7 +144,7 @@ def _with_last_iterations_sunk(block: list[ir.Node], own: list[ir.Buffer]) -> li
             out.append(node)
             continue
         *body, last = node.body
-        used = statements.buffers_read([last]) | statements.buffers_written([last])
+        used = effects.buffers_read([last]) | effects.buffers_written([last])
         own += (buffer for buffer in node.locals if buffer in used)
         kept = tuple(buffer for buffer in node.locals if buffer not in used)
         index = nests.Let(node.index, nests.Index(Type.I64, node.count - 1))
@@ -158,8 +159,7 @@ def _ends_specially(loop: nests.For) -> bool:
     *body, last = loop.body
     if not (isinstance(last, ir.If) and _is_for_the_end(last, loop)) or last.otherwise:
         return False
-    used = set().union(*map(statements.syms_used, ir.walk([last])))
-    return used.isdisjoint(statements.syms_defined(body))
+    return effects.uses([last]).isdisjoint(effects.syms_defined(body))
 
 
 class _Accumulator:
@@ -215,7 +215,7 @@ def needs_host(block: Sequence[ir.Node]) -> bool:
 def host_syms(block: Sequence[ir.Node]) -> set[Sym]:
     """The integers without which the host cannot do its part."""
     nodes = (node for node in ir.walk(block) if needs_host([node]))
-    return set().union(*map(statements.syms_used, nodes))
+    return set().union(*map(effects.syms_used, nodes))
 
 
 def _with_lasting_lets(
@@ -225,8 +225,7 @@ def _with_lasting_lets(
     out: list[ir.Node] = []
     later: set[ir.Buffer] = set()
     for node in reversed(block):
-        for buffer in statements.buffers_written([node]):
-            later |= {buffer, *buffer.overlaps}
+        later |= effects.buffers_written([node])
         if isinstance(node, nests.Let) and (
             node.sym in fetched or not later.isdisjoint(nests.buffers(node))
         ):

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pypto.backends.gpu import statements
+from pypto.analysis import effects
 from pypto.backends.gpu.source import Source, spelt
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr
@@ -84,7 +84,7 @@ class Memory:
 
     def feeds_itself(self, body: Sequence[ir.Node]) -> bool:
         """Whether an iteration may load what another stored, so that no load may run ahead."""
-        reads, writes = statements.buffers_read(body), statements.buffers_written(body)
+        reads, writes = effects.buffers_read(body), effects.buffers_written(body)
         return not self._keys(reads).isdisjoint(self._keys(writes))
 
     @contextmanager

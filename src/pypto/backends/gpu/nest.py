@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
+from pypto.analysis import effects
 from pypto.backends.gpu import elementwise, statements
 from pypto.backends.gpu.memory import Memory
 from pypto.backends.gpu.points import Location, Points, plain_access, stored_type
@@ -32,7 +33,7 @@ class Loops:
     def emit(self, ordered: Sequence[int]) -> None:
         """Points of a scatter may collide along the `ordered` axes."""
         nest, out, memory = self.nest, self.out, self.memory
-        memory.prepare(statements.buffers_read([nest]), [out.target.buffer])
+        memory.prepare(effects.buffers_read([nest]), [out.target.buffer])
         with ExitStack() as loops:
             for k in range(len(nest.axes)):
                 if k != nest.along:
@@ -62,7 +63,7 @@ class Loops:
             index = scalar.counter("step", count)
             self.starts[k] += index.expr * self.sides[k]
             self.looped.add(k)
-            self.memory.changed(statements.buffers_written([self.nest]))
+            self.memory.changed(effects.buffers_written([self.nest]))
             with self.memory.optional(), self.s.loop(index, count, pipelined=pipelined):
                 yield
         else:

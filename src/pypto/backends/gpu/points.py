@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from pypto.analysis import effects
 from pypto.backends.gpu import elementwise, regions, statements
 from pypto.backends.gpu.memory import Memory
 from pypto.backends.gpu.source import UNSIGNED, Block, axes_of, spelt
@@ -119,7 +120,7 @@ class Points:
 
     def _existing(self, access: nests.Access) -> list[Block]:
         """An access is in range only at points that exist, which takes every axis to have some."""
-        syms, masks = statements.value_syms([access]), []
+        syms, masks = effects.value_syms([access]), []
         for k in self.starts:
             index, lo, hi = self.nest.axes[k]
             if index in syms or self.sides[k] == 1:

@@ -12,14 +12,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pypto._locks import cached_property
-from pypto.analysis import footprint
+from pypto.analysis import effects, footprint, liveness
 from pypto.backends.gpu import statements
 from pypto.backends.gpu.statements import Permutation, Product
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym, expr
-
-_Live = tuple[Set[ir.Buffer], Set[ir.Buffer]]
 
 
 class Use(NamedTuple):
@@ -55,12 +53,20 @@ def least_side(nest: nests.Nest, k: int) -> int:
     return 32 if k == nest.along and nest.factors[0].dtype.size == 1 else 16
 
 
+class _InRegisters(effects.Effects):
+    """A nest that writes a register makes a new value of it, unless it combines with the old."""
+
+    def replaces(self, node: ir.Node) -> bool:
+        return isinstance(node, nests.Nest) and not node.updated
+
+
 class Facts:
     """What is known of single statements. Many regions ask the same questions."""
 
     def __init__(self) -> None:
         self.uses = functools.cache(_uses)
         self.ordered = functools.cache(_ordered)
+        self.effects = _InRegisters()
 
 
 def _uses(node: ir.Node) -> list[Use]:
@@ -85,12 +91,13 @@ class Region:
         self.loops = dict(_enclosing(body, ()))  # round each nest and `Let`
         self.nests = [node for node in self.loops if isinstance(node, nests.Nest)]
         self.has_checks = any(isinstance(node, ir.Check) for node in ir.walk(body))
-        self.defined = statements.syms_defined(body)
+        self.defined = effects.syms_defined(body)
         self.uses: dict[ir.Buffer, list[Use]] = defaultdict(list)
         for node in self.loops:
             for use in facts.uses(node):
                 self.uses[use.access.buffer].append(use)
         self.written = {b for b, uses in self.uses.items() if any(u.is_target for u in uses)}
+        self._live = liveness.analyse(body, set(), facts.effects)
         self.keep([b for b in self.uses if b in internal and self._fits_registers(b)])
 
     def _fits_registers(self, buffer: ir.Buffer) -> bool:
@@ -125,7 +132,6 @@ class Region:
             for use in self.uses[buffer]:
                 for k, stride in use.strides.items():
                     self._join(first.setdefault(stride, (use.node, k)), (use.node, k))
-        self.live = _liveness(self.body, set(registers))
         self.dimensions = list(dict.fromkeys(self.of.values()))
         self.registers: dict[ir.Buffer, list[Dimension]] = {}
         self.held: set[tuple[ir.Node, int]] = set()
@@ -167,6 +173,11 @@ class Region:
                 return False
         return True
 
+    def live(self, node: ir.Node) -> tuple[set[ir.Buffer], set[ir.Buffer]]:
+        """The registers whose contents are needed before and after `node`."""
+        before, after = self._live[node]
+        return self.registers.keys() & before, self.registers.keys() & after
+
     def carriers(self, buffer: ir.Buffer, node: ir.Node) -> Sequence[nests.For]:
         """The loops round `node` whose iterations share `buffer`."""
         loops = self.loops[node]
@@ -182,32 +193,10 @@ class Region:
                 (k, x) for k, x in enumerate(use.axes) if k != use.node.along or k in use.strides
             ]
             boxes.add(frozenset((use.strides.get(k), x.lo, x.hi) for k, x in kept))
-            changing = statements.syms_defined(self.carriers(buffer, use.node)[:1])
+            changing = effects.syms_defined(self.carriers(buffer, use.node)[:1])
             if any((x.lo.syms | x.hi.syms) & changing for _, x in kept):
                 return False
         return len(boxes) == 1
-
-
-def _liveness(body: Sequence[ir.Node], buffers: Set[ir.Buffer]) -> dict[ir.Node, _Live]:
-    """What is needed before and after each statement, if every write replaced its whole buffer."""
-    found: dict[ir.Node, _Live] = {}
-
-    def visit(block: Sequence[ir.Node], live: Set[ir.Buffer]) -> Set[ir.Buffer]:
-        for node in reversed(block):
-            after = live
-            if isinstance(node, ir.For):
-                live = visit(node.body, live | visit(node.body, set()))
-                live = live if node.count.lo > 0 else live | after
-            elif isinstance(node, ir.If):
-                live = visit(node.then, live) | visit(node.otherwise, live)
-            else:
-                read = statements.buffers_read([node]) & buffers
-                live = live - statements.buffers_written([node]) | read
-            found[node] = live, after
-        return live
-
-    visit(body, set())
-    return found
 
 
 def in_layout(strides: dict[int, Expr]) -> list[int]:

@@ -11,6 +11,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pypto.analysis import effects
 from pypto.backends.gpu import loops, lowering, statements, tiling
 from pypto.backends.gpu.regions import Facts, Region
 from pypto.ir import nests, scalar
@@ -78,7 +79,7 @@ class _Planner:
         for statement in block:
             nodes = list(ir.walk([statement]))
             buffers = {buffer for node in nodes for buffer in nests.buffers(node)}
-            for sym in sources.keys() & set().union(*map(statements.syms_used, nodes)):
+            for sym in sources.keys() & set().union(*map(effects.syms_used, nodes)):
                 buffers |= sources[sym]
             if isinstance(statement, nests.Let):
                 sources[statement.sym] = buffers

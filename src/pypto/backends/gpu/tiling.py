@@ -8,7 +8,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pypto.analysis import cost
+from pypto.analysis import cost, effects
 from pypto.backends.gpu import statements
 from pypto.backends.gpu.loops import STEP_BYTES, Turns
 from pypto.backends.gpu.regions import Dimension, Region, least_side
@@ -125,7 +125,7 @@ class _Nest:
         self.width = max(1, max(value.dtype.size for value in values) // 4)
 
     def axes_of(self, *values: nests.Value) -> list[int]:
-        syms = statements.value_syms(values)
+        syms = effects.value_syms(values)
         return [k for k, axis in enumerate(self.nest.axes) if axis.index in syms]
 
     def sides(self, fixed: dict[int, int], room: int) -> list[int]:
@@ -257,7 +257,7 @@ class _Model:
 
     def pressure(self, x: _Nest, sides: list[int], words: Mapping[ir.Buffer, int]) -> int:
         """The registers in use while a nest runs."""
-        before, after = self.region.live[x.nest]
+        before, after = self.region.live(x.nest)
         target, own = x.nest.outputs[0].target.buffer, x.words(sides)
         through = sum(words[buffer] for buffer in before & after)
         ending = sum(words[buffer] for buffer in before - after)

@@ -13,6 +13,8 @@ from pypto.ir.expr import Expr, Sym, wrap
 from pypto.ir.faults import Fault
 from pypto.ir.types import Array, Type
 
+_JUNK = 123
+
 
 def run(function: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
     """Runs `function` on the flat bytes of each parameter."""
@@ -29,9 +31,10 @@ class Machine:
         self.syms: dict[Sym, int] = dict(zip(function.dims, dims, strict=True))
         self.vars: dict[ir.Var, int] = {}
         self.tiles: MutableMapping[ir.Tile, Array] = {}
+        # Arguments that start at one address may share a buffer, which then spans the longest.
+        arguments = sorted(zip(function.params, memory, strict=True), key=lambda x: x[1].size)
         self.buffers: MutableMapping[ir.Buffer, Array] = {
-            ref.buffer: data.view(ref.buffer.dtype.numpy)
-            for ref, data in zip(function.params, memory, strict=True)
+            ref.buffer: data.view(ref.buffer.dtype.numpy) for ref, data in arguments
         }
 
     def raise_fault(self) -> None:
@@ -63,12 +66,13 @@ class Machine:
                 self.tiles[node] = values.window(self.array(node.ref), offsets, valid).copy()
             case ir.Tile():
                 self.tiles[node] = values.compute(node, inputs, self.ints)
-            case ir.Declare():
+            case ir.Alloc():
                 size = math.prod(self.ints(node.ref.shape))
-                self.buffers[node.ref.buffer] = np.zeros(size, node.ref.buffer.dtype.numpy)
+                self.buffers[node.ref.buffer] = _fresh(node.ref, size, isinstance(node, ir.Declare))
             case ir.Assign():
-                whole = values.window(inputs[0], [0] * inputs[0].ndim, node.value.shape)
-                self.buffers[node.ref.buffer] = whole.flatten()
+                whole = _fresh(node.ref, math.prod(node.value.shape), node.pads)
+                whole.reshape(node.value.shape)[tuple(map(slice, inputs[0].shape))] = inputs[0]
+                self.buffers[node.ref.buffer] = whole
             case ir.Store():
                 target = self.array(node.ref)
                 there, here = values.overlap(target.shape, self.ints(node.offsets), inputs[0].shape)
@@ -99,6 +103,12 @@ class Machine:
         value, *indices = values.stretched(ir.inputs(node), inputs, node.shape, valid)
         inside, places = values.addresses(target.shape, indices)
         values.scatter(target.reshape(-1), places, value[inside], node.combine)
+
+
+def _fresh(ref: ir.Ref, size: int, is_zeroed: bool) -> Array:
+    """Where any contents would do, the interpreter takes some that show if they are read."""
+    dtype = ref.buffer.dtype.numpy
+    return np.zeros(size, dtype) if is_zeroed else np.full(size, _JUNK).astype(dtype)
 
 
 def _combined(node: ir.Store, old: Array, new: Array) -> Array:

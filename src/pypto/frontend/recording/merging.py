@@ -89,9 +89,7 @@ class Merger:
             self._twins[sym] = ir.defined(a)
         self._twins[b] = a
         names = _COMPARED.get(type(a))
-        return all(
-            self._same(getattr(a, n), getattr(b, n)) for n in names or ir.field_names(type(a))
-        )
+        return all(self._same(getattr(a, n), getattr(b, n)) for n in names or ir.field_names(a))
 
     def _same(self, a: Any, b: Any) -> bool:
         if a is b:

@@ -8,8 +8,8 @@ read the buffer written are saved.
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
-from pypto.analysis import dependence, effects, footprint
-from pypto.ir import nests, remarks, scalar
+from pypto.analysis import dependence, effects, footprint, liveness
+from pypto.ir import nests, remarks, reshapes, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, expr
 from pypto.ir.types import Type
@@ -35,7 +35,7 @@ class _Lowering:
         self.multiply = multiply
         self.storage = Storage()
         self.effects = effects.Effects()
-        self.private = self.effects.private(function)
+        self.private = liveness.private(function, self.effects)
         self.stored = fusion.stored_tiles(function)
         self.order = {node: time for time, node in enumerate(ir.walk(function.body))}
         self.last_use = {x: time for node, time in self.order.items() for x in ir.inputs(node)}
@@ -97,7 +97,7 @@ class _Lowering:
             elif isinstance(node, ir.Assign) and node.value in own:
                 # From here on the variable is where the value lives.
                 self.before_writing(node, spare=node.value)
-                self.write(node.value, place := self.place(node.ref))
+                self.write(_contents(node), place := self.place(node.ref))
                 self.storage.settle(node.value, place)
                 self.loaded.add(node.ref.buffer)
             else:
@@ -108,13 +108,13 @@ class _Lowering:
     def statement(self, node: ir.Node) -> None:
         storage = self.storage
         match node:
-            case ir.Declare() if (
-                node.ref.buffer.size is None and node.ref.buffer not in self.buffers
-            ):
+            case ir.Alloc() if node.ref.buffer.size is None and node.ref.buffer not in self.buffers:
                 storage.emit(nests.Allocate(node.ref))
                 self.buffers[node.ref.buffer] = node.ref.buffer
+            case ir.Declare():
+                self.write(ir.zeros(node.ref, node.ref.shape), self.place(node.ref))
             case ir.Assign():
-                self.write(node.value, self.place(node.ref))
+                self.write(_contents(node), self.place(node.ref))
             case ir.Store():
                 self.write(node.value, self.place(node.ref, node.offsets), node.combine)
             case ir.Scatter():
@@ -146,7 +146,7 @@ class _Lowering:
                 self.loop(node)
 
     def nested(self, nodes: Sequence[ir.Node]) -> None:
-        declared = (node.ref.buffer for node in nodes if isinstance(node, ir.Declare))
+        declared = (node.ref.buffer for node in nodes if isinstance(node, ir.Alloc))
         allocated = {b for b in declared if b.size is None and b not in self.buffers}
         self.block(nodes)
         for buffer in allocated:
@@ -259,6 +259,14 @@ class _Lowering:
         counts = scalar.product(x.valid), scalar.product(node.valid)
         storage.emit(ir.If(scalar.equal(*counts), moved, plain))
         return Place.of(result)
+
+
+def _contents(node: ir.Assign) -> ir.Tile:
+    """All that an assignment has to write."""
+    x = node.value
+    if not node.pads or reshapes.is_full(x, range(len(x.shape))):
+        return x
+    return dataclasses.replace(resized(x, x.shape), position=x.position)
 
 
 def _overwrites_inputs(pieces: Sequence[nests.Nest]) -> bool:

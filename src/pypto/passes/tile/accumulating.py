@@ -81,6 +81,6 @@ def _scattered(
 ) -> ir.Tile:
     """A copy of `start`, after a scatter over as many points as that has valid elements."""
     local = build.local("totals", start.dtype, start.shape)
-    build.assign(local, start)
+    build.emit(ir.Assign(local, start, pads=False))
     build.scatter(local, indices, value, start.valid, combine)
     return build.load(local, [0] * len(start.shape), start.shape, start.valid, assigned=True)

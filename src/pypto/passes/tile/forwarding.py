@@ -31,6 +31,7 @@ class _Forwarder:
         self.memo: dict[Atom, Expr] = {}
         self.tiles: dict[ir.Tile, ir.Tile] = {}
         self.known: dict[Storage, Any] = {}  # the tile or expression that each holds here
+        self.unpadded: set[ir.Buffer] = set()  # those that may lack zeros round that tile
         self.decided: dict[Expr, bool] = {}  # by the enclosing branches
         self.varying: dict[ir.For, set[ir.Var]] = {}
         self.out: list[ir.Node] = []
@@ -96,17 +97,20 @@ class _Forwarder:
         if isinstance(node, ir.GetVar) and node.var in self.known:
             self.bind(node.sym, self.known[node.var])
             return
-        if isinstance(node, ir.GetVar | ir.Extract):
+        if isinstance(node, ir.Binding):
             old = node.sym
             node.sym = Sym(old.name, old.lo, old.hi, wild=old.wild)
             self.bind(old, node.sym.expr)
         elif isinstance(node, ir.SetVar):
             self.known[node.var] = node.value
         elif isinstance(node, ir.Assign):
-            if self.known.get(node.ref.buffer) is node.value:
+            is_repeated = self.known.get(node.ref.buffer) is node.value
+            if is_repeated and not (node.pads and node.ref.buffer in self.unpadded):
                 return
+            if not node.pads:
+                self.unpadded.add(node.ref.buffer)
             self.known[node.ref.buffer] = node.value
-        elif isinstance(node, ir.Declare | ir.Store | ir.Scatter):
+        elif isinstance(node, ir.Alloc | ir.Store | ir.Scatter):
             self.known.pop(node.ref.buffer, None)
         self.out.append(node)
 
@@ -168,7 +172,8 @@ class _Forwarder:
                 break
             varying |= changed
         self.known = kept
-        self.out.append(ir.For(index, count, body, node.parallel, position=node.position))
+        apart = self.new(node.apart)
+        self.out.append(dataclasses.replace(node, index=index, count=count, body=body, apart=apart))
 
 
 def _starts_specially(loop: ir.For) -> bool:

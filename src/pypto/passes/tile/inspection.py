@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence, Set
 from typing import Any, NamedTuple, TypeAlias
 
 from pypto._tuning import options
-from pypto.analysis import cost, dependence, effects
+from pypto.analysis import cost, dependence, effects, liveness
 from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym
@@ -36,8 +36,8 @@ def run(function: ir.Function) -> ir.Function:
     if not _has_computed_writes(function.body):
         return function
     summaries = effects.Effects()
-    private = summaries.private(function)
-    declarations = {x for x in ir.walk(function.body) if isinstance(x, ir.Declare)}
+    private = liveness.private(function, summaries)
+    declarations = {x for x in ir.walk(function.body) if isinstance(x, ir.Alloc)}
 
     def visit(node: ir.Node) -> list[ir.Node]:
         if isinstance(node, ir.For) and _has_computed_writes(node.body):

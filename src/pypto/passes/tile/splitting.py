@@ -40,20 +40,13 @@ def run(function: ir.Function) -> ir.Function:
     return dataclasses.replace(function, body=block(function.body))
 
 
-def _uses(node: ir.Node) -> set[object]:
-    """The tiles and symbols that a statement reads."""
-    found: set[object] = set()
-    for x in ir.walk([node]):
-        found.update(ir.inputs(x), *(e.syms for e in ir.scalars(x)))
-    return found
-
-
 def _serial_part(
     loop: ir.For, names: Set[effects.Storage], summaries: effects.Effects
 ) -> list[ir.Node]:
     """The statements that touch `names`, and all that must keep their order with those."""
     tied: set[object] = set(names)
-    written, uses = summaries.of(loop).writes, {node: _uses(node) for node in loop.body}
+    written = summaries.of(loop).writes
+    uses = {node: set[object](effects.uses([node])) for node in loop.body}
     for node in loop.body:
         uses[node].update(summaries.of(node).writes, summaries.of(node).exposed & written)
     while True:
@@ -66,7 +59,7 @@ def _serial_part(
 
 
 def _split(loop: ir.For, late: Sequence[ir.Node]) -> ir.For | None:
-    needed, serial = set().union(*map(_uses, late)), set(late)
+    needed, serial = effects.uses(late), set(late)
     early = [node for node in loop.body if node not in serial]
     passed = [x for x in early if isinstance(x, ir.Tile) and x in needed]
     needed.update(*(e.syms for x in passed for e in x.valid))
@@ -106,7 +99,7 @@ def _split(loop: ir.For, late: Sequence[ir.Node]) -> ir.For | None:
         copier.tiles[x] = ir.Load(x.dtype, x.shape, valid, (), ref, _slot(x, step.expr))
     body = [*map(copier.new, passed), *copier.block(late)]
     consumer = ir.For(step, length, body)
-    declared = map(ir.Declare, slots.values())
+    declared = map(ir.Alloc, slots.values())
     return ir.For(outer, count, [*declared, producer, consumer])
 
 

@@ -1,6 +1,14 @@
-"""Writes the zeros of unwritten locals and of padding, where a read may see them.
+"""Keeps the zeros of unwritten locals and of padding only where a read may see them.
 
-After this pass a `Declare` only marks the start of a lifetime.
+    declare a                   alloc a
+    store a[0:8] = x            store a[0:8] = x
+    declare b             =>    alloc b
+                                store b[0:4] = 0
+    load a[0:8], b[0:4]         load a[0:8], b[0:4]
+
+A `Declare` or an `Assign` whose zeros are never read becomes an `Alloc`, or stops padding. A large
+local is zeroed only inside the box that is read, or as far as it is used. Locals and variables that
+are read before any write get their first zeros from a statement, which lowering counts on.
 """
 
 import dataclasses
@@ -10,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pypto._tuning import options
-from pypto.analysis.effects import Effects
+from pypto.analysis.effects import Effects, syms_defined
 from pypto.ir import reshapes, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym, exprs
@@ -58,8 +66,8 @@ def run(function: ir.Function) -> ir.Function:
     body = [*starts.values(), *function.body]
     readers: _Needed = {}
     _flow(body, {}, readers, {})
-    needed = readers.keys() - _allocations(body, set())
-    reaches = dict(_reaches(body, {node: readers[node] for node in needed}))
+    needed = set(readers)
+    reaches = dict(_reaches(body, readers))
     marks = _lazy_marks(body, needed, reaches)
     early: dict[ir.Node, list[ir.Node]] = {}
     for declaration, (first_use, (ref, lows, highs), _) in reaches.items():
@@ -71,20 +79,21 @@ def run(function: ir.Function) -> ir.Function:
     def expand(node: ir.Node) -> list[ir.Node]:
         ref: ir.Ref | None = getattr(node, "ref", None)
         if ref and ref.buffer in marks:
-            return [*_zero_lazily(node, ref, marks[ref.buffer]), node]
-        if isinstance(node, ir.Declare) and node in needed:
-            return [node, *_zero(node.ref, [ZERO] * len(node.ref.shape), node.ref.shape)]
-        if isinstance(node, ir.Assign) and node in needed:
-            x, origin = node.value, (ZERO,) * len(node.ref.shape)
-            padded = ir.Window(x.dtype, x.shape, node.ref.shape, (x,), origin, position=x.position)
-            return [padded, dataclasses.replace(node, value=padded)]
-        return [node]
+            start = _zero_lazily(node, ref, marks[ref.buffer])
+            return [*start, _without_zeros(node)]
+        return [node if node in needed else _without_zeros(node)]
 
     def rebuilt(block: Sequence[ir.Node]) -> list[ir.Node]:
         parts = ((*early.get(x, ()), *expand(rewriting.with_blocks(x, rebuilt))) for x in block)
         return [node for part in parts for node in part]
 
     return dataclasses.replace(function, body=rebuilt(body))
+
+
+def _without_zeros(node: ir.Node) -> ir.Node:
+    if isinstance(node, ir.Declare):
+        return ir.Alloc(node.ref, position=node.position)
+    return dataclasses.replace(node, pads=False) if isinstance(node, ir.Assign) else node
 
 
 def _flow(
@@ -161,11 +170,7 @@ def _extended(first: _Box, second: _Box) -> _Box | None:
     return None
 
 
-def _defined_in(node: ir.Node) -> set[Sym | None]:
-    return set(map(ir.defined, ir.walk([node])))
-
-
-def _outlives(box: _Box, inner: set[Sym | None]) -> bool:
+def _outlives(box: _Box, inner: set[Sym]) -> bool:
     return all(inner.isdisjoint(e.syms) for e in (*box.starts, *box.stops, *box.ref.shape))
 
 
@@ -180,11 +185,11 @@ def _swept(box: _Box, loop: ir.For) -> _Box | None:
     moving = [(a, b) for a, b in zip(box.starts, box.stops) if loop.index in a.syms | b.syms]
     steady = len(moving) == 1 and ((moving[0][1] - moving[0][0]).value or 0) > 0
     tiles = steady and _extended(box, at(loop.index.expr + 1))
-    return union if tiles and _outlives(union, _defined_in(loop)) else None
+    return union if tiles and _outlives(union, syms_defined([loop])) else None
 
 
 def _joined(node: ir.Node, a: _State, b: _State) -> _State:
-    inner, joined = _defined_in(node), {}
+    inner, joined = syms_defined([node]), {}
     for buffer in a | b:
         sides = [side[buffer] for side in (a, b) if buffer in side]
         both = (box for box in sides[0].written if box in sides[-1].written)
@@ -193,22 +198,14 @@ def _joined(node: ir.Node, a: _State, b: _State) -> _State:
     return joined
 
 
-def _allocations(block: Sequence[ir.Node], allocated: set[ir.Buffer]) -> set[ir.Node]:
-    """The declarations that get fresh memory, which is zero already."""
-    found, allocated = set[ir.Node](), set(allocated)
-    for node in block:
-        if isinstance(node, ir.Declare) and node.ref.buffer.size is None:
-            found |= set() if node.ref.buffer in allocated else {node}
-            allocated.add(node.ref.buffer)
-        for inner in ir.blocks(node):
-            found |= _allocations(inner, allocated)
-    return found
-
-
 def _zero(ref: ir.Ref, offsets: Sequence[Expr], valid: Sequence[Expr]) -> list[ir.Node]:
-    shape = tuple(min(size.interval[1], ir.UNBOUNDED) for size in ref.shape)
-    zeros = ir.Splat(ref.buffer.dtype, shape, tuple(valid), (), ref.buffer.dtype.fit(0))
+    zeros = ir.zeros(ref, valid)
     return [zeros, ir.Store(ref, tuple(offsets), zeros)]
+
+
+def _has_bytes(buffer: ir.Buffer, least: int) -> bool:
+    """A buffer of run-time size never counts, since the heap gives it zeros at no cost."""
+    return buffer.size is not None and buffer.size * buffer.dtype.size >= least
 
 
 def _reaches(block: Sequence[ir.Node], needed: _Needed) -> Iterator[tuple[ir.Node, _Reach]]:
@@ -216,9 +213,7 @@ def _reaches(block: Sequence[ir.Node], needed: _Needed) -> Iterator[tuple[ir.Nod
         for inner in ir.blocks(node):
             yield from _reaches(inner, needed)
         if isinstance(node, ir.Declare) and node in needed:
-            large = (
-                node.ref.buffer.size or 0
-            ) * node.ref.buffer.dtype.size >= options().partial_zeroing_bytes
+            large = _has_bytes(node.ref.buffer, options().partial_zeroing_bytes)
             if large and (reach := _reach(node.ref, needed[node], block[number + 1 :])):
                 yield node, reach
 
@@ -281,7 +276,7 @@ def _lazy_marks(
         if isinstance(node, ir.Declare)
         and node in needed
         and not (node in known and node.ref.buffer in piecemeal)
-        and (node.ref.buffer.size or 0) * node.ref.buffer.dtype.size >= options().lazy_zeroing_bytes
+        and _has_bytes(node.ref.buffer, options().lazy_zeroing_bytes)
     }
     for node in ir.walk(body):
         ref: ir.Ref | None = getattr(node, "ref", None)
