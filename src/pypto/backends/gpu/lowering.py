@@ -40,7 +40,8 @@ def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
     function = copies.run(function)
     # Only a read makes zeros necessary, so dead loads must be gone.
     function = zeroing.run(function)
-    function = _with_ends_peeled(function)
+    if any(map(_branches_at_its_end, ir.walk(function.body))):
+        function = dead_code.run(forwarding.run(function, peels_last=_branches_at_its_end))
     # The passes above see better through one scatter than through its parts.
     function = accumulating.run(function)
 
@@ -53,29 +54,15 @@ def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
     return _rewritten(program, lambda block, own: _with_lasting_lets(block, own, fetched))
 
 
-@compiler_pass
-def _with_ends_peeled(function: ir.Function) -> ir.Function:
-    """Takes the last iteration off innermost loops that test `is_loop_end` between matmuls.
+def _branches_at_its_end(loop: ir.Node) -> bool:
+    """Whether it is an innermost loop that tests `is_loop_end` before a matmul.
 
     The branch, such as that for a causal mask, would cost every iteration its registers.
     """
-
-    def peel(loop: ir.Node) -> list[ir.Node]:
-        if not isinstance(loop, ir.For) or any(isinstance(x, ir.For) for x in ir.walk(loop.body)):
-            return [loop]
-        ends = [k for k, x in enumerate(loop.body) if _is_for_the_end(x, loop)]
-        if not (ends and any(isinstance(x, ir.Matmul) for x in loop.body[ends[0] :])):
-            return [loop]
-        # Forwarding makes the copy of the body, and decides its branches.
-        last = ir.Var("last", 0, ir.UNBOUNDED)
-        end = [ir.SetVar(last, loop.count - 1), ir.GetVar(loop.index, last), *loop.body]
-        rest = dataclasses.replace(loop, count=loop.count - 1)
-        peeled.append(loop)
-        return [ir.If(scalar.less(0, loop.count), [rest, *end], [], position=loop.position)]
-
-    peeled: list[ir.For] = []
-    new = dataclasses.replace(function, body=rewriting.expanded(function.body, peel))
-    return dead_code.run(forwarding.run(new)) if peeled else function
+    if not isinstance(loop, ir.For) or any(isinstance(x, ir.For) for x in ir.walk(loop.body)):
+        return False
+    ends = [k for k, x in enumerate(loop.body) if _is_for_the_end(x, loop)]
+    return bool(ends) and any(isinstance(x, ir.Matmul) for x in loop.body[ends[0] :])
 
 
 def _is_for_the_end(node: ir.Node, loop: ir.For) -> bool:

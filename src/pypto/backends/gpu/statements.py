@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pypto.ir import nests
 from pypto.ir import tile as ir
-from pypto.ir.expr import Expr, Sym
+from pypto.ir.expr import Expr
 from pypto.ir.prover import at_most
 
 

@@ -1,4 +1,12 @@
-"""Drops whatever cannot reach a parameter, a check or the host."""
+"""Drops whatever cannot reach a parameter, a check or the host.
+
+    x = load a
+    y = exp x              x = load a
+    assign t = y     =>    store out = x
+    store out = x
+
+Checks that cannot fail go too, as do loops and branches that are left empty.
+"""
 
 import dataclasses
 from collections.abc import Container, Sequence, Set

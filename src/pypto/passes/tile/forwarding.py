@@ -1,12 +1,16 @@
 """Replaces reads of variables by the values last assigned, and folds what that decides.
 
+    assign acc = x
+    y = load acc       =>    assign acc = x
+    store out = y            store out = x
+
 It also peels the first iteration off loops that set their state there. Otherwise
 `if is_loop_begin(j): acc[:] = ...` would make `acc` look carried round every enclosing loop.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pypto.analysis.effects import Effects, Storage
@@ -20,12 +24,16 @@ _MAX_NESTED_PEELS = 3  # each doubles the code inside it
 
 
 @compiler_pass
-def run(function: ir.Function) -> ir.Function:
-    return dataclasses.replace(function, body=_Forwarder().block(function.body))
+def run(
+    function: ir.Function, peels_last: Callable[[ir.For], bool] = lambda loop: False
+) -> ir.Function:
+    """A back end may name the loops whose last iteration it wants peeled too."""
+    return dataclasses.replace(function, body=_Forwarder(peels_last).block(function.body))
 
 
 class _Forwarder:
-    def __init__(self) -> None:
+    def __init__(self, peels_last: Callable[[ir.For], bool]) -> None:
+        self.peels_last = peels_last
         self.effects = Effects()
         self.syms: dict[Sym, Expr] = {}
         self.memo: dict[Atom, Expr] = {}
@@ -134,7 +142,8 @@ class _Forwarder:
     def loop(self, node: ir.For) -> None:
         count = self.new(node.count)
         single = at_most(count, 1)
-        if not single and not (self.peels < _MAX_NESTED_PEELS and _starts_specially(node)):
+        first = single or (self.peels < _MAX_NESTED_PEELS and _starts_specially(node))
+        if not first and not self.peels_last(node):
             self.iterations(node, count, 0)
             return
         runs = scalar.less(0, count)
@@ -143,9 +152,11 @@ class _Forwarder:
         outer, before = self.out, dict(self.known)
         self.out = outer if runs is ONE else []
         self.peels += not single
-        self.bind(node.index, ZERO)
+        if not first:
+            self.iterations(node, count - 1, 0)
+        self.bind(node.index, ZERO if first else count - 1)
         self.inline(node.body)
-        if not single:
+        if first and not single:
             self.iterations(node, count - 1, 1)
         self.peels -= not single
         if runs is not ONE:
