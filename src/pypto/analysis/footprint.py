@@ -214,10 +214,12 @@ def _are_ordered(a: Span, b: Span, least: int, most: int) -> bool:
     def is_last(stride: Expr, lead: Expr) -> bool:
         return at_most(_rest(b, stride) + most + b.extent, renamed(_rest(a, stride)) + lead)
 
+    is_symmetric = a == b and least == -most  # Then `is_last` would ask what `is_first` did.
     for stride in _strides(a, b):
         # The span with the other index is at least one stride ahead, and it may be either span.
         lead = stride if at_most(0, stride) else -stride
         advances = lead is not ZERO and at_most(0, lead)
-        if advances and is_first(stride, lead) and is_last(stride, lead):
+        if advances and is_first(stride, lead) and (is_symmetric or is_last(stride, lead)):
             return True
-    return is_first(ZERO, ZERO) or is_last(ZERO, ZERO)
+    start_together = a.start is b.start and least <= 0 <= most
+    return not start_together and (is_first(ZERO, ZERO) or is_last(ZERO, ZERO))
