@@ -213,6 +213,18 @@ def test_torch_compile_breaks_its_graph_at_a_plain_kernel():
         compiled(leaf() + 1).sum().backward()
 
 
+def test_torch_compile_does_not_trace_the_launch():
+    @pypto.jit
+    def first_row(x: Tensor(), out: Tensor()):
+        out[:] = x[0:1, :]
+
+    def model(x):
+        first_row(x + 1, out := torch.empty(1, 4))
+        return out
+
+    assert torch.compile(model, backend="eager")(torch.ones(3, 4)).tolist() == [[2] * 4]
+
+
 @pypto.jit
 def both(x: Tensor(), twice: Tensor(), thrice: Tensor()):
     twice[:], thrice[:] = x * 2.0, x * 3.0

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from openpto._dynamo import hide_from_dynamo
 from pypto import _switches
 from pypto.error import FeError, for_user
 from pypto.frontend.jit.hooks import call as inlined
@@ -142,6 +143,9 @@ class JitCallableWrapper:
         for group in self._groups.values():
             builder.require_equal(builder.constant(group), group)
         return builder
+
+
+hide_from_dynamo(JitCallableWrapper.__call__)
 
 
 def jit(
