@@ -16,7 +16,7 @@ MODULES = """pypto pypto.frontend pypto.frontend.parser.entry pypto.runtime pypt
     pypto.error pypto.experimental pypto.distributed pypto.export pypto.tools.checker torch_npu
     torch_npu.npu torch_npu.profiler torch_npu.testing.testcase torch_npu.testing.common_utils
     torchair torchair.configs.compiler_config"""
-PRIVATE = "Finding.as_json", "Finding.render", "npu_fusion_attention"
+PRIVATE = "Finding.as_json", "Finding.render", "Prepacked.__init__", "npu_fusion_attention"
 _MARKS = {
     inspect.Parameter.VAR_POSITIONAL: "*",
     inspect.Parameter.VAR_KEYWORD: "**",

@@ -36,7 +36,9 @@ from pypto.language.tensor import Tensor
 from pypto.language.verification import *
 from pypto.language.views import *
 from pypto.runtime import verify
+from pypto.runtime.arguments import prepack
 from pypto.runtime.custom_ops import custom_op
+from pypto.runtime.prepacked import Prepacked
 
 # Programs use the npu device without importing its package.
 import torch_npu as _torch_npu  # isort: skip

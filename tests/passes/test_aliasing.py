@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-import struct
 
 import pytest
 import torch
@@ -202,7 +201,7 @@ def test_native_code_accepts_just_the_patterns_that_it_can_serve():
         generated = cpu_kernel.generate(program, pattern, is_written, Limits(function), cpu)
         binary = compiler.compile_module(generated.module, cpu, 0, 4096)
         loaded = linker.link(binary, lambda name: linker.routine(name, cpu))
-        variant = executable.Variant(loaded, function)
+        variant = executable.Variant(loaded, function, ())
         for _ in range(100):
             trial = [
                 rng.choice(x) if rng.random() < 3 / count else x[0] for x in zip(spans, draw())
@@ -220,4 +219,4 @@ def test_native_code_accepts_just_the_patterns_that_it_can_serve():
                 elif (trial[a][0], types[a]) == (trial[b][0], types[b]):
                     fits &= pattern.leaders[a] == pattern.leaders[b]
             words = [start for start, _ in trial] + [stop - start for start, stop in trial]
-            assert variant.run(struct.pack(f"{len(words)}q", *words)) == fits
+            assert variant.run(words, {}) == fits

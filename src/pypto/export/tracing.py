@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from pypto.frontend.jit.tracing import trace_kernel
 from pypto.frontend.recording.function import Function
 from pypto.frontend.signature import Annotation
@@ -16,6 +14,7 @@ from pypto.language.interface import Parameter
 from pypto.language.tensor import Tensor
 from pypto.runtime import arguments
 from pypto.runtime.jit import JitCallableWrapper
+from pypto.runtime.prepacked import Argument, outline
 
 
 def trace(kernel: object, given: Mapping[str, Any] | Sequence[Any]) -> tuple[Traced, list[str]]:
@@ -44,10 +43,10 @@ def trace(kernel: object, given: Mapping[str, Any] | Sequence[Any]) -> tuple[Tra
 def _parameter(annotation: Annotation, given: object) -> Parameter:
     """None leaves everything to the annotation."""
     what = f"argument '{annotation.name}'"
-    if isinstance(given, torch.Tensor):
+    if isinstance(given, Argument):
         parameter = arguments.describe(annotation, given)
         # Exported code makes no padded copy, so the size without the padding of NZ counts.
-        shape: list[Any] = arguments.seen_shape(given, parameter.dtype, arguments.ND)
+        shape: list[Any] = arguments.seen_shape(outline(given), parameter.dtype, arguments.ND)
         parameter = annotation.parameter(parameter.dtype, shape, parameter.format)
     elif isinstance(given, Tensor | None):
         given = Tensor(annotation.axes) if given is None else given

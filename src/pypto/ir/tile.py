@@ -42,6 +42,22 @@ class Site(NamedTuple):
     position: Position | None
 
 
+class Strips(NamedTuple):
+    """The packed layout of a batch of constant matrices, each [N, K] or [K, N] in the plain one.
+
+    It is [batch, ceil(N / 16), ceil(K / q), 16, q], padded with zeros, where q elements make a
+    word. So one cache line holds a word of K for each of 16 columns.
+    """
+
+    element_bytes: int
+    columns: int | None  # N. It is None for a single matrix whose N only the launch knows.
+    depth: int  # K
+    is_along_k: bool  # whether the plain layout is [N, K]
+
+
+STRIP_COLUMNS, STRIP_WORD_BYTES = 16, 4
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Buffer:
     """Mutable memory: a parameter or a local.
@@ -55,6 +71,8 @@ class Buffer:
     dtype: Type
     size: int | None
     overlaps: tuple[Buffer, ...] = field(default=(), kw_only=True, repr=False)
+    # The launch must give a parameter in this layout, if it has one.
+    strips: Strips | None = field(default=None, kw_only=True, repr=False)
 
     @property
     def volatile(self) -> bool:

@@ -6,12 +6,14 @@ import inspect
 import itertools
 import operator
 from collections.abc import Sequence
+from typing import cast
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from pypto.error import FeError
+from pypto.error import FeError, boundary
 from pypto.frontend.signature import Annotation, Signature
 from pypto.language import dtypes
 from pypto.language.dtypes import DataType
@@ -19,6 +21,7 @@ from pypto.language.enums import TileOpFormat
 from pypto.language.interface import Parameter
 from pypto.language.tensor import Tensor
 from pypto.runtime import dlpack, hooks
+from pypto.runtime.prepacked import Argument, Prepacked, outline
 
 ND, NZ = TileOpFormat.TILEOP_ND, TileOpFormat.TILEOP_NZ
 
@@ -49,9 +52,16 @@ def _contiguous(tensor: object, what: str) -> torch.Tensor:
     return tensor
 
 
-def usable(argument: object, what: str) -> torch.Tensor:
+def usable(argument: object, what: str) -> Argument:
     """The torch tensor of an argument, if a kernel can run on its memory."""
-    tensor = _contiguous(argument, what)
+    return (
+        argument
+        if isinstance(argument, Prepacked)
+        else _in_memory(_contiguous(argument, what), what)
+    )
+
+
+def _in_memory(tensor: torch.Tensor, what: str) -> torch.Tensor:
     if not tensor.is_cpu and tensor.device.type not in ("npu", "cuda"):
         text = f"{what} is on the device '{tensor.device}', but kernels run only on CPU tensors,"
         raise FeError(ValueError(f"{text} npu tensors and CUDA tensors"))
@@ -75,7 +85,9 @@ def gpu_of(tensors: Sequence[torch.Tensor]) -> int:
     return devices[0]
 
 
-def tagged_format(tensor: torch.Tensor) -> TileOpFormat:
+def tagged_format(tensor: Argument) -> TileOpFormat:
+    if isinstance(tensor, Prepacked):
+        return tensor._format
     return NZ if hooks.is_nz and hooks.is_nz(tensor) else ND
 
 
@@ -100,33 +112,58 @@ def last_axis_factor(dtype: DataType) -> int:
 
 
 def from_torch(
-    t: torch.Tensor,
+    t: Argument,
     name: str = "",
     *,
     dynamic_axis: Sequence[int] | None = None,
     tensor_format: TileOpFormat | None = None,
     dtype: DataType | None = None,
 ) -> Tensor:
-    """Wraps a contiguous torch tensor, without copying it.
+    """Wraps a contiguous torch tensor or a prepacked operand, without copying it.
 
     The axes in `dynamic_axis` become dynamic, and `dtype` relabels the bytes.
     """
-    t = _contiguous(t, "the argument of from_torch")
+    t = t if isinstance(t, Prepacked) else _contiguous(t, "the argument of from_torch")
     dtype, format = dtype or dtypes.from_torch_dtype(t.dtype), tensor_format or tagged_format(t)
-    shape = seen_shape(t, dtype, format)
+    shape = seen_shape(outline(t), dtype, format)
     for axis in map(operator.index, () if dynamic_axis is None else dynamic_axis):
         if not -len(shape) <= axis < len(shape):
             raise FeError(IndexError(f"a tensor of shape {list(t.shape)} has no axis {axis}"))
         shape[axis] = -1
     name = name or f"TENSOR_{next(_numbers)}"
-    wrapped = Tensor(shape, dtype, name, format, t.data_ptr(), t.device, list(t.shape))
+    address = None if isinstance(t, Prepacked) else t.data_ptr()
+    wrapped = Tensor(shape, dtype, name, format, address, t.device, list(t.shape))
     wrapped._torch = t
     return wrapped
 
 
+@boundary(FeError)
+def prepack(tensor: torch.Tensor | Prepacked) -> Prepacked:
+    """A read-only snapshot of constant weights, which any kernel takes in place of the tensor.
+
+    The first launch on the CPU converts it to the layout that the kernel's matmuls read fastest.
+    """
+    what = "the argument of prepack"
+    if isinstance(tensor, Prepacked):
+        return tensor
+    if isinstance(array := cast(object, tensor), np.ndarray):
+        array = np.asarray(array, order="C")
+    source = dlpack.adopt(array, what) if dlpack.is_foreign(array) else array
+    if not isinstance(source, torch.Tensor):
+        text = f"{what} must be a torch tensor, but is a {type(source).__name__}"
+        advice = "prepack the torch tensor itself, before any kernel or from_torch gets it"
+        raise FeError(TypeError(f"{text}\nhelp: {advice}"))
+    is_dense = source.layout is torch.strided and not (source.is_nested or source.is_quantized)
+    if not is_dense or _is_stand_in(source):
+        text = f"{what} must be a dense tensor with data, not a sparse, nested or quantized one"
+        advice = "convert it first, and prepack outside torch.export and torch.func"
+        raise FeError(ValueError(f"{text}, nor a tracer's stand-in\nhelp: {advice}"))
+    return Prepacked(_in_memory(source, what), tagged_format(source))
+
+
 def bind(
     signature: Signature, bound: inspect.BoundArguments, *, new_ir: bool
-) -> tuple[list[torch.Tensor], dict[str, Parameter]]:
+) -> tuple[list[Argument], dict[str, Parameter]]:
     """The memory of each tensor argument of a jit kernel, and the parameter that it makes."""
     signature.check_constants(bound, is_tensor, new_ir=new_ir)
     tensors, parameters = [], {}
@@ -142,16 +179,15 @@ def bind(
 
 def is_tensor(value: object) -> bool:
     """Whether `value` can only be meant as a tensor. A NumPy array may also be a constant."""
-    return isinstance(value, torch.Tensor) or (
-        isinstance(value, Tensor) and value._torch is not None
-    )
+    return isinstance(value, Argument) or (isinstance(value, Tensor) and value._torch is not None)
 
 
 def describe(
-    annotation: Annotation, tensor: torch.Tensor, wrapper: Tensor | None = None
+    annotation: Annotation, argument: Argument, wrapper: Tensor | None = None
 ) -> Parameter:
-    """The parameter that `tensor` makes. A result of `from_torch` may relabel it."""
-    _, dtype, format = (None, None, tagged_format(tensor)) if wrapper is None else wrapper._declared
+    """The parameter that an argument makes. A result of `from_torch` may relabel it."""
+    tensor, own = outline(argument), (None, None, tagged_format(argument))
+    _, dtype, format = own if wrapper is None else wrapper._declared
     dtype = dtype or dtypes.from_torch_dtype(tensor.dtype)
     if annotation.dtype and annotation.dtype in _RELABELLINGS.get(dtype, ()):
         dtype = annotation.dtype

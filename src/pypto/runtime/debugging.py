@@ -84,7 +84,7 @@ def defer_kernel(
         traced = Traced.finish(outline, call.name, parameters)
     finally:
         leave()
-    traced.runner = run
+    traced.runner, traced.accesses = run, ((), ())
     return traced, Guards(reason="PYPTO_DEBUG runs its Python at each launch")
 
 

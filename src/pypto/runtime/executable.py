@@ -1,8 +1,9 @@
 """A traced function, ready to run on raw memory with the chosen back end."""
 
+import dataclasses
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -19,6 +20,9 @@ from pypto.ir.overflow import Limits
 from pypto.ir.types import Type
 from pypto.passes.tile import aliasing
 from pypto.runtime import bridge, hooks, host, linker, threads
+from pypto.runtime.prepacked import Prepacked
+
+Constants = Mapping[int, Prepacked]  # by the position of the parameter
 
 
 @functools.cache
@@ -47,19 +51,22 @@ class Executable:
         self._target = target.current() if _switches.backend() == "cpu" and not runner else None
         self.wants_gpu = _switches.backend() == "gpu" and not runner
         self._interpret = runner or interpreter.run
-        self._pack = struct.Struct(f"{len(function.params) + len(function.dims)}q").pack
         self._variants: dict[aliasing.Pattern, Variant] = {}
         self.latest: Variant | None = None
 
-    def __call__(self, arguments: Sequence[int]) -> None:
+    def __call__(self, arguments: Sequence[int], constants: Constants | None = None) -> None:
         """Runs on the address of each parameter, followed by the value of each dynamic axis.
 
         The caller vouches that each address has as many bytes as its parameter's shape needs.
+        Native code can take `constants` in place of some addresses, and chooses their layouts.
         """
+        latest, constants = self.latest, constants or {}
         with host.Launch():
             # Native code first checks the aliases and sizes that it was compiled for.
-            if self.latest is None or not self.latest.run(self._pack(*arguments)):
-                self._run_slowly(arguments)
+            if not (
+                latest and latest.constants == (*constants,) and latest.run(arguments, constants)
+            ):
+                self._run_slowly(arguments, constants)
 
     @cached_property
     def on_gpu(self) -> Callable[[Sequence[int], tuple[int, ...], int], None]:
@@ -83,7 +90,7 @@ class Executable:
     def written(self) -> tuple[bool, ...]:
         return aliasing.written(self.function)
 
-    def _run_slowly(self, arguments: Sequence[int]) -> None:
+    def _run_slowly(self, arguments: Sequence[int], constants: Constants) -> None:
         function = self.function
         dims = arguments[len(function.params) :]
         values = dict(zip(function.dims, dims))
@@ -98,14 +105,16 @@ class Executable:
             self._limits.check(dims)
             self._interpret(function, [host.bytes_at(a, b - a) for a, b in spans], dims)
             return
+        spans = [(0, 0) if k in constants else span for k, span in enumerate(spans)]
         pattern = aliasing.find(function.params, self.written, spans)
+        pattern = dataclasses.replace(pattern, constants=tuple(constants))
         if pattern not in self._variants:
             with linker.lock:
                 if pattern not in self._variants:  # another thread may have been first
                     loaded = (hooks.load_kernel or linker.kernel)(function, pattern, self._target)
-                    self._variants[pattern] = Variant(loaded, function)
+                    self._variants[pattern] = Variant(loaded, function, pattern.constants)
         self.latest = variant = self._variants[pattern]
-        if not variant.run(self._pack(*arguments)):
+        if not variant.run(arguments, constants):
             self._limits.check(dims)
             raise AssertionError("native code disagrees about which arguments overlap")
 
@@ -113,16 +122,23 @@ class Executable:
 class Variant:
     """Native code for one pattern of aliases."""
 
-    def __init__(self, loaded: linker.Loaded, function: ir.Function) -> None:
-        self.loaded, self._sites = loaded, function.sites
+    def __init__(
+        self, loaded: linker.Loaded, function: ir.Function, constants: tuple[int, ...]
+    ) -> None:
+        self.loaded, self.constants, self._sites = loaded, constants, function.sites
+        self._pack = struct.Struct(f"{len(function.params) + len(function.dims)}q").pack
         entry = loaded.library[kernel.ENTRY]
         self._host = host.Host(function.callbacks) if function.callbacks else None
         server = self._host.address if self._host else 0
         self.code = bridge.Code(entry, loaded.shared_bytes, loaded.thread_bytes, server)
         self._plan = bridge.plan(self.code)
 
-    def run(self, arguments: bytes) -> bool:
+    def run(self, words: Sequence[int], constants: Constants) -> bool:
         """False, with nothing done, if the arguments have another pattern or are too large."""
+        words = list(words)
+        for position, constant in constants.items():
+            words[position] = constant._memory(self.loaded.layouts.get(position)).data_ptr()
+        arguments = self._pack(*words)
         count = torch.get_num_threads() if self.loaded.uses_threads else 1
         run = bridge.builtins().run
         while (status := run(self._plan, threads.idle, count, arguments)) == bridge.NOT_RUN:

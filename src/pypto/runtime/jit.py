@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, ClassVar
 
-import torch
-
 from openpto._dynamo import hide_from_dynamo
 from pypto import _switches
 from pypto.error import FeError, for_user
@@ -24,6 +22,7 @@ from pypto.language.tensor import Tensor
 from pypto.runtime import arguments, executable, hooks
 from pypto.runtime.kernel_cache import Entry, KernelCache
 from pypto.runtime.launcher import Launcher, LauncherBuilder, is_ready
+from pypto.runtime.prepacked import Argument
 
 Group = Mapping[str, Any] | None
 
@@ -129,7 +128,7 @@ class JitCallableWrapper:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         bound: inspect.BoundArguments,
-        tensors: list[torch.Tensor],
+        tensors: list[Argument],
     ) -> LauncherBuilder:
         """Requires of another call that it has the same kinds of tensors, and the same options."""
         builder = LauncherBuilder(bound, args, kwargs)

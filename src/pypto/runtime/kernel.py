@@ -22,7 +22,8 @@ from pypto.language.views import NIBBLES
 from pypto.passes.tile import shortfall
 from pypto.runtime import dlpack, graphs, hooks, reports
 from pypto.runtime.arguments import ND, NZ, gpu_of, seen_shape, stored_shape
-from pypto.runtime.executable import Executable
+from pypto.runtime.executable import Constants, Executable
+from pypto.runtime.prepacked import Argument, Prepacked, outline
 
 
 class _Layout(NamedTuple):
@@ -72,14 +73,18 @@ class Kernel:
             p.format is ND or None not in p.shape[-2:] for p in traced.interface.parameters
         )
 
-    def uses_gpu(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return gpu_of(tensors) >= 0 or bool(self.executable and self.executable.wants_gpu)
+    def uses_gpu(self, arguments: Sequence[Argument]) -> bool:
+        is_on_gpu = gpu_of(list(map(outline, arguments))) >= 0
+        return is_on_gpu or bool(self.executable and self.executable.wants_gpu)
 
     def launch(
-        self, tensors: Sequence[torch.Tensor], formats: Sequence[TileOpFormat] | None = None
+        self, arguments: Sequence[Argument], formats: Sequence[TileOpFormat] | None = None
     ) -> None:
         if self.executable is None:
             return
+        if self.traced.accesses is None:
+            self._refuse_writes(arguments, self.written)
+        tensors = list(map(outline, arguments))
         name, written = self.traced.function.name, list(itertools.compress(tensors, self.written))
         graphs.refuse_capture(name)
         graphs.refuse_tangents(f"the kernel {name}", tensors)
@@ -91,11 +96,21 @@ class Kernel:
                 raise PyptoRtError(ValueError(text))
         layouts, dims = self._measure(tensors, formats)
         self.traced.interface.check(dims)
-        run = functools.partial(self._observed_run, tuple(tensors), layouts, dims)
+        run = functools.partial(self._observed_run, tuple(arguments), layouts, dims)
         if hooks.observer:
             hooks.observer(run, written)
         else:
             run()
+
+    def _refuse_writes(self, arguments: Sequence[Argument], written: Sequence[bool]) -> None:
+        for ref, argument in itertools.compress(
+            zip(self.traced.function.params, arguments), written
+        ):
+            if isinstance(argument, Prepacked):
+                name = repr(ref.buffer.name) if ref.buffer.name else "an argument"
+                text = f"the kernel writes to {name}, but a prepacked operand is read-only"
+                advice = "pass a plain tensor, such as the one that its .unpack() gives"
+                raise PyptoRtError(ValueError(f"{text}\nhelp: {advice}"))
 
     def _measure(
         self, tensors: Sequence[torch.Tensor], formats: Sequence[TileOpFormat] | None
@@ -114,29 +129,55 @@ class Kernel:
         return layouts, dims
 
     def _observed_run(
-        self, tensors: tuple[torch.Tensor, ...], layouts: Sequence[_Layout], dims: Sequence[int]
+        self, arguments: Sequence[Argument], layouts: Sequence[_Layout], dims: Sequence[int]
     ) -> None:
         """Shows the launch to torch's profiler, and to autograd."""
-        name = self.traced.function.name
+        name, tensors = self.traced.function.name, tuple(map(outline, arguments))
         try:
             with torch._C._profiler._RecordFunctionFast(f"pypto::{name}", tensors):
-                self._run(tensors, layouts, dims)
+                self._run(*self._memory(arguments, layouts), layouts, dims)
         finally:
             accesses = self.traced.accesses or (self.read, self.written)
             read, written = (list(itertools.compress(tensors, which)) for which in accesses)
             torch._C._increment_version(written)
+        if self.traced.accesses:
+            self._refuse_writes(arguments, self.traced.accesses[1])
         graphs.note_launch(name, read, written)
 
+    def _memory(
+        self, arguments: Sequence[Argument], layouts: Sequence[_Layout]
+    ) -> tuple[list[torch.Tensor], Constants]:
+        """A tensor for each argument, and the prepacked operands that may have any layout."""
+        assert self.executable
+        tensors, constants = list(map(outline, arguments)), {}
+        is_native = self.executable.is_native and gpu_of(tensors) < 0
+        for k, (argument, layout) in enumerate(zip(arguments, layouts)):
+            if not isinstance(argument, Prepacked):
+                continue
+            is_exact = 0 < layout.size == tensors[k].nbytes and not _is_padded(tensors[k], layout)
+            if is_native and is_exact and self.traced.tolerances is None:
+                constants[k] = argument
+            elif self.written[k]:  # Under PYPTO_DEBUG, only the run tells whether it really is.
+                tensors[k] = argument._copy()
+            else:
+                tensors[k] = argument._memory(None)
+        return tensors, constants
+
     def _run(
-        self, tensors: Sequence[torch.Tensor], layouts: Sequence[_Layout], dims: Sequence[int]
+        self,
+        tensors: Sequence[torch.Tensor],
+        constants: Constants,
+        layouts: Sequence[_Layout],
+        dims: Sequence[int],
     ) -> None:
         assert self.executable
         traced, executable, addresses = self.traced, self.executable, []
         stagings: dict[tuple[int, ...], _Staging] = {}
         outputs: dict[int, _Staging] = {}
         short: list[tuple[int, int]] = []
-        for k, (tensor, (stored, size)) in enumerate(zip(tensors, layouts)):
-            if size > tensor.nbytes or math.prod(stored) > tensor.numel():
+        for k, (tensor, layout) in enumerate(zip(tensors, layouts)):
+            if _is_padded(tensor, layout):
+                stored, size = layout
                 key = (tensor.data_ptr(), tensor.nbytes, size, *stored)  # aliases stay aliases
                 staging = stagings[key] = stagings.get(key) or _stage(tensor, stored, size)
                 if self.written[k]:
@@ -152,7 +193,7 @@ class Kernel:
             if (device := gpu_of(tensors)) >= 0:
                 executable.on_gpu(addresses, tuple(dims), device)
             else:
-                executable([*addresses, *dims])
+                executable([*addresses, *dims], constants)
             seconds = time.perf_counter() - start
         finally:
             for staging in outputs.values():
@@ -162,6 +203,11 @@ class Kernel:
         if traced.tolerances is not None:
             goldens, traced.goldens = verification.take_goldens() or traced.goldens, ()
             reports.compare(tensors, goldens, traced.tolerances)
+
+
+def _is_padded(tensor: torch.Tensor, layout: _Layout) -> bool:
+    """Whether the kernel needs a larger copy of the tensor."""
+    return layout.size > tensor.nbytes or math.prod(layout.shape) > tensor.numel()
 
 
 def _checking_short(traced: Traced, short: Sequence[tuple[int, int]]) -> Executable:

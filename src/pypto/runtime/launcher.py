@@ -10,19 +10,21 @@ import builtins
 import copy
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from pypto.frontend.jit.guards.builder import Check, generate
 from pypto.ir.expr import Expr
+from pypto.ir.tile import Strips
 from pypto.language import dtypes, trace
 from pypto.language.interface import Interface, Parameter
 from pypto.language.tensor import Tensor
 from pypto.runtime import bridge, dlpack, executable, graphs, hooks, threads
 from pypto.runtime.arguments import ND, gpu_of, last_axis_factor, seen_shape
 from pypto.runtime.kernel import Kernel
+from pypto.runtime.prepacked import Argument, Prepacked, outline
 
 # Takes a call's positional and keyword arguments, and says whether it has served the call.
 Launcher = Callable[[tuple[Any, ...], dict[str, Any]], bool]
@@ -52,6 +54,7 @@ def launch(args, kwargs):
     except Exception:
         return False
     is_watched = hooks.observer or profiler._is_profiler_enabled or forward_ad._current_level >= 0
+    {unconverted}
 """
 # With no scratch on offer, `enter` only checks the tensors, and the general way does the rest.
 _NATIVE = """
@@ -63,7 +66,7 @@ _NATIVE = """
         if status == {bridge.OTHER_TENSORS}:
             return False
         if status == {bridge.NOT_RUN}:
-            general([{tensors}])
+            general([{arguments}])
             return True
     bump(({written}))
     return not status or has_run(status, sites)
@@ -72,7 +75,7 @@ _ON_GPU = """
     if not all(addresses) and any(t.numel() and not t.data_ptr() for t in [{tensors}]):
         return False
     if is_watched or not on_gpu or is_concerned(({read}), ({written})):
-        general([{tensors}])
+        general([{arguments}])
         return True
     bump(({written}))
     on_gpu(addresses, ({dims}), device)
@@ -80,7 +83,7 @@ _ON_GPU = """
 """
 
 
-def is_ready(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> bool:
+def is_ready(kernel: Kernel, tensors: Sequence[Argument]) -> bool:
     """Not while it awaits its native code, which a launcher would then never use."""
     code = kernel.executable
     return kernel.uses_gpu(tensors) or not (code and code.is_native and code.latest is None)
@@ -115,6 +118,7 @@ class LauncherBuilder:
         self._checks = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
         self._guards: list[str] = []
         self._tensors: list[str] = []
+        self._prepacked: dict[int, str] = {}  # the variable of each such operand, by its position
         self._adopted: set[str] = set()
         self._models: list[torch.Tensor] = []
         self.require(f"hooks.is_nz is {self.constant(hooks.is_nz)}")
@@ -155,7 +159,7 @@ class LauncherBuilder:
         self._guards += check.lines
         self._constants |= check.constants
 
-    def require_tensor(self, parameter: str, argument: object, tensor: torch.Tensor) -> None:
+    def require_tensor(self, parameter: str, argument: object, tensor: Argument) -> None:
         """The next argument must be like this one, which has `tensor`, but for its dynamic axes."""
         name, own = self._arguments.pop(parameter), f"t{len(self._tensors)}"
         if isinstance(argument, Tensor):
@@ -167,8 +171,14 @@ class LauncherBuilder:
             self._setup.append(f"{own} = adopt({name})")
         else:
             own = name
-            if hooks.is_nz:
+            if isinstance(tensor, Prepacked):
+                self.require(f"{name}._format is {self.constant(tensor._format)}")
+            elif hooks.is_nz:
                 self.require(f"hooks.is_nz({name}) == {hooks.is_nz(tensor)}")
+        if isinstance(tensor, Prepacked):
+            self.require(f"type({own}) is {self.constant(Prepacked)}")
+            self._prepacked[len(self._tensors)], own = own, f"p{len(self._tensors)}"
+            tensor = outline(tensor)
         self._tensors.append(own)
         self._adopted |= {own} - {name}
         self._constants["kept"].append(type(tensor))
@@ -185,8 +195,16 @@ class LauncherBuilder:
             and all(_fits(parameter, tensor) for parameter, tensor in pairs)
             and self._require_equalities(interface, shapes)
         )
-        finish = self._on_gpu if kernel.uses_gpu(self._models) else self._native
-        template, fields = finish(kernel, shapes, is_direct)
+        variant = kernel.executable.latest if kernel.executable else None
+        # Another thread may have launched the kernel since, with other arguments prepacked.
+        layouts = variant.loaded.layouts if variant else {}
+        is_direct &= layouts.keys() <= self._prepacked.keys()
+        if kernel.uses_gpu(self._models):
+            unconverted = self._take_prepacked({})
+            template, fields = self._on_gpu(kernel, shapes, is_direct)
+        else:
+            unconverted = self._take_prepacked(layouts)
+            template, fields = self._native(kernel, variant, shapes, is_direct)
         written = list(itertools.compress(self._tensors, kernel.written))
         self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
         read = list(itertools.compress(self._tensors, kernel.read))
@@ -196,11 +214,24 @@ class LauncherBuilder:
             setup="; ".join(self._setup),
             checks=" and ".join(self._checks),
             guards="\n        ".join(self._guards),
+            unconverted=unconverted,
             tensors=", ".join(self._tensors),
+            arguments=", ".join(self._prepacked.get(k, x) for k, x in enumerate(self._tensors)),
             read="".join(f"{name}, " for name in read),
             written="".join(f"{name}, " for name in written),
         )
         return generate(text, self._constants)
+
+    def _take_prepacked(self, layouts: Mapping[int, Strips]) -> str:
+        """Gets the memory of each prepacked operand, and gives the statement for when one has none.
+
+        An operand that is not yet in its layout is only checked, and the general way converts it.
+        """
+        for k, name in self._prepacked.items():
+            self._setup.append(f"m{k} = {name}._layouts.get({self.constant(layouts.get(k))})")
+            self._setup.append(f"{self._tensors[k]} = {name}._outline if m{k} is None else m{k}")
+        missing = " or ".join(f"m{k} is None" for k in self._prepacked)
+        return missing and f"is_watched = is_watched or {missing}"
 
     def _require_equalities(self, interface: Interface, shapes: list[list[int]]) -> bool:
         """False if one of them compares more than plain axes and numbers."""
@@ -216,9 +247,12 @@ class LauncherBuilder:
         return True
 
     def _native(
-        self, kernel: Kernel, shapes: list[list[int]], is_direct: bool
+        self,
+        kernel: Kernel,
+        variant: executable.Variant | None,
+        shapes: list[list[int]],
+        is_direct: bool,
     ) -> tuple[str, dict[str, object]]:
-        variant = kernel.executable.latest if kernel.executable else None
         words = [
             word for model in zip(self._models, shapes) for word in bridge.tensor_words(*model)
         ]

@@ -6,7 +6,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pypto import _locks
 from pypto.backends.cpu import compiler, llvm
@@ -36,6 +36,8 @@ class Loaded:
     shared_bytes: int
     thread_bytes: int
     uses_threads: bool
+    # The layout of each parameter that is not plain, by its position.
+    layouts: dict[int, ir.Strips] = field(default_factory=dict)
 
 
 def kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Loaded:
@@ -95,4 +97,5 @@ def link(found: compiler.Binary, resolve: Callable[[str], Loaded]) -> Loaded:
         imports = {name: loaded.library[name] for name, loaded in used.items()}
         uses_threads = "fork_join" in used or any(x.uses_threads for x in used.values())
         library = llvm.Library(found.code, found.exports, imports)
-        return Loaded(library, found.shared_bytes, found.thread_bytes, uses_threads)
+        layouts = {k: ir.Strips(*fields) for k, fields in enumerate(found.layouts) if fields}
+        return Loaded(library, found.shared_bytes, found.thread_bytes, uses_threads, layouts)

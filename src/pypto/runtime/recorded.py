@@ -16,7 +16,7 @@ from pypto.language import options, trace
 from pypto.language.tensor import Tensor
 from pypto.language.verification import set_verify_golden_data
 from pypto.runtime import launcher
-from pypto.runtime.arguments import ND, from_torch, usable
+from pypto.runtime.arguments import ND, from_torch, prepack, usable
 from pypto.runtime.kernel import Kernel
 
 # Many programs record what they never run, so compiling waits for the first launch.
@@ -65,7 +65,8 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
     kernel.launch(memory, [x.format for x in tensors])
     triples = zip(tensors, memory, parameters)
     plain = all(
-        x.format is ND and t.dim() == len(p.shape) and x.dtype is p.dtype for x, t, p in triples
+        x.format is ND and len(t.shape) == len(p.shape) and x.dtype is p.dtype
+        for x, t, p in triples
     )
     if plain and launcher.is_ready(kernel, memory):
         named = {f"a{position}": tensor for position, tensor in enumerate(tensors)}
@@ -76,7 +77,7 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
         _launchers[function] = builder.build(kernel)
 
 
-hide_from_dynamo(from_torch, _device_run_once_data_from_host)
+hide_from_dynamo(from_torch, prepack, _device_run_once_data_from_host)
 
 
 def verify(

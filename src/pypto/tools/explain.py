@@ -93,6 +93,10 @@ class _Explainer:
             generated = compiler.generate(function, pattern, target)
         decisions = Decisions(heard)
         yield from self._heading(function, pattern)
+        for k in pattern.constants:
+            layout = "in strips" if generated.layouts[k] else "in its plain layout"
+            name = terminal.printable(function.params[k].buffer.name)
+            yield f"  the prepacked {name} is read {layout}"
         notes = decisions.notes()
         if notes == self._latest.get(function.name):
             yield "  its lines are as before"

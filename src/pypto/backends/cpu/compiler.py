@@ -1,8 +1,10 @@
 """From a function, or the name of a shared routine, to an object file."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pypto.backends.cpu import kernel, llvm, pipeline
 from pypto.backends.cpu.loop.printer import Module
@@ -32,6 +34,8 @@ class Binary:
     routines: list[str]  # that it calls
     shared_bytes: int = 0
     thread_bytes: int = 0
+    # For each parameter, the fields of its `Strips`, if it has that layout.
+    layouts: Sequence[Sequence[Any] | None] = dataclasses.field(default=(), kw_only=True)
 
 
 def generate(
@@ -47,8 +51,14 @@ def generate(
 
 
 def compile_kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Binary:
-    generated = generate(function, pattern, target)
-    return compile_module(generated.module, target, generated.shared_bytes, generated.thread_bytes)
+    return compile_generated(generate(function, pattern, target), target)
+
+
+def compile_generated(generated: kernel.Kernel, target: Target) -> Binary:
+    binary = compile_module(
+        generated.module, target, generated.shared_bytes, generated.thread_bytes
+    )
+    return dataclasses.replace(binary, layouts=generated.layouts)
 
 
 def compile_routine(name: str, target: Target) -> Binary:

@@ -38,6 +38,7 @@ class Kernel:
     module: Module
     shared_bytes: int
     thread_bytes: int
+    layouts: list[ir.Strips | None]  # in which it takes each parameter
 
 
 # A profiler's code around that of each node, and of the whole program.
@@ -78,7 +79,8 @@ def generate(
     is_fault = status.eq(context.DONE) & site.ne(context.NO_FAULT)
     r.result = select(is_fault, r.const(context.OUT_OF_RANGE), status)
     generator.module.add(r, export=True)
-    return Kernel(generator.module, generator.shared.size, context.LOCALS + generator.own.size)
+    scratch = generator.shared.size, context.LOCALS + generator.own.size
+    return Kernel(generator.module, *scratch, [ref.buffer.strips for ref in program.params])
 
 
 def _sizes_fit(sizes: Value, limits: Limits) -> Value:

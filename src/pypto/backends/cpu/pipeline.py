@@ -16,6 +16,7 @@ from pypto.passes.tile import (
     dead_code,
     forwarding,
     inspection,
+    prepacking,
     splitting,
     staging,
     updates,
@@ -31,6 +32,8 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     function = widening.run(function)
     function = staging.run(function)
     function = dead_code.run(function)
+    # Every load has a say in the layout of a constant, so dead ones must be gone.
+    function = prepacking.run(function, pattern.constants)
     function = updates.run(function)
     function = copies.run(function)
     # Only a read makes zeros necessary, so dead loads must be gone.

@@ -19,10 +19,12 @@ class Pattern:
 
     Parameters in different groups do not overlap, unless neither is written. Within a group, those
     that start at one address and have one type share a leader, and are compiled as one buffer.
+    The `constants` are the parameters whose memory the caller cannot reach, so any layout will do.
     """
 
     groups: tuple[int, ...]
     leaders: tuple[int, ...]
+    constants: tuple[int, ...] = ()
 
 
 def written(function: ir.Function) -> tuple[bool, ...]:

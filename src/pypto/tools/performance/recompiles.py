@@ -55,7 +55,8 @@ class History:
         """For compiling `function` now. There are none the first time."""
         if (first := self._patterns.setdefault(function, pattern)) == pattern:
             return self._reasons.get(function, [])
-        return [f"{_aliases(function, pattern)}; before, {_aliases(function, first)}"]
+        describe = _aliases if first.constants == pattern.constants else _prepacked
+        return [f"{describe(function, pattern)}; before, {describe(function, first)}"]
 
 
 def _facts(tracing: Tracing) -> _Facts:
@@ -96,6 +97,11 @@ def _advice(before: object, now: object) -> str:
         if axes and len(before.shape) == len(now.shape):
             return f" (annotating axis {axes[0]} as pypto.DYNAMIC would allow any size)"
     return ""
+
+
+def _prepacked(function: ir.Function, pattern: Pattern) -> str:
+    names = [function.params[k].buffer.name for k in pattern.constants]
+    return printable(f"{' and '.join(names) or 'nothing'} {'are' if names[1:] else 'is'} prepacked")
 
 
 def _aliases(function: ir.Function, pattern: Pattern) -> str:
