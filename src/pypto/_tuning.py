@@ -13,6 +13,14 @@ KIB, MIB = 2**10, 2**20
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompileOptions:
+    # The user's tiles are merged until a product has so many rows, columns and steps along k, or
+    # a batch has so many multiplications, or a tile that must be kept in memory is this large.
+    merged_rows: int = 512
+    merged_columns: int = 1024
+    merged_depth: int = 4096
+    merged_batch_products: int = 2**16
+    merged_tile_bytes: int = 2 * MIB
+
     # A local this large, declared in a loop, is zeroed only as far as it is used.
     lazy_zeroing_bytes: int = 256 * KIB
     # One this large is zeroed only inside the box that is read, as far as that is known in time.

@@ -45,6 +45,9 @@ REAL_TOLERANCE = 0.02  # absolute, on values of up to 64 that went through reord
 # get the plans of large ones. USUAL leaves the field as it is.
 USUAL = None
 THRESHOLDS = {
+    "merged_rows": [8, 24, USUAL],
+    "merged_columns": [8, 24, USUAL],
+    "merged_depth": [8, 24, USUAL],
     "block_bytes": [64, 512, USUAL],
     "lazy_zeroing_bytes": [0, 2**62],
     "partial_zeroing_bytes": [0],

@@ -1,8 +1,10 @@
 import pytest
 
+from pypto.backends import interpreter
 from pypto.backends.cpu import pipeline
 from pypto.ir import nests
 from pypto.ir import tile as ir
+from pypto.passes.tile import dead_code, forwarding
 from pypto.runtime import disk_cache
 
 
@@ -19,3 +21,22 @@ def products(monkeypatch):
     monkeypatch.setattr(pipeline, "lower", spy)
     monkeypatch.setattr(disk_cache, "load", lambda name: None)
     return found
+
+
+@pytest.fixture
+def interpreted_after(monkeypatch):
+    """Makes the interpreter run kernels after some passes, and gives the list of their results."""
+    results, interpret = [], interpreter.run
+
+    def install(*passes):
+        def run(function, memory, dims):
+            for step in (forwarding, dead_code, *passes, dead_code):
+                function = step.run(function)
+            results.append(function)
+            interpret(function, memory, dims)
+
+        monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+        monkeypatch.setattr(interpreter, "run", run)
+        return results
+
+    return install

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pypto
-from pypto import DT_FP32, DYNAMIC, Tensor
+from pypto import DT_FP32, DYNAMIC, Tensor, _tuning
 
 K, TILE = 512, 512
 # What a kernel makes of a tile's product `y` and bias `b`, in both languages; whether it is cut.
@@ -29,7 +29,8 @@ def test_strips_give_the_whole_product(products, name, rows):
                 out[i:, j:] = epilogue(y, bias[:, j : j + TILE], pypto)
 
     x, w, bias = (torch.randint(-3, 4, x).float() for x in [(rows, K), (1024, K), (1, 1024)])
-    project(x, w, bias, out := torch.empty(rows, 1024))
+    with _tuning.tuned(merged_tile_bytes=0):
+        project(x, w, bias, out := torch.empty(rows, 1024))
     tiles = zip((x @ w.T).split(TILE, 1), bias.split(TILE, 1))
     assert torch.equal(out, torch.cat([epilogue(y, b, torch) for y, b in tiles], 1))
     assert {node.n.value for node in products} == {128 if is_cut else TILE}

@@ -27,6 +27,21 @@ def expanded(
     return [new for node in nodes for new in expand(node)]
 
 
+def replaced(block: Sequence[ir.Node], tiles: Mapping[ir.Tile, ir.Tile]) -> list[ir.Node]:
+    """`block` with other tiles, which it must define earlier, in the place of some."""
+    new: dict[Any, Any] = {}
+
+    def renew(old: ir.Node) -> list[ir.Node]:
+        if isinstance(old, ir.Tile) and old in tiles:
+            new[old] = new.get(tiles[old], tiles[old])
+            return []
+        if any(x in new for x in ir.inputs(old)):
+            new[old] = ir.remapped(old, lambda thing: new.get(thing, thing))
+        return [new.get(old, old)]
+
+    return expanded(block, renew)
+
+
 def renamed(function: ir.Function, buffers: Mapping[ir.Buffer, ir.Buffer]) -> ir.Function:
     """`function` with other buffers in the place of some."""
     new: dict[Any, Any] = dict(buffers)

@@ -12,6 +12,7 @@ from pypto.passes.tile import (
     accumulating,
     aliasing,
     checks,
+    coarsening,
     copies,
     dead_code,
     forwarding,
@@ -29,6 +30,8 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     function = aliasing.apply(function, pattern)
     # The later passes count on this one to see through variables and first iterations.
     function = forwarding.run(function)
+    function = dead_code.run(function)
+    function = coarsening.run(function)
     function = widening.run(function)
     function = staging.run(function)
     function = dead_code.run(function)

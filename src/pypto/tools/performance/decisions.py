@@ -19,6 +19,7 @@ class Decisions:
         first, *_, self.program = (x for _, x in self.passes if isinstance(x, nests.Program))
         self._obstacles: dict[ir.Position, list[str | None]] = defaultdict(list)
         self._least = dict(x.detail for x in remarks if x.kind == "threads")
+        self._coarsened = [x for x in remarks if x.kind == "tiles"]
         # For each line, the lines whose loop nests do its work, and the operations that they do.
         self._fused: dict[ir.Position, dict[ir.Position, dict[str, None]]] = defaultdict(dict)
         for kind, position, detail in remarks:
@@ -55,6 +56,9 @@ class Decisions:
         return {line: list(found[line]) for line in sorted(found) if line.file}
 
     def _loops(self) -> Iterator[tuple[ir.Position, str]]:
+        for _, position, (iterations, axes) in self._coarsened:
+            along = " and ".join(axes)
+            yield line_of(position), f"tiles merged along {along}: {iterations} iterations as one"
         left = dict(self._obstacles)
         for node in _usual(self.program.body):
             if not isinstance(node, nests.For):
