@@ -50,8 +50,12 @@ def by_turns(
 
 
 def rest(_: object = None) -> None:
-    """Lets the idle threads of the previous contender stop spinning. It suits `before`."""
-    time.sleep(0.05)
+    """Waits, for a second at most, until idle threads have stopped spinning. It suits `before`."""
+    for _ in range(50):
+        start = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - start < 0.002:
+            return
 
 
 def first_decile(samples: Sequence[float]) -> float:
