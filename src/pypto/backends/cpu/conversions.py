@@ -31,7 +31,16 @@ def convert(x: Value, source: Type, target: Type) -> Value:
         return x.ne(0)
     if source.is_float and target.is_integer:
         return _to_integer(x, target)
+    if (x.op, source, target) == ("shr", Type.U32, Type.U16) and x.args[1].constant == 16:
+        return _upper_halves(x.args[0])
     return x.to(target)
+
+
+def _upper_halves(x: Value) -> Value:
+    """With AVX-512, one shuffle narrows two registers."""
+    if not x.routine.target.has("avx512bw") or x.lanes < 2 * x.routine.target.lanes:
+        return (x >> 16).to(Type.U16)
+    return shuffles.strided(x.bitcast(Type.U16), 2, 1)
 
 
 def _from_bf16(x: Value) -> Value:
@@ -76,7 +85,7 @@ def _rounded_natively(x: Value) -> Value:
 def _rounded_by_hand(x: Value) -> Value:
     bits = x.bitcast(Type.U32)
     rounded = bits + 0x7FFF + (bits >> 16 & 1)
-    return (select(x.ne(x), 0xFFFFFFFF, rounded) >> 16).to(Type.U16)
+    return _upper_halves(select(x.ne(x), 0xFFFFFFFF, rounded))
 
 
 def _converts_f16(x: Value) -> bool:

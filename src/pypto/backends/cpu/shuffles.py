@@ -55,12 +55,12 @@ def _zipped(a: Value, b: Value, group: int) -> Value:
     return joined([x.shuffle(half, y) for x, y in pairs for half in (picks[:lanes], picks[lanes:])])
 
 
-def strided(x: Value, stride: int) -> Value:
-    """Every `stride`-th lane, a register at a time."""
+def strided(x: Value, stride: int, first: int = 0) -> Value:
+    """The lanes `x[first::stride]`, a register at a time."""
     if stride == 1:
         return x
-    lanes = min(native(x), x.lanes // stride)
-    return joined([part.shuffle(range(0, part.lanes, stride)) for part in split(x, lanes * stride)])
+    lanes = min(native(x), x.lanes // stride) * stride
+    return joined([part.shuffle(range(first, lanes, stride)) for part in split(x, lanes)])
 
 
 def side(size: int) -> int:

@@ -22,13 +22,16 @@ def limits(dtype: DataType) -> tuple[float, float]:
 def decoded(x: Value, dtype: DataType) -> Value:
     """The exact numbers that stored elements stand for, in a type that arithmetic takes."""
     if dtype in FORMATS:
-        return FORMATS[dtype].decode(x.to(Type.I32))
+        return FORMATS[dtype].decode(x)
     return (x << 4).bitcast(Type.I8) >> 4 if dtype == DataType.DT_INT4 else x.widened()
 
 
 def factor(x: Value, dtype: DataType) -> Value:
     """Stored elements in a type that the matrix product takes. BF16 holds every 8-bit float."""
-    return decoded(x, dtype).to(Type.BF16) if dtype in FORMATS else x
+    if dtype not in FORMATS:
+        return x
+    # Nothing needs rounding, so the upper half of the F32 is the BF16.
+    return (decoded(x, dtype).bitcast(Type.U32) >> 16).to(Type.U16).bitcast(Type.BF16)
 
 
 def encoded(

@@ -14,6 +14,8 @@ from pypto.language.ops.value import Value
 
 # The layout of F32.
 MANTISSA, BIAS, INFINITY = 23, 127, 0x7F800000
+# The layout of F16: the widths of its fields, and the exponent of its smallest normal number.
+_HALF_EXPONENT, _HALF_MANTISSA, _HALF_LOWEST = 5, 10, -14
 
 
 def magnitude_bits(x: Value) -> Value:
@@ -21,17 +23,12 @@ def magnitude_bits(x: Value) -> Value:
     return x.bitcast(Type.I32) & 0x7FFFFFFF
 
 
-def _signed(magnitude: Value, code: Value, width: int) -> Value:
-    sign = code >> width - 1 << 31
-    return (magnitude.bitcast(Type.I32) | sign).bitcast(Type.F32)
-
-
 def _sign_of(x: Value, width: int) -> Value:
     return x.bitcast(Type.I32) >> 31 & 1 << width - 1
 
 
 class Format(Protocol):
-    """Codes are I32 here, so that they share their lanes with F32."""
+    """`decode` takes U8 codes. `encode` gives I32 ones, which share their lanes with F32."""
 
     @property
     def largest(self) -> float: ...
@@ -50,16 +47,21 @@ class Minifloat:
     lowest: int
     largest: float
     overflow: int  # the code for anything beyond `largest`
-    specials: tuple[float, ...] = ()  # the meanings of that code, and of all those after it
+    ends_in_nan: bool = False  # whether that code, the last, is NaN though there is no infinity
 
     def decode(self, code: Value) -> Value:
-        digits = code & (1 << self.width - 1) - 1
-        normal = (digits << MANTISSA - self.mantissa) + (BIAS + self.lowest - 1 << MANTISSA)
-        subnormal = digits.to(Type.F32) * 2.0 ** (self.lowest - self.mantissa)
-        magnitude = (digits < 1 << self.mantissa).select(subnormal, normal.bitcast(Type.F32))
-        for first, special in enumerate(self.specials, self.overflow):
-            magnitude = (digits >= first).select(special, magnitude)
-        return _signed(magnitude, code, self.width)
+        """The fields move into those of an F16, whose subnormals the hardware converts for us."""
+        exponent, shift = self.width - 1 - self.mantissa, _HALF_MANTISSA - self.mantissa
+        signed = (code << 8 - self.width).bitcast(Type.I8).to(Type.I16)
+        bits = signed << 8 - _HALF_EXPONENT + exponent
+        # The bits of the exponent that this format lacks now hold copies of the sign.
+        spare = (1 << 15) - (1 << _HALF_MANTISSA + exponent)
+        if self.ends_in_nan:
+            # Only the last code carries into the one spare bit, which then makes the F16 a NaN.
+            bits ^= bits + (1 << shift) & spare
+        elif spare:
+            bits &= ~spare
+        return bits.bitcast(Type.F16).widened() * 2.0 ** (self.lowest - _HALF_LOWEST)
 
     def encode(self, x: Value, mode: CastMode) -> Value:
         exponent = (magnitude_bits(x) >> MANTISSA).max(BIAS + self.lowest)
@@ -75,7 +77,7 @@ class PowerOfTwo:
     largest = 2.0**BIAS
 
     def decode(self, code: Value) -> Value:
-        power = (code << MANTISSA).max(1 << MANTISSA - 1).bitcast(Type.F32)
+        power = (code.to(Type.I32) << MANTISSA).max(1 << MANTISSA - 1).bitcast(Type.F32)
         return code.eq(255).select(math.nan, power)
 
     def encode(self, x: Value, mode: CastMode) -> Value:
@@ -109,6 +111,7 @@ class HiFloat8:
     _DENORMAL, _INFINITY, _NAN = -23, 0x6F, 0x80
 
     def decode(self, code: Value) -> Value:
+        code = code.to(Type.I32)
         digits = code & 0x7F
         bits = digits.eq(0).select(0, digits + (BIAS + self._DENORMAL) << MANTISSA)
         for prefix, first, mantissa, negative in self._BANDS:
@@ -117,8 +120,9 @@ class HiFloat8:
             exponent = (rest < negative).select(size, -size) + BIAS
             fraction = (rest & (1 << mantissa) - 1) << MANTISSA - mantissa
             bits = (rest >= 0).select(exponent << MANTISSA | fraction, bits)
-        magnitude = digits.eq(self._INFINITY).select(INFINITY, bits).bitcast(Type.F32)
-        return code.eq(self._NAN).select(math.nan, _signed(magnitude, code, 8))
+        magnitude = digits.eq(self._INFINITY).select(INFINITY, bits)
+        number = (magnitude | code >> 7 << 31).bitcast(Type.F32)
+        return code.eq(self._NAN).select(math.nan, number)
 
     def encode(self, x: Value, mode: CastMode) -> Value:
         """Ties always go away from zero."""
@@ -140,14 +144,14 @@ class HiFloat8:
         return x.eq(x).select((abs(x) < 2.0**self._DENORMAL).select(0, code), self._NAN)
 
 
-_E4M3 = Minifloat(8, 3, -6, 448.0, 0x7F, (math.nan,))
+_E4M3 = Minifloat(8, 3, -6, 448.0, 0x7F, ends_in_nan=True)
 _E2M1 = Minifloat(4, 1, 0, 6.0, 7)
 _E1M2 = Minifloat(4, 2, 0, 1.75, 7)
 
 FORMATS: dict[DataType, Format] = {
     DataType.DT_FP8: _E4M3,
     DataType.DT_FP8E4M3: _E4M3,
-    DataType.DT_FP8E5M2: Minifloat(8, 2, -14, 57344.0, 0x7C, (math.inf, math.nan)),
+    DataType.DT_FP8E5M2: Minifloat(8, 2, -14, 57344.0, 0x7C),
     DataType.DT_FP8E8M0: PowerOfTwo(),
     DataType.DT_HF8: HiFloat8(),
     DataType.DT_FP4_E2M1: _E2M1,

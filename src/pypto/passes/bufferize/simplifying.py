@@ -36,6 +36,9 @@ def _convert(x: nests.Value, target: Type) -> nests.Value:
     source = operand_of(x, "convert")
     if source and source.dtype is target and _holds(x.dtype, target):
         return source
+    if x.dtype is Type.BF16 and target is Type.F32 and (word := _upper_half_of(x)):
+        kept = nests.Apply(Type.U32, "and", (word, nests.Const(Type.U32, 0xFFFF0000)))
+        return nests.Apply(target, "bitcast", (kept,))
     if source and source.dtype.is_half and not target.is_half and x.dtype is Type.F32:
         # A small integer passes through a 16-bit float unchanged.
         number = operand_of(source, "convert")
@@ -48,6 +51,15 @@ def _convert(x: nests.Value, target: Type) -> nests.Value:
     if x.dtype.is_float and target.is_integer:
         x = _saturated(x, target)
     return nests.Apply(target, "convert", (x,))
+
+
+def _upper_half_of(x: nests.Value) -> nests.Value | None:
+    """`word`, if `x` has the bits of `word >> 16` for a U32."""
+    bits = operand_of(x, "bitcast")
+    match bits and operand_of(bits, "convert"):
+        case nests.Apply(Type.U32, "shr", (word, nests.Const(number=16))):
+            return word
+    return None
 
 
 def _holds(wide: Type, narrow: Type) -> bool:
