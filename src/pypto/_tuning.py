@@ -47,8 +47,9 @@ class CompileOptions:
     major_nests: int = 48
     # An iteration that reads so many elements prefetches those of the next.
     prefetched_points: int = 256
-    # An output this large would push everything else out of the caches, so it is written past them.
-    streamed_output_bytes: int = 8 * MIB
+    # Arguments of this size in all do not stay in the caches from one launch to the next. Then
+    # inputs are always prefetched, and an output that is a large part of them goes past the caches.
+    cached_bytes: int = 40 * MIB
 
     # Work of so many cycles is worth waking threads for, and a thread claims at least a chunk.
     threaded_cycles: int = 40_000

@@ -95,6 +95,14 @@ def test_whole_and_saturated_results_are_exact(op, operands, exhaustive):
     check(op, [floats(np.ravel(x)) for x in operands], exhaustive, ulps=0)
 
 
+def test_remainders_beside_multiples_of_the_divisor_are_exact(exhaustive):
+    rng = np.random.default_rng(0)
+    divisors = floats(np.exp2(rng.uniform(-149, 100, 4000)))
+    multiples = floats(divisors * np.exp2(rng.uniform(0, 22.9, 4000)).round())
+    beside = [np.nextafter(multiples, np.float32(end)) for end in (0, math.inf)]
+    check("fmod", [floats(multiples, *beside), floats(*[divisors] * 3)], exhaustive)
+
+
 @pytest.mark.parametrize("op", maths.FUNCTIONS)
 def test_the_c_library_is_never_called(op):
     compiled = Lanewise(op, [F32] * PRIMITIVES[op].arity, F32, "baseline", 4)

@@ -51,7 +51,7 @@ THRESHOLDS = {
     "block_bytes": [64, 512, USUAL],
     "lazy_zeroing_bytes": [0, 2**62],
     "partial_zeroing_bytes": [0],
-    "streamed_output_bytes": [0, USUAL],
+    "cached_bytes": [0, USUAL],
     "versioned_points": [2, 2, USUAL],
     "prefetched_points": [2],
     "inspection_cycles": [0],

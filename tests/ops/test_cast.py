@@ -173,6 +173,34 @@ def test_wide_sources_round_once(backend, mode, source, top, target, digits):
     assert_same(cast(values, source, target, mode), expected)
 
 
+@pytest.mark.parametrize("cpu", ["native", "avx2"])
+def test_a_rare_large_number_among_small_ones_converts_like_them(backend, monkeypatch, cpu):
+    monkeypatch.setenv("PYPTO_CPU", cpu)
+    rare = {2.0**31: 127, -(2.0**31): 0, -(2.0**31) - 256: -128, 2.0**31 - 128: -128, math.nan: 0}
+    values = [float(x) for x in range(-600, 600)]
+    expected = [(int(x) + 128) % 256 - 128 for x in values]
+    for place, (value, result) in zip(range(0, 1200, 201), rare.items()):
+        values[place], expected[place] = value, result
+    assert_same(cast(values, "FP32", "INT8"), expected)
+
+    ties = [
+        (k << shift) + nudge
+        for shift in range(1, 22)
+        for k in (256, 257, 259, 511)
+        for nudge in (-1, 0, 1)
+    ]
+    values = [*ties, *(-x for x in ties), -(2**31), 2**31 - 1, *range(-600, 600)]
+    assert_same(cast(values, "INT32", "BF16"), [exactly(x, 8, "RINT") for x in values])
+
+
+@pytest.mark.parametrize("source", ["FP8E4M3", "FP8E5M2", "HF8"])
+def test_a_matmul_decodes_every_code_exactly(backend, source):
+    values = every(source).reshape(1, -1)
+    one = data([[1.0]], source)
+    result = run(lambda a, b: pypto.matmul(a, b, pypto.DT_FP32), one, data(values, source))
+    assert_same(result, values)
+
+
 @pytest.mark.parametrize(
     ("target", "overflow", "largest"),
     [

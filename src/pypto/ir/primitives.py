@@ -11,6 +11,7 @@ from pypto.ir.types import Array, Type
 INTEGERS = frozenset(t for t in Type if t.is_integer)
 FLOATS = frozenset({Type.F32, Type.F64})
 NUMBERS = INTEGERS | FLOATS
+SIGNED = frozenset(t for t in NUMBERS if t.kind != "u")
 BITS = INTEGERS | {Type.BOOL}
 
 
@@ -76,6 +77,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "ne": Primitive(2, NUMBERS | BITS, np.not_equal, compares=True),
     "lt": Primitive(2, NUMBERS, np.less, compares=True),
     "le": Primitive(2, NUMBERS, np.less_equal, compares=True),
+    # `-b < a < b`. It also says that this is usual, so a `select` by it may branch round the rest.
+    "inside": Primitive(2, SIGNED, lambda a, b: (-b < a) & (a < b), cost=2, compares=True),
     "exp": _library(np.exp, cost=15),
     "exp2": _library(np.exp2, cost=15),
     "expm1": _library(np.expm1),

@@ -33,7 +33,22 @@ def convert(x: Value, source: Type, target: Type) -> Value:
         return _to_integer(x, target)
     if (x.op, source, target) == ("shr", Type.U32, Type.U16) and x.args[1].constant == 16:
         return _upper_halves(x.args[0])
+    if (source.size, target.size) == (4, 1) and source.is_integer:
+        return _low_bytes(x).to(target)
     return x.to(target)
+
+
+def _low_bytes(x: Value) -> Value:
+    """AVX2 packs within the halves of a register, and LLVM would mend the order at every step."""
+    r = x.routine
+    if r.target.lanes != 8 or not r.target.has("avx2") or x.lanes < 32:
+        return x.to(Type.U8)
+    parts = shuffles.split(x & 0xFF, 8)
+    for name, dtype in ("packusdw", Type.U16), ("packuswb", Type.U8):
+        pairs = zip(parts[::2], parts[1::2])
+        parts = [r.instruction(f"llvm.x86.avx2.{name}", dtype, 32 // dtype.size, *y) for y in pairs]
+    words = (y.bitcast(Type.U32).shuffle([0, 4, 1, 5, 2, 6, 3, 7]) for y in parts)
+    return shuffles.joined([y.bitcast(Type.U8) for y in words])
 
 
 def _upper_halves(x: Value) -> Value:
@@ -59,12 +74,19 @@ def _to_bf16(x: Value) -> Value:
     r = x.routine
     if not r.target.has("avx512bf16") or x.lanes < r.target.lanes:
         return _rounded_by_hand(x)
+    if _was_integer(x):
+        return _rounded_natively(x)
     # The instruction would flush subnormals, which are rare enough for a branch.
     result = r.cell(_rounded_natively(x))
     flags = functools.reduce(operator.or_, map(_is_subnormal, shuffles.split(x, r.target.lanes)))
     with r.when(flags.mask_bits().ne(0), rare=True):
         result.value = _rounded_by_hand(x)
     return result.value
+
+
+def _was_integer(x: Value) -> bool:
+    """Then it is neither NaN nor subnormal."""
+    return x.op == "convert" and not x.args[0].dtype.is_float
 
 
 def _is_subnormal(x: Value) -> Value:
@@ -83,6 +105,9 @@ def _rounded_natively(x: Value) -> Value:
 
 
 def _rounded_by_hand(x: Value) -> Value:
+    if _was_integer(x) and x.routine.target.has("fma"):
+        # Veltkamp's splitting: the inner product rounds away the low 16 bits of `x`, to even.
+        return _upper_halves(x.intrinsic("fma", 2.0**16, -(x * (2.0**16 - 1))).bitcast(Type.U32))
     bits = x.bitcast(Type.U32)
     rounded = bits + 0x7FFF + (bits >> 16 & 1)
     return _upper_halves(select(x.ne(x), 0xFFFFFFFF, rounded))

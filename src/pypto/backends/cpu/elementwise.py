@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 
-from pypto.backends.cpu import maths
+from pypto.backends.cpu import maths, shuffles
 from pypto.backends.cpu.conversions import carrier, convert
 from pypto.backends.cpu.loop import Value, select
 from pypto.backends.cpu.maths.floats import bits, fabs, rounder
@@ -43,10 +43,21 @@ def extreme_of_three(op: str, a: Value, b: Value, c: Value) -> Value:
     return (picked | -b.binary("unordered", c).to(picked.dtype)).bitcast(a.dtype)
 
 
+def any_outside(x: Value, bound: float) -> Value:
+    """Whether the size of any lane reaches a positive `bound`. NaN does."""
+    # Magnitudes are ordered like their bits. Only that of the lowest integer needs the top one.
+    whole = Type[f"{'I' if x.dtype.is_float else 'U'}{8 * x.dtype.size}"]
+    highest = _abs(x).bitcast(whole).fold(Value.max, shuffles.native(x))
+    return (highest >= x.routine.const(bound, x.dtype).bitcast(whole)).mask_bits().ne(0)
+
+
 def _abs(x: Value) -> Value:
     if x.dtype.is_float:
         return fabs(x)
-    return x.max(-x) if x.dtype.kind == "i" else x
+    if x.dtype.kind != "i":
+        return x
+    is_poison_at_lowest = x.routine.const(False, Type.BOOL)
+    return x.routine.instruction("llvm.abs", x.dtype, x.lanes, x, is_poison_at_lowest)
 
 
 def _floor_divide(a: Value, b: Value) -> Value:
@@ -119,4 +130,5 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "ne": Value.ne,
     "lt": operator.lt,
     "le": operator.le,
+    "inside": lambda a, b: (-b < a) & (a < b),
 }

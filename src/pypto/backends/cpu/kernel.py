@@ -30,6 +30,7 @@ from pypto.ir.types import Type
 from pypto.passes.tile import aliasing
 
 ENTRY = "kernel"
+_STREAMED_SHARE = 5  # an output is large if so many like it would overflow the caches
 _MAX_BYTES = 2**46  # of one allocation; no machine has more
 
 
@@ -107,6 +108,8 @@ class _Generator:
         read |= {b for node in nodes if isinstance(node, nests.Matmul) for b in nests.buffers(node)}
         self.sizes = {ref.buffer: ref.bytes for ref in program.params}
         self.write_only = {b: size for b, size in self.sizes.items() if b not in read}
+        footprint = sum(self.sizes.values(), start=ZERO)
+        self.overflows_caches = scalar.less_equal(options().cached_bytes, footprint)
 
     def scratch(self, frame: Frame, thing: object) -> Value:
         if thing in self.own.offsets:
@@ -163,7 +166,11 @@ class _Generator:
                 if (large := self.is_large_output(out)) is not ZERO
             }
             is_minor = self.costs.of(node) < self.least_major
-            hints = Hints(streams, self.ahead.get(node, ()), is_minor, self.sizes)
+            ahead, is_optional = self.ahead.get(node, ((), False))
+            wanted = frame.integer(self.overflows_caches if is_optional else ONE)
+            hints = Hints(
+                streams, ahead if wanted.constant != 0 else (), wanted, is_minor, self.sizes
+            )
             margins, usual = ([], node) if hints.brief else versions.usual(node)
             if not margins:
                 self.version(frame, usual, hints)
@@ -183,7 +190,8 @@ class _Generator:
         size = self.write_only.get(out.target.buffer)
         if size is None or out.combine or out.target.lookups or not self.target.is_x86:
             return ZERO
-        return scalar.less_equal(options().streamed_output_bytes, size)
+        is_large = scalar.less_equal(options().cached_bytes // _STREAMED_SHARE, size)
+        return scalar.logical_and(self.overflows_caches, is_large)
 
     def sort(self, frame: Frame, node: nests.Sort) -> None:
         with ExitStack() as rows:

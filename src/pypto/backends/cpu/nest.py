@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 from pypto.backends.cpu import elementwise, schedule, shuffles, transposing
@@ -29,7 +29,8 @@ class Hints(NamedTuple):
     """What the surroundings of a nest know about it."""
 
     streams: Mapping[ir.Buffer, Value] = {}  # whether to write each past the caches
-    ahead: Sequence[nests.Access] = ()  # to prefetch, over the same box
+    ahead: Sequence[nests.Access] = ()  # to prefetch, over the same box,
+    prefetches: Value | None = None  # if this is not zero
     brief: bool = False  # whether the size of its code matters more than its speed
     sizes: Mapping[ir.Buffer, Expr] = {}  # of the parameters, in bytes
 
@@ -44,7 +45,9 @@ def generate(nest: nests.Nest, frame: Frame, hints: Hints) -> Callee | None:
         return None
     callee = Callee("nest", frame)
     streams = {buffer: callee.passed(flag).ne(0) for buffer, flag in hints.streams.items()}
-    _Loops(nest, plan, callee, hints._replace(streams=streams)).emit()
+    flag = hints.prefetches
+    prefetches = None if flag is None or flag.constant is not None else callee.passed(flag)
+    _Loops(nest, plan, callee, hints._replace(streams=streams, prefetches=prefetches)).emit()
     return callee
 
 
@@ -53,11 +56,8 @@ class _Loops:
 
     def __init__(self, nest: nests.Nest, plan: schedule.Schedule, names: Callee, hints: Hints):
         self.nest, self.plan, self.names, self.r = nest, plan, names, names.routine
-        # Only runs that the innermost loop writes in order fill whole cache lines.
-        self.streams = (
-            hints.streams if plan.along in (None, plan.vector) and plan.inner is None else {}
-        )
-        self.ahead, self.sizes = hints.ahead, hints.sizes
+        self.streams = hints.streams
+        self.ahead, self.prefetches, self.sizes = hints.ahead, hints.prefetches, hints.sizes
         self.starts: dict[int, Value] = {}  # of the current block, for the loops that are cut
         self.counts: dict[int, Value] = {}
         self.indices: dict[int, Value] = {}
@@ -67,9 +67,10 @@ class _Loops:
 
     def emit(self) -> None:
         plan = self.plan
+        unrolled = len(plan.extents) - 1 if plan.unrolled > 1 else None
         with ExitStack() as loops:
             for k, extent in enumerate(plan.extents):
-                if k not in (plan.along, plan.vector, plan.row, *plan.blocks):
+                if k not in (plan.along, plan.vector, plan.row, *plan.blocks, unrolled):
                     loops.enter_context(self.loop(k, 0, self.names.integer(extent), 1))
             for k, size in plan.blocks.items():
                 loops.enter_context(self.block(k, size))
@@ -79,18 +80,37 @@ class _Loops:
                     transposing.fill(staging, self.names, corner, self.counts)
                 row, _ = plan.blocks
                 loops.enter_context(self.loop(row, 0, self.counts[row], 1))
+            if unrolled is not None:
+                self.one_by_one(unrolled)
+                return
             for rows in self.rows():
-                if plan.vector is not None and plan.vector == plan.along:
-                    self.across_lanes(plan.vector, rows)
-                    continue
-                for lanes in self.vectors(rows):
-                    if plan.along is not None:
-                        self.per_lane(plan.along, lanes)
-                    elif plan.inner is not None:
-                        with self.loop(plan.inner, 0, self.counts[plan.inner], 1):
-                            self.body(lanes, [])
-                    else:
-                        self.body(lanes, [])
+                self.row(rows)
+
+    def row(self, rows: int) -> None:
+        """Emits the vector loop and all that is inside it, for `rows` rows at a time."""
+        plan = self.plan
+        if plan.vector is not None and plan.vector == plan.along:
+            self.across_lanes(plan.vector, rows)
+            return
+        for lanes in self.vectors(rows):
+            if plan.along is not None:
+                self.per_lane(plan.along, lanes)
+            elif plan.inner is not None:
+                with self.loop(plan.inner, 0, self.counts[plan.inner], 1):
+                    self.body(lanes, [])
+            else:
+                self.body(lanes, [])
+
+    def one_by_one(self, k: int) -> None:
+        """Emits an unrolled loop over single points, and then one over those that are left."""
+        extent, count = self.names.integer(self.plan.extents[k]), self.plan.unrolled
+        with self.loop(k, 0, whole := extent & -count, count) as first:
+            for step in range(count):
+                self.indices[k] = first + step
+                self.body(_SCALAR, [])
+        if extent.constant is None or extent.constant != whole.constant:
+            with self.loop(k, whole, extent, 1):
+                self.body(_SCALAR, [])
 
     @contextmanager
     def block(self, k: int, size: int) -> Iterator[None]:
@@ -196,9 +216,11 @@ class _Loops:
 
     def body(self, lanes: Lanes, totals: Sequence[Cell]) -> None:
         points, cells = self.points(lanes), iter(totals)
-        if isinstance(lanes.active, int):
-            for access in self.ahead:
-                points.prefetch(access)
+        if self.ahead and isinstance(lanes.active, int):
+            with nullcontext() if self.prefetches is None else self.r.when(self.prefetches.ne(0)):
+                requests = self.points(lanes)
+                for access in self.ahead:
+                    requests.prefetch(access)
         if self.woven:
             points.weave(self.woven, self.streams.get(self.woven[0].target.buffer))
             return

@@ -1,9 +1,12 @@
 """Generates the reads, arithmetic and writes of a nest at one vector of points."""
 
+import dataclasses
 import functools
 import itertools
+import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from pypto._locks import cached_property
@@ -63,6 +66,7 @@ class Points:
         self.indices, self.lanes, self.constant, self.sizes = indices, lanes, constant, sizes
         self._values: dict[nests.Value, Value] = {}
         self._memory: dict[tuple[ir.Buffer, Expr, Type], Value] = {}
+        self._bounds: dict[nests.Value, float] = {}  # that the sizes of some values are below
 
     # Integers
 
@@ -153,6 +157,10 @@ class Points:
                 return self._spread(node.expr, self._first(node.expr).to(node.dtype))
             case nests.Within():
                 return self._within(node.limit)
+            case nests.Apply(op="select", operands=(nests.Apply(op="inside") as test, _, _)):
+                return self._usually(node, test)
+            case nests.Apply(op="convert", operands=(x,)) if self._fits(x, node.dtype):
+                return self.value(x).to(node.dtype)
             case nests.Apply():
                 operands = map(self.value, node.operands)
                 return elementwise.apply(node.op, node.operands[-1].dtype, node.dtype, *operands)
@@ -163,6 +171,31 @@ class Points:
         if (key := (node.buffer, node.offset, node.dtype)) not in self._memory:
             self._memory[key] = self._read(node)
         return self._memory[key]
+
+    def _usually(self, choice: nests.Apply, test: nests.Apply) -> Value:
+        """A `select` whose second choice is computed only if some lane needs it."""
+        tested, bound = test.operands
+        x = self.value(tested)
+        if x.lanes == 1 or not isinstance(bound, nests.Const) or not bound.number > 0:
+            return select(*map(self.value, choice.operands))
+        with self._tentatively():
+            self._bounds[tested] = bound.number
+            result = self.r.cell(self.value(choice.operands[1]).splat(x.lanes))
+        with self.r.when(elementwise.any_outside(x, bound.number), rare=True), self._tentatively():
+            result.value = select(*map(self.value, choice.operands))
+        return result.value
+
+    @contextmanager
+    def _tentatively(self) -> Iterator[None]:
+        """What is learnt inside is forgotten afterwards."""
+        known = self._values, self._memory, self._bounds
+        self._values, self._memory, self._bounds = known[0].copy(), known[1].copy(), known[2].copy()
+        yield
+        self._values, self._memory, self._bounds = known
+
+    def _fits(self, x: nests.Value, dtype: Type) -> bool:
+        """Whether a conversion of `x` to a signed integer has no need to saturate."""
+        return dtype.kind == "i" and self._bounds.get(x, math.inf) <= -dtype.limits[0]
 
     # Memory
 
@@ -221,6 +254,8 @@ class Points:
         dtype = Type.U8 if access.dtype is Type.BOOL else carrier(access.dtype)
         if patch := self._patch(access):
             value = patch.read(self._loader(access, dtype, *self._address(access)))
+        elif lookup := self._only_varying_lookup(access):
+            value = self._gather(access, lookup, dtype)
         else:
             value = self._read_with_checks(access, dtype)
         return value.ne(0) if access.dtype is Type.BOOL else value
@@ -231,6 +266,46 @@ class Points:
             return runs.read_first(dtype, count, *at, invariant=access.buffer in self.constant)
 
         return load
+
+    def _only_varying_lookup(self, access: nests.Access) -> nests.Lookup | None:
+        """The lookup that alone tells the lanes of `access` apart, if its indices are signed."""
+        varying = [x for x in access.lookups if self.value(x.place).lanes > 1]
+        places = access.offset, *(limit.place for limit in access.limits)
+        if len(varying) != 1 or any(self.schedule.step(e) is not ZERO for e in places):
+            return None
+        return varying[0] if varying[0].place.dtype.kind == "i" else None
+
+    def _gather(self, access: nests.Access, lookup: nests.Lookup, dtype: Type) -> Value:
+        """One load for each lane, since the gather instructions are slower on most processors.
+
+        An index that is out of range reads the last element, and a mask then drops that.
+        """
+        r, index, size = self.r, self.value(lookup.place), self.names.integer(lookup.size)
+        others = tuple(x for x in access.lookups if x is not lookup)
+        base, allowed = self.origin(dataclasses.replace(access, lookups=others), access.limits)
+        allowed &= size > 0
+        base, size = select(allowed, base, r.zeros()), select(allowed, size, 0)
+        if index.dtype.size < 8:
+            index, size = index.to(Type.I32), size.min(2**31)
+        unsigned = Type.U64 if index.dtype.size == 8 else Type.U32
+        index, last = index.to(unsigned), (size - 1).max(0).to(unsigned)
+        if stored := self._each_from_memory(lookup.place):
+            places = [x.to(unsigned).min(last) for x in stored]
+        else:
+            places = runs.scalars(index.min(last))
+        stride = self.names.integer(lookup.stride)
+        elements = [r.load(dtype, 1, base, place.to(Type.I64) * stride) for place in places]
+        return select(index < size.to(unsigned), shuffles.joined(elements), 0)
+
+    def _each_from_memory(self, node: nests.Value) -> list[Value]:
+        """The lanes of a plain read as scalars, which are quicker to load again than to extract."""
+        if not isinstance(node, nests.Access) or node.buffer not in self.constant:
+            return []
+        if not (patch := self._patch(node)):
+            return []
+        base, offset = self._address(node)
+        extras = (patch.across * min(k, patch.active - 1) for k in range(patch.width))
+        return [self.r.load(node.dtype, 1, *_moved(base, offset, extra)) for extra in extras]
 
     def _read_with_checks(self, access: nests.Access, dtype: Type) -> Value:
         r, where, (width, active, _) = self.r, self._locate(access), self.lanes
@@ -293,17 +368,27 @@ class Points:
     ) -> None:
         """If `stream` holds at run time, whole aligned vectors go past the caches."""
         r, dtype, (width, active, _) = self.r, access.dtype, self.lanes
-        if combine:
-            wide = Type.F32 if dtype.is_half else dtype
-            old, new = (convert(x, dtype, wide) for x in (self.value(access), value))
-            value = convert(elementwise.apply(combine, wide, wide, old, new), wide, dtype)
+        key = access.buffer, access.offset, dtype
+        is_scatter = width == 1 and bool(access.lookups) and dtype is not Type.BOOL
+        if combine and not is_scatter:
+            value = _combined(combine, dtype, self.value(access), value)
         self._values.pop(access, None)
-        self._memory.pop(key := (access.buffer, access.offset, dtype), None)
+        self._memory.pop(key, None)
+        if is_scatter:
+            # A branch is predicted, whereas a redirected address would hold up the next loads.
+            base, offset, allowed = self._checked(access, access.limits)
+            with r.when(~allowed, rare=True):
+                pass
+            with r.otherwise():
+                if combine:
+                    value = _combined(combine, dtype, r.load(value.dtype, 1, base, offset), value)
+                r.store(value, base, offset)
+            return
         data = self._stored(value)
         if patch := self._patch(access):
             self._memory[key] = value
             base, offset = self._address(access)
-            patch.write(lambda x, extra: _store(x, *_moved(base, offset, extra), stream), data)
+            patch.write(lambda x, extra: self._store(x, *_moved(base, offset, extra), stream), data)
             return
         where = self._locate(access, writes=True)
         at = where[:2] if where.allowed.constant else self._redirected(where, r.stack(8 * width))
@@ -312,7 +397,20 @@ class Points:
         elif isinstance(active, Value) or where.edges:
             runs.write(data, *at, self._existing(where.edges))
         else:
-            _store(data.resize(active), *at, stream if where.allowed.constant else None)
+            self._store(data.resize(active), *at, stream if where.allowed.constant else None)
+
+    def _store(self, data: Value, base: Value, offset: Value, stream: Value | None) -> None:
+        r, plan, size = self.r, self.schedule, data.lanes * data.dtype.size
+        # Streaming pays only for whole lines, which the next step may complete if it goes along.
+        goes_along = plan.along in (None, plan.vector) and plan.inner is None
+        if stream is None or size < (LINE // 2 if goes_along else LINE) or size & size - 1:
+            runs.write_first(data, base, offset)
+            return
+        alignment = min(size, 4 * r.target.lanes) if goes_along else LINE
+        with r.when(stream & (base + offset & alignment - 1).eq(0)):
+            r.stream(data, base, offset)
+        with r.otherwise():
+            r.store(data, base, offset)
 
     def _stored(self, value: Value) -> Value:
         return (value.to(Type.U8) if value.dtype is Type.BOOL else value).splat(self.lanes.total)
@@ -329,37 +427,31 @@ class Points:
         patch = patch._replace(
             width=patch.width * count, active=patch.active * count, across=across
         )
-        patch.write(lambda x, extra: _store(x, *_moved(base, offset, extra), stream), data)
+        patch.write(lambda x, extra: self._store(x, *_moved(base, offset, extra), stream), data)
 
     def prefetch(self, access: nests.Access) -> None:
-        """Asks for the lines of a contiguous access, wherever they are."""
-        (width, _, rows), size = self.lanes, access.dtype.size
-        if self.schedule.step(access.offset).value != size or (access.lookups and rows > 1):
+        """Asks for the lines of an access whose lanes lie close together, wherever they are."""
+        (width, _, rows), step = self.lanes, self.schedule.step(access.offset).value
+        if step is None or not 0 < step <= LINE or (access.lookups and rows > 1):
             return
         base, offset, _ = self._checked(access, [])
         down = self.schedule.row_step(access.offset)
-        if down.value == width * size:
+        if down.value == width * step:
             width, rows = rows * width, 1
-        for row, line in itertools.product(range(rows), range(0, width * size, LINE)):
+        for row, line in itertools.product(range(rows), range(0, width * step, LINE)):
             if base.lanes == 1:
                 self.r.prefetch(*_moved(base, offset + line, self.names.integer(down) * row))
+
+
+def _combined(combine: ir.Combine, dtype: Type, old: Value, new: Value) -> Value:
+    wide = Type.F32 if dtype.is_half else dtype
+    old, new = (convert(x, dtype, wide) for x in (old, new))
+    return convert(elementwise.apply(combine, wide, wide, old, new), wide, dtype)
 
 
 def _moved(base: Value, offset: Value, extra: Value) -> tuple[Value, Value]:
     """A constant becomes part of the instruction. Anything else leaves the loop with the base."""
     return (base + extra, offset) if extra.constant is None else (base, offset + extra)
-
-
-def _store(data: Value, base: Value, offset: Value, stream: Value | None) -> None:
-    r, size = data.routine, data.lanes * data.dtype.size
-    if stream is None or size < LINE // 2 or size & size - 1:
-        runs.write_first(data, base, offset)
-        return
-    alignment = min(size, 4 * r.target.lanes)
-    with r.when(stream & (base + offset & alignment - 1).eq(0)):
-        r.stream(data, base, offset)
-    with r.otherwise():
-        r.store(data, base, offset)
 
 
 def _below(place: Value, size: Value) -> Value:

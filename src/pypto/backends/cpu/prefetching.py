@@ -5,7 +5,8 @@ passes work in the cache. The time for memory would be added to that for arithme
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from pypto._tuning import options
 from pypto.analysis import cost
@@ -15,18 +16,41 @@ from pypto.ir.expr import Expr, Sym
 
 _MAX_POINTS = 64 * 1024  # that an iteration reads; more would not stay in the cache
 _MAX_STREAMS = 4
+_MAX_SPARSENESS = 8  # the elements of a row for each one that is gathered from it
 
 
-def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, list[nests.Access]]:
-    """For some nests, the accesses to prefetch at each of their points."""
+class Requests(NamedTuple):
+    """The accesses that a nest prefetches at each of its points."""
+
+    accesses: Sequence[nests.Access]
+    is_optional: bool  # the hardware does better alone, unless the data is in main memory
+
+
+def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Requests]:
     params = {ref.buffer: ref.bytes for ref in program.params}
-    found: dict[ir.Node, dict[object, nests.Access]] = {}
+    found: dict[ir.Node, Requests] = {}
     for loop in ir.walk(program.body):
         if isinstance(loop, ir.For):
+            wanted: dict[nests.Nest, dict[object, nests.Access]] = {}
             for carrier, access in _wanted(loop, params, costs):
                 key = access if access.lookups else (access.buffer, access.offset)
-                found.setdefault(carrier, {})[key] = access
-    return {nest: list(accesses.values())[:_MAX_STREAMS] for nest, accesses in found.items()}
+                wanted.setdefault(carrier, {})[key] = access
+            for nest, accesses in wanted.items():
+                chosen = list(accesses.values())[:_MAX_STREAMS]
+                is_alone = 4 * costs.of(nest) >= 3 * sum(map(costs.of, loop.body))
+                found[nest] = Requests(
+                    chosen, is_alone and all(_is_in_order(x, nest) for x in chosen)
+                )
+    return found
+
+
+def _is_in_order(access: nests.Access, nest: nests.Nest) -> bool:
+    """Whether `nest` reads one row after the other, with no gaps between them."""
+    *outer, last = nest.axes
+    if any(x.lookups for x in nests.fetches(nest)) or nest.along not in (None, len(outer)):
+        return False
+    steps = [access.offset.split(axis.index)[0].value for axis in outer[-1:]]
+    return all(step in (0, last.capacity * access.dtype.size) for step in steps)
 
 
 def _wanted(
@@ -60,6 +84,18 @@ def _can_carry(nest: nests.Nest) -> bool:
     return bool(nest.axes) and not (nest.outputs[0].target.lookups or is_search)
 
 
+def _gathered_row(access: nests.Access, axis: nests.Axis) -> nests.Access | None:
+    """An access that sweeps the row which `access` gathers from, if most of its lines are used."""
+    size = access.dtype.size
+    if len(access.lookups) != 1 or axis.index in access.offset.syms:
+        return None
+    _, length, stride = access.lookups[0]
+    if stride.value != size or not 0 < length.hi <= _MAX_SPARSENESS * axis.capacity:
+        return None
+    step = -(-length.hi // axis.capacity) * size
+    return nests.Access(access.dtype, access.buffer, access.offset + axis.index.expr * step)
+
+
 def _next(
     access: nests.Access,
     reader: nests.Nest,
@@ -69,9 +105,11 @@ def _next(
 ) -> nests.Access | None:
     """`access` in the next iteration and in the indices of `carrier`, if it is a run that moves."""
     column = reader.axes[-1].index
-    reads = [x for x in nests.values([access]) if isinstance(x, nests.Access)]
     if access.offset.split(column)[0].value != access.dtype.size:
-        return None
+        if (row := _gathered_row(access, reader.axes[-1])) is None:
+            return None
+        access = row
+    reads = [x for x in nests.values([access]) if isinstance(x, nests.Access)]
     if any(x.buffer not in params or (x is not access and column in x.offset.syms) for x in reads):
         return None
     now, later = {}, dict(next_iteration)

@@ -105,6 +105,15 @@ def write_first(data: Value, base: Value, offset: Value) -> None:
             write(part, base, at, Span(r.const(0), r.const(left)))
 
 
+def scalars(x: Value) -> list[Value]:
+    """The lanes of U32 or U64. They leave the vector unit through memory, 64 bits at a time."""
+    r, size = x.routine, x.lanes * x.dtype.size
+    staged = r.stack(size)
+    r.store(x, staged)
+    words = [r.load(Type.U64, 1, staged, at) for at in range(0, size, 8)]
+    return words if x.dtype.size == 8 else [y for w in words for y in (w & 0xFFFFFFFF, w >> 32)]
+
+
 def _copy(target: Value, source: Value, dtype: Type, span: Span, most: int) -> None:
     """Copies the elements in `span`, of which there are at most `most`, a piece for each bit."""
     r, length = target.routine, span.length

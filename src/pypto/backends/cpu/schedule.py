@@ -47,6 +47,7 @@ class Schedule:
     lanes: int = 1  # in the vector loop's main part
     row: int | None = None  # a second loop that lanes are spread over,
     rows: int = 1  # and by how much it steps
+    unrolled: int = 1  # how many steps the last loop takes at a time, where it has no vectors
     blocks: dict[int, int] = field(default_factory=dict)  # the loops that are cut, and how finely
     inner: int | None = None  # a loop that runs inside the vector loop, under the same masks
     stagings: list[Staging] = field(default_factory=list)
@@ -111,6 +112,8 @@ def choose(
     schedule = Schedule(list(extents.values()), linear, along, len(loops) - 1 if loops else None)
     if schedule.vector is not None and not all(_vectorises(out, schedule) for out in nest.outputs):
         schedule.vector = None
+        if along is None and not brief and cost.instructions(values) <= 8:
+            schedule.unrolled = 4
     if schedule.vector is not None:
         schedule.lanes = _lanes(schedule, nest, values, native_lanes)
         if not brief:
@@ -145,7 +148,8 @@ def _lanes(schedule: Schedule, nest: nests.Nest, values: Sequence[nests.Value], 
         # A long chain fills the processor's queues before the next step can begin.
         lanes = min(8 * native, 64)
     else:
-        lanes = native * _vectors_at_once(work)
+        are_bytes = work <= 16 and all(x.dtype.size == 1 for x in nests.values(values))
+        lanes = native * _vectors_at_once(work) * (2 if are_bytes else 1)
     while lanes > 1 and at_most(extent, lanes // 2):
         lanes //= 2
     return lanes

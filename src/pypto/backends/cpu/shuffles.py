@@ -133,8 +133,11 @@ def scanned(x: Value, neutral: float, combine: Callable[[Value, Value], Value]) 
     for level in range((x.lanes - 1).bit_length()):
         # The upper half of each group takes in the last lane of the lower half.
         half = 1 << level
-        x = combine(
-            x.shuffle([(k & -half) - 1 if k & half else x.lanes for k in range(x.lanes)], neutral),
-            x,
-        )
+        picks = [(k & -half) - 1 if k & half else x.lanes for k in range(x.lanes)]
+        source = x
+        if x.dtype.is_float and half * x.dtype.size == _SEGMENT and x.lanes == 2 * half:
+            # As one shuffle, LLVM inserts into an arbitrary register and so waits for its value.
+            source = x.shuffle([k | half - 1 for k in range(x.lanes)]).intrinsic("arithmetic.fence")
+            picks = [k - half if k & half else x.lanes for k in range(x.lanes)]
+        x = combine(source.shuffle(picks, neutral), x)
     return x

@@ -19,6 +19,7 @@ _TEMPLATES = COMBINATIONS | {
     "ne": "{} != {}",
     "lt": "{} < {}",
     "le": "{} <= {}",
+    "inside": "(-{1} < {0}) & ({0} < {1})",
     "abs": "tl.abs({})",
     "select": "tl.where({}, {}, {})",
     "div": "libdevice.div_rn({}, {})",

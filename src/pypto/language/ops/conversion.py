@@ -75,7 +75,9 @@ def _to_integer(
     if saturate or target is carrier:
         return clamped
     reach = -carrier.limits[0]
-    return ((x >= -reach) & (x < reach)).select(x.to(carrier).to(target), clamped)
+    # The carrier's lowest number wraps too, and its low bits are zero.
+    beyond = x.eq(-reach).select(0, clamped)
+    return x.map("inside", reach).select(x.to(carrier).to(target), beyond)
 
 
 def _to_float(x: Value, dtype: DataType, mode: CastMode, saturate: bool) -> Value:

@@ -85,6 +85,9 @@ def one_hot(input: Tensor, num_classes: int) -> Tensor:
     count = check.integer("one_hot", num_classes)
     if count < 1:
         raise check.runtime_error(f"one_hot needs at least one class, but got {count}")
-    classes = check.read("one_hot", input, INTEGERS).to(Type.I64).unsqueeze(after=1)
-    places = iota(classes.rank, classes.rank - 1, count).to(Type.I64)
+    classes = check.read("one_hot", input, INTEGERS).unsqueeze(after=1)
+    places = iota(classes.rank, classes.rank - 1, count)
+    if classes.type.limits[1] > places.type.limits[1]:
+        classes = classes.to(Type.I64).clamp(-1, count)  # so that the narrower lanes can compare
+    classes = classes.to(places.type)
     return check.result(classes.eq(places).to(Type.I64), DataType.DT_INT64)

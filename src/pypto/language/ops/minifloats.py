@@ -64,10 +64,20 @@ class Minifloat:
         return bits.bitcast(Type.F16).widened() * 2.0 ** (self.lowest - _HALF_LOWEST)
 
     def encode(self, x: Value, mode: CastMode) -> Value:
-        exponent = (magnitude_bits(x) >> MANTISSA).max(BIAS + self.lowest)
-        per_step = (2 * BIAS + self.mantissa - exponent << MANTISSA).bitcast(Type.F32)
-        steps = abs(whole(x * per_step, mode)).min(2 << self.mantissa).to(Type.I32)
-        digits = ((exponent - (BIAS + self.lowest) << self.mantissa) + steps).min(self.overflow)
+        # Anything larger overflows as this does, and the bound keeps the arithmetic finite.
+        size = magnitude_bits(x).min(BIAS + math.frexp(self.largest)[1] << MANTISSA)
+        power = (size & INFINITY).max(BIAS + self.lowest << MANTISSA)
+        dropped = MANTISSA - self.mantissa
+        if mode == CastMode.CAST_RINT:
+            # Beside this number, the last place of an F32 is one step, so the addition rounds.
+            large = power + (dropped << MANTISSA)
+            steps = (size.bitcast(Type.F32) + large.bitcast(Type.F32)).bitcast(Type.I32) - large
+        else:
+            per_step = 2 * BIAS + self.mantissa - (power >> MANTISSA) << MANTISSA
+            rounded = abs(whole(x * per_step.bitcast(Type.F32), mode))
+            steps = rounded.min(2 << self.mantissa).to(Type.I32)
+        first = (power >> dropped) - (BIAS + self.lowest << self.mantissa)
+        digits = (first + steps).min(self.overflow)
         return x.eq(x).select(digits, (1 << self.width - 1) - 1) | _sign_of(x, self.width)
 
 

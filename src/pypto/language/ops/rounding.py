@@ -59,6 +59,12 @@ def narrowed(x: Value, target: Type, mode: CastMode) -> Value:
     return truncated.bitcast(target)
 
 
+def _sticky(x: Value, count: int) -> Value:
+    """Clears the lowest `count` bits of an integer, and sets the next if any of them was set."""
+    low = (1 << count) - 1
+    return ((x & low) + low | x) & ~low
+
+
 def single(x: Value, mode: CastMode) -> Value:
     """Rounds any number to F32.
 
@@ -66,8 +72,9 @@ def single(x: Value, mode: CastMode) -> Value:
     """
     if x.type is Type.F32 or x.type.size < 4 or mode == CastMode.CAST_RINT:
         return x.to(Type.F32)
+    if x.type is Type.I32 and mode == CastMode.CAST_ODD:
+        return x.map("inside", 2**24).select(x, _sticky(x, 8)).to(Type.F32)
     if x.type.is_integer and x.type.size == 8:
-        sticky = (x & ~0x7FF) | ((x & 0x7FF) + 0x7FF & 0x800)
-        fits = x < 2**53 if x.type.kind == "u" else (x < 2**53) & (x > -(2**53))
-        x = fits.select(x, sticky)
+        fits = x < 2**53 if x.type.kind == "u" else x.map("inside", 2**53)
+        x = fits.select(x, _sticky(x, 11))
     return narrowed(x.to(Type.F64), Type.F32, mode)

@@ -36,6 +36,13 @@ def _convert(x: nests.Value, target: Type) -> nests.Value:
     source = operand_of(x, "convert")
     if source and source.dtype is target and _holds(x.dtype, target):
         return source
+    if (
+        source
+        and x.dtype.is_integer
+        and not source.dtype.is_float
+        and _holds(x.dtype, source.dtype)
+    ):
+        return _convert(source, target)
     if x.dtype is Type.BF16 and target is Type.F32 and (word := _upper_half_of(x)):
         kept = nests.Apply(Type.U32, "and", (word, nests.Const(Type.U32, 0xFFFF0000)))
         return nests.Apply(target, "bitcast", (kept,))
@@ -64,6 +71,8 @@ def _upper_half_of(x: nests.Value) -> nests.Value | None:
 
 def _holds(wide: Type, narrow: Type) -> bool:
     """Whether every value of `narrow` survives a conversion to `wide`."""
+    if narrow is Type.BOOL:
+        return True
     if not narrow.is_integer:
         return narrow.is_float and wide.is_float and wide.size > narrow.size
     low, high = (-_EXACT_UP_TO[wide], _EXACT_UP_TO[wide]) if wide.is_float else wide.limits

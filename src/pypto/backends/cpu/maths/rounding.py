@@ -36,9 +36,24 @@ def trunc(x: Value) -> Value:
     return x.intrinsic("trunc") if _has_instruction(x) else copysign(floor(fabs(x)), x)
 
 
-@in_f64
 def fmod(x: Value, y: Value) -> Value:
-    """Long division, by quotients of under 28 bits: their products with an F32 fit an F64."""
+    """A small quotient is right or one too high, and a fused product then leaves an exact rest."""
+    r = x.routine
+    if r.target.is_x86 and not r.target.has("fma"):
+        return _long_division(x, y)
+    size, divisor = fabs(x), fabs(y)
+    quotient = trunc(size / divisor)
+    rest = (-quotient).intrinsic("fma", divisor, size)
+    result = r.cell(copysign(select(rest < 0, rest + divisor, rest), x))
+    is_easy = (quotient < 2.0 ** FRACTION_BITS[Type.F32]) & (divisor < math.inf)
+    with r.when((~is_easy).mask_bits().ne(0), rare=True):
+        result.value = _long_division(x, y)
+    return result.value
+
+
+@in_f64
+def _long_division(x: Value, y: Value) -> Value:
+    """The rest, by quotients of under 28 bits: their products with an F32 fit an F64."""
     defined = (fabs(x) < math.inf) & (fabs(y) > 0)
     divisor = select(defined, fabs(y).min(2.0**128), 1)
     rest = x.routine.cell(select(defined, fabs(x), 0))

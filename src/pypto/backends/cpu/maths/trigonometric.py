@@ -16,6 +16,11 @@ _PIECES = [(_BITS >> shift & 2**28 - 1) * 2.0 ** (shift - 196) for shift in rang
 
 # sin(pi * r) / r in r**2, up to r = 1 / 2
 _SINE = 0.0775603868563, -0.598242126348, 2.55006972632, -5.1677096848, 3.1415926369
+# asin(s) / s in s**2, up to s = 1 / 2
+_ARCSINE = (
+    *(0.0375659236512, 0.0144021150882, 0.0318177348854, 0.0445157062995, 0.0750051098622),
+    *(0.166666598708, 1),
+)
 # atan(t) / t in t**2, up to t = 1
 _ARCTANGENT = (
     *(-0.00179361825742, 0.0109145903481, -0.031177817261, 0.0579575650067),
@@ -80,10 +85,6 @@ def _angle(y: Value, x: Value) -> Value:
     return copysign(select(bits(x) < 0, math.pi - angle, angle), y)
 
 
-def _other_leg(x: Value) -> Value:
-    return fma(-x, x, 1).intrinsic("sqrt")
-
-
 atan2 = in_f64(_angle)
 
 
@@ -92,11 +93,23 @@ def atan(x: Value) -> Value:
     return _angle(x, x.like(1))
 
 
+def _reduced_arcsine(x: Value) -> tuple[Value, Value]:
+    """Whether `x` is steep, with `acos(|x|) / 2` if it is and `asin(|x|)` otherwise."""
+    size = fabs(x)
+    steep = size > 0.5
+    square = select(steep, fma(size, -0.5, 0.5), size * size)
+    sine = select(steep, square.intrinsic("sqrt"), size)
+    return steep, sine * polynomial(square, *_ARCSINE)
+
+
 @in_f64
 def asin(x: Value) -> Value:
-    return _angle(x, _other_leg(x))
+    steep, angle = _reduced_arcsine(x)
+    return copysign(select(steep, fma(angle, -2, math.pi / 2), angle), x)
 
 
 @in_f64
 def acos(x: Value) -> Value:
-    return _angle(_other_leg(x), x)
+    steep, angle = _reduced_arcsine(x)
+    angle = select(steep, angle + angle, math.pi / 2 - angle)
+    return select(x < 0, math.pi - angle, angle)

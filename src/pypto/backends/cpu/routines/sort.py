@@ -6,6 +6,7 @@ above its inverted position, so that entries are distinct and the larger one alw
 
 import operator
 
+from pypto.backends.cpu import shuffles
 from pypto.backends.cpu.loop import Cell, Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.target import Target
@@ -109,6 +110,10 @@ def _candidates(
             # A key that only equals the bound loses to every earlier candidate.
             least = select(found.value < count, bound, bound.min(_HIGHEST - 1) + 1)
             hits = r.cell((r.load(Type.I32, width, keys, 4 * first) >= least).mask_bits())
+            if width == 64:
+                with r.when(hits.value.eq(-1)):  # as in every step of a full sort
+                    _take_all(r, keys, first, width, entries + 8 * found.value)
+                    found.value, hits.value = found.value + width, r.const(0)
             with r.when(hits.value.ne(0)), r.repeat() as again:
                 nonzero = r.const(True, Type.BOOL)
                 position = first + r.instruction("llvm.cttz.i64", Type.I64, 1, hits.value, nonzero)
@@ -119,6 +124,14 @@ def _candidates(
                 again(hits.value.ne(0))
         start = stop
     return found.value
+
+
+def _take_all(r: Routine, keys: Value, first: Value, count: int, entries: Value) -> None:
+    lanes = r.target.lanes
+    with r.loop(0, count, lanes) as i:
+        positions = r.iota(lanes, Type.I32) + (first + i).to(Type.I32)
+        these = r.load(Type.I32, lanes, keys + 4 * first, 4 * i)
+        r.store(shuffles.woven([~positions, these]), entries, 8 * i)
 
 
 def _rank_by_counting(
