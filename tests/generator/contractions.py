@@ -24,13 +24,19 @@ class Contractions(Factors):
     def __init__(self, rng, recorded):
         super().__init__(rng, recorded)
         self.feeds_back = self.chance(0.35)  # A result may overwrite an operand.
+        self.is_aligned = self.chance(0.35)  # Sizes are as round as those of real weights.
         self.totals = {}  # This has the size in the launch of each axis that is dynamic.
 
     def program(self):
         self.pick(*[self.product] * 3, *[self.tiled] * 4, self.recurrence, self.convolution)()
         known = (f"    {x} = {self.extents.get(x, total)}" for x, total in self.totals.items())
         self.lines[:0] = known
-        return self.finish(self.params)
+        program = self.finish(self.params)
+        if self.chance(0.8 if self.is_aligned else 0.2):
+            constant = (k for k, x in enumerate(self.params) if not x.written)
+            apart = (k for k in constant if k not in (program.shared or ()))
+            program.prepacked = tuple(k for k in apart if self.chance(0.8))
+        return program
 
     # Axes
 
@@ -118,7 +124,7 @@ class Contractions(Factors):
         dtype = self.dtype()
         rank = self.pick(0, 0, 0, 1, 1, 2) if dtype in (*FLOATS, "INT8") else 0
         among = {axis: SIZES[axis][:9] if rank else SIZES[axis] for axis in "mkn"}
-        m, k, n = (self.span(self.even(self.pick(*among[axis]), dtype)) for axis in "mkn")
+        m, k, n = (self.span(self.size(among[axis], axis, dtype)) for axis in "mkn")
         batch = [self.span(self.pick(*SIZES["b"][: 5 // rank + 1])) for _ in range(rank)]
         with ExitStack() as loop:
             if batch and self.chance(0.4):
@@ -135,7 +141,10 @@ class Contractions(Factors):
     def stretched(self, spans, probability):
         return [whole(1) if self.chance(probability) else span for span in spans]
 
-    def even(self, size, dtype):
+    def size(self, among, axis, dtype):
+        size = self.rng.choice(among)
+        if self.is_aligned and axis != "m":
+            return -(-size // 16) * 16
         return size + size % 2 * (dtype in FOUR_BITS)
 
     def tiled(self):
@@ -144,7 +153,7 @@ class Contractions(Factors):
         walked = self.rng.sample("mnk", self.pick(1, 2, 2, 3, 3))
         if "k" in walked and self.chance(0.6):
             walked.sort(key="k".__eq__)
-        tile = {x: self.even(self.pick(*TILES if x in walked else SIZES[x]), dtype) for x in "mnk"}
+        tile = {x: self.size(TILES if x in walked else SIZES[x], x, dtype) for x in "mnk"}
         spans = {axis: self.span(tile[axis]) for axis in "mnk" if axis not in walked}
         most, operands = 7 - len(walked) - (len(walked) > 1), {}
 
@@ -230,7 +239,7 @@ class Contractions(Factors):
 
     def added_to_memory(self, x, box, dtype):
         out, offsets = self.parameter(box, dtype), listed(span.start for span in box)
-        out.private = not self.feeds_back
+        out.private, out.written = not self.feeds_back, True
         if out.private and self.chance(0.4):
             self.line(f"p.atomic_add({x}, {offsets}, {out.name})")
             return
@@ -350,6 +359,7 @@ class Contractions(Factors):
                 box = [*box[:-1], Span(last.total + 1, last.size, f"{last.start} + 1")]
             out = self.parameter(box, kind)
             out.private = not self.feeds_back
+        out.written = True
         if out.dtype in FOUR_BITS:
             out.private = True
             if box[-1].size % 2:  # A cast to FP4 needs whole bytes.

@@ -7,8 +7,9 @@ from pypto.ir import tile as ir
 # that changed a program by its module, and the facts that `features` and the harness name.
 REQUIRED = {
     *("Allocate", "HostCall", "Matmul", "Sort"),
-    *("tile.forwarding", "tile.inspection", "tile.splitting", "tile.zeroing"),
+    *("tile.forwarding", "tile.inspection", "tile.prepacking", "tile.splitting", "tile.zeroing"),
     *("loops.blocking", "loops.collapsing", "loops.merging"),
+    *("merged along m", "merged along n", "merged along k"),
     *("fused", "inspected", "threaded"),
     *("aliased", "fault", "jit", "recorded"),
 }
@@ -30,6 +31,8 @@ def features(remarks):
             # One operation may be several maps, so these must come from different lines.
             if len({tile.position for tile in detail if isinstance(tile, ir.Map)}) > 1:
                 found.add("fused")
+        elif kind == "tiles":
+            found.update(f"merged along {axis}" for axis in detail[1])
         elif kind == "threads":
             loop, least = detail
             if loop.may_be_parallel and least is not None and loop.count.hi >= least:

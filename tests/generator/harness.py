@@ -45,9 +45,9 @@ REAL_TOLERANCE = 0.02  # absolute, on values of up to 64 that went through reord
 # get the plans of large ones. USUAL leaves the field as it is.
 USUAL = None
 THRESHOLDS = {
-    "merged_rows": [8, 24, USUAL],
-    "merged_columns": [8, 24, USUAL],
-    "merged_depth": [8, 24, USUAL],
+    "merged_rows": [8, 40, USUAL, USUAL],
+    "merged_columns": [8, 40, USUAL, USUAL],
+    "merged_depth": [8, 40, USUAL, USUAL],
     "block_bytes": [64, 512, USUAL],
     "lazy_zeroing_bytes": [0, 2**62],
     "partial_zeroing_bytes": [0],
@@ -132,15 +132,19 @@ def _compiled(source):
 def run(program, seed, backend, printed=None):
     """A launch runs to its end whatever checks fail, so its results can still be compared."""
     tensors, faults, namespace = arguments(program, seed), set(), {}
+    # Printing needs verification to be on, under which prepacked operands keep a plain layout.
+    prints = printed is not None and "pass_verify_print" in program.source
     with (
         mock.patch.dict(os.environ, PYPTO_BACKEND=backend),
-        pypto.options(verify_options={"enable_pass_verify": printed is not None}),
+        pypto.options(verify_options={"enable_pass_verify": prints}),
         redirect_stdout(printed),
         mock.patch.object(Machine, "note", lambda m, fault: faults.add(str(fault.error(m.sites)))),
     ):
         exec(_compiled(program.source), namespace)
+        prepacked = program.prepacked if backend == "cpu" else ()
+        given = [pypto.prepack(x) if k in prepacked else x for k, x in enumerate(tensors)]
         try:
-            namespace["launch"](*tensors)
+            namespace["launch"](*given)
         except PyptoRtError as error:
             if not ("is out of range" in str(error) or "does not fit" in str(error)):
                 raise

@@ -15,6 +15,7 @@ class Parameter:
     dynamic: tuple = ()  # These axes are dynamic.
     values: range | tuple = NUMBERS  # Elements are drawn from a range, or listed.
     private: bool = False  # It shares memory with no other argument.
+    written: bool = False  # Only `Contractions` keeps track of this.
 
     @property
     def annotation(self):
@@ -33,6 +34,7 @@ class Program:
     shared: tuple | None  # These are the positions of two arguments that overlap.
     real: bool
     recorded: bool
+    prepacked: tuple = ()  # The CPU back end gets these arguments from `pypto.prepack`.
 
 
 class Writer:
