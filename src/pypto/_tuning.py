@@ -38,6 +38,15 @@ class CompileOptions:
     inspection_cycles_per_row: int = 8
     inspection_run: int = 16
 
+    # A product of up to so many rows streams B, unless that has so few elements as to pack quickly.
+    streamed_rows: int = 16
+    small_weights: int = 128 * 128
+    # A product of more rows packs blocks of B, of so many columns and bytes.
+    block_columns: int = 256
+    packed_b_bytes: int = 256 * KIB
+    # A B of up to this size that a loop uses again and again is packed once, before the loop.
+    hoisted_bytes: int = 8 * MIB
+
     # A chain of nests runs on as many rows at a time as take up this much.
     block_bytes: int = 16 * KIB
 

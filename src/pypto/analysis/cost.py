@@ -108,14 +108,15 @@ def _tile_box(shape: Iterable[int]) -> list[Extent]:
 def _work(node: ir.Node) -> _Work:
     """What a statement costs, unless it is a loop or a branch."""
     match node:
+        case nests.Contraction():
+            # Reading B takes about as long as multiplying it by four rows.
+            rows = axis_extent(node.m.hi - node.m.lo + 4, node.m.capacity + 4)
+            return _Work(_PRODUCT, [rows, *_box(x for x in node.axes if x is not node.m)], _CALL)
         case nests.Nest():
             count = instructions([*nests.operands(node), *nests.targets(node)])
             return _Work(_STEP + count * _INSTRUCTION, _box(node.axes), _CALL)
         case nests.Sort():
             return _Work(_COMPARISON, _box([*node.axes, node.length]), _CALL)
-        case nests.Matmul():
-            sizes = node.m + 4, node.n, node.k
-            return _Work(_PRODUCT, [axis_extent(e, max(e.hi, 1)) for e in sizes], _CALL)
         case ir.Matmul():
             return _Work(_PRODUCT, _tile_box([*node.shape, node.operands[0].shape[-1]]))
         case ir.Sort():

@@ -21,8 +21,6 @@ def _fetched(node: ir.Node) -> list[ir.Buffer]:
     match node:
         case ir.Load():
             return [node.ref.buffer]
-        case nests.Matmul():
-            return [node.a.buffer, node.b.buffer]
         case nests.HostCall():
             return nests.buffers(node)
     return [access.buffer for access in nests.fetches(node)]
@@ -33,8 +31,6 @@ def _updated(node: ir.Node) -> list[ir.Buffer]:
     match node:
         case ir.Store() | ir.Scatter() if node.combine:
             return [node.ref.buffer]
-        case nests.Matmul(resumes=True):
-            return [node.c.buffer]
         case nests.Nest():
             return [access.buffer for access in node.updated]
     return []
@@ -47,8 +43,6 @@ def _written(node: ir.Node) -> list[ir.Buffer]:
             named = [node.ref.buffer]
         case ir.HostCall(result=ir.Ref(buffer)):
             named = [buffer]
-        case nests.Matmul():
-            named = [node.c.buffer]
         case nests.HostCall():
             named = nests.buffers(node)
         case _:
@@ -76,8 +70,6 @@ def syms_used(node: ir.Node) -> set[Sym]:
         found += (e for axis in axes for e in (axis.lo, axis.hi))
     elif isinstance(node, nests.HostCall):
         found += (e for ref, box in zip(node.tiles, node.valid) for e in (*ref.shape, *box))
-    elif isinstance(node, nests.Matmul):
-        found += (e for x in (node.a, node.b, node.c) for e in (x.offset, x.stride))
     if isinstance(node, nests.Nest | nests.Sort | nests.Let):
         found += _expressions([*nests.operands(node), *nests.targets(node)])
     return {sym for e in found for sym in e.syms}

@@ -1,5 +1,6 @@
 """Checks the invariants of the buffer IR."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from pypto.ir import nests
@@ -39,8 +40,9 @@ def _node(node: ir.Node, visible: set[object]) -> None:
     axes = node.axes if isinstance(node, nests.Nest | nests.Sort) else ()
     axes += (node.length, node.count) if isinstance(node, nests.Sort) else ()
     fixed = [*ir.scalars(node), *(bound for axis in axes for bound in (axis.lo, axis.hi))]
-    if isinstance(node, nests.Matmul):
-        fixed += [e for matrix in (node.a, node.b, node.c) for e in (matrix.offset, matrix.stride)]
+    if isinstance(node, nests.Contraction) and node.epilogue:
+        _node(node.epilogue, visible)
+        node = dataclasses.replace(node, epilogue=None)
     varying: list[Expr] = []
     for value in nests.values([*nests.operands(node), *nests.targets(node)]):
         limits: Sequence[nests.Limit] = ()
@@ -49,9 +51,8 @@ def _node(node: ir.Node, visible: set[object]) -> None:
                 varying.append(value.expr)
             case nests.Within():
                 limits = [value.limit]
-            case nests.Apply(op="dot"):  # a term of a matmul that the back end keeps as a nest
-                a, b = (x.dtype for x in value.operands)
-                require(a is b and a in ir.FACTORS, f"multiplies {a} by {b}")
+            case nests.Apply(op="dot"):
+                require(isinstance(node, nests.Contraction), "has a dot outside a contraction")
             case nests.Apply():
                 check_primitive(value.op, [x.dtype for x in value.operands], value.dtype)
             case nests.Access():

@@ -6,12 +6,14 @@ read and write buffers. Offsets and strides are in bytes, and affine in the nest
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
-from pypto.ir import tile
-from pypto.ir.expr import Expr, Sym
+from pypto.ir import scalar, tile
+from pypto.ir.expr import ZERO, Expr, Sym
 from pypto.ir.tile import Buffer, Combine, Node, Ref
 from pypto.ir.types import Type
 
@@ -26,6 +28,29 @@ class Axis(NamedTuple):
     @property
     def capacity(self) -> int:
         return self.index.hi - self.index.lo + 1
+
+
+Axes: TypeAlias = tuple[Axis, ...]
+
+
+def counting(name: str, capacity: int, count: Expr) -> Axis:
+    """An axis over `range(count)` with an index of its own."""
+    upper = dict.fromkeys([count - 1, scalar.if_positive(count) - 1])
+    return Axis(Sym(name, 0, capacity - 1, upper=upper), ZERO, count)
+
+
+def capacity(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.capacity for axis in axes)
+
+
+def position(digits: Iterable[Axis]) -> Expr:
+    """The number whose digits are these indices. All but the first have a constant range."""
+    return functools.reduce(lambda e, axis: e * axis.capacity + axis.index.expr, digits, ZERO)
+
+
+def length(digits: Sequence[Axis]) -> Expr:
+    """How many positions the digits run over."""
+    return digits[0].hi * capacity(digits[1:])
 
 
 class Limit(NamedTuple):
@@ -83,6 +108,9 @@ class Access(Value):
     limits: tuple[Limit, ...] = ()
     lookups: tuple[Lookup, ...] = ()
 
+    def stride(self, axis: Axis) -> Expr:
+        return self.offset.split(axis.index)[0]
+
 
 class Output(NamedTuple):
     """What a nest writes.
@@ -136,28 +164,51 @@ class Sort(Node):
     count: Axis
 
 
-class Matrix(NamedTuple):
-    """Contiguous rows, `stride` bytes apart."""
-
-    buffer: Buffer
-    offset: Expr
-    stride: Expr
-
-
 @dataclass(eq=False, slots=True)
-class Matmul(Node):
-    """`c = a @ b`, or `a @ b.T`. It may overwrite `c` up to the next multiple of a panel."""
+class Contraction(Nest):
+    """A matmul: the nest that sums the "dot" of two operands, which may be any expressions.
 
-    dtype: Type
-    stored: Type  # of B
-    c: Matrix
-    a: Matrix
-    b: Matrix
-    transposed: bool
-    m: Expr
-    n: Expr
-    k: Expr
-    resumes: bool = False  # the sums go on from what is in `c`
+    Its axes are those of the batch, then M, then the digits of K from `along` on, then the digits
+    of N. All count from 0. The target is a row-major temporary that has nothing else in it.
+    """
+
+    k_digits: int = 1
+    is_ordered: bool = True  # If so, each sum must be one chain in the order of K.
+    initial: Value | None = None  # The sums start from it, or else from zero.
+    # It takes the place of the target, of which it reads each element at one point of its own.
+    epilogue: Nest | None = None
+    rows_at_once: int = 1  # If its rows are cut into blocks, those should be a multiple of this.
+
+    @property
+    def _first_k(self) -> int:
+        assert self.along is not None
+        return self.along
+
+    @property
+    def batch(self) -> Axes:
+        return self.axes[: self._first_k - 1]
+
+    @property
+    def m(self) -> Axis:
+        return self.axes[self._first_k - 1]
+
+    @property
+    def k(self) -> Axes:
+        return self.axes[self._first_k : self._first_k + self.k_digits]
+
+    @property
+    def n(self) -> Axes:
+        return self.axes[self._first_k + self.k_digits :]
+
+    @property
+    def total(self) -> Access:
+        return self.outputs[0].target
+
+    @property
+    def factors(self) -> tuple[Value, ...]:
+        term = self.outputs[0].value
+        assert isinstance(term, Apply)
+        return term.operands
 
 
 @dataclass(eq=False, slots=True)
@@ -217,7 +268,11 @@ def operands(node: Node) -> list[Value]:
     """The values that `node` evaluates."""
     if isinstance(node, Nest):
         places = (lookup.place for out in node.outputs for lookup in out.target.lookups)
-        return [*(out.value for out in node.outputs), *places]
+        found = [*(out.value for out in node.outputs), *places]
+        if isinstance(node, Contraction):
+            found += [node.initial] if node.initial else []
+            found += operands(node.epilogue) if node.epilogue else []
+        return found
     return [node.keys] if isinstance(node, Sort) else [node.value] if isinstance(node, Let) else []
 
 
@@ -226,6 +281,8 @@ def fetches(node: Node) -> list[Access]:
 
 
 def targets(node: Node) -> list[Access]:
+    if isinstance(node, Contraction) and node.epilogue:
+        return [node.total, *targets(node.epilogue)]
     if isinstance(node, Nest):
         return [out.target for out in node.outputs]
     return [node.result] if isinstance(node, Sort) else []
@@ -233,11 +290,31 @@ def targets(node: Node) -> list[Access]:
 
 def buffers(node: Node) -> list[Buffer]:
     """The buffers that `node` itself reads or writes."""
-    if isinstance(node, Matmul):
-        return [node.c.buffer, node.a.buffer, node.b.buffer]
     if isinstance(node, HostCall):
         return [ref.buffer for ref in node.tiles]
     return [access.buffer for access in (*fetches(node), *targets(node))]
+
+
+def plain_access(value: Value) -> Access | None:
+    """The value as a single access, if it is that where some limits hold and zero elsewhere."""
+    if isinstance(value, Access):
+        return value
+    if not (isinstance(value, Apply) and value.op == "select"):
+        return None
+    test, inside, outside = value.operands
+    is_zero = isinstance(outside, Const) and str(outside.number) in ("0", "0.0")
+    if not (is_zero and (limits := _limits(test)) and (access := plain_access(inside))):
+        return None
+    limits += access.limits
+    return Access(access.dtype, access.buffer, access.offset, limits, access.lookups)
+
+
+def _limits(test: Value) -> tuple[Limit, ...]:
+    """What the test consists of, or nothing if it has other parts."""
+    if isinstance(test, Apply) and test.op == "and":
+        a, b = map(_limits, test.operands)
+        return a and b and a + b
+    return (test.limit,) if isinstance(test, Within) else ()
 
 
 def affine(e: Expr, indices: Sequence[Sym]) -> tuple[Expr, list[Expr]]:

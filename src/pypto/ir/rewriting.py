@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
+
+_Nest = TypeVar("_Nest", bound=nests.Nest)
 
 
 def with_blocks(node: ir.Node, rebuild: Callable[[list[ir.Node]], list[ir.Node]]) -> ir.Node:
@@ -72,9 +74,13 @@ class Rewriter:
             self._done[value] = self._change(new)
         return self._done[value]
 
-    def nest(self, nest: nests.Nest) -> nests.Nest:
+    def nest(self, nest: _Nest) -> _Nest:
         outputs = (x._replace(target=self(x.target), value=self(x.value)) for x in nest.outputs)
-        return dataclasses.replace(nest, outputs=tuple(outputs))
+        new = dataclasses.replace(nest, outputs=tuple(outputs))
+        if isinstance(new, nests.Contraction):
+            new.initial = new.initial and self(new.initial)
+            new.epilogue = new.epilogue and self.nest(new.epilogue)
+        return new
 
 
 def substituted(value: nests.Value, values: Mapping[Sym, Expr]) -> nests.Value:

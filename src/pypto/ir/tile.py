@@ -224,18 +224,11 @@ class Sort(Tile):
 class Matmul(Tile):
     """`a @ b` over the shorter of the two valid K, with batch axes of capacity 1 stretched.
 
-    A is F32, F16 or BF16, giving F32, or I8, giving I32. B has one of A's `FACTORS`.
-    Only `passes.staging` adds a third operand: a matmul, used by nothing else, whose sum goes on.
+    Both have the same one of the `FACTORS` as their type. I8 gives I32, and the others give F32.
     """
 
 
-# For each type that a matmul takes, the types whose values it holds exactly.
-FACTORS = {
-    Type.F32: (Type.F32, Type.F16, Type.BF16, Type.I8),
-    Type.F16: (Type.F16, Type.I8),
-    Type.BF16: (Type.BF16, Type.I8),
-    Type.I8: (Type.I8,),
-}
+FACTORS = Type.F32, Type.F16, Type.BF16, Type.I8
 
 
 @dataclass(eq=False, slots=True)

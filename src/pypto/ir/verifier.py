@@ -115,7 +115,7 @@ def _tile(node: ir.Tile) -> None:
             require(node.dtype is Type.I32, "needs I32 keys")
         case ir.Matmul():
             y = node.operands[1]
-            require(y.dtype in ir.FACTORS.get(x.dtype, ()), f"takes no {x.dtype} by {y.dtype}")
+            require(x.dtype is y.dtype in ir.FACTORS, f"takes no {x.dtype} by {y.dtype}")
             require(len(x.shape) == len(y.shape) and x.shape[-1] == y.shape[-2], "mismatches K")
         case ir.Gather():
             _indices(node.operands[1:], len(x.shape), node.shape)

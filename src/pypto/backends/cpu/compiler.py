@@ -8,7 +8,7 @@ from typing import Any
 
 from pypto.backends.cpu import kernel, llvm, pipeline
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.matmul import blocked, entry, product
+from pypto.backends.cpu.matmul import micro_kernel
 from pypto.backends.cpu.routines import aliases, checkpoint, pool, sort, transpose
 from pypto.backends.cpu.target import Target
 from pypto.ir import tile as ir
@@ -22,8 +22,7 @@ ROUTINES: dict[str, Callable[[Target], Module]] = {
     "fork_join": pool.build,
     "sort_keys": sort.build,
     **{transpose.name(x): functools.partial(transpose.build, x) for x in transpose.ELEMENTS},
-    **{blocked.core_name(x): functools.partial(blocked.core, x) for x in ir.FACTORS},
-    **{x.name: functools.partial(entry.build, x) for x in product.products()},
+    **micro_kernel.routines(),
 }
 
 

@@ -21,12 +21,8 @@ PROFILE = 120  # where this thread counts, in a profiled kernel
 FAULT, FAULT_BYTES, NO_FAULT = 128, 24, -1
 HEADER_BYTES = 256
 
-# Packed operands of a matmul, then the locals of parallel loops.
-PACKED_A = HEADER_BYTES
-PACKED_A_BYTES = 1024 * 1024
-PACKED_B = PACKED_A + PACKED_A_BYTES
-PACKED_B_BYTES = 320 * 1024
-LOCALS = PACKED_B + PACKED_B_BYTES
+# The locals of parallel loops follow.
+LOCALS = HEADER_BYTES
 
 # What a kernel returns.
 DONE, OTHER_ALIASES, OUT_OF_MEMORY, STOPPED, OUT_OF_RANGE, TOO_LARGE = range(6)

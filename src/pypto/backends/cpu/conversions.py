@@ -84,6 +84,17 @@ def _to_bf16(x: Value) -> Value:
     return result.value
 
 
+def to_bf16_without_branch(x: Value, may_flush: bool) -> Value:
+    r = x.routine
+    is_native = may_flush and r.target.has("avx512bf16") and x.lanes >= r.target.lanes
+    return _rounded_natively(x) if is_native else _rounded_by_hand(x)
+
+
+def rounded_to_bf16(x: Value) -> Value:
+    """The nearest BF16, as an F32."""
+    return (_with_carry(x) & 0xFFFF0000).bitcast(Type.F32)
+
+
 def _was_integer(x: Value) -> bool:
     """Then it is neither NaN nor subnormal."""
     return x.op == "convert" and not x.args[0].dtype.is_float
@@ -105,12 +116,16 @@ def _rounded_natively(x: Value) -> Value:
 
 
 def _rounded_by_hand(x: Value) -> Value:
+    return _upper_halves(_with_carry(x))
+
+
+def _with_carry(x: Value) -> Value:
+    """Bits whose upper half is the nearest BF16."""
     if _was_integer(x) and x.routine.target.has("fma"):
         # Veltkamp's splitting: the inner product rounds away the low 16 bits of `x`, to even.
-        return _upper_halves(x.intrinsic("fma", 2.0**16, -(x * (2.0**16 - 1))).bitcast(Type.U32))
+        return x.intrinsic("fma", 2.0**16, -(x * (2.0**16 - 1))).bitcast(Type.U32)
     bits = x.bitcast(Type.U32)
-    rounded = bits + 0x7FFF + (bits >> 16 & 1)
-    return _upper_halves(select(x.ne(x), 0xFFFFFFFF, rounded))
+    return select(x.ne(x), 0xFFFFFFFF, bits + 0x7FFF + (bits >> 16 & 1))
 
 
 def _converts_f16(x: Value) -> bool:

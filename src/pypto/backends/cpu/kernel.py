@@ -15,10 +15,11 @@ from pypto._locks import cached_property
 from pypto._tuning import options
 from pypto.analysis import cost
 from pypto.backends.cpu import arena, context, nest, prefetching, sharing, versions
-from pypto.backends.cpu.frames import Frame
+from pypto.backends.cpu.frames import Callee, Frame
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
-from pypto.backends.cpu.matmul import entry as matmul
+from pypto.backends.cpu.matmul import micro_kernel, streaming
+from pypto.backends.cpu.matmul.nodes import MicroKernel, Stream
 from pypto.backends.cpu.nest import Hints
 from pypto.backends.cpu.routines import aliases, checkpoint
 from pypto.backends.cpu.target import Target
@@ -105,7 +106,6 @@ class _Generator:
         times = sorted({self.costs.of(node) for node in nodes if isinstance(node, nests.Nest)})
         self.least_major = min(times[-options().major_nests :], default=0)
         read = {access.buffer for node in nodes for access in nests.fetches(node)}
-        read |= {b for node in nodes if isinstance(node, nests.Matmul) for b in nests.buffers(node)}
         self.sizes = {ref.buffer: ref.bytes for ref in program.params}
         self.write_only = {b: size for b, size in self.sizes.items() if b not in read}
         footprint = sum(self.sizes.values(), start=ZERO)
@@ -131,8 +131,6 @@ class _Generator:
                         self.nest(frame, node)
                     case nests.Sort():
                         self.sort(frame, node)
-                    case nests.Matmul():
-                        matmul.call(frame, node)
                     case nests.Let():
                         frame.defined[node.sym] = nest.scalar_value(frame, node.value).to(Type.I64)
                     case nests.Allocate():
@@ -155,11 +153,19 @@ class _Generator:
                 yield node
 
     def nest(self, frame: Frame, node: nests.Nest) -> None:
-        axes = (axis for k, axis in enumerate(node.axes) if k != node.along)
+        axes = tuple(axis for k, axis in enumerate(node.axes) if k != node.along)
+        if isinstance(node, nests.Contraction):
+            axes = (node.m, *node.n)
         runs = scalar.logical_and(*(scalar.less(axis.lo, axis.hi) for axis in axes))
         with ExitStack() as guard:
             if runs is not ONE:
                 guard.enter_context(frame.routine.when(frame.integer(runs).ne(0)))
+            if isinstance(node, MicroKernel):
+                micro_kernel.call(frame, node)
+                return
+            if isinstance(node, Stream):
+                self.call(frame, streaming.generate(node, frame))
+                return
             streams = {
                 out.target.buffer: frame.integer(large)
                 for out in node.outputs
@@ -184,7 +190,10 @@ class _Generator:
 
     def version(self, frame: Frame, node: nests.Nest, hints: Hints) -> None:
         if callee := nest.generate(node, frame, hints):
-            frame.routine.call(self.module.add(callee.routine), *callee.arguments)
+            self.call(frame, callee)
+
+    def call(self, frame: Frame, callee: Callee) -> None:
+        frame.routine.call(self.module.add(callee.routine), *callee.arguments)
 
     def is_large_output(self, out: nests.Output) -> Expr:
         size = self.write_only.get(out.target.buffer)

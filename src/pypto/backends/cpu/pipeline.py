@@ -1,13 +1,12 @@
 """The passes of the CPU back end, in order."""
 
-import functools
-
-from pypto.backends.cpu.matmul import operands
+from pypto.backends.cpu.matmul import lowering as contractions
+from pypto.backends.cpu.matmul import orientation
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests
 from pypto.ir import tile as ir
-from pypto.passes.bufferize import lowering, matmuls
-from pypto.passes.loops import blocking, collapsing, merging, strips
+from pypto.passes.bufferize import lowering
+from pypto.passes.loops import blocking, collapsing, epilogues, merging
 from pypto.passes.tile import (
     accumulating,
     aliasing,
@@ -19,9 +18,7 @@ from pypto.passes.tile import (
     inspection,
     prepacking,
     splitting,
-    staging,
     updates,
-    widening,
     zeroing,
 )
 
@@ -32,8 +29,6 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     function = forwarding.run(function)
     function = dead_code.run(function)
     function = coarsening.run(function)
-    function = widening.run(function)
-    function = staging.run(function)
     function = dead_code.run(function)
     # Every load has a say in the layout of a constant, so dead ones must be gone.
     function = prepacking.run(function, pattern.constants)
@@ -47,11 +42,14 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     # The passes above see better through one scatter than through its parts.
     function = accumulating.run(function)
 
-    program = lowering.run(function, functools.partial(matmuls.lower, panel=operands.spill(target)))
+    program = lowering.run(orientation.run(function), for_cpu=True)
 
-    # Blocking gives the nests of a group different ranges, which could no longer be merged.
+    # An epilogue is one nest, so its parts must have been merged.
     program = merging.run(program)
-    program = strips.run(program)
+    program = epilogues.run(program)
+    program = contractions.run(program, target)
+    # Packing joins the nest that computes the operand. Blocking would give them different ranges.
+    program = merging.run(program)
     program = blocking.run(program)
     # The loops over blocks are worth collapsing too.
     return collapsing.run(program)

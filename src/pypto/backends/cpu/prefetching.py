@@ -65,7 +65,7 @@ def _wanted(
             if isinstance(node.value, nests.Index):  # as the indices of collapsed loops are
                 step[node.sym] = scalar.substitute(node.value.expr, step)
         if (
-            isinstance(node, nests.Nest)
+            type(node) is nests.Nest
             and options().prefetched_points <= cost.points(node.axes) <= _MAX_POINTS
         ):
             alike.setdefault((lets, *(axis.capacity for axis in node.axes)), []).append(node)

@@ -134,7 +134,7 @@ def _lanes(schedule: Schedule, nest: nests.Nest, values: Sequence[nests.Value], 
     woven = [out.target for out in interleaved(nest, schedule)]
     strides = [1 if x in woven else schedule.stride(x) for x in accesses]
     irregular = None in strides or any(
-        _varies([lookup.place for lookup in x.lookups], schedule) for x in accesses
+        varies([lookup.place for lookup in x.lookups], schedule) for x in accesses
     )
     scans = schedule.along == schedule.vector and any(x.mode == "scan" for x in nest.outputs)
     work, extent = cost.instructions(values), schedule.extents[-1]
@@ -248,7 +248,7 @@ def _can_stage(access: nests.Access, row: int, schedule: Schedule) -> bool:
     return (
         schedule.linear[access.offset].steps[row].value in (size, 2 * size, 4 * size)
         and all(ZERO in (x[row], x[-1]) and _is_plain(x[row] + x[-1]) for x in limits)
-        and not _varies(places, schedule)
+        and not varies(places, schedule)
         and all(schedule.linear[e].steps[row] is ZERO for e in _expressions(places))
     )
 
@@ -294,7 +294,7 @@ def interleaved(nest: nests.Nest, schedule: Schedule) -> list[nests.Output]:
     )
 
 
-def _varies(values: Sequence[nests.Value], schedule: Schedule) -> bool:
+def varies(values: Sequence[nests.Value], schedule: Schedule) -> bool:
     return any(schedule.step(e) is not ZERO for e in _expressions(values))
 
 
@@ -308,5 +308,5 @@ def _vectorises(out: nests.Output, schedule: Schedule) -> bool:
     return (
         schedule.step(target.offset).value == target.dtype.size
         and all(schedule.step(limit.place) is ZERO for limit in target.limits)
-        and not _varies([lookup.place for lookup in target.lookups], schedule)
+        and not varies([lookup.place for lookup in target.lookups], schedule)
     )

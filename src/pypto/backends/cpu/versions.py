@@ -19,9 +19,26 @@ def usual(nest: nests.Nest) -> tuple[list[Expr], nests.Nest]:
     if math.prod(axis.capacity for axis in nest.axes) < options().versioned_points:
         return [], nest
     margins: dict[Expr, None] = {}
+    simpler = _unchecker(nest.axes, margins).nest(nest)
+    *outer, last = nest.axes
+    if outer and last.lo is ZERO and last.hi.terms and last.capacity <= schedule.SHORT_ROW:
+        margins[last.hi - last.capacity] = None
+        simpler.axes = (*outer, last._replace(hi=expr(last.capacity)))
+    return [e for e in margins if e.lo < 0], simpler
+
+
+def without_checks(value: nests.Value, axes: nests.Axes) -> tuple[list[Expr], nests.Value]:
+    """The same for one value over a box."""
+    margins: dict[Expr, None] = {}
+    simpler = _unchecker(axes, margins)(value)
+    return [e for e in margins if e.lo < 0], simpler
+
+
+def _unchecker(axes: nests.Axes, margins: dict[Expr, None]) -> rewriting.Rewriter:
+    """Drops the checks that may hold throughout a box, and adds what that assumes to `margins`."""
 
     def assumed(limit: nests.Limit) -> bool:
-        found = _margins(limit, nest.axes)
+        found = _margins(limit, axes)
         if found is not None:
             margins.update(dict.fromkeys(found))
         return found is not None
@@ -37,12 +54,7 @@ def usual(nest: nests.Nest) -> tuple[list[Expr], nests.Nest]:
                 return simplifying.apply(value.dtype, value.op, value.operands)
         return value
 
-    simpler = rewriting.Rewriter(unchecked).nest(nest)
-    *outer, last = nest.axes
-    if outer and last.lo is ZERO and last.hi.terms and last.capacity <= schedule.SHORT_ROW:
-        margins[last.hi - last.capacity] = None
-        simpler.axes = (*outer, last._replace(hi=expr(last.capacity)))
-    return [e for e in margins if e.lo < 0], simpler
+    return rewriting.Rewriter(unchecked)
 
 
 def _margins(limit: nests.Limit, axes: tuple[nests.Axis, ...]) -> list[Expr] | None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from pypto.analysis import effects
 from pypto.backends.gpu import statements
-from pypto.backends.gpu.statements import Product
 from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym, expr
@@ -47,7 +46,7 @@ def pipelined(loop: nests.For) -> nests.For:
     checks: list[ir.Node] = [node for node in loop.body if isinstance(node, ir.Check)]
     work = [node for node in loop.body if node not in checks]
     product = work[0] if len(work) == 1 else None
-    if loop.parallel or not (isinstance(product, Product) and product.accumulates):
+    if loop.parallel or not (isinstance(product, nests.Contraction) and product.initial):
         return loop
     (*outer, _, columns), (out,) = product.axes, product.outputs
     axes, total = (*outer, columns), out.target
@@ -58,7 +57,7 @@ def pipelined(loop: nests.For) -> nests.For:
     offset = functools.reduce(lambda e, x: e * statements.top(x) + x.index.expr, axes, ZERO)
     buffer = ir.Buffer("total", total.dtype, size)
     local = nests.Access(total.dtype, buffer, offset * total.dtype.size)
-    product = dataclasses.replace(product, outputs=(out._replace(target=local),))
+    product = dataclasses.replace(product, outputs=(out._replace(target=local),), initial=local)
     body: list[ir.Node] = [
         nests.Nest(axes, (nests.Output(local, total),), position=product.position),
         _flattened(loop, product),
@@ -69,7 +68,7 @@ def pipelined(loop: nests.For) -> nests.For:
     return nests.For(scalar.counter("once", ONE), ONE, body, False, (buffer,))
 
 
-def _flattened(loop: nests.For, product: Product) -> nests.For:
+def _flattened(loop: nests.For, product: nests.Contraction) -> nests.For:
     *outer, depth, columns = product.axes
     step = STEP_BYTES // product.factors[0].dtype.size
     steps = -(-statements.top(depth) // step)
@@ -90,7 +89,9 @@ def distributed(loop: nests.For, likely: int) -> nests.For | None:
     take turns, some iterations at a time: no more than the `likely` count.
     """
     early, late = _divided(loop)
-    if loop.count.wraps or not (late and any(isinstance(x, Product) for x in ir.walk(early))):
+    if loop.count.wraps or not (
+        late and any(isinstance(x, nests.Contraction) for x in ir.walk(early))
+    ):
         return None
     late = [*(node for node in early if isinstance(node, nests.Let)), *late]
     used = effects.buffers_read(late) | effects.buffers_written(late)

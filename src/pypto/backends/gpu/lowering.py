@@ -5,16 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from pypto.analysis import effects
-from pypto.backends.gpu import loops, sorting
-from pypto.backends.gpu.statements import Product
+from pypto.backends.gpu import loops, sorting, statements
 from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import ZERO, Sym
+from pypto.ir.expr import ONE, ZERO, Sym
 from pypto.ir.types import Type
 from pypto.passes import compiler_pass
 from pypto.passes.bufferize import lowering
-from pypto.passes.bufferize.elements import Elements, Place, Point
-from pypto.passes.bufferize.storage import Storage, whole
 from pypto.passes.tile import (
     accumulating,
     aliasing,
@@ -22,7 +19,6 @@ from pypto.passes.tile import (
     dead_code,
     forwarding,
     updates,
-    widening,
     zeroing,
 )
 
@@ -34,7 +30,6 @@ def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
     function = aliasing.apply(function, pattern)
     # The later passes count on this one to see through variables and first iterations.
     function = forwarding.run(function)
-    function = widening.run(function)
     function = dead_code.run(function)
     function = updates.run(function)
     function = copies.run(function)
@@ -45,8 +40,9 @@ def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
     # The passes above see better through one scatter than through its parts.
     function = accumulating.run(function)
 
-    program = lowering.run(function, _multiply)
+    program = lowering.run(function, for_cpu=False)
 
+    program = _rewritten(program, _without_vector_products)
     program = _rewritten(program, _without_sorts)
     program = _rewritten(program, _with_last_iterations_sunk)
     program = _rewritten(program, _Accumulator(program).run)
@@ -90,28 +86,23 @@ def _rewritten(program: nests.Program, rewrite: _Rewrite) -> nests.Program:
     return dataclasses.replace(program, body=body, locals=tuple(own))
 
 
-def _multiply(storage: Storage, node: ir.Matmul) -> Place:
-    (a, b), place = node.operands, Place.of(storage.temporary(node))
-    depth = scalar.minimum(a.valid[-1], b.valid[-2])
-    shape = (*node.shape[:-1], a.shape[-1], node.shape[-1])
-    ranges = whole((*node.valid[:-1], depth, node.valid[-1]))
-    # With a single row or column there is nothing for tensor cores to do.
-    is_dot = all(min(n, size.interval[1]) > 1 for n, size in zip(node.shape[-2:], node.valid[-2:]))
+def _without_vector_products(block: list[ir.Node], own: list[ir.Buffer]) -> list[ir.Node]:
+    """A single row or column leaves tensor cores nothing to do, so it becomes a plain sum."""
 
-    def compute(elements: Elements, point: Point) -> nests.Output:
-        *batch, m, k, n = point
-        factors = []
-        for x, at in (a, (m, k)), (b, (k, n)):
-            outer = (ZERO if size == 1 else i for i, size in zip(batch, x.shape))
-            value = elements.read(x, (*outer, *at))
-            factors.append(_converted(value, a.dtype if is_dot else node.dtype))
-        target = nests.Access(node.dtype, place.buffer, place.offset([*batch, m, n]))
-        term = nests.Apply(node.dtype, "dot" if is_dot else "mul", tuple(factors))
-        return nests.Output(target, term, "add", "reduce")
+    def plain(node: ir.Node) -> ir.Node:
+        if not isinstance(node, nests.Contraction):
+            return node
+        if min(statements.top(axis) for axis in (node.m, *node.n)) > 1:
+            return node
+        dtype, (depth,) = node.total.dtype, node.k
+        term = nests.Apply(dtype, "mul", tuple(_converted(x, dtype) for x in node.factors))
+        axes = tuple(axis for axis in node.axes if axis is depth or axis.hi is not ONE)
+        fixed = {axis.index: ZERO for axis in node.axes if axis not in axes}
+        output = node.outputs[0]._replace(value=term)
+        nest = nests.Nest(axes, (output,), axes.index(depth), position=node.position)
+        return rewriting.Rewriter(lambda value: rewriting.substituted(value, fixed)).nest(nest)
 
-    for nest in storage.covering(shape, ranges, compute, along=len(shape) - 2, splits=0):
-        storage.emit(Product(nest.axes, nest.outputs, nest.along) if is_dot else nest)
-    return place
+    return list(map(plain, block))
 
 
 def _converted(value: nests.Value, dtype: Type) -> nests.Value:
@@ -164,8 +155,11 @@ class _Accumulator:
                 out.append(loops.pipelined(node) if isinstance(node, nests.For) else node)
         return out
 
-    def joined(self, product: ir.Node, add: ir.Node) -> Product | None:
-        if not (isinstance(product, Product) and type(add) is nests.Nest) or product.accumulates:
+    def joined(self, product: ir.Node, add: ir.Node) -> nests.Contraction | None:
+        if (
+            not (isinstance(product, nests.Contraction) and type(add) is nests.Nest)
+            or product.initial
+        ):
             return None
         (made,), (out,) = product.outputs, add.outputs
         kept = [axis for k, axis in enumerate(product.axes) if k != product.along]
@@ -190,9 +184,7 @@ class _Accumulator:
             or total.buffer in nests.buffers(product)
         ):
             return None
-        return dataclasses.replace(
-            product, outputs=(made._replace(target=total),), accumulates=True
-        )
+        return dataclasses.replace(product, outputs=(made._replace(target=total),), initial=total)
 
 
 def needs_host(block: Sequence[ir.Node]) -> bool:

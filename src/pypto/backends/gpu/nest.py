@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pypto.analysis import effects
 from pypto.backends.gpu import elementwise, statements
 from pypto.backends.gpu.memory import Memory
-from pypto.backends.gpu.points import Location, Points, plain_access, stored_type
+from pypto.backends.gpu.points import Location, Points, stored_type
 from pypto.backends.gpu.source import Block, spelt
 from pypto.ir import nests, primitives, scalar
 from pypto.ir import tile as ir
@@ -38,7 +38,7 @@ class Loops:
             for k in range(len(nest.axes)):
                 if k != nest.along:
                     loops.enter_context(self.axis(k, pipelined=not ordered))
-            if isinstance(nest, statements.Product):
+            if isinstance(nest, nests.Contraction):
                 self.multiply(nest)
             elif out.mode != "store":
                 self.reduce() if out.mode == "reduce" else self.scan()
@@ -157,10 +157,10 @@ class Loops:
                 last = at.where(ends, result, elementwise.convert(s, self.identity(), dtype, wide))
                 self.assign(before, self.folded(last, k, self.out.combine))
 
-    def multiply(self, nest: statements.Product) -> None:
+    def multiply(self, nest: nests.Contraction) -> None:
         target, outer = self.out.target, self.points()
         m, k, n = range(len(nest.axes))[-3:]
-        start = outer.read(target) if nest.accumulates else self.identity()
+        start = outer.value(nest.initial) if nest.initial else self.identity()
         total = self.variable(outer.spread(start, (m, n)))
         options = f"out_dtype={spelt(target.dtype)}"
         options += ', input_precision="ieee"' * (nest.factors[0].dtype is Type.F32)
@@ -175,7 +175,7 @@ class Loops:
         k, stored = len(self.nest.axes) - 2, value
         if isinstance(value, nests.Apply) and value.op == "convert":
             (stored,) = value.operands
-        access, block = plain_access(stored), at.value(value)
+        access, block = nests.plain_access(stored), at.value(value)
         in_memory = access and access.buffer not in self.memory.registers
         if not (access and in_memory and self.nest.axes[k].index in access.offset.syms):
             block = at.where(at.exists(k), block, self.s.constant(0, value.dtype))

@@ -137,7 +137,7 @@ class Points:
         while stack:
             if (part := stack.pop()) not in seen:
                 seen.add(part)
-                if plain_access(part):
+                if nests.plain_access(part):
                     self._shared(part)
                 elif isinstance(part, nests.Apply):
                     stack += reversed(part.operands)
@@ -149,7 +149,7 @@ class Points:
         return self._values[node]
 
     def _value(self, node: nests.Value) -> Block:
-        if access := plain_access(node):
+        if access := nests.plain_access(node):
             return self.read(access)
         match node:
             case nests.Const():
@@ -246,28 +246,6 @@ class Points:
 
 def stored_type(access: nests.Access) -> Type:
     return Type.U8 if access.dtype is Type.BOOL else access.dtype
-
-
-def plain_access(value: nests.Value) -> nests.Access | None:
-    """The value as a single masked access, which Triton can copy straight to shared memory."""
-    if isinstance(value, nests.Access):
-        return value
-    if not (isinstance(value, nests.Apply) and value.op == "select"):
-        return None
-    test, inside, outside = value.operands
-    is_zero = isinstance(outside, nests.Const) and str(outside.number) in ("0", "0.0")
-    if not (is_zero and (limits := _limits(test)) and (access := plain_access(inside))):
-        return None
-    limits += access.limits
-    return nests.Access(access.dtype, access.buffer, access.offset, limits, access.lookups)
-
-
-def _limits(test: nests.Value) -> tuple[nests.Limit, ...]:
-    """What the test consists of, or nothing if it has other parts."""
-    if isinstance(test, nests.Apply) and test.op == "and":
-        a, b = map(_limits, test.operands)
-        return a and b and a + b
-    return (test.limit,) if isinstance(test, nests.Within) else ()
 
 
 def _divided(e: Expr, size: int) -> Expr:

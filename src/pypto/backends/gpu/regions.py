@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pypto._locks import cached_property
 from pypto.analysis import effects, footprint, liveness
 from pypto.backends.gpu import statements
-from pypto.backends.gpu.statements import Permutation, Product
+from pypto.backends.gpu.statements import Permutation
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym, expr
@@ -48,7 +48,7 @@ class Dimension:
 
 
 def least_side(nest: nests.Nest, k: int) -> int:
-    if not isinstance(nest, Product) or k < len(nest.axes) - 3:
+    if not isinstance(nest, nests.Contraction) or k < len(nest.axes) - 3:
         return 1
     return 32 if k == nest.along and nest.factors[0].dtype.size == 1 else 16
 

@@ -10,23 +10,6 @@ from pypto.ir.prover import at_most
 
 
 @dataclass(eq=False, slots=True)
-class Product(nests.Nest):
-    """A matmul: its last axes are M, K and N, and it sums an `Apply` of "dot" along K."""
-
-    accumulates: bool = False  # adds the sum to the target
-
-    @property
-    def updated(self) -> list[nests.Access]:
-        return nests.targets(self) if self.accumulates else []
-
-    @property
-    def factors(self) -> tuple[nests.Value, ...]:
-        value = self.outputs[0].value
-        assert isinstance(value, nests.Apply)
-        return value.operands
-
-
-@dataclass(eq=False, slots=True)
 class Permutation(nests.Nest):
     """A scatter whose points never collide."""
 

@@ -12,7 +12,7 @@ from pypto.analysis import cost, effects
 from pypto.backends.gpu import statements
 from pypto.backends.gpu.loops import STEP_BYTES, Turns
 from pypto.backends.gpu.regions import Dimension, Region, least_side
-from pypto.backends.gpu.statements import Product, power_of_two
+from pypto.backends.gpu.statements import power_of_two
 from pypto.ir import nests, primitives
 from pypto.ir import tile as ir
 from pypto.ir.expr import Sym
@@ -131,7 +131,7 @@ class _Nest:
     def sides(self, fixed: dict[int, int], room: int) -> list[int]:
         """An axis that is not `fixed` gets a loop, if `room` points do not cover it."""
         nest, sides = self.nest, dict(fixed)
-        if isinstance(nest, Product):
+        if isinstance(nest, nests.Contraction):
             m, k, n = range(len(nest.axes))[-3:]
             size = nest.factors[0].dtype.size
             for j in m, n:
@@ -159,7 +159,7 @@ class _Nest:
 
     def words(self, sides: list[int]) -> int:
         """The registers that it works in."""
-        if isinstance(self.nest, Product):
+        if isinstance(self.nest, nests.Contraction):
             return sides[-3] * sides[-1]
         pairs = (
             math.prod(sides[k] for k in self.keys) * sides[self.ordered[-1]] if self.ordered else 0
@@ -179,13 +179,13 @@ class _Nest:
             lengths = (min(sides[k], self.lengths[k]) * steps[k] for k in axes)
             moved.append(weight * run * math.prod(lengths))
         count, points = math.prod(steps), math.prod(sides)
-        if isinstance(self.nest, Product):
+        if isinstance(self.nest, nests.Contraction):
             # Operands mostly come from the cache, and arrive while earlier ones are multiplied.
             dtype, k = self.nest.factors[0].dtype, len(sides) - 2
             rate = _TENSOR_PRODUCTS * (2 / dtype.size) * min(sides[-3] / 64, 1) ** 0.5
             work = count * points / (_OPERATIONS if dtype is Type.F32 else rate)
             operands = sum(n for n, (axes, *_) in zip(moved, self.traffic) if k in axes)
-            totals = (sum(moved) - operands) * (1 + self.nest.accumulates)
+            totals = (sum(moved) - operands) * (1 + bool(self.nest.initial))
             busy = math.hypot(work, operands / _CACHED_BYTES) + totals / _BYTES
             return self.runs * busy, self.runs * count * _PIPELINED_LATENCY * bool(self.loads)
         busy = sum(moved) / _BYTES + count * points * self.operations / _OPERATIONS
@@ -204,7 +204,7 @@ class _Model:
         # The GPU balances programs, and hides their waits, better than it does a loop's trips.
         is_serial = any(loop.parallel for loops in region.loops.values() for loop in loops)
         self.handicap = 1.25 if is_serial else 1
-        self.products = [x.nest for x in self.nests if isinstance(x.nest, Product)]
+        self.products = [x.nest for x in self.nests if isinstance(x.nest, nests.Contraction)]
         self.divisible = {
             d: cost.likely(d.stop, setting.guesses, min(d.top, cost.USUAL_LENGTH))
             for d in region.dimensions
@@ -261,7 +261,7 @@ class _Model:
         target, own = x.nest.outputs[0].target.buffer, x.words(sides)
         through = sum(words[buffer] for buffer in before & after)
         ending = sum(words[buffer] for buffer in before - after)
-        if isinstance(x.nest, Product):
+        if isinstance(x.nest, nests.Contraction):
             return through + ending + (0 if target in before else own)
         # A result takes the place of what ends, and loads are used up as they come.
         result = 0 if target in before else words.get(target, 0)
@@ -282,6 +282,6 @@ class _Model:
         return 8 if peak > 12288 and not (is_fed and rows <= 64) else 4
 
 
-def _operand_bytes(product: Product, sides: list[int]) -> int:
+def _operand_bytes(product: nests.Contraction, sides: list[int]) -> int:
     m, k, n = sides[-3:]
     return (m + n) * k * product.factors[0].dtype.size

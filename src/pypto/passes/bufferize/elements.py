@@ -12,7 +12,7 @@ from typing import Protocol
 
 from pypto.ir import nests, reshapes, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import ZERO, Expr, Int, Sym
+from pypto.ir.expr import ZERO, Expr, Int, Sym, polynomial
 from pypto.ir.prover import at_most
 from pypto.ir.types import Type
 from pypto.passes.bufferize import simplifying
@@ -20,12 +20,14 @@ from pypto.passes.bufferize import simplifying
 Point = tuple[Expr, ...]
 
 _MAX_PIECES = 4  # of a concatenation whose consumer is compiled once for each
-_AFFINE: dict[str, Callable[..., Expr]] = {
+AFFINE: dict[str, Callable[..., Expr]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "convert": lambda e: e,
 }
+# These are affine too where the second operand is a constant that parts the digits of the first.
+DIVISIONS = ("floor_div", "floor_mod", "shr", "and")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Memory(Protocol):
     def addressed(self, tile: ir.Tile) -> Place: ...
 
     def source(self, reshape: ir.Reshape) -> ir.Tile: ...
+
+    def merge_axes(self, reshape: ir.Reshape) -> ir.Tile: ...
 
 
 class Split(Exception):
@@ -167,12 +171,29 @@ class Elements:
     def _map(self, tile: ir.Map, operands: tuple[nests.Value, ...]) -> nests.Value:
         # Index arithmetic stays affine, so that a gather by it is an ordinary strided read.
         parts = [e for e in map(_integer, operands) if e is not None]
-        if tile.op in _AFFINE and tile.dtype.is_integer and len(parts) == len(operands):
-            e, (low, high) = _AFFINE[tile.op](*parts), tile.dtype.limits
-            linear = tile.op != "mul" or any(self.indices.isdisjoint(part.syms) for part in parts)
-            if linear and max(low, -(2**56)) <= e.lo and e.hi <= min(high, 2**56):
+        if tile.dtype.is_integer and len(parts) == len(operands):
+            e, (low, high) = self._affine(tile.op, parts), tile.dtype.limits
+            if e is not None and max(low, -(2**56)) <= e.lo and e.hi <= min(high, 2**56):
                 return nests.Index(tile.dtype, e)
         return simplifying.apply(tile.dtype, tile.op, operands)
+
+    def _affine(self, op: str, parts: Sequence[Expr]) -> Expr | None:
+        if op in AFFINE:
+            is_linear = op != "mul" or any(self.indices.isdisjoint(part.syms) for part in parts)
+            return AFFINE[op](*parts) if is_linear else None
+        number = parts[-1].value
+        if op not in DIVISIONS or number is None or number < 0:
+            return None
+        divisor = 1 << min(number, 62) if op == "shr" else number + (op == "and")
+        if not divisor or (op == "and" and number & divisor):
+            return None
+        found = self.divided(parts[0], divisor)
+        return found[op in ("and", "floor_mod")] if found else None
+
+    def divided(self, e: Expr, divisor: int) -> tuple[Expr, Expr] | None:
+        """The quotient, rounded down, and the remainder, if both are affine."""
+        quotient, rest = separated(e, divisor)
+        return (quotient, rest) if rest.lo >= 0 and rest.hi < divisor else None
 
     def _concat(self, tile: ir.Concat, point: Point) -> nests.Value:
         axis, i = tile.axis, point[tile.axis]
@@ -180,6 +201,11 @@ class Elements:
         for part, start, stop in zip(tile.operands, cuts, cuts[1:]):
             if start < stop and max(i.lo, 0) >= start and min(i.hi + 1, cuts[-1]) <= stop:
                 return self.read(part, (*point[:axis], i - start, *point[axis + 1 :]))
+        return self.across_parts(tile, point, cuts)
+
+    def across_parts(self, tile: ir.Concat, point: Point, cuts: Sequence[int]) -> nests.Value:
+        """An element that lies in different parts of a concatenation at different points."""
+        i = point[tile.axis]
         index = (i - i.const).atom
         few = len(tile.operands) <= _MAX_PIECES or tile is self.root
         if few and isinstance(index, Sym) and index in self.divisible:
@@ -187,14 +213,32 @@ class Elements:
         return self.memory.materialise(tile).fetch(tile.dtype, point)
 
     def _reshape(self, tile: ir.Reshape, point: Point) -> nests.Value:
-        source = self.memory.source(tile)
+        found = self._reshaped(self.memory.source(tile), tile, point)
+        found = found or self._reshaped(self.memory.merge_axes(tile), tile, point)
+        assert found
+        return found
+
+    def _reshaped(self, source: ir.Tile, tile: ir.Reshape, point: Point) -> nests.Value | None:
+        """The element of `source`, unless finding it takes a division."""
         moved, inside = [ZERO] * len(source.shape), [False] * len(source.shape)
-        for (axis,), parts in reshapes.groups(source.shape, tile.shape):
+        for (axis, *merged), parts in reshapes.groups(source.shape, tile.shape):
             for part in parts:
                 moved[axis] = moved[axis] * tile.shape[part] + point[part]
+            for inner in reversed(merged):
+                if not (found := self.divided(moved[axis], source.shape[inner])):
+                    return None
+                moved[axis], moved[inner] = found
             span = tile.valid[parts[0]] * math.prod(tile.shape[part] for part in parts[1:])
-            inside[axis] = at_most(span, source.valid[axis])
+            weight = math.prod(source.shape[inner] for inner in merged)
+            inside[axis] = at_most(span, source.valid[axis] * weight)
         return self.read(source, tuple(moved), inside)
+
+
+def separated(e: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """`(q, r)` with `e = q * divisor + r`, where `r` has the terms that are not multiples."""
+    terms = {monomial: c // divisor for monomial, c in e.terms if c % divisor == 0}
+    quotient = polynomial(terms) + e.const // divisor
+    return quotient, e - quotient * divisor
 
 
 def indexed(

@@ -6,7 +6,7 @@ read the buffer written are saved.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from pypto.analysis import dependence, effects, footprint, liveness
 from pypto.ir import nests, remarks, reshapes, scalar
@@ -14,29 +14,26 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, expr
 from pypto.ir.types import Type
 from pypto.passes import compiler_pass
-from pypto.passes.bufferize import fusion
+from pypto.passes.bufferize import contractions, fusion
 from pypto.passes.bufferize.elements import Elements, Place, Point, indexed
 from pypto.passes.bufferize.storage import Storage, resized, whole
 
-# A back end's way to compute a matmul. It says where the result is.
-Multiply = Callable[[Storage, ir.Matmul], Place]
-
 
 @compiler_pass
-def run(function: ir.Function, multiply: Multiply) -> nests.Program:
-    lowering = _Lowering(function, multiply)
+def run(function: ir.Function, *, for_cpu: bool) -> nests.Program:
+    lowering = _Lowering(function, for_cpu)
     lowering.block(function.body)
     own = (*lowering.storage.locals, *lowering.globals)
     return nests.Program(function.name, function.params, function.dims, own, lowering.storage.out)
 
 
 class _Lowering:
-    def __init__(self, function: ir.Function, multiply: Multiply) -> None:
-        self.multiply = multiply
+    def __init__(self, function: ir.Function, for_cpu: bool) -> None:
+        self.for_cpu = for_cpu
         self.storage = Storage()
         self.effects = effects.Effects()
         self.private = liveness.private(function, self.effects)
-        self.stored = fusion.stored_tiles(function)
+        self.plan = fusion.plan(function)
         self.order = {node: time for time, node in enumerate(ir.walk(function.body))}
         self.last_use = {x: time for node, time in self.order.items() for x in ir.inputs(node)}
         self.live: list[ir.Tile] = []
@@ -198,7 +195,8 @@ class _Lowering:
             case ir.Sort():
                 storage.settle(node, self.sorted(node))
             case ir.Matmul():
-                storage.settle(node, self.multiply(storage, node))
+                place = contractions.lower(storage, node, self.plan.decoded, for_cpu=self.for_cpu)
+                storage.settle(node, place)
             case ir.Reinterpret():
                 place = storage.addressed(node.operands[0], rows=True)
                 length = scalar.divide(
@@ -213,9 +211,10 @@ class _Lowering:
                 if isinstance(node, ir.Load):
                     storage.settle(node, self.place(node.ref, node.offsets))
                     self.loaded.add(node.ref.buffer)
-                elif isinstance(node, ir.Reshape):
-                    storage.merge_axes(node)
-                if node in self.stored:
+                elif isinstance(node, ir.Reshape) and fusion.merges_axes(node):
+                    is_factored = self.for_cpu and node in self.plan.factors
+                    storage.merge_axes(node, copies=not is_factored)
+                if node in self.plan.stored:
                     storage.materialise(node)
 
     def combined(self, node: ir.Reduce | ir.Scan) -> Place:

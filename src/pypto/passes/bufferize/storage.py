@@ -156,36 +156,56 @@ class Storage:
 
     def addressed(self, tile: ir.Tile, *, rows: bool = False) -> Place:
         """A place that holds all of the valid box, with contiguous `rows` if asked."""
-        axes, point = self.box(tile.shape, whole(tile.valid))
-        value = Elements(self, {axis.index for axis in axes.values()}).element(tile, point)
-        if isinstance(value, nests.Access) and not value.limits and not value.lookups:
-            base, found = nests.affine(value.offset, [axis.index for axis in axes.values()])
-            size, by_axis = expr(tile.dtype.size), dict(zip(axes, found))
-            strides = tuple(by_axis.get(k, size) for k in range(len(point)))
-            if not rows or strides[-1] is size:
-                known = self.places.get(tile)
-                sizes = known.sizes if known and set(known.origin) == {ZERO} else tile.valid
-                return Place(value.buffer, strides, sizes, (ZERO,) * len(point), base)
+        place = self.in_place(tile)
+        if place and (not rows or place.strides[-1].value == tile.dtype.size):
+            return place
         return self.materialise(tile)
 
-    def source(self, reshape: ir.Reshape) -> ir.Tile:
-        """A tile with the reshape's elements, of which it only splits axes."""
-        return self._sources.get(reshape, reshape.operands[0])
+    def in_place(self, tile: ir.Tile) -> Place | None:
+        """The place that holds all of the valid box, if there is one."""
+        axes, point = self.box(tile.shape, whole(tile.valid))
+        value = Elements(self, {axis.index for axis in axes.values()}).element(tile, point)
+        if not isinstance(value, nests.Access) or value.limits or value.lookups:
+            return None
+        base, found = nests.affine(value.offset, [axis.index for axis in axes.values()])
+        size, by_axis = expr(tile.dtype.size), dict(zip(axes, found))
+        strides = tuple(by_axis.get(k, size) for k in range(len(point)))
+        known = self.places.get(tile)
+        sizes = known.sizes if known and set(known.origin) == {ZERO} else tile.valid
+        return Place(value.buffer, strides, sizes, (ZERO,) * len(point), base)
 
-    def merge_axes(self, node: ir.Reshape) -> None:
-        """Gives a reshape a source in memory in which each group of axes is a single one."""
-        if not fusion.merges_axes(node):
-            return
+    def source(self, reshape: ir.Reshape) -> ir.Tile:
+        """A tile with the reshape's elements: its operand, or what `merge_axes` has made of it."""
+        merged = self._sources.get(reshape)
+        return merged if merged in self.places and merged else reshape.operands[0]
+
+    def is_view(self, tile: ir.Tile) -> bool:
+        """Whether it only picks elements from memory, at affine addresses."""
+        if tile in self.places:
+            return True
+        if isinstance(tile, ir.Reshape) and fusion.merges_axes(tile):
+            return self.source(tile) in self._sources.values()
+        return isinstance(tile, fusion.VIEWS) and self.is_view(tile.operands[0])
+
+    def merge_axes(self, node: ir.Reshape, *, copies: bool = True) -> ir.Tile:
+        """Gives a reshape a source in memory in which each group of axes is a single one.
+
+        Without `copies` it does so only if the operand lies like that already.
+        """
         x = node.operands[0]
         groups = [axes for axes, _ in reshapes.groups(x.shape, node.shape)]
         inner = {axis for axes in groups for axis in axes[1:]}
         inner |= {axis for axis, size in enumerate(x.shape) if size == 1}
         if not reshapes.is_full(x, list(inner)):
             x = resized(x, [x.shape[k] if k in inner else v for k, v in enumerate(x.valid)])
-        place = self.addressed(x)
+        place = self.in_place(x) if copies or self.is_view(x) else None
         pairs = (pair for axes in groups for pair in itertools.pairwise(axes))
-        if any(place.strides[a] is not place.strides[b] * x.shape[b] for a, b in pairs):
-            place = Place.of(self.copy(x))
+        if not place or any(
+            place.strides[a] is not place.strides[b] * x.shape[b] for a, b in pairs
+        ):
+            if not copies:
+                return node.operands[0]
+            place = Place.of(self.copy(x)) if place else self.materialise(x)
         runs = [math.prod(x.shape[axis] for axis in axes[1:]) for axes in groups]
         shape = tuple(x.shape[axes[0]] * run for axes, run in zip(groups, runs))
         valid = tuple(x.valid[axes[0]] * run for axes, run in zip(groups, runs))
@@ -194,13 +214,14 @@ class Storage:
         self._sources[node] = merged = ir.Tile(x.dtype, shape, valid, ())
         origin = (ZERO,) * len(groups)
         self.settle(merged, dataclasses.replace(place, strides=strides, sizes=sizes, origin=origin))
+        return merged
 
     def reads(self, tile: ir.Tile, buffers: set[ir.Buffer], memo: dict[ir.Tile, bool]) -> bool:
         """Whether evaluating `tile` now would read one of `buffers`."""
         if tile in self.places:
             return self.places[tile].buffer in buffers
         if tile not in memo:
-            operands = [self._sources[tile]] if tile in self._sources else tile.operands
+            operands = [self.source(tile)] if isinstance(tile, ir.Reshape) else tile.operands
             memo[tile] = any(self.reads(x, buffers, memo) for x in operands)
         return memo[tile]
 

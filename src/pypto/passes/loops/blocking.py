@@ -55,7 +55,8 @@ def _blocked(block: Sequence[ir.Node], uses: Counter[ir.Buffer]) -> list[ir.Node
 def _row(node: Member, capacity: int | None) -> nests.Axis | None:
     """The outermost axis along which points are independent."""
     along = node.along if isinstance(node, nests.Nest) else None
-    row = next((x for k, x in enumerate(node.axes) if x.capacity > 1 and k != along), None)
+    axes = (node.m,) if isinstance(node, nests.Contraction) else node.axes
+    row = next((x for k, x in enumerate(axes) if x.capacity > 1 and k != along), None)
     return row if row and capacity in (None, row.index.hi) else None
 
 
@@ -140,7 +141,7 @@ class _Group:
         return not overwrites and not any(use.written for use in read)
 
     def height(self) -> int:
-        """Rows in a block: a power of two."""
+        """The rows in a block: a power of two, unless a matmul wants another multiple."""
         sizes = sorted(max(use.bytes_per_row for use in uses) for uses in self.uses.values())
         # Long chains reuse their memory, so only the largest few buffers are in use at once.
         rows = max(options().block_bytes // max(sum(sizes[-4:]), 1), 1)
@@ -152,7 +153,9 @@ class _Group:
         for use in itertools.chain(*self.uses.values()):
             if use.is_transposed:
                 rows = max(rows, LINE // use.access.dtype.size)
-        return 1 << rows.bit_length() - 1
+        products = (x for x in self.members if isinstance(x, nests.Contraction))
+        multiple = math.lcm(*(x.rows_at_once for x in products))
+        return max(rows // multiple, 1) * multiple if multiple > 1 else 1 << rows.bit_length() - 1
 
     def lowered(self, uses: Counter[ir.Buffer]) -> list[ir.Node]:
         if not self.members or (height := self.height()) > self.rows[0].index.hi:

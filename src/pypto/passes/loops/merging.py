@@ -40,6 +40,8 @@ def _merged(block: Sequence[ir.Node]) -> list[ir.Node]:
 
 
 def _joined(first: nests.Nest, second: nests.Nest) -> nests.Nest | None:
+    if isinstance(first, nests.Contraction) or isinstance(second, nests.Contraction):
+        return None
     outputs = first.outputs + second.outputs
     alongs = {first.along, second.along} - {None}
     if len(first.axes) != len(second.axes) or len(outputs) > _MAX_OUTPUTS or len(alongs) > 1:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from pypto.backends.cpu.matmul.nodes import MicroKernel, Stream
 from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.remarks import Remark
@@ -31,6 +32,8 @@ class Decisions:
                     hosts = self._fused[line_of(tile.position)]
                     hosts.setdefault(line_of(position), {})[name] = None
         self._merged = dict(self._mergers(first))
+        self._products = [x for x in ir.walk(first.body) if isinstance(x, nests.Contraction)]
+        self._arguments = {ref.buffer for ref in first.params}
 
     def _mergers(self, first: nests.Program) -> Iterator[tuple[ir.Position, ir.Position]]:
         """A line that has lost its nests has them in the last nest before it."""
@@ -60,7 +63,7 @@ class Decisions:
             along = " and ".join(axes)
             yield line_of(position), f"tiles merged along {along}: {iterations} iterations as one"
         left = dict(self._obstacles)
-        for node in _usual(self.program.body):
+        for node in ir.walk(self.program.body):
             if not isinstance(node, nests.For):
                 continue
             line = line_of(node.position)
@@ -101,13 +104,17 @@ class Decisions:
                     yield line, f"fused into {listing.lines([host], line)}: {names}"
         for line, host in self._merged.items():
             yield line, f"merged into the loop of {listing.lines([host], line)}"
-        for node in _usual(self.program.body):
+        for x in self._products:
+            sizes = listing.shape([x.m.hi, nests.length(x.n), nests.length(x.k)])
+            yield line_of(x.position), f"matmul of {x.factors[0].dtype}: m, n, k = {sizes}"
+        for node in ir.walk(self.program.body):
             line = line_of(node.position)
-            if isinstance(node, nests.Matmul):
-                yield (
-                    line,
-                    f"matmul of {node.dtype}: m, n, k = {listing.shape([node.m, node.n, node.k])}",
-                )
+            if isinstance(node, Stream):
+                yield line, f"for a few rows, B is streamed ({node.layout.value}) and not packed"
+            elif isinstance(node, MicroKernel):
+                source = node.factors[1]
+                is_own = isinstance(source, nests.Access) and source.buffer in self._arguments
+                yield line, f"B is {'read in place' if is_own else 'packed'} for the micro-kernel"
             elif isinstance(node, nests.Sort):
                 yield line, "a sort of each row"
             elif isinstance(node, nests.Allocate):
@@ -119,25 +126,13 @@ class Decisions:
         name = out.target.buffer.name
         if out.mode != "store":
             return f"a {'running ' * (out.mode == 'scan')}{_REDUCTIONS[out.combine or 'add']}"
-        if any(out.target.buffer is ref.buffer for ref in self.program.params):
+        if out.target.buffer in self._arguments:
             return f"{'scatters into' if out.target.lookups else 'writes'} {name}"
         if isinstance(out.value, nests.Access) and not out.value.lookups:
             return f"copies from {out.value.buffer.name}"
         return "a fill" if isinstance(out.value, nests.Const) else ""
 
 
-def _usual(block: Sequence[ir.Node]) -> Iterator[ir.Node]:
-    """Leaves out the copies that a matmul falls back on if a view leaves its tensor."""
-    for node in block:
-        yield node
-        blocks = ir.blocks(node)
-        if isinstance(node, ir.If) and [type(x) for x in node.then] == [nests.Matmul]:
-            is_fallback = all(x.position == node.position for x in node.otherwise)
-            blocks = blocks[:1] if is_fallback else blocks
-        for inner in blocks:
-            yield from _usual(inner)
-
-
 def _working_lines(block: Sequence[ir.Node]) -> list[ir.Position]:
-    kinds = (nests.Nest, nests.Sort, nests.Matmul)
+    kinds = (nests.Nest, nests.Sort)
     return [line_of(node.position) for node in ir.walk(block) if isinstance(node, kinds)]

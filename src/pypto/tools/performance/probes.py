@@ -17,6 +17,7 @@ from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.routines.checkpoint import nanoseconds
 from pypto.backends.cpu.routines.pool import MAX_THREADS
 from pypto.backends.cpu.target import Target
+from pypto.backends.cpu.matmul.nodes import MicroKernel
 from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.types import Array, Type
@@ -126,13 +127,6 @@ class Probes:
     def _work(self, frame: Frame, node: object) -> tuple[Value, Value]:
         """The bytes of the kernel's arguments that it touches, and its arithmetic."""
         zero = frame.routine.const(0)
-        if isinstance(node, nests.Matmul):
-            m, n, k = (frame.integer(size).max(0) for size in (node.m, node.n, node.k))
-            sizes = m * k * node.dtype.size, k * n * node.stored.size, m * n * 4
-            pairs = zip((node.a, node.b, node.c), sizes)
-            return sum(
-                (size for x, size in pairs if x.buffer in self._arguments), zero
-            ), 2 * m * n * k
         if not isinstance(node, nests.Nest):
             return zero, zero
 
@@ -145,6 +139,9 @@ class Probes:
             if access.buffer in self._arguments:
                 moving = _indices(access)
                 moved += points([x for x in node.axes if x.index in moving]) * access.dtype.size
+        if isinstance(node, nests.Contraction):
+            group = node.dot.group if isinstance(node, MicroKernel) else 1
+            return moved, points(node.axes) * (2 * group)
         count = sum(bool(out.combine) and out.value.dtype.is_float for out in node.outputs) + sum(
             isinstance(x, nests.Apply) and x.dtype.is_float and x.op not in _NO_ARITHMETIC
             for x in nests.values(nests.operands(node))

@@ -1,5 +1,11 @@
-"""The matrix product, as routines that are generated for each pairing of types and layouts.
+"""Contractions on the CPU.
 
-Each element of the result is one chain of dot steps in the order of K. Blocks only pause that
-chain, so the bits depend on neither M, N, the user's tiles, the route taken nor the threads.
+`lowering` cuts each into blocks, and takes one of two routes:
+
+- Many rows: ordinary nests pack the operands (`packing`), and a shared routine multiplies the
+  packed blocks (`micro_kernel`).
+- Few rows: one fused loop decodes B in registers on its way to the multiplier (`streaming`).
+
+An ordered sum is one chain of dot steps in the order of K on both routes. Blocks only pause that
+chain, so its bits depend on neither M, N, the layouts nor the threads.
 """

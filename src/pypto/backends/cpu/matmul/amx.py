@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.matmul import prefetch
-from pypto.backends.cpu.matmul.dots import Dot
+from pypto.backends.cpu.matmul.dots import UNIT, Dot
+from pypto.backends.cpu.matmul.tiles import Arguments
 from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
 
@@ -28,7 +29,7 @@ def instruction(r: Routine, name: str, tiles: tuple[int, ...], *memory: Value) -
 
 
 def multiplication(dot: Dot) -> str:
-    return "tdpbf16ps" if dot.dtype is Type.BF16 else "tdpbssd"
+    return "tdpbf16ps" if dot.member is Type.BF16 else "tdpbssd"
 
 
 @contextmanager
@@ -44,43 +45,45 @@ def configured(r: Routine) -> Iterator[None]:
     instruction(r, "tilerelease", ())
 
 
-def micro_kernel(dot: Dot, height: int, pitch: int, depth: int, target: Target) -> Routine:
-    """Up to `height` rows of C, from rows of A `pitch` bytes apart and panels of `depth` units."""
-    r = Routine("micro_kernel", target)
-    c, c_stride, a, b, rows, n, units, resumes, cursor, share = r.parameters(10)
+def tile(dot: Dot, height: int, target: Target) -> Routine:
+    """The product in up to `height` rows of C. A must have that many rows, whatever is in them."""
+    r = Routine("tile", target)
+    x = Arguments(*r.parameters(len(Arguments._fields)))
+    cursor, share = r.parameters(2)
     # Tiles are always whole, so a short block of C passes through the stack.
-    staged, whole = r.stack(height * 2 * _ROW_BYTES), rows.eq(height)
-    stride = select(whole, c_stride, 2 * _ROW_BYTES)
+    staged, whole = r.stack(height * 2 * _ROW_BYTES), x.m.eq(height)
+    stride = select(whole, x.c_stride, 2 * _ROW_BYTES)
     totals = [(i, j) for i in range(height // SIDE) for j in range(2)]
 
-    def copy(source: Value, source_stride: Value, into: Value, into_stride: Value) -> None:
-        with r.when(~whole), r.loop(0, rows) as row:
-            line = r.load(dot.total, COLUMNS, source, row * source_stride)
-            r.store(line, into, row * into_stride)
-
-    with prefetch.resumed(cursor) as ahead, r.loop(0, n, COLUMNS) as column:
-        corner, panel = c + 4 * column, b + column * (4 * depth)
-        first = select(whole, corner, staged)
-        places = [first + stride * (i * SIDE) + j * _ROW_BYTES for i, j in totals]
-        with r.when(resumes.ne(0)):
-            copy(corner, c_stride, staged, stride)
-            for tile, place in enumerate(places):
-                instruction(r, "tileloadd64", (tile,), place, stride)
+    with prefetch.resumed(cursor) as ahead, r.loop(0, x.n, COLUMNS) as first:
+        # A missing second strip repeats the first.
+        columns = first, (first + SIDE).min(x.n - SIDE)
+        corners = [x.c + UNIT * column for column in columns]
+        halves = [select(whole, corners[j], staged + j * _ROW_BYTES) for j in range(2)]
+        places = [halves[j] + stride * (i * SIDE) for i, j in totals]
+        with r.when(x.resumes.ne(0)):
+            with r.when(~whole), r.loop(0, x.m) as row:
+                for corner, half in zip(corners, halves):
+                    r.store(r.load(dot.total, SIDE, corner, row * x.c_stride), half, row * stride)
+            for number, place in enumerate(places):
+                instruction(r, "tileloadd64", (number,), place, stride)
         with r.otherwise():
-            for tile in range(len(totals)):
-                instruction(r, "tilezero", (tile,))
-        with r.loop(0, units, SIDE) as unit:
-            for tile, (i, j) in enumerate(totals):
+            for number in range(len(totals)):
+                instruction(r, "tilezero", (number,))
+        with r.loop(0, x.units, SIDE) as unit:
+            for number, (i, j) in enumerate(totals):
                 if j == 0:
-                    left = a + i * SIDE * pitch + 4 * unit
-                    instruction(r, "tileloadd64", (_A + i,), left, r.const(pitch))
+                    left = x.a + x.a_stride * (i * SIDE) + UNIT * unit
+                    instruction(r, "tileloadd64", (_A + i,), left, x.a_stride)
                 if i == 0:
                     # B is read once, and the hint keeps it from pushing A out of the first cache.
-                    right = panel + j * _ROW_BYTES + unit * (4 * COLUMNS)
-                    instruction(r, "tileloaddt164", (_B + j,), right, r.const(4 * COLUMNS))
-                instruction(r, multiplication(dot), (tile, _A + i, _B + j))
-            ahead.ask_bytes(share * SIDE / units.max(1))
-        for tile, place in enumerate(places):
-            instruction(r, "tilestored64", (tile,), place, stride)
-        copy(staged, stride, corner, c_stride)
+                    right = x.column_of_b(columns[j]) + unit * x.unit_stride
+                    instruction(r, "tileloaddt164", (_B + j,), right, x.unit_stride)
+                instruction(r, multiplication(dot), (number, _A + i, _B + j))
+            ahead.ask_bytes(share * SIDE / x.units.max(1))
+        for number, place in enumerate(places):
+            instruction(r, "tilestored64", (number,), place, stride)
+        with r.when(~whole), r.loop(0, x.m) as row:
+            for corner, half in zip(corners, halves):
+                r.store(r.load(dot.total, SIDE, half, row * stride), corner, row * x.c_stride)
     return r

@@ -1,144 +1,129 @@
-"""Reads a matmul's operands as vectors of units. Past K they are zero."""
+"""Questions about the expression of an operand, and its specialisation to values of its digits."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
-from pypto.backends.cpu.conversions import carrier
-from pypto.backends.cpu.loop import Routine, Value, select
-from pypto.backends.cpu.matmul.dots import Dot
-from pypto.backends.cpu.target import Target
-from pypto.ir.types import LINE, Type
+from pypto.analysis import effects
+from pypto.backends.cpu.matmul.dots import UNIT
+from pypto.backends.cpu.matmul.nodes import STRIP
+from pypto.ir import nests, rewriting
+from pypto.ir.expr import MAX_EXTENT, Expr, Sym, expr
+from pypto.ir.types import Type
+from pypto.passes.bufferize import elements, simplifying
 
-
-def panel(target: Target) -> int:
-    """Six rows of this many columns leave just enough registers for the operands."""
-    return target.lanes * (4 if target.registers == 32 else 2)
-
-
-def spill(target: Target) -> int:
-    """Rows of C are written up to the next multiple of this many columns."""
-    return 4 * target.lanes
+MAX_UNROLLED = 8  # An operand is compiled for at most so many values of the digits of one axis.
 
 
-def ceil(a: Value, b: Value | int) -> Value:
-    return (a + b - 1) / b
+def specialiser(values: Mapping[Sym, Expr]) -> rewriting.Rewriter:
+    """Replaces indices, and folds the choices that this decides."""
+
+    def change(value: nests.Value) -> nests.Value:
+        value = rewriting.substituted(value, values)
+        match value:
+            case nests.Index() if value.expr.value is not None:
+                return nests.Const(value.dtype, value.expr.value)
+            case nests.Within(limit=(place, size)) if not (place.terms or size.terms):
+                return nests.Const(Type.BOOL, 0 <= place.const < size.const)
+            case nests.Apply():
+                return simplifying.apply(value.dtype, value.op, value.operands)
+        return value
+
+    return rewriting.Rewriter(change)
 
 
-def part(dtype: Type, lanes: int, start: Value, count: Value) -> Value:
-    """The first `count` elements, then zeros."""
-    mask = start.routine.iota(lanes, Type.I32) < count.max(0).min(lanes).to(Type.I32)
-    return start.routine.load(carrier(dtype), lanes, start, mask=mask)
+def unrollings(digits: Sequence[nests.Axis]) -> Iterator[dict[Sym, Expr]]:
+    """All values of some digits, in row-major order."""
+    for numbers in itertools.product(*(range(axis.capacity) for axis in digits)):
+        yield {axis.index: expr(number) for axis, number in zip(digits, numbers)}
 
 
-def vectors(wide: Value, lanes: int) -> list[Value]:
-    return [wide.shuffle(range(first, first + lanes)) for first in range(0, wide.lanes, lanes)]
+def converted(value: nests.Value, dtype: Type) -> nests.Value:
+    return simplifying.apply(dtype, "convert", (value,))
 
 
-class Rows:
-    """A B whose rows run along N, at `count` rows from `first` on."""
+def guarded(value: nests.Value, limit: nests.Limit) -> nests.Value:
+    """`value` where the limit holds. Elsewhere it is zero, and reads no memory."""
 
-    def __init__(
-        self, dot: Dot, stored: Type, b: Value, stride: Value, k: Value, first: Value, count: int
-    ) -> None:
-        self.dot, self.stored, self.r = dot, stored, b.routine
-        self.b, self.stride, self.k, self.first, self.count = b, stride, k, first, count
-        self.lanes = self.r.target.lanes
+    def guard(part: nests.Value) -> nests.Value:
+        if isinstance(part, nests.Access):
+            return dataclasses.replace(part, limits=(*part.limits, limit))
+        return part
 
-    def units(self, column: Value, width: int, n: Value) -> list[list[Value]]:
-        """For each unit, the vectors of `width` columns."""
-        r, stored, size = self.r, self.stored, self.stored.size
-        corner = self.b + self.first * self.stride + column * size
-        staged = r.stack(self.count * width * size)
-        inside = (self.first + self.count <= self.k) & (column + width <= n)
-        with r.when(~inside, rare=True), r.loop(0, self.count) as row:
-            live = select(self.first + row < self.k, n - column, 0)
-            edge = part(stored, width, corner + row * self.stride, live)
-            r.store(edge, staged, row * (width * size))
-        at, step = select(inside, corner, staged), select(inside, self.stride, width * size)
-        rows = []
-        for _ in range(self.count):
-            rows.append(r.load(carrier(stored), width, at))
-            at += step
-        group = self.dot.group
-        return [
-            vectors(self.dot.of_rows(rows[first : first + group], stored), self.lanes)
-            for first in range(0, self.count, group)
-        ]
+    safe: nests.Value = rewriting.Rewriter(guard)(value)
+    return safe if isinstance(safe, nests.Access) else elements.limited(safe, [limit])
 
 
-class Columns:
-    """A B whose rows run along K, at one vector of columns. A step reads a vector of each."""
-
-    def __init__(
-        self, dot: Dot, stored: Type, b: Value, stride: Value, n: Value, k: Value, first: Value
-    ) -> None:
-        self.dot, self.stored, self.r = dot, stored, b.routine
-        self.lanes = self.r.target.lanes
-        self.step = 4 * self.lanes // stored.size
-        self.start, self.stride, self.k, self.columns = b + first * stride, stride, k, n - first
-
-    def units(self, at: Value) -> Iterator[Value]:
-        """Those of the step that starts `at` elements along K."""
-        r, lanes, size = self.r, self.lanes, self.stored.size
-        corner, staged = self.start + at * size, r.stack(4 * lanes * lanes)
-        inside = (at + self.step <= self.k) & (self.columns >= lanes)
-        with r.when(~inside, rare=True), r.loop(0, lanes) as row:
-            live = select(row < self.columns, self.k - at, 0)
-            edge = part(self.stored, self.step, corner + row * self.stride, live)
-            r.store(edge, staged, row * (4 * lanes))
-        source, step = select(inside, corner, staged), select(inside, self.stride, 4 * lanes)
-        rows = []
-        for _ in range(lanes):
-            rows.append(r.load(Type.I32, lanes, source))
-            source += step
-        for word in _transposed(rows):
-            yield from self.dot.of_word(word, self.stored)
+def moves_with(value: nests.Value, axis: nests.Axis) -> bool:
+    return axis.index in effects.value_syms([value])
 
 
-def _transposed(rows: Sequence[Value]) -> list[Value]:
-    """A square of words. Each stage is one shuffle instruction for each vector."""
-    lanes = len(rows)
+def main_access(value: nests.Value, axes: Sequence[nests.Axis]) -> nests.Access | None:
+    """The read that goes through most memory: the weights, as opposed to their scales."""
 
-    def mix(x: Value, y: Value, *picks: int) -> Value:
-        groups = range(0, lanes, 4)
-        return x.shuffle([g + pick % 4 + pick // 4 * lanes for g in groups for pick in picks], y)
+    def size(access: nests.Access) -> int:
+        # An index from memory picks rows, unless it only decodes: then it is as large as the read.
+        moving = [x for x in axes if x.index in access.offset.syms]
+        picking = [x for x in axes if moving and x not in moving and moves_with(access, x)]
+        return nests.capacity([*moving, *picking]) * access.dtype.size
 
-    def quarters(x: Value, y: Value, odd: int) -> Value:
-        return x.shuffle([g + i for g in range(4 * odd, 2 * lanes, 8) for i in range(4)], y)
-
-    fours = []
-    for a, b, c, d in zip(*(rows[first::4] for first in range(4))):
-        low = mix(a, b, 0, 4, 1, 5), mix(c, d, 0, 4, 1, 5)
-        high = mix(a, b, 2, 6, 3, 7), mix(c, d, 2, 6, 3, 7)
-        fours.append([mix(*x, *at) for x in (low, high) for at in ((0, 1, 4, 5), (2, 3, 6, 7))])
-    for _ in range(len(fours).bit_length() - 1):
-        pairs = list(zip(fours[::2], fours[1::2]))
-        fours = [[quarters(x, y, odd) for x, y in zip(*pair)] for odd in (0, 1) for pair in pairs]
-    return [word for four in fours for word in four]
+    reads = (x for x in nests.values([value]) if isinstance(x, nests.Access))
+    return max(reads, key=size, default=None)
 
 
-def pack_a(dot: Dot, target: Target) -> Routine:
-    """Rows of units, `pitch` bytes apart and zero up to a multiple of `multiple` elements.
+def selectors(value: nests.Value, digits: nests.Axes, main: nests.Access | None) -> nests.Axes:
+    """The small digits that choose within what `main` has read, such as a nibble of a byte."""
+    found: list[nests.Axis] = []
+    for axis in reversed(digits):
+        is_small = axis.hi.value == axis.capacity and nests.capacity([axis, *found]) <= MAX_UNROLLED
+        if is_small and moves_with(value, axis) and main and not moves_with(main, axis):
+            found.insert(0, axis)
+    return tuple(found) if len(found) < len(digits) else ()
 
-    The last line of a row starts with its correction, which is zero unless the dot is biased.
-    """
-    r = Routine("pack_a", target)
-    packed, pitch, source, stride, rows, k, multiple = r.parameters(7)
-    lanes, size, unit = target.lanes * dot.group, dot.dtype.size, 4 // dot.group
-    whole = k & -lanes
-    with r.loop(0, rows) as row:
-        into, start = packed + row * pitch, source + row * stride
-        correction = r.cell(r.const(0, Type.I32, target.lanes))
 
-        def put(x: Value, at: Value) -> None:
-            r.store(dot.members(x, dot.dtype), into, at * unit)
-            if dot.biased:
-                bias = dot.of_bits(r.const(0, Type.I32, target.lanes))
-                correction.value = dot.step(correction.value, x.bitcast(Type.I32), bias)
+def distance(access: nests.Access | None, axis: nests.Axis) -> int:
+    """Roughly the bytes from one index to the next. It is huge if they are not evenly spaced."""
+    stride = access.stride(axis).value if access and axis.capacity > 1 else None
+    return abs(stride) if stride else MAX_EXTENT
 
-        with r.loop(0, whole, lanes) as at:
-            r.prefetch(start + rows * stride, at * size)
-            put(r.load(carrier(dot.dtype), lanes, start, at * size), at)
-        with r.loop(whole, (k + multiple - 1) & -multiple, lanes) as at:
-            put(part(dot.dtype, lanes, start + at * size, k - at), at)
-        r.store(-correction.value.fold(Value.__add__), into, pitch - LINE)
-    return r
+
+def lies_in_strips(access: nests.Access, k: nests.Axes, n: nests.Axes) -> bool:
+    """Whether each cache line has a word of K for a strip of columns, as `prepack` arranges it."""
+    if access.limits or access.lookups or len(n) < 2 or access.dtype.size > UNIT:
+        return False
+    inner = k[-1].capacity if access.dtype.size < UNIT else 1
+    has_words = inner == 1 or (len(k) > 1 and distance(access, k[-1]) == access.dtype.size)
+    is_strip = n[-1].hi.value == STRIP and distance(access, n[-1]) == UNIT
+    return is_strip and has_words and inner * access.dtype.size == UNIT
+
+
+def flat_stride(access: nests.Access, digits: nests.Axes) -> Expr | None:
+    """The bytes from one position to the next, if the digits walk evenly through memory."""
+    moving = [axis for axis in digits if axis.capacity > 1] or [digits[-1]]
+    step = access.stride(moving[-1])
+    pairs = itertools.pairwise(moving)
+    return (
+        step if all(access.stride(a) is access.stride(b) * b.capacity for a, b in pairs) else None
+    )
+
+
+def interval(value: nests.Value) -> tuple[float, float]:
+    """Bounds of an integer, as far as masks, shifts and offsets show them."""
+    low, high = value.dtype.limits
+    found = low, high
+    match value:
+        case nests.Const():
+            found = value.number, value.number
+        case nests.Apply(op="convert" | "bitcast", operands=(x,)) if x.dtype.is_integer:
+            found = interval(x)
+        case nests.Apply(op="select", operands=(_, x, y)):
+            ends = *interval(x), *interval(y)
+            found = min(ends), max(ends)
+        case nests.Apply(op="and", operands=(_, nests.Const(number=mask))) if mask >= 0:
+            found = 0, mask
+        case nests.Apply(op="shr", operands=(x, nests.Const(number=count))) if count >= 0:
+            found = interval(x)[0] // 2**count, interval(x)[1] // 2**count
+        case nests.Apply(op="add" | "sub", operands=(x, y)):
+            (a, b), (c, d) = interval(x), interval(y)
+            found = (a + c, b + d) if value.op == "add" else (a - d, b - c)
+    return found if low <= found[0] and found[1] <= high else (low, high)

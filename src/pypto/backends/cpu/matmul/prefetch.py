@@ -3,8 +3,59 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Value, select
+from pypto.backends.cpu.matmul import operands
+from pypto.backends.cpu.matmul.nodes import MicroKernel
+from pypto.backends.cpu.matmul.scopes import Scopes
+from pypto.ir import nests, scalar
+from pypto.ir.expr import ZERO, expr
 from pypto.ir.types import LINE, Type
+
+_ROW_BYTES = 1024  # A block without gaps is shared out as if its rows were so long.
+_LEAST_BYTES = 4096  # The processor finds a smaller block by itself.
+
+
+def plan(call: MicroKernel, block: nests.Contraction, loops: nests.Axes, scopes: Scopes) -> None:
+    """Tells `call` where the weights of the next block lie, so that they arrive while it works."""
+    digits = (*block.k, *block.n)
+    main = operands.main_access(block.factors[1], digits)
+    if not main or main.lookups or main.buffer not in scopes.params:
+        return
+    here = nests.affine(main.offset, [axis.index for axis in digits])[0]
+    # After the last block comes the first one of the user's next iteration.
+    users = [x.index for x in scopes.levels if x.index in here.syms and x.original]
+    after = {index: index.expr + 1 for index in users[-1:] if index}
+    there = scalar.substitute(here, after | {axis.index: ZERO for axis in loops})
+    for k, axis in enumerate(loops):
+        step = {axis.index: axis.index.expr + 1} | {x.index: ZERO for x in loops[k + 1 :]}
+        is_last = scalar.less_equal(axis.hi, axis.index.expr + 1)
+        there = scalar.select(is_last, there, scalar.substitute(here, step))
+    length, stride, rows = main.dtype.size, ZERO, 1
+    for axis in sorted(digits, key=lambda x: operands.distance(main, x)):
+        if operands.distance(main, axis) <= length:
+            length += operands.distance(main, axis) * (axis.capacity - 1)
+        elif stride is ZERO and axis.capacity > 1:
+            stride, rows = main.stride(axis), axis.capacity
+    if stride is ZERO:
+        length, stride, rows = _ROW_BYTES, expr(_ROW_BYTES), length // _ROW_BYTES
+    if there is not here and rows * length >= _LEAST_BYTES:
+        call.source, call.ahead = main.buffer, (there, stride, expr(rows), expr(length))
+
+
+def share(frame: Frame, call: MicroKernel) -> list[Value]:
+    """The start, stride, count and length of the rows that this call should ask for."""
+    if not call.source:
+        return [frame.routine.const(0)] * 4
+    stride, rows, length = map(frame.integer, call.ahead[1:])
+    whole = frame.integer(call.all_rows)
+    first, last = (rows * frame.integer(end) / whole for end in (call.m.lo, call.m.hi))
+    return [
+        frame.address(call.source, call.ahead[0]) + first * stride,
+        stride,
+        last - first,
+        length,
+    ]
 
 
 class Ahead:
