@@ -45,7 +45,7 @@ def arithmetic(dtype: Type) -> float:
     """GFLOP/s of the instruction that multiplies `dtype`."""
     r = Routine("arithmetic", target.current())
     memory, dot, lanes = r.param(), dots.choose(dtype, r.target), r.target.lanes
-    if dot.tiled:
+    if dot.is_tiled:
         with amx.configured(r), r.loop(0, TRIPS // 16):
             for chain in range(CHAINS):
                 amx.instruction(r, amx.multiplication(dot), (chain % 4, 4, 6))

@@ -8,8 +8,7 @@ import torch
 import pypto
 from pypto.backends.cpu import compiler, llvm, target
 from pypto.backends.cpu.loop import fma
-from pypto.backends.cpu.matmul import amx, blocked, dots
-from pypto.backends.cpu.matmul.product import Product
+from pypto.backends.cpu.matmul import amx, dots, micro_kernel
 from pypto.ir.types import Type
 from pypto.runtime import disk_cache
 
@@ -71,7 +70,8 @@ def test_the_avx512_layouts_multiply_exactly(monkeypatch, dtype, transposed):
     newest = dataclasses.replace(wide, features=DOTS)
     monkeypatch.setattr(target, "current", lambda: wide)
     monkeypatch.setattr(disk_cache, "save", lambda name, binary: None)
-    monkeypatch.setattr(dots, "choose", lambda t, _, choose=dots.choose: choose(t, newest))
+    choose = dots.in_registers
+    monkeypatch.setattr(dots, "in_registers", lambda t, _, *bounds: choose(t, newest, *bounds))
     monkeypatch.setattr(dots, "byte_dot", emulated_byte_dot)
     monkeypatch.setattr(dots, "bf16_dot", emulated_bf16_dot)
     check_exact(dtype, transposed)
@@ -132,8 +132,9 @@ def test_the_amx_layouts_multiply_exactly(monkeypatch, dtype, transposed):
 )
 def test_newer_instructions_are_used(features, lanes, dtype, instruction):
     other = target.Target(target.current().triple, "x86-64", features, lanes, 2 * lanes)
-    names = Product(dtype, dtype, True, False).name, blocked.core_name(dtype)
-    text = "".join(llvm.assembly(compiler.ROUTINES[name](other).text(), other) for name in names)
+    text = llvm.assembly(
+        compiler.ROUTINES[micro_kernel.Kind(dtype, 2, False).name](other).text(), other
+    )
     register = "%tmm" if "+amx-tile" in features else "%zmm" if lanes == 16 else "%ymm"
     assert any(instruction in line and register in line for line in text.splitlines())
 

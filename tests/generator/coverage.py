@@ -1,14 +1,16 @@
 """Says what compiling a program exercised, from the remarks that the compiler made."""
 
+from pypto.backends.cpu.matmul.nodes import Layout, Stream
 from pypto.ir import nests
 from pypto.ir import tile as ir
 
 # The suite's programs must show all of these: a kind of node in the buffer IR by its class, a pass
 # that changed a program by its module, and the facts that `features` and the harness name.
 REQUIRED = {
-    *("Allocate", "HostCall", "Matmul", "Sort"),
+    *("Allocate", "HostCall", "Sort", "Contraction", "MicroKernel", "Stream"),
+    *(layout.value for layout in Layout if layout is not Layout.STRIPS),
     *("tile.forwarding", "tile.inspection", "tile.prepacking", "tile.splitting", "tile.zeroing"),
-    *("loops.blocking", "loops.collapsing", "loops.merging"),
+    *("loops.blocking", "loops.collapsing", "loops.merging", "loops.epilogues"),
     *("merged along m", "merged along n", "merged along k"),
     *("fused", "inspected", "threaded"),
     *("aliased", "fault", "jit", "recorded"),
@@ -27,6 +29,7 @@ def features(remarks):
             before = after
             if isinstance(result, nests.Program):
                 found.update(node.__name__ for node in after)
+                found.update(x.layout.value for x in ir.walk(result.body) if isinstance(x, Stream))
         elif kind == "nest":
             # One operation may be several maps, so these must come from different lines.
             if len({tile.position for tile in detail if isinstance(tile, ir.Map)}) > 1:

@@ -30,7 +30,7 @@ TARGETS = {
         _x86("cascadelake", f"{_AVX512} avx512vnni", 16),
         _x86("znver4", _ZEN4, 16),
         _x86("sapphirerapids", f"{_ZEN4} avxvnni amx-tile amx-bf16 amx-int8", 16),
-        Target("aarch64-unknown-linux-gnu", "neoverse-v2", ("+neon",), 4, 32),
+        Target("aarch64-unknown-linux-gnu", "neoverse-v2", ("+neon", "+dotprod", "+bf16"), 4, 32),
     ]
 }
 

@@ -15,7 +15,7 @@ def products(monkeypatch):
 
     def spy(*arguments):
         program = lower(*arguments)
-        found.extend(x for x in ir.walk(program.body) if isinstance(x, nests.Matmul))
+        found.extend(x for x in ir.walk(program.body) if isinstance(x, nests.Contraction))
         return program
 
     monkeypatch.setattr(pipeline, "lower", spy)

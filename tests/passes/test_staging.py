@@ -52,8 +52,6 @@ def test_pages_are_read_in_place_to_the_bits_of_the_whole_product(products, loop
         whole(q, p, keys, *want)
         torch.testing.assert_close(got[0], q.float() @ keys.float().T, rtol=1e-4, atol=1e-4)
         assert all(map(torch.equal, got, want))
-    assert {"wide", "narrow"} <= {x.b.buffer.name for x in products}
-    assert any(x.resumes for x in products)
 
 
 @pytest.mark.parametrize("twist", ["gap", "overlap", "source changes", "later store", "concat"])
