@@ -186,11 +186,11 @@ class _Operand(Elements):
         are_alike = len({part.shape[axis] for part in tile.operands}) == 1
         selects = self.factorable and self.is_decoded and are_alike and count <= _MAX_SELECTED
         # The parts of K can share their loads, but those of N are better off as separate products.
-        if selects and not (splits and index is self.n[0].index):
-            if found := self.divided(i, cuts[1]):
-                number, place = found
-                inner = (*point[:axis], place, *point[axis + 1 :])
-                return _selected(number, [self.read(part, inner) for part in tile.operands])
+        selects = selects and not (splits and index is self.n[0].index)
+        if selects and (found := self.divided(i, cuts[1])):
+            number, place = found
+            inner = (*point[:axis], place, *point[axis + 1 :])
+            return _selected(number, [self.read(part, inner) for part in tile.operands])
         if splits and isinstance(index, Sym):
             raise Split(index, [cut - i.const for cut in cuts[1:-1]])
         return super().across_parts(tile, point, cuts)

@@ -55,7 +55,7 @@ def _is_stretched(x: ir.Tile, user: ir.Node) -> bool:
 
 
 def _decoded(tiles: Sequence[ir.Tile]) -> set[ir.Tile]:
-    found = set()
+    found: set[ir.Tile] = set()
     for node in tiles:
         sources = [x for x in node.operands if not _is_stretched(x, node)]
         if isinstance(node, ir.Gather):
@@ -71,7 +71,7 @@ def _decoded(tiles: Sequence[ir.Tile]) -> set[ir.Tile]:
 
 def _of_indices(tiles: Sequence[ir.Tile], ops: Collection[str]) -> set[ir.Tile]:
     """The tiles that are computed from positions and constants alone, by these operations."""
-    found = set()
+    found: set[ir.Tile] = set()
     for node in tiles:
         is_step = isinstance(node, VIEWS) or (isinstance(node, ir.Map) and node.op in ops)
         if node.dtype.is_integer and (
@@ -120,7 +120,9 @@ def _stored(function: ir.Function, tiles: Sequence[ir.Tile], factors: Set[ir.Til
                 if isinstance(node, VIEWS):
                     # Two views read their source at different indices, which is as two nests.
                     use = use if isinstance(use, str) else (use, node)
-                elif not (isinstance(node, ir.Load) or node in factors) and (
+                elif node in factors:
+                    use = node if use is _IN_MEMORY else use
+                elif not isinstance(node, ir.Load) and (
                     use is _IN_MEMORY or (use is _REPEATEDLY and costs[node] > _CHEAP)
                 ):
                     stored.add(node)

@@ -14,10 +14,10 @@ import numpy as np
 from pypto.backends.cpu import context
 from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Routine, Value, select
+from pypto.backends.cpu.matmul.nodes import MicroKernel
 from pypto.backends.cpu.routines.checkpoint import nanoseconds
 from pypto.backends.cpu.routines.pool import MAX_THREADS
 from pypto.backends.cpu.target import Target
-from pypto.backends.cpu.matmul.nodes import MicroKernel
 from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.types import Array, Type

@@ -40,6 +40,7 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, expr
 from pypto.ir.types import LINE, Type
 from pypto.passes import compiler_pass
+from pypto.passes.bufferize import elements
 from pypto.passes.bufferize.contractions import padded_row
 
 _ALWAYS_STREAMED = 4  # So few rows can never pay for packing B anew.
@@ -87,7 +88,7 @@ class _Lowering:
                     self.product(matrix)
 
     def product(self, node: nests.Contraction) -> None:
-        """Chooses the route. If the number of rows is not known yet, it emits those that may serve."""
+        """Chooses the route. Where the launch decides, it emits each one that may serve."""
         scopes, plan = self.scopes, layouts.plan(node, self.target)
         site = self.reuse(node, plan)
         streams = self.streams(node, site) if plan else ZERO
@@ -232,10 +233,11 @@ class _Lowering:
     def finished(self, node: nests.Contraction, *, in_lines: bool) -> Iterator[nests.Contraction]:
         """Gives the totals of a block memory of their own if need be, and emits their epilogue.
 
-        The micro-kernel writes totals `in_lines`: whole cache lines, of which rows must have room.
+        The micro-kernel writes totals `in_lines`: whole cache lines, so a block must have its own.
         """
         total, epilogue = node.total, node.epilogue
-        if not epilogue and not (in_lines and total.stride(node.m).const % LINE):
+        start = nests.affine(total.offset, [axis.index for axis in node.n])[0]
+        if not epilogue and (not in_lines or elements.separated(start, LINE)[1] is ZERO):
             yield node
             return
         axes = (node.m, *node.n)
@@ -244,8 +246,9 @@ class _Lowering:
         buffer = self.scopes.local("totals", total.dtype, node.m.capacity * pitch // UNIT)
 
         def moved(access: nests.Access, box: nests.Axes) -> nests.Access:
-            strides = (access.stride(axis) for axis in box)
-            strides = (pitch if x is total.stride(node.m) else x for x in strides)
+            strides = (
+                expr(pitch) if x is total.stride(node.m) else x for x in map(access.stride, box)
+            )
             terms = (x.index.expr * step for x, step in zip(box, strides) if x.capacity > 1)
             return nests.Access(total.dtype, buffer, sum(terms, ZERO))
 
@@ -260,8 +263,13 @@ class _Lowering:
         own = nests.Access(
             total.dtype, buffer, node.m.index.expr * pitch + nests.position(node.n) * UNIT
         )
+        if node.initial:
+            self.scopes.emit(nests.Nest(axes, (nests.Output(own, node.initial),)))
         yield dataclasses.replace(
-            node, outputs=(node.outputs[0]._replace(target=own),), epilogue=None
+            node,
+            outputs=(node.outputs[0]._replace(target=own),),
+            initial=node.initial and own,
+            epilogue=None,
         )
         reading = rewriting.Rewriter(read)
         outputs = tuple(out._replace(value=reading(out.value)) for out in epilogue.outputs)

@@ -8,7 +8,7 @@ from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, Sym
 
-STRIP = 16  # The units of so many columns fill a cache line.
+STRIP = ir.STRIP_COLUMNS  # The units of so many columns fill a cache line.
 
 
 @dataclass(eq=False, slots=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from pypto.analysis import effects
@@ -62,10 +63,10 @@ def main_access(value: nests.Value, axes: Sequence[nests.Axis]) -> nests.Access 
     """The read that goes through most memory: the weights, as opposed to their scales."""
 
     def size(access: nests.Access) -> int:
-        # An index from memory picks rows, unless it only decodes: then it is as large as the read.
-        moving = [x for x in axes if x.index in access.offset.syms]
-        picking = [x for x in axes if moving and x not in moving and moves_with(access, x)]
-        return nests.capacity([*moving, *picking]) * access.dtype.size
+        reach = nests.capacity(x for x in axes if x.index in access.offset.syms)
+        reach *= math.prod(lookup.size.hi for lookup in access.lookups)
+        points = nests.capacity(x for x in axes if moves_with(access, x))
+        return min(reach, points) * access.dtype.size
 
     reads = (x for x in nests.values([value]) if isinstance(x, nests.Access))
     return max(reads, key=size, default=None)

@@ -83,7 +83,7 @@ class Scopes:
         self.emit(ir.If(condition, level.out, []))
 
     def outermost(self, value: nests.Value, axes: nests.Axes) -> Site:
-        """The earliest place at which `value` can be computed over a box, once for all later uses."""
+        """The earliest place at which `value` can be computed over a box, once for all uses."""
         needs: set[object] = {
             x.buffer for x in nests.values([value]) if isinstance(x, nests.Access)
         }

@@ -1,8 +1,8 @@
 """Generates the fused loop of a product of few rows, in which B never leaves the registers.
 
 A step evaluates B at a few *lines* of one digit, each a vector along another digit, once for each
-*term*: each value of the unrolled digits. The layout says which digits those are. The vectors become
-units, and meet a few rows of A.
+*term*: each value of the unrolled digits. The layout says which digits those are. The vectors
+become units, and meet a few rows of A.
 
     for each pass, a stretch of K:
         for each group of columns:
@@ -450,8 +450,8 @@ class _Kernel:
                 rows = [members(self.terms[0], part * lanes + k) for k in range(lanes)]
                 squares = zip(*(shuffles.split(row.bitcast(Type.I32), lanes) for row in rows))
                 words = (word for square in squares for word in shuffles.square(square))
-                units = (x for word in words for x in self.units(word.bitcast(zero.dtype), bias))
-                yield from (((0, part), k * group, [unit]) for k, unit in enumerate(units))
+                turned = (x for word in words for x in self.units(word.bitcast(zero.dtype), bias))
+                yield from (((0, part), k * group, [unit]) for k, unit in enumerate(turned))
         else:
             for line, term in itertools.product(range(self.lines), self.terms):
                 if (found := read(term, line)) is None:
