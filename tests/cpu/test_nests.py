@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from cpu.lanewise import machine
 
-from pypto.backends.cpu import compiler, llvm, nest
+from pypto.backends.cpu import compiler, llvm, nest, schedule
 from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Routine
 from pypto.backends.cpu.loop.printer import Module
@@ -131,6 +131,22 @@ def test_outputs_that_interleave(cpu, outputs):
         for rows, columns in (1, 3), (9, 64), (70, 157):
             shape = rows * outputs - checked, columns - 2 * checked
             copy.check((rows, columns), shape[::-1] if turned else shape)
+
+
+def test_outputs_interleave_in_several_groups():
+    x, out = ir.Buffer("x", Type.U16, 400), ir.Buffer("out", Type.U16, 400)
+    i = Sym("i", 0, 99)
+
+    def groups(*starts):
+        value = nests.Access(Type.U16, x, 2 * i.expr)
+        targets = (nests.Access(Type.U16, out, 4 * i.expr + start) for start in starts)
+        outputs = tuple(nests.Output(target, value) for target in targets)
+        node = nests.Nest((nests.Axis(i, ZERO, expr(100)),), outputs)
+        found = schedule.interleaved(node, schedule.choose(node, 16))
+        return [[member.target.offset.const for member in group] for group in found]
+
+    assert groups(402, 0, 400, 2) == [[0, 2], [400, 402]]
+    assert groups(0, 2, 400) == groups(0, 402) == []
 
 
 @pytest.mark.parametrize("cpu", CPUS)

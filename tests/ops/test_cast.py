@@ -182,6 +182,11 @@ def test_a_rare_large_number_among_small_ones_converts_like_them(backend, monkey
     for place, (value, result) in zip(range(0, 1200, 201), rare.items()):
         values[place], expected[place] = value, result
     assert_same(cast(values, "FP32", "INT8"), expected)
+    halves = torch.tensor(values) / 2
+    for target, bounds in ("INT8", (-128, 127)), ("UINT8", (0, 255)):
+        for mode, whole in ("RINT", halves.round()), ("TRUNC", halves.trunc()):
+            result = cast(halves, "FP32", target, mode, saturate=True)
+            assert_same(result, whole.nan_to_num().clamp(*bounds))
 
     ties = [
         (k << shift) + nudge

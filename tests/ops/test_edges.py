@@ -337,3 +337,13 @@ def test_subnormals_survive():
     x = torch.tensor([[2.0**-149, 2.0**-140, 3 * 2.0**-130]])
     wanted = x + x, x * 0.5, x.sum(-1), x.amax(-1), x.sqrt(), x.T
     assert [y.tolist() for y in run(body, data(x))] == [y.tolist() for y in wanted]
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("BF16", 1000), ("FP16", 333), ("BF16", 40)])
+def test_the_greatest_magnitude_of_16_bit_floats(backend, dtype, length):
+    values = torch.randn(6, length).bfloat16().half().float()
+    values[0, -1], values[1, 17], values[2, 33], values[3] = -9, math.nan, -math.inf, 0
+    result = run(
+        lambda x: pypto.amax(pypto.abs(pypto.cast(x, pypto.DT_FP32)), -1), data(values, dtype)
+    )
+    assert_same(result, values.abs().amax(-1))

@@ -9,6 +9,8 @@ from pypto.backends.cpu import shuffles
 from pypto.backends.cpu.loop import Value, select
 from pypto.ir.types import Type
 
+_CURRENT_MODE = 4  # of rounding, as the operand of an AVX-512 intrinsic
+
 
 def carrier(dtype: Type) -> Type:
     """The type that holds `dtype` in a register."""
@@ -33,22 +35,54 @@ def convert(x: Value, source: Type, target: Type) -> Value:
         return _to_integer(x, target)
     if (x.op, source, target) == ("shr", Type.U32, Type.U16) and x.args[1].constant == 16:
         return _upper_halves(x.args[0])
-    if (source.size, target.size) == (4, 1) and source.is_integer:
-        return _low_bytes(x).to(target)
+    if source.is_integer and _packs_bytes(x, target):
+        return _packed((x & 0xFF).to(Type.I32), Type.U8).to(target)
     return x.to(target)
 
 
-def _low_bytes(x: Value) -> Value:
-    """AVX2 packs within the halves of a register, and LLVM would mend the order at every step."""
-    r = x.routine
-    if r.target.lanes != 8 or not r.target.has("avx2") or x.lanes < 32:
-        return x.to(Type.U8)
-    parts = shuffles.split(x & 0xFF, 8)
-    for name, dtype in ("packusdw", Type.U16), ("packuswb", Type.U8):
-        pairs = zip(parts[::2], parts[1::2])
-        parts = [r.instruction(f"llvm.x86.avx2.{name}", dtype, 32 // dtype.size, *y) for y in pairs]
-    words = (y.bitcast(Type.U32).shuffle([0, 4, 1, 5, 2, 6, 3, 7]) for y in parts)
-    return shuffles.joined([y.bitcast(Type.U8) for y in words])
+def _fills(x: Value, registers: int) -> bool:
+    """Whether `x` has 32-bit lanes, enough for so many registers of AVX2 or AVX-512."""
+    machine = x.routine.target
+    is_wide = machine.lanes >= 8 and machine.has("avx512bw" if machine.lanes == 16 else "avx2")
+    return is_wide and x.dtype.size == 4 and x.lanes >= registers * machine.lanes
+
+
+def _packs_bytes(x: Value, target: Type) -> bool:
+    return target.size == 1 and _fills(x, 4)
+
+
+def converts_to_lowest(x: Value) -> bool:
+    """Whether `or_lowest` takes `x`."""
+    return x.dtype is Type.F32 and _fills(x, 1)
+
+
+def _packed(x: Value, target: Type) -> Value:
+    """Saturates I32 to bytes. The packs keep to segments, and one shuffle then mends the order."""
+    r, lanes = x.routine, x.routine.target.lanes
+    spelling = "llvm.x86.avx512.{}.512" if lanes == 16 else "llvm.x86.avx2.{}"
+    parts = shuffles.split(x, lanes)
+    last = "packsswb" if target.kind == "i" else "packuswb"
+    for name, dtype in ("packssdw", Type.I16), (last, target):
+        pairs, count = zip(parts[::2], parts[1::2]), 4 * lanes // dtype.size
+        parts = [r.instruction(spelling.format(name), dtype, count, *pair) for pair in pairs]
+    order = [segment + k for k in range(4) for segment in range(0, lanes, 4)]
+    return shuffles.joined([y.bitcast(Type.U32).shuffle(order).bitcast(target) for y in parts])
+
+
+def or_lowest(x: Value, rounds: bool = False) -> Value:
+    """F32 to I32 by x86's own instruction, which gives the lowest I32 for what does not fit."""
+    r, lanes, verb = x.routine, x.routine.target.lanes, "cvt" if rounds else "cvtt"
+    name, settings = f"llvm.x86.avx.{verb}.ps2dq.256", []
+    if lanes == 16:
+        name, every_lane = f"llvm.x86.avx512.mask.{verb}ps2dq.512", r.const(-1, Type.I16)
+        settings = [r.const(0, Type.I32, lanes), every_lane, r.const(_CURRENT_MODE, Type.I32)]
+    parts = shuffles.split(x, lanes)
+    return shuffles.joined([r.instruction(name, Type.I32, lanes, y, *settings) for y in parts])
+
+
+def fitting(x: Value, target: Type) -> Value:
+    """Converts to an integer type that the caller expects to hold `x`. Other lanes are junk."""
+    return or_lowest(x) if target is Type.I32 and converts_to_lowest(x) else x.to(target)
 
 
 def _upper_halves(x: Value) -> Value:
@@ -164,6 +198,8 @@ def _to_integer(x: Value, target: Type) -> Value:
     rounds = (x.op, x.attr) == ("intrinsic", "rint") and target.size <= 4 and target is not Type.U32
     if rounds and x.dtype is Type.F32:
         (x,) = x.args
+    if _packs_bytes(x, target):
+        return _packed(or_lowest(select(x.ne(x), 0, x.min(ceiling)), rounds), target)
     inside = select(x.ne(x), 0, x).max(low).min(ceiling)
     if rounds and x.dtype is Type.F32:
         result = x.routine.instruction("llvm.lrint", Type.I32, x.lanes, inside)

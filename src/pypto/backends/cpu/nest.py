@@ -7,10 +7,12 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 from pypto.backends.cpu import elementwise, schedule, shuffles, transposing
+from pypto.backends.cpu.conversions import convert
 from pypto.backends.cpu.frames import Callee, Frame
+from pypto.backends.cpu.indices import Lanes
 from pypto.backends.cpu.loop import Cell, Value, select
 from pypto.backends.cpu.maths.floats import bits
-from pypto.backends.cpu.points import Lanes, Points
+from pypto.backends.cpu.points import Points
 from pypto.ir import nests, primitives
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr
@@ -210,6 +212,7 @@ class _Loops:
                 lanes = 1
             elif along == self.plan.vector and width == self.plan.lanes > self.r.target.lanes:
                 lanes //= 2 if _checks_for_nan(out) else 1
+                lanes = self.r.target.lanes if _narrow_magnitude(out) else lanes
             first = self.r.const(usual, dtype, lanes)
             totals.append(self.r.cell(first if usual == finite else select(empty, finite, first)))
         return totals
@@ -222,15 +225,22 @@ class _Loops:
                 for access in self.ahead:
                     requests.prefetch(access)
         if self.woven:
-            points.weave(self.woven, self.streams.get(self.woven[0].target.buffer))
+            for group in self.woven:
+                points.weave(group, self.streams.get(group[0].target.buffer))
             return
         for out in self.nest.outputs:
-            value = points.value(out.value)
             if out.mode == "store":
-                points.write(out.target, value, out.combine, self.streams.get(out.target.buffer))
+                stream = self.streams.get(out.target.buffer)
+                points.write(out.target, points.value(out.value), out.combine, stream)
                 continue
             assert out.combine
-            total, neutral = next(cells), primitives.identity(out.combine, value.dtype)
+            total, neutral = next(cells), primitives.identity(out.combine, out.value.dtype)
+            if (half := _narrow_magnitude(out)) and lanes.total > total.value.lanes:
+                sizes = select(points.mask, points.value(half).splat(lanes.total) & 0x7FFF, 0)
+                highest = convert(sizes.fold(Value.max, total.value.lanes), half.dtype, Type.F32)
+                total.value = _combined(out, total.value, highest)
+                continue
+            value = points.value(out.value)
             if self.plan.along != self.plan.vector:
                 total.value = _combined(out, total.value, value.to(total.value.dtype))
                 if out.mode == "scan":
@@ -274,6 +284,14 @@ def _of_magnitudes(out: nests.Output) -> bool:
     """Magnitudes are ordered like their bits, with NaN on top and a negative start below all."""
     is_abs = simplifying.operand_of(out.value, "abs") is not None
     return out.combine == "max" and out.value.dtype.is_float and is_abs
+
+
+def _narrow_magnitude(out: nests.Output) -> nests.Value | None:
+    """The 16-bit float whose greatest magnitude `out` finds, which is cheaper before widening."""
+    widened = simplifying.operand_of(out.value, "abs")
+    source = widened and simplifying.operand_of(widened, "convert")
+    finds = out.mode == "reduce" and _of_magnitudes(out)
+    return source if finds and source and source.dtype.is_half else None
 
 
 def _checks_for_nan(out: nests.Output) -> bool:

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pypto._locks import cached_property
 from pypto.backends.cpu import elementwise, runs, shuffles
-from pypto.backends.cpu.conversions import carrier, convert
+from pypto.backends.cpu.conversions import carrier, convert, fitting
 from pypto.backends.cpu.frames import Names
+from pypto.backends.cpu.indices import Indices, Lanes, below
 from pypto.backends.cpu.loop import Value, select
 from pypto.backends.cpu.patches import Load, Patch
 from pypto.backends.cpu.runs import Span
@@ -23,21 +23,6 @@ from pypto.ir.expr import ZERO, Expr
 from pypto.ir.types import LINE, Type
 
 
-class Lanes(NamedTuple):
-    """A vector of points: `rows` rows of `width`, of which the first `active` exist.
-
-    Several rows are taken only where no access needs a check, and `active` is known.
-    """
-
-    width: int
-    active: int | Value
-    rows: int = 1
-
-    @property
-    def total(self) -> int:
-        return self.rows * self.width
-
-
 class _Location(NamedTuple):
     base: Value
     offset: Value  # changes with the innermost loop, or has a lane for each point
@@ -46,7 +31,7 @@ class _Location(NamedTuple):
     stride: int | None  # the elements from one lane to the next, unless the offset has lanes
 
 
-class Points:
+class Points(Indices):
     """A value that is the same in all lanes is computed as a scalar, and so leaves the loop."""
 
     def __init__(
@@ -58,87 +43,12 @@ class Points:
         constant: Set[ir.Buffer] = frozenset(),
         sizes: Mapping[ir.Buffer, Expr] = {},
     ) -> None:
-        """`indices` has the open loops, outermost first. The routine never writes `constant`.
-
-        `sizes` has the bytes of parameters, where they are known. They only help speed.
-        """
-        self.names, self.r, self.schedule = names, names.routine, schedule
-        self.indices, self.lanes, self.constant, self.sizes = indices, lanes, constant, sizes
+        """The routine never writes `constant`. `sizes` has the bytes of some buffers, for speed."""
+        super().__init__(names, schedule, indices, lanes)
+        self.constant, self.sizes = constant, sizes
         self._values: dict[nests.Value, Value] = {}
         self._memory: dict[tuple[ir.Buffer, Expr, Type], Value] = {}
         self._bounds: dict[nests.Value, float] = {}  # that the sizes of some values are below
-
-    # Integers
-
-    def _terms(self, e: Expr) -> list[Value]:
-        steps = self.schedule.linear[e].steps
-        return [index * self.names.integer(steps[k]) for k, index in self.indices.items()]
-
-    def _first(self, e: Expr) -> Value:
-        """`e` in the first lane."""
-        return sum(self._terms(e), start=self.names.integer(self.schedule.linear[e].base))
-
-    def _spread(self, e: Expr, first: Value) -> Value:
-        places = [divmod(k, self.lanes.width) for k in range(self.lanes.total)]
-        for axis, step in (1, self.schedule.step(e)), (0, self.schedule.row_step(e)):
-            if step is not ZERO:
-                picks = [place[axis] for place in places]
-                first = (
-                    self._numbers(picks, first.dtype) * self.names.integer(step).to(first.dtype)
-                    + first
-                )
-        return first
-
-    def _numbers(self, picks: list[int], dtype: Type) -> Value:
-        lanes = self.r.iota(len(picks), dtype)
-        return lanes if picks == list(range(len(picks))) else lanes.shuffle(picks)
-
-    def _within(self, limit: nests.Limit) -> Value:
-        first, size = self._first(limit.place), self.names.integer(limit.size)
-        width = self.lanes.width
-        if width == 1 or self.schedule.step(limit.place).value != 1:
-            return _below(self._spread(limit.place, first), size)
-        # Lane numbers are compared, which fit 32 bits whatever the positions are.
-        lane = self.r.iota(width, Type.I32)
-        inside = lane < (size - first).max(0).min(width).to(Type.I32)
-        return (
-            inside
-            if limit.place.lo >= 0
-            else inside & (lane >= (-first).max(0).min(width).to(Type.I32))
-        )
-
-    def moves(self, limit: nests.Limit, loop: int) -> bool:
-        return self.schedule.linear[limit.place].steps[loop] is not ZERO
-
-    def span(self, limits: Sequence[nests.Limit], loop: int, count: Value) -> Span:
-        """Those of the next `count` steps of a loop at which all limits hold."""
-        start, stop = self.r.const(0), count
-        for limit in limits:
-            step = self.schedule.linear[limit.place].steps[loop].const
-            first, size = self._first(limit.place), self.names.integer(limit.size)
-            may_be_early = step < 0 or limit.place.interval[0] < 0
-            if step < 0:
-                first, step = size - 1 - first, -step
-            if may_be_early:
-                first = first.max(count * -step)
-                start = start.max((step - 1 - first) / step)
-            stop = stop.min((size - first.min(size) + (step - 1)) / step)
-        return Span(start if start.constant == 0 else start.min(stop), stop)
-
-    def _existing(self, edges: Sequence[nests.Limit]) -> Span:
-        """The lanes that exist, and at which `edges` hold."""
-        assert self.schedule.vector is not None
-        count = self.r.lift(self.lanes.active).min(self.lanes.width)
-        return self.span(edges, self.schedule.vector, count)
-
-    @cached_property
-    def mask(self) -> Value:
-        """Which lanes exist."""
-        width, active, _ = self.lanes
-        if isinstance(active, int) and active == width:
-            return self.r.const(True, Type.BOOL)
-        columns = self._numbers([k % width for k in range(self.lanes.total)], Type.I32)
-        return columns < self.r.lift(active).min(width).to(Type.I32)
 
     # Values
 
@@ -160,7 +70,7 @@ class Points:
             case nests.Apply(op="select", operands=(nests.Apply(op="inside") as test, _, _)):
                 return self._usually(node, test)
             case nests.Apply(op="convert", operands=(x,)) if self._fits(x, node.dtype):
-                return self.value(x).to(node.dtype)
+                return fitting(self.value(x), node.dtype)
             case nests.Apply():
                 operands = map(self.value, node.operands)
                 return elementwise.apply(node.op, node.operands[-1].dtype, node.dtype, *operands)
@@ -222,7 +132,7 @@ class Points:
         allowed = _all(self.r.const(True, Type.BOOL), map(self._within, limits))
         for lookup in access.lookups:
             place = self.value(lookup.place).to(Type.I64)
-            allowed &= _below(place, self.names.integer(lookup.size))
+            allowed &= below(place, self.names.integer(lookup.size))
             base += place * self.names.integer(lookup.stride)
         return base, offset, allowed
 
@@ -331,7 +241,7 @@ class Points:
         if not edges:
             return patch.read(load)
         ends = [
-            _below(
+            below(
                 self._first(x.place) + lane * self.schedule.step(x.place).const,
                 self.names.integer(x.size),
             )
@@ -452,11 +362,6 @@ def _combined(combine: ir.Combine, dtype: Type, old: Value, new: Value) -> Value
 def _moved(base: Value, offset: Value, extra: Value) -> tuple[Value, Value]:
     """A constant becomes part of the instruction. Anything else leaves the loop with the base."""
     return (base + extra, offset) if extra.constant is None else (base, offset + extra)
-
-
-def _below(place: Value, size: Value) -> Value:
-    """`0 <= place < size`, for a size that is not negative."""
-    return place.to(Type.U64) < size.to(Type.U64)
 
 
 def _all(first: Value, others: Iterable[Value]) -> Value:

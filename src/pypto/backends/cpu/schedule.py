@@ -101,7 +101,7 @@ def choose(
     extents = {k: n for k, n in extents.items() if k == nest.along or not at_most(n, 1)}
     for outer, inner in itertools.pairwise(list(extents)):
         n = extents[inner]
-        joins = n.value is not None and nest.along not in (outer, inner)
+        joins = nest.along not in (outer, inner) and not (n * extents[outer]).wraps
         if joins and all(form.steps[outer] is form.steps[inner] * n for form in linear.values()):
             extents[inner] *= extents.pop(outer)
     loops = list(extents)
@@ -131,7 +131,7 @@ def _lanes(schedule: Schedule, nest: nests.Nest, values: Sequence[nests.Value], 
     accesses = [
         schedule.staged.get(x, x) for x in nests.values(values) if isinstance(x, nests.Access)
     ]
-    woven = [out.target for out in interleaved(nest, schedule)]
+    woven = [out.target for group in interleaved(nest, schedule) for out in group]
     strides = [1 if x in woven else schedule.stride(x) for x in accesses]
     irregular = None in strides or any(
         varies([lookup.place for lookup in x.lookups], schedule) for x in accesses
@@ -278,20 +278,26 @@ def _add_inner(schedule: Schedule, values: Sequence[nests.Value]) -> None:
         schedule.inner, schedule.blocks = row, {row: _ROWS_UNDER_ONE_MASK}
 
 
-def interleaved(nest: nests.Nest, schedule: Schedule) -> list[nests.Output]:
-    """The outputs in order of address, if together they write consecutive elements."""
-    outputs = sorted(nest.outputs, key=lambda out: out.target.offset.const)
-    first, count = outputs[0].target, len(outputs)
-    fit = count in (2, 4, 8) and schedule.step(first.offset).value == count * first.dtype.size
-    fit = fit and all(access.buffer is not first.buffer for access in nests.fetches(nest))
-    return outputs * all(
-        fit
-        and (target.buffer, target.dtype) == (first.buffer, first.dtype)
-        and target.offset is first.offset + k * first.dtype.size
-        and mode == "store"
-        and not (combine or target.limits or target.lookups)
-        for k, (target, _, combine, mode) in enumerate(outputs)
-    )
+def interleaved(nest: nests.Nest, schedule: Schedule) -> list[list[nests.Output]]:
+    """The outputs in groups that write consecutive elements together, if all of them do."""
+    read = {access.buffer for access in nests.fetches(nest)}
+    rows: dict[object, list[nests.Output]] = {}
+    for out in sorted(nest.outputs, key=lambda out: out.target.offset.const):
+        target = out.target
+        if out.combine or target.limits or target.lookups or target.buffer in read:
+            return []
+        rows.setdefault((target.buffer, target.dtype, target.offset.terms), []).append(out)
+    groups = []
+    for outputs in rows.values():
+        size, step = outputs[0].target.dtype.size, schedule.step(outputs[0].target.offset).value
+        if step is None or step not in (2 * size, 4 * size, 8 * size):
+            return []
+        for first in range(0, len(outputs), step // size):
+            groups.append(group := outputs[first : first + step // size])
+            places = [out.target.offset.const for out in group]
+            if places != list(range(places[0], places[0] + step, size)):
+                return []
+    return groups
 
 
 def varies(values: Sequence[nests.Value], schedule: Schedule) -> bool:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from pypto.backends.cpu import conversions, shuffles
 from pypto.backends.cpu.frames import Names
+from pypto.backends.cpu.indices import Lanes
 from pypto.backends.cpu.loop import Value, select
-from pypto.backends.cpu.points import Lanes, Points
+from pypto.backends.cpu.points import Points
 from pypto.backends.cpu.schedule import Schedule, varies
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, primitives

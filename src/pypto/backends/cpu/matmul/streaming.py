@@ -22,11 +22,11 @@ from typing import NamedTuple
 from pypto.backends.cpu import schedule, shuffles, versions
 from pypto.backends.cpu.conversions import carrier
 from pypto.backends.cpu.frames import Callee, Frame
+from pypto.backends.cpu.indices import Lanes
 from pypto.backends.cpu.loop import Value, select
 from pypto.backends.cpu.matmul import layouts, operands
 from pypto.backends.cpu.matmul.dots import UNIT
 from pypto.backends.cpu.matmul.nodes import STRIP, Layout, Stream
-from pypto.backends.cpu.points import Lanes
 from pypto.backends.cpu.tables import Decoder
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, scalar
