@@ -133,6 +133,9 @@ MAX_F32_TERMS = 128
 def drifts(out: Output, terms: int) -> bool:
     """Whether an accumulator that takes this many terms in turn needs the help of an F64."""
     is_sum = out.mode != "store" and out.combine == "add"
+    match out.value:
+        case Apply(op="convert", operands=(Value(dtype=Type.BOOL),)) if terms <= 2**24:
+            return False  # A count is exact.
     return is_sum and out.value.dtype is Type.F32 and terms > MAX_F32_TERMS
 
 

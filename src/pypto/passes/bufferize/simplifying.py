@@ -22,7 +22,22 @@ def apply(dtype: Type, op: str, operands: tuple[nests.Value, ...]) -> nests.Valu
         for known, other in (first, last), (last, first):
             if isinstance(known, nests.Const):
                 return other if known.number else known
+    if dtype is Type.BOOL and first.dtype is Type.I64:
+        # A comparison of 32-bit integers takes half as many vectors.
+        narrow = tuple(x for x in map(_as_i32, operands) if x)
+        operands = narrow if len(narrow) == len(operands) == 2 else operands
     return nests.Apply(dtype, op, operands)
+
+
+def _as_i32(x: nests.Value) -> nests.Value | None:
+    """The same number as an I32, if it is known to fit."""
+    low, high = Type.I32.limits
+    if isinstance(x, nests.Const) and low <= x.number <= high:
+        return nests.Const(Type.I32, x.number)
+    if isinstance(x, nests.Index) and low <= x.expr.lo and x.expr.hi <= high:
+        return nests.Index(Type.I32, x.expr)
+    source = operand_of(x, "convert")
+    return _convert(source, Type.I32) if source and _holds(Type.I32, source.dtype) else None
 
 
 def operand_of(value: nests.Value, op: str) -> nests.Value | None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from pypto.analysis import footprint
+from pypto.analysis import effects, footprint
 from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.prover import at_most
@@ -12,6 +12,7 @@ from pypto.passes import compiler_pass
 from pypto.passes.bufferize import elements
 
 _MAX_OUTPUTS = 4  # more would run out of registers, and make equal nests rarer
+_REACH = 12  # A reduction moves up past at most so many statements.
 _LONG_GATHER = 2**14  # elements
 
 
@@ -34,9 +35,33 @@ def _merged(block: Sequence[ir.Node]) -> list[ir.Node]:
             and (both := _joined(first, node))
         ):
             out[-1] = both
-        else:
+        elif not (isinstance(node, nests.Nest) and _join_earlier(out, node)):
             out.append(rewriting.with_blocks(node, _merged))
     return out
+
+
+def _join_earlier(block: list[ir.Node], nest: nests.Nest) -> bool:
+    """Tries to move a reduction up into one along the same axis, which has its input at hand."""
+    if nest.along is None:
+        return False
+    used, written = set(nests.buffers(nest)), {access.buffer for access in nests.targets(nest)}
+    for k in reversed(range(len(block))[-_REACH:]):
+        other = block[k]
+        if not isinstance(other, nests.Nest | nests.Let | ir.Check):
+            return False
+        if isinstance(other, nests.Let) and other.sym in effects.syms_used(nest):
+            return False
+        theirs = nests.buffers(other)
+        if any(buffer.volatile for buffer in (*theirs, *used)):
+            return False
+        if written.isdisjoint(theirs) and all(x.buffer not in used for x in nests.targets(other)):
+            continue
+        if isinstance(other, nests.Nest) and other.along == nest.along:
+            if both := _joined(other, nest):
+                block[k] = both
+            return both is not None
+        return False
+    return False
 
 
 def _joined(first: nests.Nest, second: nests.Nest) -> nests.Nest | None:
@@ -46,7 +71,10 @@ def _joined(first: nests.Nest, second: nests.Nest) -> nests.Nest | None:
     alongs = {first.along, second.along} - {None}
     if len(first.axes) != len(second.axes) or len(outputs) > _MAX_OUTPUTS or len(alongs) > 1:
         return None
-    if any(out.target.lookups or out.mode == "scan" for out in outputs):
+    if any(out.target.lookups for out in outputs):
+        return None
+    # A scan along the rows has its own way of using vectors, which would slow the rest down.
+    if len(first.axes) - 1 in alongs and any(out.mode == "scan" for out in outputs):
         return None
     if first.axes != second.axes:
         if wider := _widened(second, first.axes):
@@ -64,7 +92,7 @@ def _joined(first: nests.Nest, second: nests.Nest) -> nests.Nest | None:
     if is_long and first.along != second.along and any(access.lookups for access in fetches):
         return None
     fit = not any(access.buffer.volatile for access in (*fetches, *targets)) and all(
-        out.mode == "store" and _keeps_order(out.target, access, both.axes)
+        out.mode != "reduce" and _keeps_order(out.target, access, both.axes)
         for out in both.outputs
         for access in (*fetches, *targets)
         if access.buffer is out.target.buffer and access is not out.target
@@ -110,19 +138,40 @@ def _without_temporaries(node: ir.Node, users: Counter[ir.Buffer]) -> ir.Node:
     if not isinstance(node, nests.Nest):
         return node
     written = Counter(out.target.buffer for out in node.outputs)
-    for k, (target, value, combine, mode) in enumerate(node.outputs[:-1]):
-        if combine or target.limits or users[target.buffer] > 1 or written[target.buffer] > 1:
-            continue
-        earlier = nests.fetches(nests.Nest((), node.outputs[: k + 1]))
-        sources = (x.buffer for x in nests.values([value]) if isinstance(x, nests.Access))
-        if any(x.buffer is target.buffer for x in earlier) or not written.keys().isdisjoint(
-            sources
+    for k in range(len(node.outputs) - 1):
+        target, value, combine, mode = node.outputs[k]
+        if (
+            (combine and mode != "scan")
+            or target.limits
+            or users[target.buffer] > 1
+            or written[target.buffer] > 1
         ):
             continue
+        earlier = nests.fetches(nests.Nest((), node.outputs[: k + 1]))
+        if any(x.buffer is target.buffer for x in earlier):
+            continue
         reads = [x for x in nests.fetches(node) if x.buffer is target.buffer]
-        if all(mode == "store" and footprint.coincide(target, x) for x in reads):
+        if not all(footprint.coincide(target, x) for x in reads):
+            continue
+        sources = (x.buffer for x in nests.values([value]) if isinstance(x, nests.Access))
+        if mode == "store" and written.keys().isdisjoint(sources):
             return _without_temporaries(_forwarded(node, k), users)
+        if mode == "scan":
+            node = _in_one_row(node, target.buffer)
     return node
+
+
+def _in_one_row(nest: nests.Nest, buffer: ir.Buffer) -> nests.Nest:
+    """A scan must store its totals, but each step may overwrite the last to spare the cache."""
+    assert nest.along is not None
+    step = nest.axes[nest.along].index
+
+    def overwritten(value: nests.Value) -> nests.Value:
+        if isinstance(value, nests.Access) and value.buffer is buffer:
+            return dataclasses.replace(value, offset=value.offset.split(step)[1])
+        return value
+
+    return rewriting.Rewriter(overwritten).nest(nest)
 
 
 def _forwarded(nest: nests.Nest, k: int) -> nests.Nest:
