@@ -62,7 +62,7 @@ class CompileOptions:
 
     # Work of so many cycles is worth waking threads for, and a thread claims at least a chunk.
     threaded_cycles: int = 40_000
-    chunk_cycles: int = 4_000
+    chunk_cycles: int = 12_000
 
 
 _options = ContextVar("options", default=CompileOptions())  # noqa: B039 (it is frozen)

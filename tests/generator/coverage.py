@@ -38,6 +38,6 @@ def features(remarks):
             found.update(f"merged along {axis}" for axis in detail[1])
         elif kind == "threads":
             loop, least = detail
-            if loop.may_be_parallel and least is not None and loop.count.hi >= least:
+            if loop.may_be_parallel and loop.count.hi >= least:
                 found.add("threaded" if loop.parallel else "inspected")
     return found

@@ -1,5 +1,7 @@
 import ctypes
+import itertools
 import os
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 import pypto
-from pypto.backends.cpu import target
+from pypto.backends.cpu import context, target
 from pypto.frontend.jit.rewriting import source
 from pypto.runtime import linker, threads
 
@@ -78,26 +80,125 @@ def test_workers_treat_subnormals_as_the_caller_does(set_threads):
         assert (out.view(torch.int32) == (0 if flushes else 2)).all()
 
 
-def test_the_pool_runs_each_iteration_once_and_on_several_threads():
-    word = ctypes.c_int64
-    fork_join = linker.routine("fork_join", target.current()).library["fork_join"]
-    seen, contexts = [], set()
+Task = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 
-    @ctypes.CFUNCTYPE(*[word] * 5)
-    def task(environment, context, start, stop):
+
+def launching_context(count):
+    scratch = threads.Scratch(0, 4096, count)
+    scratch.words[0, context.THREADS // 8] = count
+    return scratch
+
+
+def fork_join(own, task, count, width=1, environment=0):
+    address = linker.routine("fork_join", target.current()).library["fork_join"]
+    task = ctypes.cast(task, ctypes.c_void_p).value
+    ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(address)(own, task, environment, count, 1, width)
+
+
+def test_the_pool_runs_each_iteration_once_and_on_several_threads():
+    seen, contexts, scratch = [], set(), launching_context(4)
+
+    @Task
+    def task(environment, own, start, stop):
         seen.extend(range(start, stop))
-        contexts.add(context)
+        contexts.add(own)
         os.sched_yield()
         return 0
 
-    scratch = threads.Scratch(0, 4096, 4)
-    scratch.words[0, 0] = 4
     for count in range(1, 300):
         seen.clear()
-        address = ctypes.cast(task, ctypes.c_void_p).value
-        ctypes.CFUNCTYPE(*[word] * 7)(fork_join)(scratch.address, address, 0, count, 1, 1)
+        fork_join(scratch.address, task, count)
         assert sorted(seen) == list(range(count))
     assert 1 < len(contexts) <= 4
+
+
+def test_inner_loops_keep_busy_the_threads_that_an_outer_loop_leaves_idle():
+    # No task ends before all threads are in one, so a thread that is left out breaks the barrier.
+    scratch, everybody, teams = launching_context(64), threading.Barrier(64), {}
+
+    @Task
+    def inner(iteration, own, start, stop):
+        teams.setdefault(iteration, []).append((own - scratch.address) // scratch.size)
+        everybody.wait(20)
+        return 0
+
+    @Task
+    def outer(environment, own, start, stop):
+        team = ctypes.c_int64.from_address(own + context.THREADS).value
+        fork_join(own, inner, team, environment=start)
+        return 0
+
+    fork_join(scratch.address, outer, 3, width=64)
+    assert not everybody.broken
+    assert [sorted(teams[k]) for k in range(3)] == [
+        [*range(21)],
+        [*range(21, 42)],
+        [*range(42, 64)],
+    ]
+
+
+@pytest.mark.parametrize("count", [2, 7, 16])
+def test_jobs_three_deep_run_each_iteration_once(count):
+    scratch, seen, rng = launching_context(count), [], random.Random(count)
+
+    @Task
+    def task(path, own, start, stop):
+        """`path` has a 1, and then a digit for the iteration of each loop around."""
+        for index in range(start, stop):
+            if path >= 100:
+                seen.append(10 * path + index)
+            else:
+                fork_join(own, task, counts[len(str(path))], 64, 10 * path + index)
+        return 0
+
+    for _ in range(20):
+        counts = [rng.randint(1, 9) for _ in range(3)]
+        seen.clear()
+        fork_join(scratch.address, task, counts[0], 64, 1)
+        paths = itertools.product(*map(range, counts))
+        assert sorted(seen) == [1000 + 100 * i + 10 * j + k for i, j, k in paths]
+
+
+def test_teams_work_on_the_locals_of_their_own_iteration(set_threads):
+    @pypto.jit
+    def normalise(x: pypto.Tensor([pypto.DYNAMIC, 1024]), out: pypto.Tensor([pypto.DYNAMIC, 1024])):
+        for row in pypto.loop(0, x.shape[0], 1024):
+            weights = pypto.softmax(x[row : row + 1024, :], -1)
+            out[row:, :] = pypto.exp(weights / pypto.sum(weights, 0, True))
+
+    x, results = torch.randn(3 * 1024, 1024), []
+    weights = x.view(3, 1024, 1024).softmax(-1)
+    wanted = (weights / weights.sum(1, keepdim=True)).exp().view_as(x)
+    for count in 1, 2, 64:
+        set_threads(count)
+        normalise(x, out := torch.empty_like(x))
+        results.append(out)
+    set_threads(1)
+    torch.testing.assert_close(results[0], wanted)
+    assert all(torch.equal(out, results[0]) for out in results)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
+@pytest.mark.parametrize("pinned", ["thread", "process"])
+def test_workers_follow_the_pinning_of_the_process_only(pinned):
+    allowed = os.sched_getaffinity(0)
+    one, scratch, idle = {min(allowed)}, launching_context(2), Task(lambda *_: 0)
+    linker.routine("fork_join", target.current())
+
+    def launch():
+        os.sched_setaffinity(0, one)
+        before = set(os.listdir("/proc/self/task"))
+        fork_join(scratch.address, idle, 2)
+        (worker,) = set(os.listdir("/proc/self/task")) - before
+        return os.sched_getaffinity(int(worker))
+
+    def child():
+        if pinned == "process":
+            assert launch() == one
+        else:
+            assert ThreadPoolExecutor(1).submit(launch).result() == allowed
+
+    assert children.status(children.start(child)) == 0
 
 
 def test_many_threads_may_launch_at_once():

@@ -1,5 +1,6 @@
 """Estimates how long a statement of either IR takes, in cycles of one CPU core.
 
+The core is a modest one, which issues one vector instruction in a cycle, and has its data at hand.
 The estimates decide speed, never meaning. While compiling, a length that is not a constant counts
 as its capacity. `Costs.at_launch` gives an expression instead, which uses the real lengths.
 """
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from pypto.ir import nests, primitives, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import EVALUATE, INT_MAX, INT_MIN, ZERO, Atom, Call, Expr, Int, Sym, call, expr
+from pypto.ir.expr import EVALUATE, ZERO, Atom, Call, Expr, Int, Sym, call, expr
 from pypto.ir.prover import at_most
 
 # These stand for a loop and for an axis that have no small bound.
@@ -20,7 +21,7 @@ _SMALL_TRIPS = 2**16
 # Rates are in ticks for each point, so that they are integers.
 _CYCLE = 64
 _INSTRUCTION = 4  # One vector instruction serves 16 points in a cycle.
-_PRODUCT = 4  # This is one multiplication and addition in a matmul.
+_PRODUCT = 8  # This is one multiplication and addition in a matmul.
 _COMPARISON = 4 * _CYCLE  # This is what a sort spends on each key.
 _STEP = 4 * _INSTRUCTION  # A loop nest pays this beside its arithmetic.
 _CALL = 20 * _CYCLE  # A loop nest pays this once.
@@ -185,10 +186,9 @@ class Costs:
 
 
 def _call(op: str, a: Expr, b: Expr) -> Expr:
-    """Unlike the functions of `scalar`, this spends no time on proofs."""
-    if a.value is not None and b.value is not None:
-        return expr(EVALUATE[op](a.value, b.value))
-    return call(op, (a, b), INT_MIN, INT_MAX)
+    """For a function that never falls. Unlike those of `scalar`, it spends no time on proofs."""
+    low, high = map(EVALUATE[op], a.interval, b.interval)
+    return expr(low) if low == high else call(op, (a, b), low, high)
 
 
 def _bound(e: Expr, unknown: Set[Sym], upper: bool) -> Expr | None:

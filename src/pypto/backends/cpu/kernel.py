@@ -258,7 +258,8 @@ class _Generator:
     def loop(self, frame: Frame, node: nests.For) -> None:
         r, count = frame.routine, frame.integer(node.count)
         decision = self.sharing.get(node)
-        remarks.note("threads", node.position, (node, decision and decision.least_iterations))
+        least = decision.least_iterations if decision else node.count.hi + 1
+        remarks.note("threads", node.position, (node, least))
         if decision is None:
             self.iterations(frame, node, r.const(0), count)
             return

@@ -6,7 +6,7 @@ from pypto.backends.cpu.target import Target
 from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.passes.bufferize import lowering
-from pypto.passes.loops import blocking, collapsing, epilogues, merging
+from pypto.passes.loops import blocking, collapsing, epilogues, interchange, merging
 from pypto.passes.tile import (
     accumulating,
     aliasing,
@@ -51,5 +51,6 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     # Packing joins the nest that computes the operand. Blocking would give them different ranges.
     program = merging.run(program)
     program = blocking.run(program)
-    # The loops over blocks are worth collapsing too.
+    # The loops over blocks are worth moving outwards and collapsing too.
+    program = interchange.run(program)
     return collapsing.run(program)

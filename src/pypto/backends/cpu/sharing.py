@@ -1,13 +1,13 @@
 """Decides which independent loops are shared among threads.
 
 A loop is shared if it takes long enough at launch. How long that is depends on where it stands.
-The first job of a launch may have to wake the workers. Inside another loop they are awake, but
-what one core has written and another reads must cross between their caches, at every step.
+As a stage of another loop, it pays at every step for what one core writes and another reads, since
+that must cross between their caches. Data that stays with one core, or is only read, costs nothing.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from pypto._tuning import options
@@ -20,34 +20,33 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
 from pypto.ir.types import LINE, Type
 
-# These two are relative to `threaded_cycles`. Workers that are awake need so many times less work.
-_AWAKE = 4
-# So many times more work outweighs the move of all that a core's own cache can hold.
-_WHOLE_CACHE = 12
-_CROSSING = 32  # It takes so many cycles to move a line to another core, and to take it back.
+# These two are multiples of `threaded_cycles`. A stage needs more work than an outermost loop,
+# whose data is seldom in the cache. No stage needs more than outweighs the move of a whole cache.
+_LEAST_STAGE, _MOST_STAGE = 2, 32
+# These are the cycles that a cache line takes to come from afar, and to visit another core.
+_FETCHING, _CROSSING = 16, 32
+_APART = 512  # A core's prefetchers take lines from any other that works within so many bytes.
 
 
 class Decision(NamedTuple):
     cycles: Expr  # One iteration takes so long.
     least_cycles: int  # The loop is shared if the whole of it takes so long.
-    least_iterations: int  # That is so many iterations, if their tiles are full.
+    least_iterations: int  # That takes at least so many iterations.
+    grain: int  # A thread takes at least so many at a time.
     width: int  # The loops inside one iteration can keep so many threads busy.
 
 
 def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Decision]:
     """A decision for each loop that may be shared."""
-    planner = _Planner(costs)
-    for loop in _outermost_loops(program.body):
-        planner.least[loop] = options().threaded_cycles
-        planner.visit(loop, is_awake=False)
+    planner = _Planner(costs, program.body)
     decisions: dict[ir.Node, Decision] = {}
     for loop, least in planner.least.items():
-        if not _may_share(loop):
-            continue
         cycles = costs.at_launch(loop.body, _varying(loop))
-        iterations = max(-(-least // max(costs.of_block(loop.body), 1)), 2)
-        if loop.count.hi >= iterations or (cycles.terms and _has_unbounded_work(loop)):
-            decisions[loop] = Decision(cycles, least, iterations, planner.width(loop.body))
+        iterations = max(-(-least // max(cycles.interval[1], 1)), 2)
+        grain = _least_grain(loop, costs)
+        iterations = max(iterations, grain + 1)
+        if loop.count.hi >= iterations:
+            decisions[loop] = Decision(cycles, least, iterations, grain, planner.width(loop.body))
     return decisions
 
 
@@ -67,20 +66,25 @@ def call(frame: Frame, loop: ir.For, decision: Decision, task: str, environment:
             rounds = (count + threads - 1) / threads + 1
             shares &= rounds * threads * width <= (count + count / 8) * (threads + width - 1)
     with r.when(shares):
-        grain = (r.const(options().chunk_cycles) / cycles).max(1)
+        grain = (r.const(options().chunk_cycles) / cycles).max(decision.grain)
         r.call("fork_join", frame.context, r.address_of(task), environment, count, grain, width)
     with r.otherwise():
         r.call(task, environment, frame.context, 0, count)
 
 
-def _has_unbounded_work(loop: ir.For) -> bool:
-    """Whether an iteration may take much longer than it is likely to."""
-    for node in ir.walk(loop.body):
-        if isinstance(node, ir.For) and node.count.hi > cost.trips(node):
-            return True
-        if isinstance(node, nests.Nest) and any(x.capacity > cost.USUAL_LENGTH for x in node.axes):
-            return True
-    return False
+def _least_grain(loop: ir.For, costs: cost.Costs) -> int:
+    """Keeps threads apart where an iteration rewrites a narrow strip of a buffer at every step."""
+    match loop.body:
+        case [ir.For(parallel=False) as steps]:
+            work, stepping = cost.trips(loop) * costs.of_block(steps.body), _stepping(steps)
+            strips = [
+                abs(use.cut[1].value or _APART)
+                for use in _uses(loop).values()
+                if use.writes and use.cut and use.syms.isdisjoint(stepping)
+                if 2 * use.bytes / LINE * _CROSSING > work
+            ]
+            return -(-_APART // min(strips, default=_APART))
+    return 1
 
 
 def _varying(loop: ir.For) -> set[Sym]:
@@ -112,8 +116,13 @@ def _statements(block: Sequence[ir.Node]) -> Iterator[ir.Node]:
             yield node
 
 
-def _outermost_loops(block: Sequence[ir.Node]) -> list[ir.For]:
+def _loops(block: Sequence[ir.Node]) -> list[ir.For]:
     return [node for node in _statements(block) if isinstance(node, ir.For)]
+
+
+def _stepping(loop: ir.For) -> set[Sym]:
+    """The symbols that change from one iteration to the next."""
+    return {loop.index, *(x.sym for x in _statements(loop.body) if isinstance(x, nests.Let))}
 
 
 class _Use(NamedTuple):
@@ -121,48 +130,44 @@ class _Use(NamedTuple):
 
     bytes: int
     writes: bool
+    syms: Set[Sym]  # Its addresses depend on these.
     cut: tuple[Expr, Expr] | None  # These are the trips of a loop, and its step in the buffer.
 
 
 class _Planner:
-    def __init__(self, costs: cost.Costs) -> None:
+    """Finds the `least` work that is worth threads, for each loop that may be shared."""
+
+    def __init__(self, costs: cost.Costs, body: Sequence[ir.Node]) -> None:
         self.costs = costs
-        self.least: dict[ir.For, int] = {}
+        self.least = {loop: options().threaded_cycles for loop in _loops(body) if _may_share(loop)}
+        # Inner loops come first, because their decisions bear on those of the loops around them.
+        for node in reversed(list(ir.walk(body))):
+            if isinstance(node, ir.For) and any(map(_may_share, _loops(node.body))):
+                self._weigh_stages(node)
 
-    def visit(self, outer: ir.For, is_awake: bool) -> None:
-        """Finds the least work that is worth threads for each loop in `outer`."""
-        threaded = options().threaded_cycles
-        is_awake |= not outer.may_be_parallel and self.costs.of(outer) >= 2 * threaded
-        loops = _outermost_loops(outer.body)
-        self.least |= dict.fromkeys(loops, threaded // _AWAKE if is_awake else threaded)
-        if stages := [loop for loop in loops if _may_share(loop)]:
-            self._charge_for_traffic(stages, outer)
-        for loop in loops:
-            self.visit(loop, is_awake)
-
-    def _charge_for_traffic(self, stages: Sequence[ir.For], outer: ir.For) -> None:
+    def _weigh_stages(self, outer: ir.For) -> None:
         """A stage that stays on one thread makes more traffic for the rest, so this repeats."""
         users: dict[ir.Buffer, dict[ir.Node, _Use]] = defaultdict(dict)
         for node in _statements(outer.body):
             for buffer, use in _uses(node).items():
                 users[buffer][node] = use
-        fork, most = self.least[stages[0]], _WHOLE_CACHE * options().threaded_cycles
-        # A sequential loop among the statements counts as shared if the loops in it may be.
-        shared = {x for x in _outermost_loops(outer.body) if self._holds_much_parallel_work(x)}
+        least, most = (k * options().threaded_cycles for k in (_LEAST_STAGE, _MOST_STAGE))
+        loops, stepping = _loops(outer.body), _stepping(outer)
+        stages = [loop for loop in loops if _may_share(loop)]
+        shared = {*stages, *(x for x in loops if x not in stages and self.width([x]) > 1)}
         while True:
             for stage in stages:
+                own = (uses[stage] for uses in users.values() if stage in uses)
+                fresh = sum(use.bytes for use in own if use.syms & stepping)
                 moved = sum(self._moved(stage, uses, shared) for uses in users.values())
-                gain = 1 - moved / LINE * _CROSSING / max(self.costs.of(stage), 1)
-                self.least[stage] = min(round(fork / gain), most) if gain > 0 else most
+                # Threads also share the wait for fresh data. Both amounts grow with the work.
+                extra = (fresh * _FETCHING - moved * _CROSSING) / LINE
+                gain = 1 + extra / max(self.costs.of(stage), 1)
+                self.least[stage] = min(math.ceil(least / gain), most) if gain > 0 else most
             losers = {x for x in stages if x in shared and self.costs.of(x) < self.least[x]}
             if not losers:
                 return
             shared -= losers
-
-    def _holds_much_parallel_work(self, loop: ir.For) -> bool:
-        inner = (x for x in ir.walk([loop]) if isinstance(x, ir.For) and _may_share(x))
-        enough = options().threaded_cycles * (1 if loop.may_be_parallel else _WHOLE_CACHE) // _AWAKE
-        return any(self.costs.of(x) >= enough for x in inner)
 
     def _moved(self, stage: ir.For, uses: dict[ir.Node, _Use], shared: set[ir.For]) -> int:
         """The bytes of one buffer that cross between cores because `stage` is shared.
@@ -206,8 +211,7 @@ def _uses(statement: ir.Node) -> dict[ir.Buffer, _Use]:
     def visit(node: ir.Node, loops: Sequence[tuple[set[Sym], int]]) -> None:
         """For each loop around `node`, `loops` has the symbols that it changes, and its trips."""
         if isinstance(node, ir.For):
-            lets = (x.sym for x in _statements(node.body) if isinstance(x, nests.Let))
-            loops = [*loops, ({node.index, *lets}, cost.trips(node))]
+            loops = [*loops, (_stepping(node), cost.trips(node))]
         for block in ir.blocks(node):
             for inner in block:
                 visit(inner, loops)
@@ -218,14 +222,17 @@ def _uses(statement: ir.Node) -> dict[ir.Buffer, _Use]:
             for access in accesses:
                 parts = (x for x in nests.values([access]) if isinstance(x, nests.Access))
                 syms = set[Sym]().union(*(x.offset.syms for x in parts))
-                size = access.dtype.size * cost.points(x for x in axes if x.index in syms)
+                box = [axis for axis in axes if axis.index in syms]
+                syms = syms.union(*(axis.lo.syms for axis in box))
+                size = access.dtype.size * cost.points(box)
                 size *= math.prod(trips for changed, trips in loops if changed & syms)
                 cut = None
                 if isinstance(statement, ir.For) and not access.lookups:
                     cut = _cut(statement, node, access)
-                old = found.get(access.buffer, _Use(0, False, cut))
-                cut = cut if cut == old.cut else None
-                found[access.buffer] = _Use(max(size, old.bytes), writes or old.writes, cut)
+                if old := found.get(access.buffer):
+                    size, syms = max(size, old.bytes), syms | old.syms
+                    cut = cut if cut == old.cut else None
+                found[access.buffer] = _Use(size, writes or bool(old and old.writes), syms, cut)
 
     visit(statement, [])
     return found

@@ -1,9 +1,15 @@
-"""Collapses directly nested independent loops into one, which gives threads more to share."""
+"""Collapses directly nested independent loops into one, which gives threads more to share.
+
+parallel for i in range(m):                 parallel for t in range(m * n):
+    parallel for j in range(n):       =>        i, j = t / n, t % n
+        work(i, j)                              work(i, j)
+"""
 
 import dataclasses
 
 from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
+from pypto.ir.prover import at_most
 from pypto.ir.types import Type
 from pypto.passes import compiler_pass
 
@@ -20,6 +26,9 @@ def _collapsed(outer: ir.Node) -> list[ir.Node]:
     lets = [node for node in reads if isinstance(node, nests.Let)]
     checks = [node for node in reads if isinstance(node, ir.Check)]
     if not (isinstance(inner, nests.For) and inner.parallel) or len(lets + checks) < len(reads):
+        return [outer]
+    # A check must run even if the inner loop does not.
+    if checks and not at_most(1, inner.count):
         return [outer]
     # The reads are repeated for each inner iteration, so none may see what another one wrote.
     nodes = list(ir.walk(inner.body))

@@ -19,7 +19,7 @@ class Decisions:
         self.passes = [x.detail for x in remarks if x.kind == "pass"]
         first, *_, self.program = (x for _, x in self.passes if isinstance(x, nests.Program))
         self._obstacles: dict[ir.Position, list[str | None]] = defaultdict(list)
-        self._least = dict(x.detail for x in remarks if x.kind == "threads")
+        self._least: dict[ir.Node, int] = dict(x.detail for x in remarks if x.kind == "threads")
         self._coarsened = [x for x in remarks if x.kind == "tiles"]
         # For each line, the lines whose loop nests do its work, and the operations that they do.
         self._fused: dict[ir.Position, dict[ir.Position, dict[str, None]]] = defaultdict(dict)
@@ -88,7 +88,7 @@ class Decisions:
                 yield line, "parallel: joined with the loop around it"
 
     def _threads(self, loop: nests.For, parts: str) -> str:
-        if (least := self._least.get(loop, 2)) is None or loop.count.hi < least:
+        if loop.count.hi < (least := self._least.get(loop, 2)):
             return f"independent {parts}, but too little work for threads"
         return f"parallel: threads share the {parts}" + (
             f", if there are {least} or more" if loop.count.lo < least else ""
