@@ -5,7 +5,7 @@ from pypto.backends.cpu import pipeline
 from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.passes.tile import dead_code, forwarding
-from pypto.runtime import disk_cache
+from pypto.runtime import disk_cache, executable
 
 
 @pytest.fixture
@@ -27,6 +27,7 @@ def products(monkeypatch):
 def interpreted_after(monkeypatch):
     """Makes the interpreter run kernels after some passes, and gives the list of their results."""
     results, interpret = [], interpreter.run
+    executable.warm_up()  # Its kernel must not be among the results.
 
     def install(*passes):
         def run(function, memory, dims):

@@ -188,7 +188,7 @@ def test_small_tiles_become_one_product(coarsened, changes):
     assert not any(isinstance(x, ir.For | ir.Assign) for x in ir.walk(function.body))
 
 
-@pytest.mark.parametrize("style", ["zeros", "end"])
+@pytest.mark.parametrize("style", ["zeros", "swapped", "end"])
 def test_dynamic_sizes_get_the_largest_tiles(coarsened, style):
     Tiling(style=style, dynamic=True).check()
     assert matmuls(*coarsened) == [(512, 1024, 4096)]

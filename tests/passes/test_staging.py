@@ -28,7 +28,7 @@ def attend(q, p, wide, narrow, table, live, scores, mixed, loop):
 
 
 @pytest.mark.parametrize("loop", [range, pypto.loop])
-def test_pages_are_read_in_place_to_the_bits_of_the_whole_product(products, loop):
+def test_pages_are_read_in_place_to_the_bits_of_the_whole_product(loop):
     @pypto.jit
     def paged(
         q: Tensor(), p: Tensor(), wide: Tensor(), narrow: Tensor(), table: Tensor(),

@@ -18,6 +18,7 @@ from pypto.passes.tile import (
     inspection,
     prepacking,
     splitting,
+    store_forwarding,
     updates,
     zeroing,
 )
@@ -28,8 +29,8 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     # The later passes count on this one to see through variables and first iterations.
     function = forwarding.run(function)
     function = dead_code.run(function)
+    function = store_forwarding.run(function)
     function = coarsening.run(function)
-    function = dead_code.run(function)
     # Every load has a say in the layout of a constant, so dead ones must be gone.
     function = prepacking.run(function, pattern.constants)
     function = updates.run(function)

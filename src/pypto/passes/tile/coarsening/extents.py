@@ -57,9 +57,15 @@ class Group:
         Only the last valid one may be partial. Those past the end of the loop are empty.
         """
         if (valid, capacity) not in self._extents:
-            left = scalar.minimum(self._left(valid, capacity), self._full(capacity))
+            left = self._left(valid, capacity)
+            if not self._is_held(valid):
+                left = scalar.minimum(left, self._full(capacity))
             self._extents[valid, capacity] = scalar.clamp(left, 0, capacity * self.size)
         return self._extents[valid, capacity]
+
+    def _is_held(self, e: Expr) -> bool:
+        """Whether `e` is nothing but what a statement of the loop has read."""
+        return isinstance(e.atom, Sym) and e.atom is not self.index and e.atom in self.varying
 
     def _full(self, capacity: int) -> Expr:
         return (self.count - self.first) * capacity
@@ -74,7 +80,7 @@ class Group:
             require(capacity == 1)
             return scalar.clamp(e, 0, 1) * self._full(1)
         require(not e.wraps)
-        if isinstance(whole := e.atom, Sym) and whole is not self.index:
+        if isinstance(whole := e.atom, Sym) and self._is_held(e):
             return self.held(whole, capacity)
         if isinstance(whole, Call) and whole.op == "div" and (d := whole.args[1].value or 0) > 0:
             return scalar.divide(self._left(whole.args[0], capacity * d), d)
