@@ -65,6 +65,8 @@ def on_grid(values, grid, mode):
 )
 def test_every_small_value_widens_exactly(backend, source):
     values = every(source)
+    if source in formats.TABLES:
+        assert_same(cast(values, source, "BF16"), values)
     result = cast(values, source, "FP32")
     assert_same(result, values)
     assert torch.equal(result.signbit()[values == 0], values.signbit()[values == 0])
@@ -182,11 +184,14 @@ def test_a_rare_large_number_among_small_ones_converts_like_them(backend, monkey
     for place, (value, result) in zip(range(0, 1200, 201), rare.items()):
         values[place], expected[place] = value, result
     assert_same(cast(values, "FP32", "INT8"), expected)
+    whole = [0 if math.isnan(x) else int(x) for x in values]
+    assert_same(cast(values, "FP32", "INT64"), whole)
+    assert_same(cast(values, "FP32", "INT32"), [min(max(x, -(2**31)), 2**31 - 1) for x in whole])
     halves = torch.tensor(values) / 2
     for target, bounds in ("INT8", (-128, 127)), ("UINT8", (0, 255)):
-        for mode, whole in ("RINT", halves.round()), ("TRUNC", halves.trunc()):
+        for mode, rounded in ("RINT", halves.round()), ("TRUNC", halves.trunc()):
             result = cast(halves, "FP32", target, mode, saturate=True)
-            assert_same(result, whole.nan_to_num().clamp(*bounds))
+            assert_same(result, rounded.nan_to_num().clamp(*bounds))
 
     ties = [
         (k << shift) + nudge
@@ -195,7 +200,9 @@ def test_a_rare_large_number_among_small_ones_converts_like_them(backend, monkey
         for nudge in (-1, 0, 1)
     ]
     values = [*ties, *(-x for x in ties), -(2**31), 2**31 - 1, *range(-600, 600)]
-    assert_same(cast(values, "INT32", "BF16"), [exactly(x, 8, "RINT") for x in values])
+    for source in "INT32", "INT64":
+        assert_same(cast(values, source, "BF16"), [exactly(x, 8, "RINT") for x in values])
+    assert_same(cast(every("INT8"), "INT8", "BF16"), every("INT8").double())
 
 
 @pytest.mark.parametrize("source", ["FP8E4M3", "FP8E5M2", "HF8"])

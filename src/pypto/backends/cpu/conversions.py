@@ -31,6 +31,8 @@ def convert(x: Value, source: Type, target: Type) -> Value:
         return _to_f16(x)
     if target is Type.BOOL:
         return x.ne(0)
+    if target is Type.I64 and converts_to_lowest(x) and not x.routine.target.has("avx512dq"):
+        return _to_long(x)
     if source.is_float and target.is_integer:
         return _to_integer(x, target)
     if (x.op, source, target) == ("shr", Type.U32, Type.U16) and x.args[1].constant == 16:
@@ -78,6 +80,12 @@ def or_lowest(x: Value, rounds: bool = False) -> Value:
         settings = [r.const(0, Type.I32, lanes), every_lane, r.const(_CURRENT_MODE, Type.I32)]
     parts = shuffles.split(x, lanes)
     return shuffles.joined([r.instruction(name, Type.I32, lanes, y, *settings) for y in parts])
+
+
+def any_too_large(x: Value) -> Value:
+    """Whether any lane is NaN or reaches 2 ** 31 in size. It shares the work of `or_lowest`."""
+    lowest = or_lowest(x).fold(Value.min, shuffles.native(x))
+    return lowest.eq(Type.I32.limits[0]).mask_bits().ne(0)
 
 
 def fitting(x: Value, target: Type) -> Value:
@@ -155,6 +163,8 @@ def _rounded_by_hand(x: Value) -> Value:
 
 def _with_carry(x: Value) -> Value:
     """Bits whose upper half is the nearest BF16."""
+    if _was_integer(x) and x.args[0].dtype.size == 1:
+        return x.bitcast(Type.U32)
     if _was_integer(x) and x.routine.target.has("fma"):
         # Veltkamp's splitting: the inner product rounds away the low 16 bits of `x`, to even.
         return x.intrinsic("fma", 2.0**16, -(x * (2.0**16 - 1))).bitcast(Type.U32)
@@ -189,6 +199,14 @@ def _to_f16(x: Value) -> Value:
     return (select(x.ne(x), 0x7E00, magnitude) | sign).to(Type.U16)
 
 
+def _to_long(x: Value) -> Value:
+    """AVX2 converts to I64 a lane at a time, but the numbers usually fit I32."""
+    result = x.routine.cell(or_lowest(x).to(Type.I64))
+    with x.routine.when(any_too_large(x), rare=True):
+        result.value = _to_integer(x, Type.I64)
+    return result.value
+
+
 def _to_integer(x: Value, target: Type) -> Value:
     low, high = target.limits
     ceiling = x.dtype.fit(high)
@@ -200,6 +218,8 @@ def _to_integer(x: Value, target: Type) -> Value:
         (x,) = x.args
     if _packs_bytes(x, target):
         return _packed(or_lowest(select(x.ne(x), 0, x.min(ceiling)), rounds), target)
+    if target is Type.I32 and converts_to_lowest(x):
+        return select(x.ne(x), 0, or_lowest(x, rounds) ^ -(x > ceiling).to(target))
     inside = select(x.ne(x), 0, x).max(low).min(ceiling)
     if rounds and x.dtype is Type.F32:
         result = x.routine.instruction("llvm.lrint", Type.I32, x.lanes, inside)

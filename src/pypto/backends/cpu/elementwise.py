@@ -3,8 +3,8 @@
 import operator
 from collections.abc import Callable
 
-from pypto.backends.cpu import maths, shuffles
-from pypto.backends.cpu.conversions import carrier, convert, converts_to_lowest, or_lowest
+from pypto.backends.cpu import conversions, maths, shuffles
+from pypto.backends.cpu.conversions import carrier, convert
 from pypto.backends.cpu.loop import Value, select
 from pypto.backends.cpu.maths.floats import bits, fabs, rounder
 from pypto.backends.cpu.maths.rounding import floor
@@ -45,10 +45,8 @@ def extreme_of_three(op: str, a: Value, b: Value, c: Value) -> Value:
 
 def any_outside(x: Value, bound: float) -> Value:
     """Whether the size of any lane reaches a positive `bound`. NaN does."""
-    if bound == 2**31 and converts_to_lowest(x):
-        # The conversion that such a test guards gives the answer for less.
-        lowest = or_lowest(x).fold(Value.min, shuffles.native(x))
-        return lowest.eq(Type.I32.limits[0]).mask_bits().ne(0)
+    if bound == 2**31 and conversions.converts_to_lowest(x):
+        return conversions.any_too_large(x)
     # Magnitudes are ordered like their bits. Only that of the lowest integer needs the top one.
     whole = Type[f"{'I' if x.dtype.is_float else 'U'}{8 * x.dtype.size}"]
     highest = _abs(x).bitcast(whole).fold(Value.max, shuffles.native(x))

@@ -9,7 +9,8 @@ from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.enums import CastMode, SaturationMode
 from pypto.language.ops import operands as check
-from pypto.language.ops.conversion import decoded, encoded, limits
+from pypto.language.ops.conversion import decoded, encoded, factor, limits
+from pypto.language.ops.minifloats import FORMATS
 from pypto.language.ops.operands import ANY, FP4, NUMBERS
 from pypto.language.ops.registry import operation
 from pypto.language.ops.rounding import whole
@@ -41,6 +42,8 @@ def cast(
         rounds = dtype == DataType.DT_FP32 and mode in _TO_WHOLE
         return check.result(whole(x, mode) if rounds else x, dtype, input.format)
     check.whole_bytes("cast", x.shape, dtype)
+    if dtype == DataType.DT_BF16 and source in FORMATS:
+        return check.result(factor(x, source), dtype)
     if mode == CastMode.CAST_ODD and source != DataType.DT_FP32:
         mode = CastMode.CAST_NONE
     # Widening a float keeps its infinities.

@@ -74,7 +74,10 @@ def single(x: Value, mode: CastMode) -> Value:
         return x.to(Type.F32)
     if x.type is Type.I32 and mode == CastMode.CAST_ODD:
         return x.map("inside", 2**24).select(x, _sticky(x, 8)).to(Type.F32)
-    if x.type.is_integer and x.type.size == 8:
-        fits = x < 2**53 if x.type.kind == "u" else x.map("inside", 2**53)
-        x = fits.select(x, _sticky(x, 11))
-    return narrowed(x.to(Type.F64), Type.F32, mode)
+    if x.type.is_float or x.type.size < 8:
+        return narrowed(x.to(Type.F64), Type.F32, mode)
+    fits = x < 2**53 if x.type.kind == "u" else (x < 2**53) & (x > -(2**53))
+    rounded = narrowed(fits.select(x, _sticky(x, 11)).to(Type.F64), Type.F32, mode)
+    if x.type is Type.U64:
+        return rounded
+    return x.map("inside", 2**24).select(x.to(Type.I32).to(Type.F32), rounded)
