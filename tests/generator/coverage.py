@@ -11,7 +11,7 @@ REQUIRED = {
     *(layout.value for layout in Layout if layout is not Layout.STRIPS),
     *("tile.forwarding", "tile.inspection", "tile.prepacking", "tile.splitting", "tile.zeroing"),
     *("loops.blocking", "loops.collapsing", "loops.merging", "loops.epilogues"),
-    *("merged along m", "merged along n", "merged along k"),
+    *("tile.store_forwarding", "merged along m", "merged along n", "merged along k"),
     *("fused", "inspected", "threaded"),
     *("aliased", "fault", "jit", "recorded"),
 }

@@ -13,7 +13,8 @@ from pypto.ir import tile as ir
 from pypto.passes.tile import coarsening
 
 TILE = 8
-SUMS = ["zeros", "swapped", "name", "begin", "begin name", "end", "unrolled", "atomic", "reload"]
+IN_PLACE = ["atomic", "reload"]
+SUMS = ["zeros", "swapped", "name", "begin", "begin name", "cleared", "end", "unrolled", *IN_PLACE]
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ class Tiling:
     def draw(rng):
         style = rng.choice(SUMS)
         dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.int8])
-        in_place, exact = style in ("atomic", "reload"), dtype is torch.int8
+        in_place, exact = style in IN_PLACE, dtype is torch.int8
         return Tiling(
             sizes=tuple(rng.randint(1, 40) for _ in range(3)),
             tiles=tuple(rng.choice([1, 4, 8, 8, 16][axis == 2 :]) for axis in range(3)),
@@ -105,13 +106,17 @@ class Tiling:
                 acc = acc + part
             elif style == "begin name":
                 acc = part if pypto.is_loop_begin(p) else acc + part
+            elif style == "cleared":
+                if pypto.is_loop_begin(p):
+                    acc[:] = pypto.zeros(tm, tn, dtype=out.dtype)
+                acc[:] += part
             elif style != "zeros" and pypto.is_loop_begin(p):
                 acc[:] = part
             else:
                 acc[:] = acc + part
             if style == "end" and pypto.is_loop_end(p):
                 self.finish(acc, scales, out, i, j)
-        if style not in ("end", "atomic", "reload"):
+        if style not in ("end", *IN_PLACE):
             self.finish(acc, scales, out, i, j)
 
     def loops(self, a, b, scales, out, order, at):
@@ -198,6 +203,26 @@ def test_known_counts_are_split_evenly_and_memory_is_bounded(coarsened):
     with _tuning.tuned(merged_rows=32, merged_depth=64, merged_tile_bytes=24 * 32 * 4):
         Tiling(sizes=(39, 50, 70)).check()
     assert matmuls(*coarsened) == [(24, 32, 40)]
+
+
+def test_an_outermost_k_loop_may_start_by_storing(coarsened):
+    matrix = Tensor([DYNAMIC, DYNAMIC])
+
+    @pypto.jit
+    def kernel(a: matrix, b: matrix, out: matrix):
+        for p in pypto.loop(0, a.shape[1], TILE):
+            for i in pypto.loop(0, a.shape[0], TILE):
+                part = pypto.matmul(a[i : i + TILE, p : p + TILE], b[p : p + TILE, 0:4], DT_FP32)
+                if pypto.is_loop_begin(p):
+                    out[i:, 0:] = part
+                else:
+                    out[i:, 0:] = out[i : i + TILE, 0:4] + part
+
+    for k in 0, 5, 70:
+        a, b, out = integers(19, k), integers(k, 3), torch.ones(19, 3)
+        kernel(a, b, out)
+        assert torch.equal(out, a @ b if k else torch.ones(19, 3))
+    assert matmuls(coarsened[0]) == [(512, 4, TILE), (512, 4, 4096)]
 
 
 def test_rows_merge_through_a_softmax_and_a_local(coarsened):

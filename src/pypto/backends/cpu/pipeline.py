@@ -30,6 +30,7 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     function = forwarding.run(function)
     function = dead_code.run(function)
     function = store_forwarding.run(function)
+    function = dead_code.run(function)
     function = coarsening.run(function)
     # Every load has a say in the layout of a constant, so dead ones must be gone.
     function = prepacking.run(function, pattern.constants)

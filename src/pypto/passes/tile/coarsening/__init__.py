@@ -23,7 +23,7 @@ from pypto.ir.expr import ZERO, Expr, Sym
 from pypto.ir.prover import at_most
 from pypto.passes import compiler_pass
 from pypto.passes.tile import dead_code, forwarding
-from pypto.passes.tile.coarsening import sums, unrolled
+from pypto.passes.tile.coarsening import ends, sums, unrolled
 from pypto.passes.tile.coarsening.extents import CannotMerge, require
 from pypto.passes.tile.coarsening.growth import Growth, dependents, written
 from pypto.passes.tile.coarsening.planning import plan
@@ -85,11 +85,13 @@ class _Coarsener:
             self.mergers += 1  # Peeling has left one trip, which forwarding will now inline.
             return [*before, old]
         require(not any(isinstance(x, ir.HostCall) for x in ir.walk(old.body)))
-        before, loop = sums.unpeeled(before, old, conditions)
-        loop, after = sums.without_epilogue(loop)
+        first, loop = ends.peeled(old)
+        before, loop = ends.unpeeled([*before, *first], loop, conditions)
+        loop, after = ends.without_epilogue(loop)
         private = self.private[old] - self.effects.of_block(after).exposed
         shared = self.effects.of(loop).writes - private
 
+        require(not at_most(loop.count, 1))
         trial = Growth(loop, shared, ZERO, 2)
         trial.body()
         size, is_whole, _ = merger = plan(trial)
@@ -121,7 +123,7 @@ def _checks(loop: ir.For, shared: Set[Storage]) -> list[ir.Node]:
         if not isinstance(node, ir.For):
             return [node]
         # Without a position, the loop is not mistaken for the user's own by the tools.
-        rest, epilogue = sums.without_epilogue(dataclasses.replace(node, position=None))
+        rest, epilogue = ends.without_epilogue(dataclasses.replace(node, position=None))
         return [rest, *epilogue]
 
     def kept(block: Sequence[ir.Node]) -> list[ir.Node]:

@@ -21,7 +21,7 @@ from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, Expr
 from pypto.passes import compiler_pass
-from pypto.passes.tile import dead_code, rerolling
+from pypto.passes.tile import rerolling
 from pypto.passes.tile.store_forwarding.gathering import Gatherer, NoGather
 from pypto.passes.tile.store_forwarding.pieces import Piece, assembled, constants
 
@@ -37,10 +37,7 @@ def run(function: ir.Function) -> ir.Function:
         return function
     forwarder = _Forwarder(function, candidates)
     body = forwarder.block(function.body, {})
-    if not forwarder.renewed:
-        return function
-    body = rewriting.replaced(body, forwarder.renewed)
-    return dead_code.run(dataclasses.replace(function, body=body))
+    return dataclasses.replace(function, body=rewriting.replaced(body, forwarder.renewed))
 
 
 def _operands_only(function: ir.Function) -> set[ir.Buffer]:
