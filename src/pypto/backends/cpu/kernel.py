@@ -166,17 +166,10 @@ class _Generator:
             if isinstance(node, Stream):
                 self.call(frame, streaming.generate(node, frame))
                 return
-            streams = {
-                out.target.buffer: frame.integer(large)
-                for out in node.outputs
-                if (large := self.is_large_output(out)) is not ZERO
-            }
+            large = {out.target.buffer: self.is_large_output(out) for out in node.outputs}
+            ahead = self.ahead.get(node, prefetching.NOTHING)
             is_minor = self.costs.of(node) < self.least_major
-            ahead, is_optional = self.ahead.get(node, ((), False))
-            wanted = frame.integer(self.overflows_caches if is_optional else ONE)
-            hints = Hints(
-                streams, ahead if wanted.constant != 0 else (), wanted, is_minor, self.sizes
-            )
+            hints = Hints(self.overflows_caches, large, ahead, is_minor, self.sizes)
             margins, usual = ([], node) if hints.brief else versions.usual(node)
             if not margins:
                 self.version(frame, usual, hints)
@@ -199,8 +192,7 @@ class _Generator:
         size = self.write_only.get(out.target.buffer)
         if size is None or out.combine or out.target.lookups or not self.target.is_x86:
             return ZERO
-        is_large = scalar.less_equal(options().cached_bytes // _STREAMED_SHARE, size)
-        return scalar.logical_and(self.overflows_caches, is_large)
+        return scalar.less_equal(options().cached_bytes // _STREAMED_SHARE, size)
 
     def sort(self, frame: Frame, node: nests.Sort) -> None:
         with ExitStack() as rows:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from pypto.backends.cpu import elementwise, schedule, shuffles, transposing
@@ -13,9 +13,10 @@ from pypto.backends.cpu.indices import Lanes
 from pypto.backends.cpu.loop import Cell, Value, select
 from pypto.backends.cpu.maths.floats import bits
 from pypto.backends.cpu.points import Points
-from pypto.ir import nests, primitives
+from pypto.backends.cpu.prefetching import NOTHING, Requests
+from pypto.ir import nests, primitives, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import Expr
+from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.types import Type
 from pypto.passes.bufferize import simplifying
 
@@ -30,26 +31,25 @@ def scalar_value(frame: Frame, value: nests.Value) -> Value:
 class Hints(NamedTuple):
     """What the surroundings of a nest know about it."""
 
-    streams: Mapping[ir.Buffer, Value] = {}  # whether to write each past the caches
-    ahead: Sequence[nests.Access] = ()  # to prefetch, over the same box,
-    prefetches: Value | None = None  # if this is not zero
+    is_cold: Expr = ZERO  # whether the arguments of the launch overflow the caches
+    large: Mapping[ir.Buffer, Expr] = {}  # whether each output is worth writing past them
+    ahead: Requests = NOTHING  # to prefetch, over the same box
     brief: bool = False  # whether the size of its code matters more than its speed
     sizes: Mapping[ir.Buffer, Expr] = {}  # of the parameters, in bytes
 
 
 def generate(nest: nests.Nest, frame: Frame, hints: Hints) -> Callee | None:
     """The routine to call. A single point is computed in `frame` itself instead."""
-    plan = schedule.choose(nest, frame.routine.target.lanes, hints.ahead, brief=hints.brief)
+    plan = schedule.choose(
+        nest, frame.routine.target.lanes, hints.ahead.accesses, brief=hints.brief
+    )
     if not plan.extents:
         points = Points(frame, plan, {}, _SCALAR)
         for out in nest.outputs:
             points.write(out.target, points.value(out.value), out.combine)
         return None
     callee = Callee("nest", frame)
-    streams = {buffer: callee.passed(flag).ne(0) for buffer, flag in hints.streams.items()}
-    flag = hints.prefetches
-    prefetches = None if flag is None or flag.constant is not None else callee.passed(flag)
-    _Loops(nest, plan, callee, hints._replace(streams=streams, prefetches=prefetches)).emit()
+    _Loops(nest, plan, callee, hints).emit()
     return callee
 
 
@@ -58,8 +58,13 @@ class _Loops:
 
     def __init__(self, nest: nests.Nest, plan: schedule.Schedule, names: Callee, hints: Hints):
         self.nest, self.plan, self.names, self.r = nest, plan, names, names.routine
-        self.streams = hints.streams
-        self.ahead, self.prefetches, self.sizes = hints.ahead, hints.prefetches, hints.sizes
+        # Transposed blocks are written in short runs, whose lines the hardware does not prefetch.
+        is_slow = ONE if plan.stagings else hints.is_cold
+        flags = {buffer: scalar.logical_and(is_slow, x) for buffer, x in hints.large.items()}
+        self.streams = {b: names.integer(x).ne(0) for b, x in flags.items() if x is not ZERO}
+        self.prefetches = hints.is_cold if hints.ahead.is_optional else ONE
+        self.ahead = () if self.prefetches is ZERO else hints.ahead.accesses
+        self.sizes = hints.sizes
         self.starts: dict[int, Value] = {}  # of the current block, for the loops that are cut
         self.counts: dict[int, Value] = {}
         self.indices: dict[int, Value] = {}
@@ -220,7 +225,9 @@ class _Loops:
     def body(self, lanes: Lanes, totals: Sequence[Cell]) -> None:
         points, cells = self.points(lanes), iter(totals)
         if self.ahead and isinstance(lanes.active, int):
-            with nullcontext() if self.prefetches is None else self.r.when(self.prefetches.ne(0)):
+            with ExitStack() as guard:
+                if self.prefetches is not ONE:
+                    guard.enter_context(self.r.when(self.names.integer(self.prefetches).ne(0)))
                 requests = self.points(lanes)
                 for access in self.ahead:
                     requests.prefetch(access)

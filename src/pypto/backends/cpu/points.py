@@ -164,7 +164,7 @@ class Points(Indices):
         dtype = Type.U8 if access.dtype is Type.BOOL else carrier(access.dtype)
         if patch := self._patch(access):
             value = patch.read(self._loader(access, dtype, *self._address(access)))
-        elif lookup := self._only_varying_lookup(access):
+        elif not self.schedule.is_brief and (lookup := self._only_varying_lookup(access)):
             value = self._gather(access, lookup, dtype)
         else:
             value = self._read_with_checks(access, dtype)

@@ -26,6 +26,9 @@ class Requests(NamedTuple):
     is_optional: bool  # the hardware does better alone, unless the data is in main memory
 
 
+NOTHING = Requests((), False)
+
+
 def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Requests]:
     params = {ref.buffer: ref.bytes for ref in program.params}
     found: dict[ir.Node, Requests] = {}

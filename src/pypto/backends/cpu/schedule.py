@@ -11,6 +11,7 @@ from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, Sym, expr
 from pypto.ir.prover import at_most
+from pypto.ir.types import LINE
 
 SHORT_ROW = 256  # elements, up to which rows are taken several at a time
 MAX_STRIDE = 4  # in elements, up to which lanes are picked out of whole vectors
@@ -47,6 +48,7 @@ class Schedule:
     lanes: int = 1  # in the vector loop's main part
     row: int | None = None  # a second loop that lanes are spread over,
     rows: int = 1  # and by how much it steps
+    is_brief: bool = False  # whether the size of the code matters more than its speed
     unrolled: int = 1  # how many steps the last loop takes at a time, where it has no vectors
     blocks: dict[int, int] = field(default_factory=dict)  # the loops that are cut, and how finely
     inner: int | None = None  # a loop that runs inside the vector loop, under the same masks
@@ -110,6 +112,7 @@ def choose(
     }
     along = None if nest.along is None else loops.index(nest.along)
     schedule = Schedule(list(extents.values()), linear, along, len(loops) - 1 if loops else None)
+    schedule.is_brief = brief
     if schedule.vector is not None and not all(_vectorises(out, schedule) for out in nest.outputs):
         schedule.vector = None
         if along is None and not brief and cost.instructions(values) <= 8:
@@ -150,9 +153,19 @@ def _lanes(schedule: Schedule, nest: nests.Nest, values: Sequence[nests.Value], 
     else:
         are_bytes = work <= 16 and all(x.dtype.size == 1 for x in nests.values(values))
         lanes = native * _vectors_at_once(work) * (2 if are_bytes else 1)
+        if schedule.along == schedule.vector and _is_bare_sum(nest):
+            # It only waits for memory, which the hardware prefetches better for short steps.
+            lanes = min(lanes, 2 * LINE // nest.outputs[0].value.dtype.size)
     while lanes > 1 and at_most(extent, lanes // 2):
         lanes //= 2
     return lanes
+
+
+def _is_bare_sum(nest: nests.Nest) -> bool:
+    """Range checks do not count, so that both versions of a nest add in the same order."""
+    out, *others = nest.outputs
+    steps = {x.op for x in nests.values([out.value]) if isinstance(x, nests.Apply)}
+    return not others and out.combine == "add" and steps <= {"select", "and"}
 
 
 def _vectors_at_once(work: int) -> int:
