@@ -41,7 +41,7 @@ def plan(node: nests.Contraction, target: Target) -> Plan | None:
     n = tuple(axis for axis in node.n if axis not in n_selectors)
     if operands.lies_in_strips(main, k, n) and not _has_conditions(b):
         found = _in_strips(node, dot, k, k_selectors, n_selectors)
-    elif operands.distance(main, n[-1]) <= operands.distance(main, k[-1]):
+    elif operands.lies_along_n(main, k[-1], n[-1]):
         found = _along_n(node, dot, k, k_selectors, n_selectors)
     elif node.is_ordered:
         found = None if n_selectors else _transposed(node, dot)

@@ -51,6 +51,7 @@ _MAX_DEPTH = 512  # With so many units, the rows of A that a micro-kernel reads 
 _PACKED_A_BYTES = 8 * 2**20
 _STREAMED_BYTES = 128 * 1024  # A thread takes about so much of B at a time,
 _STREAMED_RUN = 2048  # or rows of so many bytes where B lies along N.
+_STREAMED_TOTALS = 8192  # So many stay in the first cache between passes.
 
 
 @compiler_pass
@@ -201,27 +202,18 @@ class _Lowering:
 
     def streamed(self, plan: layouts.Plan, rows: int) -> None:
         scopes, node = self.scopes, plan.node
-        main = operands.main_access(node.factors[1], (*node.k, *node.n))
-        assert main
-        moving = [
-            axis
-            for axis in (*node.k, *node.n)
-            if axis not in plan.unrolled
-            or (plan.layout is Layout.ALONG_N and operands.moves_with(main, axis))
-        ]
-        size = nests.capacity(moving) * main.dtype.size
         columns = nests.capacity(node.n)
+        size = operands.bytes_read(node.factors[1], (*node.k, *node.n))
+        most = _STREAMED_BYTES * columns // size
         if plan.layout is Layout.ALONG_N:
-            per_column = size / (columns * nests.capacity(x for x in node.k if x in moving))
-            most = min(int(_STREAMED_RUN / per_column), 1024)
-        else:
-            most = min(max(_STREAMED_BYTES * columns // size, 1), 1024)
+            most = max(most, _STREAMED_RUN * columns // operands.bytes_read(node.factors[1], node.n))
+        most = max(min(most, _STREAMED_TOTALS // min(rows, node.m.capacity)), 64)
         with blocks.rows(scopes, node, rows) as band:
             a = packing.rows_of_a(scopes, band, plan.member, plan.multiple)
             band = blocks.with_factors(band, a, band.factors[1])
             with (
                 blocks.columns(
-                    scopes, band, max(most, 64) * options().block_columns // 256, 64
+                    scopes, band, most * options().block_columns // 256, 64
                 ) as strip,
                 self.finished(strip.node, in_lines=False) as part,
             ):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pypto.analysis import effects
 from pypto.backends.cpu.matmul.dots import UNIT
 from pypto.backends.cpu.matmul.nodes import STRIP
+from pypto.backends.cpu.schedule import MAX_STRIDE
 from pypto.ir import nests, rewriting
 from pypto.ir.expr import MAX_EXTENT, Expr, Sym, expr
 from pypto.ir.types import Type
@@ -61,15 +62,22 @@ def moves_with(value: nests.Value, axis: nests.Axis) -> bool:
 
 def main_access(value: nests.Value, axes: Sequence[nests.Axis]) -> nests.Access | None:
     """The read that goes through most memory: the weights, as opposed to their scales."""
-
-    def size(access: nests.Access) -> int:
-        reach = nests.capacity(x for x in axes if x.index in access.offset.syms)
-        reach *= math.prod(lookup.size.hi for lookup in access.lookups)
-        points = nests.capacity(x for x in axes if moves_with(access, x))
-        return min(reach, points) * access.dtype.size
-
     reads = (x for x in nests.values([value]) if isinstance(x, nests.Access))
-    return max(reads, key=size, default=None)
+    return max(reads, key=lambda access: _bytes(access, axes), default=None)
+
+
+def bytes_read(value: nests.Value, axes: Sequence[nests.Axis]) -> int:
+    main = main_access(value, axes)
+    return max(_bytes(main, axes), 1) if main else 1
+
+
+def _bytes(access: nests.Access, axes: Sequence[nests.Axis]) -> int:
+    """Roughly how much memory an access touches over a box. Windows and tables repeat theirs."""
+    size, points = access.dtype.size, nests.capacity(x for x in axes if moves_with(access, x))
+    moving = [axis for axis in axes if axis.index in access.offset.syms]
+    span = size + sum(distance(access, axis) * (axis.capacity - 1) for axis in moving)
+    reach = min(span, nests.capacity(moving) * size)
+    return min(reach * math.prod(lookup.size.hi for lookup in access.lookups), points * size)
 
 
 def selectors(value: nests.Value, digits: nests.Axes, main: nests.Access | None) -> nests.Axes:
@@ -86,6 +94,15 @@ def distance(access: nests.Access | None, axis: nests.Axis) -> int:
     """Roughly the bytes from one index to the next. It is huge if they are not evenly spaced."""
     stride = access.stride(axis).value if access and axis.capacity > 1 else None
     return abs(stride) if stride else MAX_EXTENT
+
+
+def lies_along_n(access: nests.Access | None, k: nests.Axis, n: nests.Axis) -> bool:
+    """Whether vectors should run along the last digit of N, rather than that of K."""
+    if distance(access, n) <= distance(access, k):
+        return True
+    # A strided window has neighbours along K, but too few of them to fill a vector.
+    is_close = access is not None and distance(access, n) <= MAX_STRIDE * access.dtype.size
+    return is_close and k.capacity < n.capacity
 
 
 def lies_in_strips(access: nests.Access, k: nests.Axes, n: nests.Axes) -> bool:

@@ -123,7 +123,7 @@ def pack_b(scopes: Scopes, node: nests.Contraction, dot: Dot, multiple: int, int
     )
     packer = _Packer(scopes, dot, multiple, into)
     in_strips = main is not None and operands.lies_in_strips(main, k_rolled, n_rolled)
-    if in_strips or operands.distance(main, n_rolled[-1]) <= operands.distance(main, k_rolled[-1]):
+    if in_strips or operands.lies_along_n(main, k_rolled[-1], n_rolled[-1]):
         unrolled = (*k_selectors, *n_selectors)
         # Units can be woven at once only from the rows that one digit steps through.
         is_even = len(k) == 1 or k[-1].capacity % dot.group == 0

@@ -111,9 +111,13 @@ class _Kernel:
     def unrolled(self) -> tuple[list[_Term], Value]:
         """The terms, and whether those without range checks will do in this call."""
         node, found, margins = self.node, [], []
+        # A window that reaches into padding fails its checks as a rule, so it keeps them.
+        reads = (x for x in nests.values([node.factors[1]]) if isinstance(x, nests.Access))
+        is_padded = self.is_along_n and any(x.place.const < 0 for y in reads for x in y.limits)
         for values in operands.unrollings([x for x in node.axes if x.index in node.unrolled]):
             checked = operands.specialiser(values)(node.factors[1])
             room, unchecked = versions.without_checks(checked, (*self.k, *self.n))
+            room, unchecked = ([], checked) if is_padded else (room, unchecked)
             margins += room
             k, n = (scalar.substitute(nests.position(x), values).const for x in (node.k, node.n))
             found.append(_Term(k, n, checked, unchecked))
