@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from pypto.analysis import ranges
 from pypto.ir import scalar
 from pypto.ir.builder import user_position
 from pypto.ir.expr import INT_MAX, ONE, ZERO, Expr
@@ -63,7 +64,9 @@ def _name(tensor: Tensor) -> str:
 
 def check_indices(op: str, tensor: Tensor, axis: int, indices: Tile, size: Expr) -> None:
     """Checks the valid `indices` of a gather or a scatter against `size`."""
-    builder = trace.builder()
+    builder, (low, high) = trace.builder(), ranges.interval(indices)
+    if low >= 0 and high < size.interval[0]:
+        return  # Codes for a table need no search, which would keep them from being fused.
     if indices.dtype is Type.U64:  # The largest would be negative as scalars.
         indices = builder.map("min", indices, INT_MAX)
     site, highest = _site("index", op, _name(tensor), axis), builder.extreme("max", indices)

@@ -164,7 +164,7 @@ class _Generator:
                 micro_kernel.call(frame, node)
                 return
             if isinstance(node, Stream):
-                self.call(frame, streaming.generate(node, frame))
+                self.call(frame, streaming.generate(node, frame, self.sizes))
                 return
             large = {out.target.buffer: self.is_large_output(out) for out in node.outputs}
             ahead = self.ahead.get(node, prefetching.NOTHING)

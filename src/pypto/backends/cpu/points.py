@@ -9,8 +9,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pypto.backends.cpu import elementwise, runs, shuffles
-from pypto.backends.cpu.conversions import carrier, convert, fitting
+from pypto.backends.cpu import elementwise, runs, shuffles, tables
+from pypto.backends.cpu.conversions import (
+    carrier,
+    convert,
+    fitting,
+    rounded_to_bf16,
+    to_bf16_without_branch,
+)
 from pypto.backends.cpu.frames import Names
 from pypto.backends.cpu.indices import Indices, Lanes, below
 from pypto.backends.cpu.loop import Value, select
@@ -49,6 +55,15 @@ class Points(Indices):
         self._values: dict[nests.Value, Value] = {}
         self._memory: dict[tuple[ir.Buffer, Expr, Type], Value] = {}
         self._bounds: dict[nests.Value, float] = {}  # that the sizes of some values are below
+        # These go straight into a matmul, which may flush subnormal BF16.
+        self.factors: Set[nests.Value] = frozenset()
+        self._tables: tables.Finder | None = None
+        self._is_table = False
+        if lanes.total >= tables.ENTRIES:
+            self._tables = tables.Finder(self.r.target, self._varies)
+
+    def _varies(self, e: Expr) -> bool:
+        return self.schedule.step(e) is not ZERO or self.schedule.row_step(e) is not ZERO
 
     # Values
 
@@ -58,6 +73,10 @@ class Points(Indices):
         return self._values[node]
 
     def _value(self, node: nests.Value) -> Value:
+        if self._tables and (table := self._tables.table(node)):
+            return tables.looked_up(
+                self._entries(node, table), self.value(table.source), table.shift
+            )
         match node:
             case nests.Const() if node.dtype.is_half:
                 return self.r.const(node.dtype.half_bits(node.number), Type.U16)
@@ -71,6 +90,14 @@ class Points(Indices):
                 return self._usually(node, test)
             case nests.Apply(op="convert", operands=(x,)) if self._fits(x, node.dtype):
                 return fitting(self.value(x), node.dtype)
+            case nests.Apply(op="convert", operands=(nests.Apply(op="convert") as half,)) if (
+                half.dtype is Type.BF16 and not self._has_cheap_rounding(half)
+            ):
+                return rounded_to_bf16(self.value(half.operands[0]))
+            case nests.Apply(op="convert", dtype=Type.BF16) if (
+                self._is_table or node in self.factors
+            ):
+                return to_bf16_without_branch(self.value(node.operands[0]), node in self.factors)
             case nests.Apply():
                 operands = map(self.value, node.operands)
                 return elementwise.apply(node.op, node.operands[-1].dtype, node.dtype, *operands)
@@ -81,6 +108,18 @@ class Points(Indices):
         if (key := (node.buffer, node.offset, node.dtype)) not in self._memory:
             self._memory[key] = self._read(node)
         return self._memory[key]
+
+    def _has_cheap_rounding(self, half: nests.Value) -> bool:
+        """Whether the BF16 is at hand anyway, so that widening it beats rounding in place."""
+        return half in self._values or bool(self._tables and self._tables.table(half))
+
+    def _entries(self, node: nests.Value, table: tables.Table) -> Value:
+        """The value of `node` for each code. It has no branches, so it can leave the loops."""
+        lanes = Lanes(tables.ENTRIES, tables.ENTRIES)
+        maker = Points(self.names, self.schedule, self.indices, lanes, self.constant, self.sizes)
+        maker.factors, maker._tables, maker._is_table = self.factors, None, True
+        maker._values[table.source] = self.r.iota(lanes.width, table.source.dtype) << table.shift
+        return maker.value(node)
 
     def _usually(self, choice: nests.Apply, test: nests.Apply) -> Value:
         """A `select` whose second choice is computed only if some lane needs it."""

@@ -7,22 +7,19 @@ decodes a whole vector. The bits are the same, since the table is made by the ex
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable
 from typing import NamedTuple
 
-from pypto.backends.cpu import conversions, shuffles
-from pypto.backends.cpu.frames import Names
-from pypto.backends.cpu.indices import Lanes
+from pypto.backends.cpu import shuffles
 from pypto.backends.cpu.loop import Value, select
-from pypto.backends.cpu.points import Points
-from pypto.backends.cpu.schedule import Schedule, varies
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, primitives
-from pypto.ir import tile as ir
+from pypto.ir.expr import Expr
 from pypto.ir.types import Type
 from pypto.passes.bufferize import simplifying
 
-_BITS, _ENTRIES = 4, 16
+ENTRIES = 16
+_GATHER = 16  # instructions
 _UNSIGNED = {1: Type.U8, 2: Type.U16, 4: Type.U32, 8: Type.U64}
 
 
@@ -43,7 +40,7 @@ class _Dependence(NamedTuple):
 
     @property
     def is_narrow(self) -> bool:
-        return 0 < self.bits >> self.shift < _ENTRIES
+        return 0 < self.bits >> self.shift < ENTRIES
 
 
 class Table(NamedTuple):
@@ -54,15 +51,31 @@ class Table(NamedTuple):
 
 
 class Finder:
-    def __init__(self, target: Target, is_varying: Callable[[nests.Value], bool]) -> None:
-        self.target, self.is_varying = target, functools.cache(is_varying)
+    def __init__(self, target: Target, varies: Callable[[Expr], bool]) -> None:
+        """`varies` says whether an expression of the indices differs between lanes."""
+        self.target, self.varies = target, varies
+        self.is_varying = functools.cache(self._is_varying)
         self.dependence = functools.cache(self._dependence)
+
+    def _is_varying(self, value: nests.Value) -> bool:
+        match value:
+            case nests.Index():
+                return self.varies(value.expr)
+            case nests.Within():
+                return self.varies(value.limit.place)
+            case nests.Apply():
+                return any(map(self.is_varying, value.operands))
+            case nests.Access():
+                return self._moves(value) or any(self.is_varying(x.place) for x in value.lookups)
+        return False
+
+    def _moves(self, access: nests.Access) -> bool:
+        return any(map(self.varies, [access.offset, *(limit.place for limit in access.limits)]))
 
     def table(self, value: nests.Value) -> Table | None:
         """The table for `value`, if looking it up saves most work here rather than further in."""
-        gain, inner = self._gain(value), simplifying.operand_of(value, "convert")
-        found = self.dependence(value)
-        if not found or gain <= 0 or (inner and self._gain(inner) > gain):
+        found, inner = self.dependence(value), simplifying.operand_of(value, "convert")
+        if not found or self._gain(value) <= max(self._gain(inner) - 1 if inner else 0, 0):
             return None
         return Table(found.source, found.shift)
 
@@ -87,10 +100,8 @@ class Finder:
         """What `value` takes from the one source of its operands, if they have only one."""
         if isinstance(value, nests.Apply):
             operands, work = value.operands, primitives.cost(value.op)
-        elif isinstance(value, nests.Access) and value.lookups:
-            operands, work = tuple(x.place for x in value.lookups), 8
-            if self.is_varying(nests.Access(value.dtype, value.buffer, value.offset, value.limits)):
-                return None
+        elif isinstance(value, nests.Access) and value.lookups and not self._moves(value):
+            operands, work = tuple(x.place for x in value.lookups), _GATHER
         else:
             return None
         found = [self.dependence(x) for x in operands if self.is_varying(x)]
@@ -124,62 +135,18 @@ def _moved_bits(value: nests.Value, masks: tuple[int, ...], width: int) -> tuple
     return None
 
 
-class Decoder(Points):
-    """Points that look values up where that pays.
-
-    Subnormal BF16 may be flushed in the values of `flushes`, which go straight into a matmul.
-    """
-
-    def __init__(
-        self,
-        names: Names,
-        schedule: Schedule,
-        indices: Mapping[int, Value],
-        lanes: Lanes,
-        constant: Set[ir.Buffer],
-        flushes: Collection[nests.Value] = (),
-        finds: bool = True,
-    ) -> None:
-        super().__init__(names, schedule, indices, lanes, constant)
-        self.flushes, self.finds = flushes, finds and lanes.total >= _ENTRIES
-        self.finder = Finder(self.r.target, lambda x: varies([x], schedule))
-
-    def _value(self, node: nests.Value) -> Value:
-        if self.finds and (table := self.finder.table(node)):
-            return self._looked_up(node, table)
-        source = simplifying.operand_of(node, "convert")
-        if source and node.dtype is Type.BF16 and (node in self.flushes or not self.finds):
-            return conversions.to_bf16_without_branch(self.value(source), node in self.flushes)
-        exact = source and simplifying.operand_of(source, "convert")
-        if source and exact and source.dtype is Type.BF16:
-            return conversions.rounded_to_bf16(self.value(exact))
-        return super()._value(node)
-
-    def _looked_up(self, node: nests.Value, table: Table) -> Value:
-        maker = Decoder(
-            self.names,
-            self.schedule,
-            self.indices,
-            Lanes(_ENTRIES, _ENTRIES),
-            self.constant,
-            self.flushes,
-            False,
-        )
-        maker._values[table.source] = self.r.iota(_ENTRIES, table.source.dtype) << table.shift
-        entries = maker.value(node)
-        codes = self.value(table.source)
-        found = _permuted(entries.bitcast(_UNSIGNED[node.dtype.size]), codes, table.shift)
-        return found.bitcast(entries.dtype)
+def looked_up(entries: Value, codes: Value, shift: int) -> Value:
+    """For each of `codes`, the entry that its four bits from `shift` on choose."""
+    table, codes = (x.bitcast(_UNSIGNED[x.dtype.size]) for x in (entries, codes))
+    return _permuted(table, codes, shift).bitcast(entries.dtype)
 
 
 def _permuted(table: Value, codes: Value, shift: int) -> Value:
-    """For each of `codes`, the entry that its four bits from `shift` on choose."""
     r, size = table.routine, table.dtype.size
-    codes = codes.bitcast(_UNSIGNED[codes.dtype.size])
     if r.target.lanes == 16 and size > 1:
         # These instructions ignore the higher bits of an index, so nothing needs masking.
         lanes = min(codes.lanes, 64 // size)
-        entries = shuffles.joined([table] * (lanes // _ENTRIES))
+        entries = shuffles.joined([table] * (lanes // ENTRIES))
         name = f"llvm.x86.avx512.permvar.{'hi' if size == 2 else 'si'}.{8 * size * lanes}"
         parts = shuffles.split(_field(codes, shift, table.dtype), lanes)
         return shuffles.joined([r.instruction(name, table.dtype, lanes, entries, x) for x in parts])
@@ -203,7 +170,7 @@ def _field(codes: Value, shift: int, dtype: Type) -> Value:
 
 def _bytes(table: Value, indices: Value) -> Value:
     name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[indices.lanes]
-    entries = shuffles.joined([table] * (indices.lanes // _ENTRIES))
+    entries = shuffles.joined([table] * (indices.lanes // ENTRIES))
     return table.routine.instruction(f"llvm.x86.{name}", Type.U8, indices.lanes, entries, indices)
 
 

@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
+from pypto.analysis import ranges
 from pypto.backends.cpu import tables
 from pypto.backends.cpu.matmul import blocks, dots, operands
 from pypto.backends.cpu.matmul.dots import Dot
-from pypto.backends.cpu.matmul.nodes import Layout
+from pypto.backends.cpu.matmul.nodes import Layout, Stream
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests
 from pypto.ir.expr import ONE
@@ -25,13 +26,38 @@ class Plan(NamedTuple):
     member: Type  # A is read in this type,
     multiple: int = 1  # and up to a multiple of so many elements.
 
+    def stream(self, block: nests.Contraction, target: Target) -> Stream:
+        """The node for a block of the contraction, whose A has been packed."""
+        unrolled = tuple(axis.index for axis in self.unrolled)
+        terms = nests.capacity(axis for axis in block.n if axis.index in unrolled)
+        # More rows share the work of decoding, as long as a step still reads whole cache lines.
+        main = operands.main_access(block.factors[1], (*block.k, *block.n))
+        has_words = self.layout is Layout.STRIPS or (
+            self.layout is Layout.ALONG_N and main is not None and main.dtype.size == 4
+        )
+        is_tall = self.layout is Layout.TRANSPOSED or (has_words and target.registers == 32)
+        rows = min(block.m.capacity, 8 if is_tall else 4, max(target.registers // 2 // terms, 1))
+        return Stream(
+            block.axes,
+            block.outputs,
+            block.along,
+            block.k_digits,
+            block.is_ordered,
+            block.initial,
+            rows_at_once=block.m.capacity,
+            dot=self.dot,
+            layout=self.layout,
+            unrolled=unrolled,
+            rows=rows,
+        )
+
 
 def plan(node: nests.Contraction, target: Target) -> Plan | None:
     b = node.factors[1]
     main = operands.main_access(b, (*node.k, *node.n))
     if main is None or (node.is_ordered and dots.choose(b.dtype, target).is_tiled):
         return None
-    bounds = map(int, operands.interval(b)) if b.dtype is Type.I8 else ()
+    bounds = ranges.interval(b) if b.dtype is Type.I8 else ()
     dot = dots.in_registers(b.dtype, target, *bounds)
     k_selectors = () if node.is_ordered else operands.selectors(b, node.k, main)
     n_selectors = operands.selectors(b, node.n[1:], main) or (
@@ -114,11 +140,11 @@ def _along_k(
     if k[-1].capacity < _SHORTEST_RUN:
         return None
     b = operands.converted(node.factors[1], dot.member)
-    if dot is dots.FMA and node.factors[1].dtype is Type.BF16:
+    if dot is dots.FMA and node.factors[1].dtype is Type.BF16 and target.lanes < 16:
         # Pairs of BF16 are cheaper to part than to widen in order, unless they were F32 just now.
         first = operands.specialiser(next(operands.unrollings((*k_selectors, *n_selectors))))
         term = first(node.factors[1])
-        is_table = tables.Finder(target, lambda x: operands.moves_with(x, k[-1])).table(term)
+        is_table = tables.Finder(target, lambda e: k[-1].index in e.syms).table(term)
         b = node.factors[1] if is_table or not simplifying.operand_of(term, "convert") else b
     unrolled = (*k_selectors, *n_selectors)
     return Plan(_arranged(node, order, b), Layout.ALONG_K, dot, unrolled, b.dtype)

@@ -27,7 +27,6 @@ from pypto.backends.cpu.matmul import (
     operands,
     packing,
     prefetch,
-    streaming,
 )
 from pypto.backends.cpu.matmul.blocks import Block
 from pypto.backends.cpu.matmul.dots import UNIT
@@ -51,7 +50,7 @@ _MAX_DEPTH = 512  # With so many units, the rows of A that a micro-kernel reads 
 _PACKED_A_BYTES = 8 * 2**20
 _STREAMED_BYTES = 128 * 1024  # A thread takes about so much of B at a time,
 _STREAMED_RUN = 2048  # or rows of so many bytes where B lies along N.
-_STREAMED_TOTALS = 8192  # So many stay in the first cache between passes.
+_STREAMED_TOTALS = 2**14  # So many stay close between passes.
 
 
 @compiler_pass
@@ -119,7 +118,7 @@ class _Lowering:
         walks_rows = self.scopes.outermost(b, node.axes).depth == len(self.scopes.levels)
         if walks_rows and node.m.capacity >= _AMORTISED:
             return None
-        return None if packing.b_in_place(node, dot, self.target.lanes) else site
+        return None if packing.b_in_place(node, dot) else site
 
     def streams(self, node: nests.Contraction, site: Site | None) -> Expr:
         """The condition under which streaming is best."""
@@ -168,7 +167,7 @@ class _Lowering:
                 blocks.depths(scopes, part, depth, multiple) as block,
             ):
                 loops, node = (*strip.loops, *block.loops), block.node
-                b = in_place = packing.b_in_place(node, dot, self.target.lanes)
+                b = in_place = packing.b_in_place(node, dot)
                 if packed:
                     b, in_place = self.slot(packed, node, loops, multiple), None
                 elif not b:
@@ -206,18 +205,18 @@ class _Lowering:
         size = operands.bytes_read(node.factors[1], (*node.k, *node.n))
         most = _STREAMED_BYTES * columns // size
         if plan.layout is Layout.ALONG_N:
-            most = max(most, _STREAMED_RUN * columns // operands.bytes_read(node.factors[1], node.n))
+            most = max(
+                most, _STREAMED_RUN * columns // operands.bytes_read(node.factors[1], node.n)
+            )
         most = max(min(most, _STREAMED_TOTALS // min(rows, node.m.capacity)), 64)
         with blocks.rows(scopes, node, rows) as band:
             a = packing.rows_of_a(scopes, band, plan.member, plan.multiple)
             band = blocks.with_factors(band, a, band.factors[1])
             with (
-                blocks.columns(
-                    scopes, band, most * options().block_columns // 256, 64
-                ) as strip,
+                blocks.columns(scopes, band, most * options().block_columns // 256, 64) as strip,
                 self.finished(strip.node, in_lines=False) as part,
             ):
-                scopes.emit(streaming.call_on(part, plan, self.target))
+                scopes.emit(plan.stream(part, self.target))
 
     # Totals
 

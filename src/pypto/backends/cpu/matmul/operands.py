@@ -123,25 +123,3 @@ def flat_stride(access: nests.Access, digits: nests.Axes) -> Expr | None:
     return (
         step if all(access.stride(a) is access.stride(b) * b.capacity for a, b in pairs) else None
     )
-
-
-def interval(value: nests.Value) -> tuple[float, float]:
-    """Bounds of an integer, as far as masks, shifts and offsets show them."""
-    low, high = value.dtype.limits
-    found = low, high
-    match value:
-        case nests.Const():
-            found = value.number, value.number
-        case nests.Apply(op="convert" | "bitcast", operands=(x,)) if x.dtype.is_integer:
-            found = interval(x)
-        case nests.Apply(op="select", operands=(_, x, y)):
-            ends = *interval(x), *interval(y)
-            found = min(ends), max(ends)
-        case nests.Apply(op="and", operands=(_, nests.Const(number=mask))) if mask >= 0:
-            found = 0, mask
-        case nests.Apply(op="shr", operands=(x, nests.Const(number=count))) if count >= 0:
-            found = interval(x)[0] // 2**count, interval(x)[1] // 2**count
-        case nests.Apply(op="add" | "sub", operands=(x, y)):
-            (a, b), (c, d) = interval(x), interval(y)
-            found = (a + c, b + d) if value.op == "add" else (a - d, b - c)
-    return found if low <= found[0] and found[1] <= high else (low, high)

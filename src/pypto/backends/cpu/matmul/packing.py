@@ -87,8 +87,8 @@ def _copy(
     scopes.emit(nests.Nest(rolled, tuple(nests.Output(x(target), x(value)) for x in specialisers)))
 
 
-def b_in_place(node: nests.Contraction, dot: Dot, lanes: int) -> Units | None:
-    """B itself, if it lies as the micro-kernel wants it, which reads whole vectors."""
+def b_in_place(node: nests.Contraction, dot: Dot) -> Units | None:
+    """B itself, if it lies as the micro-kernel wants it, which reads whole strips."""
     b = operands.converted(node.factors[1], dot.member)
     if not isinstance(b, nests.Access) or b.limits or b.lookups or dot.is_tiled:
         return None
@@ -98,7 +98,7 @@ def b_in_place(node: nests.Contraction, dot: Dot, lanes: int) -> Units | None:
         return None if stride is None else Units(b.buffer, base, stride, b.stride(node.n[0]))
     stride, columns = operands.flat_stride(b, node.k), nests.length(node.n)
     is_plain = dot.group == 1 and operands.flat_stride(b, node.n) is expr(UNIT)
-    if not is_plain or stride is None or rounded_up(columns, lanes) is not columns:
+    if not is_plain or stride is None or rounded_up(columns, STRIP) is not columns:
         return None
     # Long strides would crowd the rows of a block into a few sets of the cache.
     is_near = at_most(stride, 8 * LINE) or at_most(stride * nests.capacity(node.k), _NEAR)

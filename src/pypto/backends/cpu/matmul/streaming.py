@@ -124,7 +124,9 @@ class _Kernel:
         if node.dot.bias:
             length = self.names.integer(nests.length(node.k))
             with r.loop(0, self.extent(node.m)) as row:
-                r.store(node.dot.correction(self.row_of_a(row), length), self.corrections, row * UNIT)
+                r.store(
+                    node.dot.correction(self.row_of_a(row), length), self.corrections, row * UNIT
+                )
         depth = self.extent(self.k[0])
         if self.stretch == self.k[0].capacity:
             self.sweep(_Pass(r.const(0), depth), None)
@@ -294,7 +296,9 @@ class _Kernel:
             distance = self.names.integer(main.stride(step.line)) * step.lines
         else:
             distance = r.const(_NEAR)
-        self.indices |= {axis.index: r.const(0) for axis in self.k} | {self.k[0].index: stretch.start}
+        self.indices |= {axis.index: r.const(0) for axis in self.k} | {
+            self.k[0].index: stretch.start
+        }
         start = self.points(r.const(0), step.width).origin(main, ())[0] + distance
         # All tiles of a column share the work, so that memory is busy throughout.
         tiles = (self.extent(node.m) + node.rows - 1) / node.rows
@@ -349,7 +353,9 @@ class _Kernel:
     def address_of_totals(self, row: Value, n: int) -> Value:
         node, total = self.node, self.node.total
         base = nests.affine(total.offset, [axis.index for axis in node.axes])[0]
-        start = self.names.address(total.buffer, base) + row * self.names.integer(total.stride(node.m))
+        start = self.names.address(total.buffer, base) + row * self.names.integer(
+            total.stride(node.m)
+        )
         return start + (self.position(node.n, self.n) + n) * UNIT
 
     def resume(self, tile: _Tile) -> None:
@@ -367,7 +373,9 @@ class _Kernel:
             for n in step.offsets:
                 sums = shuffles.joined([cell.value for name, cell in totals.items() if name.n == n])
                 if step.partial_sums > 1:
-                    sums = shuffles.folded_rows(sums, sums.lanes // step.partial_sums, Value.__add__)
+                    sums = shuffles.folded_rows(
+                        sums, sums.lanes // step.partial_sums, Value.__add__
+                    )
                 if node.dot.bias:
                     sums += self.r.load(Type.I32, 1, self.corrections, row * UNIT)
                 _store(sums, self.address_of_totals(row, n), _weight(node.n, self.n[-1]), count)
