@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pypto.backends.cpu.matmul import operands
 from pypto.backends.cpu.matmul.scopes import Scopes
 from pypto.ir import nests, scalar
-from pypto.ir.expr import ONE, ZERO, Expr, Sym
+from pypto.ir.expr import ZERO, Expr, Sym
 
 
 class Block(NamedTuple):
@@ -123,9 +123,7 @@ def _strip_mined(
 
 
 def _part(axis: nests.Axis, first: Expr, step: int) -> tuple[nests.Axis, dict[Sym, Expr]]:
-    is_even = axis.hi.value is not None and axis.hi.value % step == 0 < axis.hi.value
-    length = ONE * step if is_even else scalar.minimum(axis.hi - first, step)
-    part = nests.counting(axis.index.name, step, length)
+    part = nests.counting(axis.index.name, step, scalar.minimum(axis.hi - first, step))
     return part, {axis.index: first + (part.index.expr if step > 1 else ZERO)}
 
 

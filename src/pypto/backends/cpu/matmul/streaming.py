@@ -32,8 +32,10 @@ from pypto.ir.types import LINE, Type
 
 _SMALL = 16 * 1024  # So few bytes stay in the first cache, and need no prefetching.
 _PASS_LINES = 16  # A pass along N reads so many rows of B at a time, which memory keeps up with.
-_FAR = 64 * 1024  # What is prefetched from further ahead may be gone again when it is wanted.
+_FAR = 512 * 1024  # What is prefetched from further ahead may be gone again when it is wanted.
 _NEAR = 1024
+_FAR_APART = 2048
+_LAG = 4  # steps
 
 
 class _Pass(NamedTuple):
@@ -205,12 +207,15 @@ class _Kernel:
                 self.indices[outer.index] = loops.enter_context(r.loop(*ends))
             first, last = stretch if axis is self.k[0] else (r.const(0), self.extent(axis))
             whole = last if is_even else last / depth * depth
+            lag = self.lag()
             with (
                 nullcontext() if is_fast.constant else r.when(is_fast),
-                r.loop(first, whole, depth) as self.indices[axis.index],
+                r.loop(first, whole + lag * (step.lines - step.lines // step.turns), depth) as at,
             ):
                 for line in self.turns(tile):
-                    self.multiply(tile, self.reader(line, count, depth), None)
+                    self.indices[axis.index] = own = at - line * lag
+                    with r.when((first <= own) & (own < whole)) if lag else nullcontext():
+                        self.multiply(tile, self.reader(line, count, depth), None)
                     self.prefetch(line, ahead)
                 if ahead:
                     ahead.progress.value += ahead.pace
@@ -220,6 +225,17 @@ class _Kernel:
                     staged = self.stage(r.lift(tile.count), left)
                     for line in self.turns(tile):
                         self.multiply(tile, functools.partial(self.read_staged, staged, line), left)
+
+    def lag(self) -> int:
+        """How many elements along K a turn is behind the first, for each line between them.
+
+        Rows that are a large power of two apart would otherwise all meet in one set of the cache.
+        """
+        step = self.step
+        stride = operands.distance(self.main, step.line)
+        is_crowded = step.turns > 1 and stride % _FAR_APART == 0 and len(self.k) == 1
+        is_long = step.vector.capacity * step.dtype.size >= _FAR_APART
+        return _LAG * step.width // step.lanes if is_crowded and is_long else 0
 
     def turns(self, tile: _Tile) -> Iterator[Value]:
         """Yields the first line of a turn, inside a loop that brings its totals to the front."""
@@ -286,14 +302,21 @@ class _Kernel:
         if self.is_small or not main or main.lookups:
             return None
         stride = self.names.integer(main.stride(self.k[0]))
+        across = self.names.integer(main.stride(step.line))
+        inner = self.k[-2] if step.strip else step.depths[0]
+        along = self.names.integer(main.stride(inner)) * (1 if step.strip else step.depths[1])
+        line_bytes = operands.bytes_read(main, self.k) * step.members // step.width
         if self.stretch < self.k[0].capacity:
             following = self.names.integer(main.stride(self.n[0])) * self.n[0].capacity
             is_last = stretch.stop >= self.extent(self.k[0])
             distance = select(is_last, following - stride * stretch.start, stride * self.stretch)
         elif step.runs_along_n:
             distance = stride * (_PASS_LINES * step.lines)
-        elif operands.bytes_read(main, self.k) * step.lines * step.members // step.width <= _FAR:
-            distance = self.names.integer(main.stride(step.line)) * step.lines
+        elif across.constant == line_bytes and line_bytes * step.lines <= _FAR:
+            # The next group has no gaps, and memory is fastest in the order of addresses.
+            distance, across, along = across * step.lines, along, along * step.lines
+        elif line_bytes * step.lines <= _FAR:
+            distance = across * step.lines
         else:
             distance = r.const(_NEAR)
         self.indices |= {axis.index: r.const(0) for axis in self.k} | {
@@ -303,17 +326,15 @@ class _Kernel:
         # All tiles of a column share the work, so that memory is busy throughout.
         tiles = (self.extent(node.m) + node.rows - 1) / node.rows
         tiles = tiles if node.m.capacity > node.rows else r.const(1)
-        depths, depth = step.depths
+        depth = step.depths[1]
         steps = ((stretch.stop - stretch.start) * nests.capacity(self.k[1:]) + depth - 1) / depth
         pace = r.const(_STEP) / tiles
-        inner = self.k[-2] if step.strip else depths
-        bytes_per_step = self.names.integer(main.stride(inner)) * (1 if step.strip else depth)
-        return _Ahead(start, bytes_per_step, r.cell(tile.number * steps * pace), pace)
+        return _Ahead(start, along, across, r.cell(tile.number * steps * pace), pace)
 
     def prefetch(self, first: Value, ahead: "_Ahead | None") -> None:
         if not (ahead and self.main):
             return
-        step, stride = self.step, self.names.integer(self.main.stride(self.step.line))
+        step, stride = self.step, ahead.bytes_per_line
         here = ahead.start + (ahead.progress.value >> _STEP.bit_length() - 1) * ahead.bytes_per_step
         for line in range(step.lines // step.turns):
             for offset in range(0, step.members * self.main.dtype.size, LINE):
@@ -387,6 +408,7 @@ _STEP = 2**12  # Progress counts in such fractions of a step.
 class _Ahead(NamedTuple):
     start: Value
     bytes_per_step: Value
+    bytes_per_line: Value
     progress: Cell
     pace: Value
 
