@@ -102,7 +102,7 @@ def work(program, dims):
 def programs(monkeypatch):
     """The buffer IR of the kernels that either code generator compiles."""
     found, run = [], lowering.run
-    monkeypatch.setattr(lowering, "run", lambda *a: found.append(run(*a)) or found[-1])
+    monkeypatch.setattr(lowering, "run", lambda *a, **k: found.append(run(*a, **k)) or found[-1])
     monkeypatch.setattr(disk_cache, "load", lambda name: None)
     return found
 
