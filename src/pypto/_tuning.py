@@ -41,9 +41,18 @@ class CompileOptions:
     # A product of up to so many rows streams B, unless that has so few elements as to pack quickly.
     streamed_rows: int = 16
     small_weights: int = 128 * 128
+    # A stream keeps so many bytes in the first cache. A larger B is prefetched, or takes passes.
+    near_bytes: int = 16 * KIB
+    # A pass along N reads so many rows of B at a time, which memory keeps up with.
+    pass_lines: int = 16
+    # Rows that are a multiple of this apart meet in one set of the cache, so streams stagger them.
+    crowding_bytes: int = 2 * KIB
     # A product of more rows packs blocks of B, of so many columns and bytes.
     block_columns: int = 256
     packed_b_bytes: int = 256 * KIB
+    # The totals of a block have at most so many rows. An A of up to this size is packed only once.
+    block_rows: int = 512
+    packed_a_bytes: int = 8 * MIB
     # A B of up to this size that a loop uses again and again is packed once, before the loop.
     hoisted_bytes: int = 8 * MIB
 

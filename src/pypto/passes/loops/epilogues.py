@@ -15,6 +15,7 @@ from pypto.analysis import effects
 from pypto.ir import nests, rewriting
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO
+from pypto.ir.prover import at_most
 from pypto.passes import compiler_pass
 
 _SMALL = 256  # A batch of products with fewer totals each is better finished all at once.
@@ -64,11 +65,18 @@ def _finishes(nest: nests.Nest, product: nests.Contraction) -> bool:
     base, strides = nests.affine(reads[0].offset, [axis.index for axis in nest.axes])
     if base is not ZERO or any(axis.lo is not ZERO for axis in nest.axes):
         return False
-    theirs = {stride: x.capacity for stride, x in zip(strides, nest.axes) if x.capacity > 1}
-    outer = {total.stride(x): x.capacity for x in (*product.batch, product.m) if x.capacity > 1}
-    digits = {total.stride(x): x.capacity for x in product.n if x.capacity > 1}
-    flat = {total.stride(product.n[-1]): nests.capacity(product.n)}
+    # There are blocks only where the product is valid, so the nest must not reach any further.
+    if not all(x.capacity > 1 or any(_fits(y, x) for y in nest.axes) for x in product.batch):
+        return False
+    theirs = {stride: x for stride, x in zip(strides, nest.axes) if x.capacity > 1}
+    outer = {total.stride(x): x for x in (*product.batch, product.m) if x.capacity > 1}
+    digits = {total.stride(x): x for x in product.n if x.capacity > 1}
+    columns = nests.counting("n", nests.capacity(product.n), nests.length(product.n))
     return len(theirs) == sum(x.capacity > 1 for x in nest.axes) and any(
-        theirs.keys() == ours.keys() and all(theirs[key] <= ours[key] for key in ours)
-        for ours in (outer | digits, outer | flat)
+        theirs.keys() == ours.keys() and all(_fits(theirs[key], ours[key]) for key in ours)
+        for ours in (outer | digits, outer | {total.stride(product.n[-1]): columns})
     )
+
+
+def _fits(axis: nests.Axis, room: nests.Axis) -> bool:
+    return axis.capacity <= room.capacity and at_most(axis.hi, room.hi)

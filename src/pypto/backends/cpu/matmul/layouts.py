@@ -26,6 +26,13 @@ class Plan(NamedTuple):
     member: Type  # A is read in this type,
     multiple: int = 1  # and up to a multiple of so many elements.
 
+    @property
+    def least_columns(self) -> int:
+        """A block with fewer might lose the digit of N that steps walk along."""
+        rolled = [axis for axis in self.node.n if axis not in self.unrolled]
+        walked = rolled[-2 if self.layout is Layout.STRIPS else -1]
+        return 2 * nests.capacity(self.node.n[self.node.n.index(walked) + 1 :])
+
     def stream(self, block: nests.Contraction, target: Target) -> Stream:
         """The node for a block of the contraction, whose A has been packed."""
         unrolled = tuple(axis.index for axis in self.unrolled)
@@ -135,7 +142,7 @@ def _along_k(
     n_selectors: nests.Axes,
     target: Target,
 ) -> Plan | None:
-    # The digits after the first must be whole, which a first digit of run-time length is not.
+    # If the last digit is also the first, it may be ragged, which leaves gaps in the rows of A.
     order = (*k[:-1], *k_selectors, k[-1])
     if k[-1].capacity < _SHORTEST_RUN:
         return None

@@ -45,9 +45,7 @@ from pypto.passes.bufferize.contractions import padded_row
 _ALWAYS_STREAMED = 4  # So few rows can never pay for packing B anew.
 _REUSES = 4  # A B that is used so often pays for being packed beforehand, however few the rows.
 _AMORTISED = 128  # So many rows pay for their own packing.
-_MAX_ROWS = 512  # The totals of a block have at most so many.
 _MAX_DEPTH = 512  # With so many units, the rows of A that a micro-kernel reads fit the first cache.
-_PACKED_A_BYTES = 8 * 2**20
 _STREAMED_BYTES = 128 * 1024  # A thread takes about so much of B at a time,
 _STREAMED_RUN = 2048  # or rows of so many bytes where B lies along N.
 _STREAMED_TOTALS = 2**14  # So many stay close between passes.
@@ -157,9 +155,10 @@ class _Lowering:
                     into = self.slot(packed, block.node, (*strip.loops, *block.loops), multiple)
                     packing.pack_b(scopes, block.node, dot, multiple, into)
         is_flat = nests.capacity(node.n) <= width * 5 // 4 and nests.capacity(node.k) <= depth
-        with blocks.rows(scopes, node, node.m.capacity if is_flat else _MAX_ROWS) as band:
+        height = node.m.capacity if is_flat else options().block_rows
+        with blocks.rows(scopes, node, height) as band:
             size = nests.capacity([band.m, *band.k]) * dot.member.size
-            shares_a = not is_flat and size <= _PACKED_A_BYTES
+            shares_a = not is_flat and size <= options().packed_a_bytes
             a = self.rows_of_a(band, multiple) if shares_a else band.factors[0]
             with (
                 columns(blocks.with_factors(band, a, band.factors[1])) as strip,
@@ -209,11 +208,12 @@ class _Lowering:
                 most, _STREAMED_RUN * columns // operands.bytes_read(node.factors[1], node.n)
             )
         most = max(min(most, _STREAMED_TOTALS // min(rows, node.m.capacity)), 64)
+        most = max(most * options().block_columns // 256, plan.least_columns)
         with blocks.rows(scopes, node, rows) as band:
             a = packing.rows_of_a(scopes, band, plan.member, plan.multiple)
             band = blocks.with_factors(band, a, band.factors[1])
             with (
-                blocks.columns(scopes, band, most * options().block_columns // 256, 64) as strip,
+                blocks.columns(scopes, band, most, 64) as strip,
                 self.finished(strip.node, in_lines=False) as part,
             ):
                 scopes.emit(plan.stream(part, self.target))

@@ -183,7 +183,7 @@ class _Packer:
         group, length = self.dot.group, nests.length(k)
         member = nests.counting("member", group, expr(group))
         unit = nests.counting("unit", -(-last.capacity // group), scalar.divide(last.hi, group))
-        if last in unrolled or in_strips:
+        if last in unrolled or (in_strips and last.capacity <= UNIT):
             unrolled = (*(axis for axis in unrolled if axis is not last), unit)
             unrolled = unrolled if len(k) > 1 else ()
         grouped = operands.specialiser({last.index: nests.position([unit, member])})(value)

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
+from pypto._tuning import options
 from pypto.backends.cpu import schedule, shuffles, versions
 from pypto.backends.cpu.conversions import carrier
 from pypto.backends.cpu.frames import Callee, Frame
@@ -30,11 +31,8 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
 from pypto.ir.types import LINE, Type
 
-_SMALL = 16 * 1024  # So few bytes stay in the first cache, and need no prefetching.
-_PASS_LINES = 16  # A pass along N reads so many rows of B at a time, which memory keeps up with.
 _FAR = 512 * 1024  # What is prefetched from further ahead may be gone again when it is wanted.
 _NEAR = 1024
-_FAR_APART = 2048
 _LAG = 4  # steps
 
 
@@ -79,7 +77,7 @@ class _Kernel:
             row=self.axes.index(step.strip) if step.strip else None,
         )
         self.main = operands.main_access(terms[0].unchecked, self.axes)
-        self.is_small = operands.bytes_read(terms[0].unchecked, self.axes) <= _SMALL
+        self.is_small = operands.bytes_read(terms[0].unchecked, self.axes) <= options().near_bytes
         self.stretch = min(self.choose_stretch(), self.k[0].capacity)
         self.corrections = self.r.stack(UNIT * node.m.capacity)
 
@@ -107,10 +105,11 @@ class _Kernel:
         if self.is_small:
             return first.capacity
         if step.runs_along_n and nests.capacity(self.n) > step.width:
-            depth = _PASS_LINES * step.lines // nests.capacity(inner)
+            depth = options().pass_lines * step.lines // nests.capacity(inner)
         elif node.m.capacity > node.rows:
             # These rows of A stay in the first cache while all columns go past them.
-            depth = _SMALL // (node.rows * node.factors[0].dtype.size * _weight(node.k, first))
+            size = node.rows * node.factors[0].dtype.size * _weight(node.k, first)
+            depth = options().near_bytes // size
         else:
             return first.capacity
         multiple = 1 if inner else step.depths[1]
@@ -124,11 +123,8 @@ class _Kernel:
     def emit(self) -> None:
         r, node, step = self.r, self.node, self.step
         if node.dot.bias:
-            length = self.names.integer(nests.length(node.k))
             with r.loop(0, self.extent(node.m)) as row:
-                r.store(
-                    node.dot.correction(self.row_of_a(row), length), self.corrections, row * UNIT
-                )
+                r.store(self.correction(row), self.corrections, row * UNIT)
         depth = self.extent(self.k[0])
         if self.stretch == self.k[0].capacity:
             self.sweep(_Pass(r.const(0), depth), None)
@@ -232,9 +228,9 @@ class _Kernel:
         Rows that are a large power of two apart would otherwise all meet in one set of the cache.
         """
         step = self.step
-        stride = operands.distance(self.main, step.line)
-        is_crowded = step.turns > 1 and stride % _FAR_APART == 0 and len(self.k) == 1
-        is_long = step.vector.capacity * step.dtype.size >= _FAR_APART
+        stride, period = operands.distance(self.main, step.line), options().crowding_bytes
+        is_crowded = step.turns > 1 and stride % period == 0 and len(self.k) == 1
+        is_long = step.vector.capacity * step.dtype.size >= period
         return _LAG * step.width // step.lanes if is_crowded and is_long else 0
 
     def turns(self, tile: _Tile) -> Iterator[Value]:
@@ -311,7 +307,7 @@ class _Kernel:
             is_last = stretch.stop >= self.extent(self.k[0])
             distance = select(is_last, following - stride * stretch.start, stride * self.stretch)
         elif step.runs_along_n:
-            distance = stride * (_PASS_LINES * step.lines)
+            distance = stride * (options().pass_lines * step.lines)
         elif across.constant == line_bytes and line_bytes * step.lines <= _FAR:
             # The next group has no gaps, and memory is fastest in the order of addresses.
             distance, across, along = across * step.lines, along, along * step.lines
@@ -347,6 +343,15 @@ class _Kernel:
         assert isinstance(a, nests.Access)
         base = nests.affine(a.offset, [axis.index for axis in node.axes])[0]
         return self.names.address(a.buffer, base) + row * self.names.integer(a.stride(node.m))
+
+    def correction(self, row: Value) -> Value:
+        """A row of A has a run for each value of the digits that stand before the ragged one."""
+        r, node = self.r, self.node
+        digits = node.k[node.k.index(self.k[0]) :]
+        length, total = self.names.integer(nests.length(digits)), r.cell(r.const(0, Type.I32))
+        with r.loop(0, nests.capacity(node.k), nests.capacity(digits)) as start:
+            total.value += node.dot.correction(self.row_of_a(row) + start, length)
+        return total.value
 
     def position(self, digits: nests.Axes, rolled: nests.Axes) -> Value:
         return sum((self.indices[x.index] * _weight(digits, x) for x in rolled), self.r.const(0))
