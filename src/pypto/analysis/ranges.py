@@ -1,4 +1,4 @@
-"""Bounds the elements of an integer tile or value, as far as masks, shifts and offsets show them."""
+"""Bounds the elements of an integer tile or value, as far as masks, shifts and sums show them."""
 
 import functools
 
