@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
+from pypto.analysis import ranges
 from pypto.ir import nests, reshapes, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, Int, Sym, polynomial
@@ -175,6 +176,12 @@ class Elements:
             e, (low, high) = self._affine(tile.op, parts), tile.dtype.limits
             if e is not None and max(low, -(2**56)) <= e.lo and e.hi <= min(high, 2**56):
                 return nests.Index(tile.dtype, e)
+        # Codes less their zero points pass through a 16-bit float unchanged.
+        unrounded = (
+            simplifying.operand_of(operands[0], "convert") if operands[0].dtype.is_half else None
+        )
+        if unrounded and tile.op == "convert" and ranges.whole_numbers(tile.operands[0]):
+            operands = (unrounded,)
         return simplifying.apply(tile.dtype, tile.op, operands)
 
     def _affine(self, op: str, parts: Sequence[Expr]) -> Expr | None:

@@ -46,7 +46,9 @@ class Plan(NamedTuple):
 def plan(function: ir.Function) -> Plan:
     tiles = [node for node in ir.walk(function.body) if isinstance(node, ir.Tile)]
     decoded = _decoded(tiles)
-    factors = _factors(function, decoded, _of_indices(tiles, {*AFFINE, *DIVISIONS}))
+    factors = _factors(
+        function, decoded | _broadcasts(tiles), _of_indices(tiles, {*AFFINE, *DIVISIONS})
+    )
     return Plan(_stored(function, tiles, factors), decoded, factors)
 
 
@@ -69,6 +71,18 @@ def _decoded(tiles: Sequence[ir.Tile]) -> set[ir.Tile]:
     return found
 
 
+def _broadcasts(tiles: Sequence[ir.Tile]) -> set[ir.Tile]:
+    """The tiles that only repeat a smaller one, such as the scales of groups."""
+    found: set[ir.Tile] = set()
+    for node in tiles:
+        is_cast = isinstance(node, ir.Map) and node.op == "convert"
+        if is_cast or isinstance(node, VIEWS):
+            (x,) = node.operands
+            if x in found or _is_stretched(x, node):
+                found.add(node)
+    return found
+
+
 def _of_indices(tiles: Sequence[ir.Tile], ops: Collection[str]) -> set[ir.Tile]:
     """The tiles that are computed from positions and constants alone, by these operations."""
     found: set[ir.Tile] = set()
@@ -81,7 +95,7 @@ def _of_indices(tiles: Sequence[ir.Tile], ops: Collection[str]) -> set[ir.Tile]:
     return found
 
 
-def _factors(function: ir.Function, decoded: Set[ir.Tile], indices: Set[ir.Tile]) -> set[ir.Tile]:
+def _factors(function: ir.Function, widened: Set[ir.Tile], indices: Set[ir.Tile]) -> set[ir.Tile]:
     """The tiles that only decode or rearrange operands of matmuls.
 
     They take more memory than their sources, so they are never stored, however often they are used.
@@ -90,7 +104,7 @@ def _factors(function: ir.Function, decoded: Set[ir.Tile], indices: Set[ir.Tile]
     needed_elsewhere: set[ir.Tile] = set()
     for node in reversed(list(ir.walk(function.body))):
         moves = isinstance(node, (*VIEWS, ir.Gather, ir.Concat))
-        is_fit = moves or (isinstance(node, ir.Map) and (node in decoded or node in indices))
+        is_fit = moves or (isinstance(node, ir.Map) and (node in widened or node in indices))
         if isinstance(node, ir.Tile) and is_fit and node not in needed_elsewhere:
             found.add(node)
             tables = node.operands[:1] if isinstance(node, ir.Gather) else ()

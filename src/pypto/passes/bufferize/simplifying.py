@@ -1,11 +1,10 @@
 """Exact identities between values, applied as they are built."""
 
+from pypto.analysis.ranges import EXACT_UP_TO
 from pypto.ir import nests
 from pypto.ir.types import Type
 
 _ROUNDINGS = ("rint", "floor", "ceil", "trunc")
-# Each type holds every whole number up to this size.
-_EXACT_UP_TO = {Type.BF16: 2**8, Type.F16: 2**11, Type.F32: 2**24, Type.F64: 2**53}
 
 
 def apply(dtype: Type, op: str, operands: tuple[nests.Value, ...]) -> nests.Value:
@@ -90,7 +89,7 @@ def _holds(wide: Type, narrow: Type) -> bool:
         return True
     if not narrow.is_integer:
         return narrow.is_float and wide.is_float and wide.size > narrow.size
-    low, high = (-_EXACT_UP_TO[wide], _EXACT_UP_TO[wide]) if wide.is_float else wide.limits
+    low, high = (-EXACT_UP_TO[wide], EXACT_UP_TO[wide]) if wide.is_float else wide.limits
     return low <= narrow.limits[0] and narrow.limits[1] <= high
 
 

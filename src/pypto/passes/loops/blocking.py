@@ -39,7 +39,7 @@ def _blocked(block: Sequence[ir.Node], uses: Counter[ir.Buffer]) -> list[ir.Node
     out: list[ir.Node] = []
     group = _Group()
     for node in block:
-        if isinstance(node, Member) and group.add(node):
+        if (isinstance(node, Member) or group.members) and group.add(node):
             continue
         # A side computation of another size, such as a scale's cast, need not end the chain.
         if isinstance(node, Member) and group.is_longer_than(node) and group.commutes(node):
@@ -105,26 +105,36 @@ class _Group:
     """Neighbouring nests in which a row depends on nothing but the same row."""
 
     def __init__(self) -> None:
+        self.statements: list[ir.Node] = []  # They are members, or branches round members.
         self.members: list[Member] = []
         self.rows: list[nests.Axis] = []
         self.uses: dict[ir.Buffer, list[_Use]] = {}
 
-    def add(self, node: Member) -> bool:
-        row = _row(node, self.rows[0].index.hi if self.rows else None)
-        if row is None or (
-            self.members and any(b.volatile for b in (*self.uses, *nests.buffers(node)))
-        ):
-            return False
+    def add(self, statement: ir.Node) -> bool:
+        members, rows = [], []
         new: dict[ir.Buffer, list[_Use]] = {}
-        for accesses, written in (nests.fetches(node), False), (nests.targets(node), True):
-            for access in accesses:
-                new.setdefault(access.buffer, []).append(_Use.of(node, row, access, written))
+        for node in ir.walk([statement]):
+            if isinstance(node, ir.If):
+                continue
+            if not isinstance(node, Member):
+                return False
+            row = _row(node, self.rows[0].index.hi if self.rows else None)
+            if row is None or (
+                self.members and any(b.volatile for b in (*self.uses, *nests.buffers(node)))
+            ):
+                return False
+            members.append(node)
+            rows.append(row)
+            for accesses, written in (nests.fetches(node), False), (nests.targets(node), True):
+                for access in accesses:
+                    new.setdefault(access.buffer, []).append(_Use.of(node, row, access, written))
         for buffer, uses in new.items():
             old = self.uses.get(buffer, [])
             if _rows_may_meet(uses, old + uses) or _rows_may_meet(old, uses):
                 return False
-        self.members.append(node)
-        self.rows.append(row)
+        self.statements.append(statement)
+        self.members += members
+        self.rows += rows
         for buffer, uses in new.items():
             self.uses.setdefault(buffer, []).extend(uses)
         return True
@@ -159,7 +169,7 @@ class _Group:
 
     def lowered(self, uses: Counter[ir.Buffer]) -> list[ir.Node]:
         if not self.members or (height := self.height()) > self.rows[0].index.hi:
-            return list(self.members)
+            return self.statements
         stop = ZERO
         for hi in dict.fromkeys(row.hi for row in self.rows):
             stop = scalar.maximum(stop, hi)
@@ -174,13 +184,14 @@ class _Group:
             if is_own and all(use.keeps_to_rows(stride) for use in used):
                 size = -(-height * stride // buffer.dtype.size)
                 shrunk[buffer] = dataclasses.replace(buffer, size=size), first * stride
-        body: list[ir.Node] = []
+        parts: dict[ir.Node, ir.Node] = {}
         for node, row in zip(self.members, self.rows):
             part = nests.Axis(
                 row.index, scalar.maximum(row.lo, first), scalar.minimum(row.hi, first + height)
             )
             axes = tuple(part if axis is row else axis for axis in node.axes)
-            body.append(_moved(dataclasses.replace(node, axes=axes), shrunk))
+            parts[node] = _moved(dataclasses.replace(node, axes=axes), shrunk)
+        body = rewriting.expanded(self.statements, lambda node: [parts.get(node, node)])
         own = tuple(buffer for buffer, _ in shrunk.values())
         return [nests.For(index, count, body, True, own, position=self.members[0].position)]
 

@@ -14,6 +14,7 @@ A product of few rows packs no B: each block of N is one `Stream`.
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -90,6 +91,8 @@ class _Lowering:
         scopes, plan = self.scopes, layouts.plan(node, self.target)
         site = self.reuse(node, plan)
         streams = self.streams(node, site) if plan else ZERO
+        if plan and streams is not ZERO and node.m.capacity > _ALWAYS_STREAMED:
+            node, plan = self.with_shared_a(node, plan)
         if streams is not ONE:
             with scopes.when(1 - streams):
                 # The route's condition may let less be hoisted than before.
@@ -103,6 +106,22 @@ class _Lowering:
                     if condition is not ZERO:
                         with scopes.when(condition):
                             self.streamed(plan, rows)
+
+    def with_shared_a(
+        self, node: nests.Contraction, plan: layouts.Plan
+    ) -> tuple[nests.Contraction, layouts.Plan]:
+        """Packs A before the routes part, if all of them want it alike. That saves code."""
+        dot = dots.choose(node.factors[1].dtype, self.target)
+        size = nests.capacity([node.m, *node.k]) * dot.member.size
+        if (
+            dot.is_tiled
+            or size > _PACKED_A_BYTES
+            or (plan.member, plan.node.k) != (dot.member, node.k)
+        ):
+            return node, plan
+        a = packing.rows_of_a(self.scopes, node, dot.member, math.lcm(dot.group, plan.multiple))
+        streamed = blocks.with_factors(plan.node, a, plan.node.factors[1])
+        return blocks.with_factors(node, a, node.factors[1]), plan._replace(node=streamed)
 
     def reuse(self, node: nests.Contraction, plan: layouts.Plan | None) -> Site | None:
         """Where to pack all of B, if that saves packing it again and again."""

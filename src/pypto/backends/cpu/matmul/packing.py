@@ -43,10 +43,13 @@ def rows_of_a(
     value, length = operands.converted(node.factors[0], member), nests.length(node.k)
     if isinstance(value, nests.Access) and not (value.limits or value.lookups or spare_rows):
         stride = operands.flat_stride(value, node.k)
-        if stride is expr(member.size) and rounded_up(length, multiple) is length:
+        is_padded = scopes.padding.get(value.buffer, 1) % multiple == 0
+        if stride is expr(member.size) and (is_padded or rounded_up(length, multiple) is length):
             return value
-    with scopes.at(scopes.outermost(value, (node.m, *node.k))):
-        return _stored(scopes, "packed_a", value, (node.m,), node.k, multiple, spare_rows)
+    with scopes.at(scopes.outermost(value, (node.m, *node.k))), scopes.early():
+        packed = _stored(scopes, "packed_a", value, (node.m,), node.k, multiple, spare_rows)
+    scopes.padding[packed.buffer] = multiple
+    return packed
 
 
 def _stored(

@@ -48,6 +48,8 @@ class Scopes:
     def __init__(self, program: nests.Program) -> None:
         self.levels = [Level(locals=list(program.locals))]
         self.params = {ref.buffer for ref in program.params}
+        # The rows of each packed A end in zeros, up to a multiple of so many elements.
+        self.padding: dict[ir.Buffer, int] = {}
         self.position: ir.Position | None = None
 
     def emit(self, node: ir.Node) -> None:

@@ -10,8 +10,9 @@ with all of its checks in a small loop, and takes it from the stack.
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from pypto.backends.cpu.loop import Cell, Value, select
 from pypto.backends.cpu.matmul import operands
 from pypto.backends.cpu.matmul.dots import UNIT
 from pypto.backends.cpu.matmul.nodes import STRIP, Layout, Stream
-from pypto.backends.cpu.matmul.steps import STEPS, Read, Term, Totals
+from pypto.backends.cpu.matmul.steps import STEPS, Product, Read, Term, Totals
 from pypto.backends.cpu.points import Points
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
@@ -33,7 +34,10 @@ from pypto.ir.types import LINE, Type
 
 _FAR = 512 * 1024  # What is prefetched from further ahead may be gone again when it is wanted.
 _NEAR = 1024
+_FEW = 4
 _LAG = 4  # steps
+
+_Factors = Callable[[Value, int], list[Value]]
 
 
 class _Pass(NamedTuple):
@@ -361,7 +365,6 @@ class _Kernel:
         r, node, step = self.r, self.node, self.step
         here, size = self.position(node.k, self.k), node.factors[0].dtype.size
 
-        @functools.cache
         def factors(row: Value, k: int) -> list[Value]:
             at = self.row_of_a(row), (here + k) * size
             if node.layout is not Layout.ALONG_K:
@@ -369,10 +372,19 @@ class _Kernel:
             mask = None if left is None else r.iota(step.width, Type.I32) < left.to(Type.I32)
             return step.units(r.load(carrier(step.dtype), step.width, *at, mask=mask), bias=0)
 
-        for name, k, units in step.products(read):
-            for row, totals in zip(tile.rows, tile.totals):
-                for a, b in zip(factors(row, k), units, strict=True):
-                    totals[name].value = node.dot.step(totals[name].value, a, b)
+        def add(products: Sequence[Product], rows: range, left_units: _Factors) -> None:
+            for (name, k, units), row in itertools.product(products, rows):
+                total = tile.totals[row][name]
+                for a, b in zip(left_units(tile.rows[row], k), units, strict=True):
+                    total.value = node.dot.step(total.value, a, b)
+
+        half = node.rows if node.rows <= _FEW or node.m.hi.value else node.rows // 2
+        products, shared = step.products(read), functools.cache(factors)
+        while some := list(itertools.islice(products, 1 if half == node.rows else _FEW)):
+            add(some, range(half), shared)
+            if half < node.rows:  # A tile that is half empty takes half the dots.
+                with r.when(tile.rows[0] + half < self.extent(node.m)):
+                    add(some, range(half, node.rows), functools.cache(factors))
 
     # Totals
 
