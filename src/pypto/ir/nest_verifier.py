@@ -53,6 +53,8 @@ def _node(node: ir.Node, visible: set[object]) -> None:
                 limits = [value.limit]
             case nests.Apply(op="dot"):
                 require(isinstance(node, nests.Contraction), "has a dot outside a contraction")
+            case nests.Apply(op="flush"):  # This rounds to BF16, and may take subnormals for zero.
+                check_primitive("convert", [x.dtype for x in value.operands], Type.BF16)
             case nests.Apply():
                 check_primitive(value.op, [x.dtype for x in value.operands], value.dtype)
             case nests.Access():

@@ -29,6 +29,8 @@ def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], 
             return pick(a, b)
         if a.op == "const":
             a, b = b, a
+        if a.routine.target.has("avx512f"):  # There the choice is only a mask on the instruction.
+            return select(b.eq(b), pick(b, a), b)
         # The instruction keeps a NaN in `a`, and all bits set make one for a NaN in `b`.
         picked = bits(pick(b, a))
         return (picked | -b.ne(b).to(picked.dtype)).bitcast(a.dtype)

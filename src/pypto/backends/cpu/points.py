@@ -55,8 +55,6 @@ class Points(Indices):
         self._values: dict[nests.Value, Value] = {}
         self._memory: dict[tuple[ir.Buffer, Expr, Type], Value] = {}
         self._bounds: dict[nests.Value, float] = {}  # that the sizes of some values are below
-        # These go straight into a matmul, which may flush subnormal BF16.
-        self.factors: Set[nests.Value] = frozenset()
         self._tables: tables.Finder | None = None
         self._is_table = False
         if lanes.total >= tables.ENTRIES:
@@ -94,10 +92,10 @@ class Points(Indices):
                 half.dtype is Type.BF16 and not self._has_cheap_rounding(half)
             ):
                 return rounded_to_bf16(self.value(half.operands[0]))
-            case nests.Apply(op="convert", dtype=Type.BF16) if (
-                self._is_table or node in self.factors
-            ):
-                return to_bf16_without_branch(self.value(node.operands[0]), node in self.factors)
+            case nests.Apply(op="convert", dtype=Type.BF16) if self._is_table:
+                return to_bf16_without_branch(self.value(node.operands[0]), may_flush=False)
+            case nests.Apply(op="flush"):
+                return to_bf16_without_branch(self.value(node.operands[0]), may_flush=True)
             case nests.Apply():
                 operands = map(self.value, node.operands)
                 return elementwise.apply(node.op, node.operands[-1].dtype, node.dtype, *operands)
@@ -117,7 +115,7 @@ class Points(Indices):
         """The value of `node` for each code. It has no branches, so it can leave the loops."""
         lanes = Lanes(tables.ENTRIES, tables.ENTRIES)
         maker = Points(self.names, self.schedule, self.indices, lanes, self.constant, self.sizes)
-        maker.factors, maker._tables, maker._is_table = self.factors, None, True
+        maker._tables, maker._is_table = None, True
         maker._values[table.source] = self.r.iota(lanes.width, table.source.dtype) << table.shift
         return maker.value(node)
 

@@ -16,6 +16,7 @@ from pypto.ir.types import LINE
 SHORT_ROW = 256  # elements, up to which rows are taken several at a time
 MAX_STRIDE = 4  # in elements, up to which lanes are picked out of whole vectors
 
+_LONG_CHAIN = range(22, 61)  # instructions
 _MAX_STAGINGS = 4
 _STAGED_BYTES = 256  # on each side of a transposed block, which then fits the first cache
 _ROWS_UNDER_ONE_MASK = 32
@@ -147,9 +148,8 @@ def _lanes(schedule: Schedule, nest: nests.Nest, values: Sequence[nests.Value], 
         # Shuffles cost the same for any type, so the narrowest should fill a register.
         filling = 4 // min(4, *(x.dtype.size for x in accesses))
         lanes = native * (min(filling, _vectors_at_once(work)) if nest.along is None else 1)
-    elif nest.along is None and 28 <= work <= 60 and not at_most(extent, 2 * SHORT_ROW):
-        # A long chain fills the processor's queues before the next step can begin.
-        lanes = min(8 * native, 64)
+    elif nest.along is None and work in _LONG_CHAIN and not at_most(extent, 2 * SHORT_ROW):
+        lanes = _long_step(native)
     else:
         are_bytes = work <= 16 and all(x.dtype.size == 1 for x in nests.values(values))
         lanes = native * _vectors_at_once(work) * (2 if are_bytes else 1)
@@ -166,6 +166,11 @@ def _is_bare_sum(nest: nests.Nest) -> bool:
     out, *others = nest.outputs
     steps = {x.op for x in nests.values([out.value]) if isinstance(x, nests.Apply)}
     return not others and out.combine == "add" and steps <= {"select", "and"}
+
+
+def _long_step(native: int) -> int:
+    """A long chain fills the processor's queues before the next step can begin."""
+    return min(8 * native, 64)
 
 
 def _vectors_at_once(work: int) -> int:
@@ -208,7 +213,8 @@ def _add_rows(
         if schedule.along != schedule.vector:
             schedule.lanes = max(schedule.lanes, rows)
     elif _folds_short_rows(schedule, nest):
-        rows = native * _vectors_at_once(work) // schedule.lanes
+        rows = _long_step(native) if work in _LONG_CHAIN else native * _vectors_at_once(work)
+        rows //= schedule.lanes
     while rows > 1 and at_most(schedule.extents[row], rows - 1):
         rows //= 2
     if rows > 1:

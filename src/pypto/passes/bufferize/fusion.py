@@ -11,7 +11,7 @@ from pypto.passes.bufferize.elements import AFFINE, DIVISIONS
 
 _CHEAP = 2  # recomputing costs no more than a store and a load would
 _MAX_HEIGHT = 48  # of a fused expression, which bounds recursion and register pressure
-_SMALL_TABLE = 256  # A gather from so few elements decodes its indices.
+_REPEATS = 4  # A gather that takes each element so many times decodes its indices.
 
 # How a tile is used, if not just once for each element by a single nest.
 _REPEATEDLY, _IN_MEMORY = "repeatedly", "in memory"
@@ -62,7 +62,8 @@ def _decoded(tiles: Sequence[ir.Tile]) -> set[ir.Tile]:
         sources = [x for x in node.operands if not _is_stretched(x, node)]
         if isinstance(node, ir.Gather):
             table = node.operands[0]
-            sources = [table, *sources] if math.prod(table.shape) <= _SMALL_TABLE else [table]
+            is_small = math.prod(table.shape) * _REPEATS <= math.prod(node.shape)
+            sources = [table, *sources] if is_small else [table]
         if isinstance(node, ir.Load | ir.Reinterpret):
             if node.dtype.is_integer:
                 found.add(node)

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
             self.layout is Layout.ALONG_N and main is not None and main.dtype.size == 4
         )
         is_tall = self.layout is Layout.TRANSPOSED or (has_words and target.registers == 32)
-        rows = min(block.m.capacity, 8 if is_tall else 4, max(target.registers // 2 // terms, 1))
+        rows = min(block.m.capacity, 8 if is_tall else 4, max(target.registers // terms, 4))
         return Stream(
             block.axes,
             block.outputs,

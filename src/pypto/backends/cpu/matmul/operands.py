@@ -41,7 +41,10 @@ def unrollings(digits: Sequence[nests.Axis]) -> Iterator[dict[Sym, Expr]]:
 
 
 def converted(value: nests.Value, dtype: Type) -> nests.Value:
-    return simplifying.apply(dtype, "convert", (value,))
+    """An operand in another type. A matmul may flush subnormal BF16, which makes rounding cheaper."""
+    value = simplifying.apply(dtype, "convert", (value,))
+    wide = simplifying.operand_of(value, "convert")
+    return nests.Apply(dtype, "flush", (wide,)) if wide and dtype is Type.BF16 else value
 
 
 def guarded(value: nests.Value, limit: nests.Limit) -> nests.Value:

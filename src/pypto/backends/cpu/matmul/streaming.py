@@ -255,9 +255,7 @@ class _Kernel:
         indices[self.axes.index(step.line)] += line
         lanes = Lanes(step.width, active, STRIP if step.strip else 1)
         constant = set(nests.buffers(self.node)) - {self.node.total.buffer}
-        points = Points(self.names, self.schedule, indices, lanes, constant, self.sizes)
-        points.factors = {term.unchecked for term in step.terms}
-        return points
+        return Points(self.names, self.schedule, indices, lanes, constant, self.sizes)
 
     def reader(self, first: Value, columns: int, depth: int) -> Read:
         step = self.step
