@@ -68,6 +68,11 @@ def depths(scopes: Scopes, node: nests.Contraction, most: int, multiple: int) ->
         yield block
 
 
+def is_cut(digits: nests.Axes, most: int) -> bool:
+    """A block may be a little too large, rather than leave a small one over."""
+    return nests.capacity(digits) > most + most // 4
+
+
 @contextmanager
 def _cut(
     scopes: Scopes,
@@ -78,7 +83,7 @@ def _cut(
 ) -> Iterator[Block]:
     counters: list[nests.Axis] = []
     with ExitStack() as loops:
-        while nests.capacity(side(node)) > most + most // 4:
+        while is_cut(side(node), most):
             outer, *inner = side(node)
             weight, is_sum = nests.capacity(inner), outer in node.k
             unit = multiple // math.gcd(weight, multiple)
