@@ -41,7 +41,7 @@ def unrollings(digits: Sequence[nests.Axis]) -> Iterator[dict[Sym, Expr]]:
 
 
 def converted(value: nests.Value, dtype: Type) -> nests.Value:
-    """An operand in another type. A matmul may flush subnormal BF16, which makes rounding cheaper."""
+    """An operand in another type. A matmul may flush subnormal BF16, so it rounds quickly."""
     value = simplifying.apply(dtype, "convert", (value,))
     wide = simplifying.operand_of(value, "convert")
     return nests.Apply(dtype, "flush", (wide,)) if wide and dtype is Type.BF16 else value

@@ -1,4 +1,4 @@
-"""Where the totals of a block lie while it is summed, and the epilogue that takes them from there."""
+"""Where the totals of a block lie while it is summed, and the epilogue that takes them."""
 
 import dataclasses
 from collections.abc import Iterator
