@@ -5,6 +5,7 @@ The estimates decide speed, never meaning. While compiling, a length that is not
 as its capacity. `Costs.at_launch` gives an expression instead, which uses the real lengths.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
@@ -35,6 +36,7 @@ class Extent(NamedTuple):
     likely: int
 
 
+@functools.lru_cache(maxsize=256)
 def axis_extent(length: Expr, capacity: int) -> Extent:
     if length.value is not None:
         return Extent(length, max(length.value, 0), max(length.value, 0))
@@ -145,8 +147,12 @@ class Costs:
         return self._likely_ticks(block) // _CYCLE
 
     def at_launch(self, block: Sequence[ir.Node], unknown: Set[Sym]) -> Expr:
-        """The cost in terms of symbols other than the `unknown`, which count at their worst."""
+        """The cost in terms of symbols other than the `unknown`, which count at their worst.
 
+        A branch whose condition is known counts as the side that it takes.
+        """
+
+        @functools.cache
         def length(extent: Extent) -> Int:
             bound = _bound(extent.length, unknown, upper=True)
             if bound is None or not bound.terms:
@@ -154,7 +160,13 @@ class Costs:
             return _call("max", _call("min", bound, expr(extent.most)), ZERO)
 
         def ticks(nodes: Sequence[ir.Node]) -> Int:
-            return sum(self._formula(node, length, ticks) for node in nodes)
+            return sum(map(statement, nodes))
+
+        def statement(node: ir.Node) -> Int:
+            if isinstance(node, ir.If) and node.condition.syms.isdisjoint(unknown):
+                then, otherwise = (expr(ticks(side)) for side in (node.then, node.otherwise))
+                return scalar.select(node.condition, then, otherwise)
+            return self._formula(node, length, ticks)
 
         return _call("div", expr(ticks(block)), expr(_CYCLE))
 

@@ -153,6 +153,8 @@ class Expr:
 
     def split(self, atom: Atom) -> tuple[Expr, Expr]:
         """`(a, b)` such that this is `a * atom + b`."""
+        if not atom.syms <= self.syms:
+            return ZERO, self
         factor: dict[Monomial, int] = {}
         rest = []
         for monomial, coefficient in self.terms:
@@ -232,8 +234,11 @@ def _intern(terms: Terms, const: int) -> Expr:
         low = high = coefficient
         scale = abs(coefficient)
         for atom in monomial:
-            corners = (low * atom.lo, low * atom.hi, high * atom.lo, high * atom.hi)
-            low, high = min(corners), max(corners)
+            if low >= 0 and atom.lo >= 0:
+                low, high = low * atom.lo, high * atom.hi
+            else:
+                corners = (low * atom.lo, low * atom.hi, high * atom.lo, high * atom.hi)
+                low, high = min(corners), max(corners)
             scale *= atom.scale
             wild = wild or atom.wild
             syms = syms | atom.syms if syms else atom.syms

@@ -1,4 +1,4 @@
-"""A table that gives each key one object, for as long as anything else holds that.
+"""A table that gives each key one object, for at least as long as anything else holds that.
 
 A `WeakValueDictionary` runs Python code as each value dies, and a Ctrl-C that arrives there is
 lost. A compilation drops many thousands.
@@ -7,12 +7,16 @@ lost. A compilation drops many thousands.
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from pypto import _locks
 
 T = TypeVar("T")
+
+# The latest values are kept, since most are soon wanted again, with what was proved about them.
+_RECENT = 4096
 
 
 class _Entry(weakref.ref[T]):
@@ -24,6 +28,7 @@ class Table(Generic[T]):
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry[T]] = {}
         self._dead: list[_Entry[T]] = []
+        self._recent: deque[T] = deque(maxlen=_RECENT)
         self._lock = _locks.lock()  # one thread may trace while another compiles
 
     def get(self, key: Hashable) -> T | None:
@@ -40,4 +45,5 @@ class Table(Generic[T]):
             entry = _Entry(value, self._dead.append)
             entry.key = key
             self._entries[key] = entry
+            self._recent.append(value)
             return value

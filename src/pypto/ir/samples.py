@@ -20,6 +20,7 @@ from pypto.ir.expr import Atom, Call, Expr, Sym
 Samples: TypeAlias = NDArray[np.float64]
 
 _RUNS, _STREAMS = 512, 509
+_ZEROS = np.zeros(_RUNS)
 _EXACT = 2**53  # A float holds every integer up to this one.
 
 
@@ -36,13 +37,13 @@ _NOISE, _IS_NOISY = _table(random.Random.random), np.arange(_RUNS) % 2
 
 
 def is_ever_negative(e: Expr) -> bool:
-    return bool((_of(e) < 0).any())
+    return bool(np.count_nonzero(_of(e) < 0))
 
 
 def _of(e: Expr) -> Samples:
     if e.wild and e.scale > _EXACT:
         return np.full(_RUNS, np.nan)
-    total = np.full(_RUNS, float(e.const))
+    total = _ZEROS + float(e.const)
     for monomial, coefficient in e.terms:
         term: Samples | float = float(coefficient)
         for atom in monomial:

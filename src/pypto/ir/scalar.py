@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 
 from pypto.ir.expr import (
@@ -249,7 +250,7 @@ _BUILD: dict[str, Callable[..., Expr]] = {
 
 def substitute(e: Expr, values: Mapping[Sym, Expr], memo: dict[Atom, Expr] | None = None) -> Expr:
     """`e` with symbols replaced, simplified again. `memo` may serve calls with equal `values`."""
-    if not any(sym in values for sym in e.syms):
+    if values.keys().isdisjoint(e.syms):
         return e
     known = {} if memo is None else memo
 
@@ -262,7 +263,12 @@ def substitute(e: Expr, values: Mapping[Sym, Expr], memo: dict[Atom, Expr] | Non
             known[atom] = atom.expr if args == atom.args else _BUILD[atom.op](*args)
         return known[atom]
 
-    return sum((product(map(replace, m)) * c for m, c in e.terms), start=ZERO + e.const)
+    sums: dict[Monomial, int] = {(): e.const}
+    for monomial, coefficient in e.terms:
+        term = functools.reduce(operator.mul, (expr(replace(atom)) for atom in monomial))
+        for part, factor in (*term.terms, ((), term.const)):
+            sums[part] = sums.get(part, 0) + factor * coefficient
+    return polynomial(sums)
 
 
 def evaluate(e: Expr, values: Mapping[Sym, int], memo: dict[Atom, int] | None = None) -> int:
