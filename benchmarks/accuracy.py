@@ -32,7 +32,7 @@ def compiled(name, cpu):
         r.store(maths.FUNCTIONS[name](*operands), out, offset)
     module = Module()
     module.add(r, export=True)
-    library = llvm.Library(llvm.object_code(module.text(), r.target), ["run"], {})
+    library = llvm.Library([llvm.object_code(module.text(), r.target)], ["run"], {})
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(r.params))
 
     def run(*arrays):

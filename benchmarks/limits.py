@@ -29,7 +29,7 @@ def _fastest(r: Routine, arguments: Callable[[int], tuple[int, ...]]) -> float:
     """The seconds in which every thread runs `r`, given its number's arguments."""
     module = Module()
     module.add(r, export=True)
-    library = llvm.Library(llvm.object_code(module.text(), r.target), [r.name], {})
+    library = llvm.Library([llvm.object_code(module.text(), r.target)], [r.name], {})
     call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(r.params))(library[r.name])
     threads = range(torch.get_num_threads())
     with ThreadPoolExecutor(len(threads)) as pool:

@@ -73,6 +73,9 @@ class CompileOptions:
     threaded_cycles: int = 40_000
     chunk_cycles: int = 12_000
 
+    # LLVM is given a kernel in parts of about so many characters, each on a thread of its own.
+    part_length: int = 24 * KIB
+
 
 _options = ContextVar("options", default=CompileOptions())  # noqa: B039 (it is frozen)
 

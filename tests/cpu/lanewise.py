@@ -72,7 +72,7 @@ class Lanewise:
         module = Module()
         module.add(r, export=True)
         self.text, self.target = module.text(), r.target
-        self._library = llvm.Library(llvm.object_code(self.text, r.target), ["run"], {})
+        self._library = llvm.Library([llvm.object_code(self.text, r.target)], ["run"], {})
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(r.params))
         self._run = signature(self._library["run"])
 

@@ -26,7 +26,7 @@ _routines = {}
 def routine(name, target):
     if (name, target) not in _routines:
         binary = compiler.compile_routine(name, target)
-        _routines[name, target] = llvm.Library(binary.code, binary.exports, {})
+        _routines[name, target] = llvm.Library(binary.objects, binary.exports, {})
     return _routines[name, target][name]
 
 
@@ -77,7 +77,7 @@ class Copy:
         module.add(r, export=True)
         self.text = module.text()
         imports = {name: routine(name, r.target) for name in module.imports}
-        self.library = llvm.Library(llvm.object_code(self.text, r.target), ["run"], imports)
+        self.library = llvm.Library([llvm.object_code(self.text, r.target)], ["run"], imports)
         self.run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(r.params))(self.library["run"])
 
     @staticmethod

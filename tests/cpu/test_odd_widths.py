@@ -23,7 +23,7 @@ def test_a_store_of_any_width_of_a_value_that_llvm_finds_to_be_constant(dtype):
             tail = value.splat(1 << (width - 1).bit_length()).resize(width)
             r.store(tail, address, row * (65 * dtype.size))
         module.add(r, export=True)
-    library = llvm.Library(llvm.object_code(module.text(), machine), module.exports, {})
+    library = llvm.Library([llvm.object_code(module.text(), machine)], module.exports, {})
     for width in widths:
         out = np.zeros((2, 65), dtype.numpy)
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library[f"fill{width}"])(out.ctypes.data)

@@ -43,7 +43,7 @@ class Guarded:
 def check(request):
     cpu, lanes = request.param
     target = dataclasses.replace(machine(cpu), lanes=lanes)
-    library = llvm.Library(llvm.object_code(sort.build(target).text(), target), ["sort_keys"], {})
+    library = llvm.Library([llvm.object_code(sort.build(target).text(), target)], ["sort_keys"], {})
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 5)
     regions = [Guarded(sort.work_bytes(131072)) for _ in range(3)]
 

@@ -68,6 +68,7 @@ THRESHOLDS = {
     "major_nests": [1, USUAL, USUAL, USUAL, USUAL],
     "threaded_cycles": [1],
     "chunk_cycles": [1],
+    "part_length": [4096, USUAL, USUAL, USUAL],
 }
 
 _mprotect = ctypes.CDLL(None).mprotect

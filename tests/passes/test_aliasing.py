@@ -199,7 +199,7 @@ def test_native_code_accepts_just_the_patterns_that_it_can_serve():
         pattern = aliasing.find(function.params, is_written, spans := draw())
         program = nests.Program("nothing", function.params, function.dims, (), [])
         generated = cpu_kernel.generate(program, pattern, is_written, Limits(function), cpu)
-        binary = compiler.compile_module(generated.module, cpu, 0, 4096)
+        binary = compiler.Compilation(cpu).of_module(generated.module, 0, 4096)
         loaded = linker.link(binary, lambda name: linker.routine(name, cpu))
         variant = executable.Variant(loaded, function, ())
         for _ in range(100):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pypto
-from pypto.backends.cpu import llvm
+from pypto.backends.cpu import compiler
 from pypto.backends.gpu import staging
 from pypto.ir import prover
 from pypto.runtime import disk_cache, executable
@@ -17,20 +17,21 @@ from pypto.runtime.kernel import Kernel
 @pytest.fixture
 def compiled(monkeypatch):
     """Runs the kernel with this text, and gives its prover steps and lines of LLVM assembly."""
-    counts, step, assemble = collections.Counter(), prover._Search.non_negative, llvm.object_code
+    counts, step = collections.Counter(), prover._Search.non_negative
+    assemble = compiler.Compilation.of_kernel
 
     def counted_step(search, e):
         counts["steps"] += 1
         return step(search, e)
 
-    def counted_assembly(text, target):
-        counts["lines"] += text.count("\n") * ("@kernel(" in text)
-        return assemble(text, target)
+    def counted_assembly(compilation, generated):
+        counts["lines"] += generated.module.text().count("\n")
+        return assemble(compilation, generated)
 
     executable.warm_up()
     monkeypatch.setenv("PYPTO_BACKEND", "cpu")
     monkeypatch.setattr(prover._Search, "non_negative", counted_step)
-    monkeypatch.setattr(llvm, "object_code", counted_assembly)
+    monkeypatch.setattr(compiler.Compilation, "of_kernel", counted_assembly)
     monkeypatch.setattr(disk_cache, "load", lambda name: None)
 
     def run(lines, *tensors, calls=1):

@@ -168,7 +168,7 @@ def test_new_folders_are_private_whatever_the_umask(folder):
 def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
     monkeypatch.setattr(disk_cache, "MAX_BYTES", 256 * 3500)
     for age, name in enumerate(["00a", "00b", "00c", "00d"]):
-        disk_cache.save(name, compiler.Binary(bytes(1000), [], []))
+        disk_cache.save(name, compiler.Binary([bytes(1000)], [], []))
         os.utime(folder / "00" / f"{name}.kernel", (age, age))
         assert disk_cache.load("00a")
     assert sorted(path.stem for path in folder.rglob("*.kernel")) == ["00a", "00c", "00d"]

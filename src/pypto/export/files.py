@@ -30,13 +30,13 @@ def object_code(
     described = f"object {symbol} {slots} {pattern} {dims} {equal}\n{printer.text(function)}"
     key = disk_cache.key(described, target)
     if binary := disk_cache.load(key):
-        return binary.code
+        return binary.objects[0]
     state = f"openpto_state_{disk_cache.compiler_version().hex()[:16]}"
     with linker.lock:
         code = standalone.build(
             function, pattern, target, symbol=symbol, slots=slots, equal=equal, state=state
         )
-    disk_cache.save(key, compiler.Binary(code, [symbol], []))
+    disk_cache.save(key, compiler.Binary([code], [symbol], []))
     return code
 
 

@@ -1,12 +1,12 @@
 """Compiled code on disk. It is disposable: whatever goes wrong here only costs a compilation.
 
-An entry is a SHA-256 of its key and contents, a line of JSON, and the object file.
+An entry is a SHA-256 of its key and contents, a line of JSON, and the object files.
 """
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
+import io
 import json
 import os
 import tempfile
@@ -75,13 +75,13 @@ def load(name: str) -> Binary | None:
     with contextlib.suppress(OSError):
         _path(name).touch()
     header, _, code = contents.partition(b"\n")
-    return Binary(code, **json.loads(header))
+    fields, stream = json.loads(header), io.BytesIO(code)
+    return Binary(**fields | {"objects": list(map(stream.read, fields["objects"]))})
 
 
 def save(name: str, binary: Binary) -> None:
-    header = dataclasses.asdict(binary)
-    contents = json.dumps({k: v for k, v in header.items() if k != "code"}).encode()
-    contents += b"\n" + binary.code
+    header = vars(binary) | {"objects": list(map(len, binary.objects))}
+    contents = b"".join([json.dumps(header).encode(), b"\n", *binary.objects])
     path = _path(name)
     with contextlib.suppress(OSError):
         for folder in path.parent.parent, path.parent:

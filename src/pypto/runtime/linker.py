@@ -17,7 +17,7 @@ from pypto.ir import tile as ir
 from pypto.passes.tile import aliasing
 from pypto.runtime import disk_cache
 
-# LLVM is not reentrant, and a child process must not inherit it in mid-flight.
+# One thread compiles or links at a time, and a child process must not inherit that in mid-flight.
 lock = _locks.lock(delays_fork=True)
 
 
@@ -42,8 +42,7 @@ class Loaded:
 
 def kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Loaded:
     description = f"{pattern}\n{printer.text(function)}"
-    found = binary(description, target, lambda: compiler.compile_kernel(function, pattern, target))
-    return link(found, lambda name: routine(name, target))
+    return _load(description, target, lambda x: x.of_function(function, pattern))
 
 
 @functools.cache
@@ -53,10 +52,19 @@ def routine(name: str, target: Target) -> Loaded:
 
 def resident(name: str, target: Target, build: Callable[[], Module]) -> Loaded:
     """Code that is never unloaded, even at exit, when workers may still be spinning in it."""
-    found = binary(name, target, lambda: compiler.compile_module(build(), target))
-    loaded = link(found, lambda name: routine(name, target))
+    loaded = _load(name, target, lambda x: x.of_module(build()))
     keep_for_ever(loaded)
     return loaded
+
+
+def _load(
+    description: str, target: Target, build: Callable[[compiler.Compilation], compiler.Binary]
+) -> Loaded:
+    def resolve(name: str) -> Loaded:
+        return routine(name, target)
+
+    found = binary(description, target, lambda: build(compiler.Compilation(target, resolve)))
+    return link(found, resolve)
 
 
 def keep_for_ever(thing: object) -> None:
@@ -81,11 +89,12 @@ def binary(
     with lock:
         key = disk_cache.key(description, target)
         if (found := disk_cache.load(key)) is None:
-            start = time.perf_counter()
+            # The time of a shared routine is part of that of the code which first needs it.
+            before, start = statistics.seconds, time.perf_counter()
             with _collector_paused():
                 found = build()
             statistics.compilations += 1
-            statistics.seconds += time.perf_counter() - start
+            statistics.seconds = before + time.perf_counter() - start
             disk_cache.save(key, found)
         return found
 
@@ -96,6 +105,6 @@ def link(found: compiler.Binary, resolve: Callable[[str], Loaded]) -> Loaded:
         used = {name: resolve(name) for name in found.routines}
         imports = {name: loaded.library[name] for name, loaded in used.items()}
         uses_threads = "fork_join" in used or any(x.uses_threads for x in used.values())
-        library = llvm.Library(found.code, found.exports, imports)
+        library = llvm.Library(found.objects, found.exports, imports)
         layouts = {k: ir.Strips(*fields) for k, fields in enumerate(found.layouts) if fields}
         return Loaded(library, found.shared_bytes, found.thread_bytes, uses_threads, layouts)

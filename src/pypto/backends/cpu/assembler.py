@@ -3,11 +3,13 @@
 python assembler.py TRIPLE CPU FEATURES < assembly > object
 """
 
+import ctypes
 import functools
 import sys
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 
 @functools.cache
@@ -17,6 +19,8 @@ def initialise() -> None:
 
 
 class Machine:
+    """A code generator, which serves one thread at a time."""
+
     def __init__(self, triple: str, cpu: str, features: str) -> None:
         initialise()
         if triple != llvm.get_process_triple():
@@ -33,9 +37,21 @@ class Machine:
         module.verify()
         return module
 
-    def object_code(self, text: str) -> bytes:
-        return bytes(self.generator.emit_object(self.parse(text)))
+    def object_code(self, module: Any) -> bytes:
+        """This is llvmlite's `emit_object` without its lock, which admits one thread to LLVM.
+
+        LLVM needs no lock between threads that each have a machine and a context of their own.
+        """
+        emit, message = ffi.lib.LLVMPY_TargetMachineEmitToMemory, ffi.OutputString()
+        with message:
+            if not (memory := getattr(emit, "_cfn", emit)(self.generator, module, 1, message)):
+                raise RuntimeError(str(message))
+        start, size = ffi.lib.LLVMPY_GetBufferStart(memory), ffi.lib.LLVMPY_GetBufferSize(memory)
+        code = ctypes.string_at(start, size)
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(memory)
+        return code
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(Machine(*sys.argv[1:]).object_code(sys.stdin.buffer.read().decode()))
+    machine = Machine(*sys.argv[1:])
+    sys.stdout.buffer.write(machine.object_code(machine.parse(sys.stdin.buffer.read().decode())))

@@ -65,8 +65,17 @@ class Frame:
         if not isinstance(atom, Call):
             return self.lookup(atom)
         if atom not in self._calls or not self.routine.sees(self._calls[atom]):
-            self._calls[atom] = _FUNCTIONS[atom.op](*map(self.integer, atom.args))
+            self._calls[atom] = self._call(atom)
         return self._calls[atom]
+
+    def _call(self, atom: Call) -> Value:
+        """LLVM would use a slow division for a power of two, in a routine that is not hot."""
+        values = list(map(self.integer, atom.args))
+        if atom.op in ("div", "mod") and (d := values[1].constant or 0) > 0 and d.bit_count() == 1:
+            a = values[0]
+            biased = a if atom.args[0].interval[0] >= 0 else a + ((a >> 63) & (d - 1))
+            return biased >> (d.bit_length() - 1) if atom.op == "div" else a - (biased & -d)
+        return _FUNCTIONS[atom.op](*values)
 
     def address(self, buffer: ir.Buffer, offset: Expr) -> Value:
         return self.lookup(buffer) + self.integer(offset)

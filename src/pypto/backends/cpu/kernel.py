@@ -32,6 +32,7 @@ from pypto.passes.tile import aliasing
 
 ENTRY = "kernel"
 _STREAMED_SHARE = 5  # an output is large if so many like it would overflow the caches
+_SHORT_ITERATION = 256  # In so few cycles of work, the speed of the control flow shows.
 _MAX_BYTES = 2**46  # of one allocation; no machine has more
 
 
@@ -58,9 +59,11 @@ def generate(
     limits: Limits,
     target: Target,
     probe: Probe = no_probe,
+    progress: Callable[[Module], None] = lambda module: None,
 ) -> Kernel:
-    generator = _Generator(program, target, probe)
-    r = Routine(ENTRY, target)
+    """`progress` is shown the module as that grows."""
+    generator = _Generator(program, target, probe, progress)
+    r = Routine(ENTRY, target, is_hot=False)
     own, arguments, threads = r.parameters(3)
     frame = Frame(r, own, arguments)
     # Each argument is loaded where it is used. Keeping hundreds alive would cost LLVM their square.
@@ -96,8 +99,14 @@ def _sizes_fit(sizes: Value, limits: Limits) -> Value:
 
 
 class _Generator:
-    def __init__(self, program: nests.Program, target: Target, probe: Probe) -> None:
-        self.target, self.module, self.probe = target, Module(), probe
+    def __init__(
+        self,
+        program: nests.Program,
+        target: Target,
+        probe: Probe,
+        progress: Callable[[Module], None],
+    ) -> None:
+        self.target, self.module, self.probe, self.progress = target, Module(), probe, progress
         (self.shared, self.own), self.costs = arena.plan(program), cost.Costs()
         self.sharing = sharing.plan(program, self.costs)
         self.ahead = prefetching.plan(program, self.costs)
@@ -187,6 +196,7 @@ class _Generator:
 
     def call(self, frame: Frame, callee: Callee) -> None:
         frame.routine.call(self.module.add(callee.routine), *callee.arguments)
+        self.progress(self.module)
 
     def is_large_output(self, out: nests.Output) -> Expr:
         size = self.write_only.get(out.target.buffer)
@@ -227,7 +237,7 @@ class _Generator:
     @cached_property
     def note_fault(self) -> str:
         """The routine by which any thread reports to the launching one. The first fault stays."""
-        r = Routine("note_fault", self.target)
+        r = Routine("note_fault", self.target, is_hot=False)
         own, site, index, size = r.parameters(4)
         record = r.load(Type.I64, 1, own, context.CALLER) + context.FAULT
         with r.when(r.atomic("cmpxchg", record, context.NO_FAULT, site).eq(context.NO_FAULT)):
@@ -255,7 +265,7 @@ class _Generator:
         if decision is None:
             self.iterations(frame, node, r.const(0), count)
             return
-        task = Routine("task", self.target)
+        task = Routine("task", self.target, is_hot=False)
         environment, own, start, stop = task.parameters(4)
         inner = Frame(task, own, environment)
         self.iterations(inner, node, start, stop)
@@ -265,6 +275,7 @@ class _Generator:
 
     def iterations(self, frame: Frame, node: nests.For, start: Value, stop: Value) -> None:
         fuel = max(self.costs.of_block(node.body), 1)
+        frame.routine.is_hot |= fuel < _SHORT_ITERATION and node.count.hi > 1
         may_be_long = node.count.hi > 1 and node.count.hi * fuel > checkpoint.TANK
         goes_on = functools.partial(checkpoint.burn, frame.context, fuel) if may_be_long else None
         with frame.routine.loop(start, stop, goes_on=goes_on) as index:

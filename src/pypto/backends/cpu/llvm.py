@@ -5,8 +5,11 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -22,6 +25,7 @@ _serial = itertools.count()
 # The collector runs on any thread and outside our lock, where a fork could catch it inside LLVM.
 # So it only lists each library, with its linker, and the next one to be loaded unloads them.
 _unused: list[tuple[Any, Any]] = []
+_idle_machines: dict[Target, list[assembler.Machine]] = defaultdict(list)
 
 
 def _described(target: Target) -> tuple[str, str, str]:
@@ -41,9 +45,60 @@ def _linker(generation: int) -> Any:
 
 
 def object_code(text: str, target: Target) -> bytes:
+    return start_object_code(text, target).result()
+
+
+def start_object_code(text: str, target: Target) -> Future[bytes]:
     """Runs the code generator alone. IR passes would triple the time and gain nothing."""
-    if len(text) < LONG_TEXT:
-        return _machine(target).object_code(text)
+    code = Future[bytes]()
+    if len(text) >= LONG_TEXT:
+        code.set_result(_in_another_process(text, target))
+        return code
+    worker = _Worker(text, target, code)
+    try:
+        worker.start()
+    except RuntimeError:  # The process may have no more threads, or is shutting down.
+        worker.run()
+    return code
+
+
+class _Worker(threading.Thread):
+    """Makes one object file, without the GIL.
+
+    Its creator parses the text, since the thread would wait for the GIL after each call of LLVM.
+    """
+
+    def __init__(self, text: str, target: Target, code: Future[bytes]) -> None:
+        super().__init__(name="pypto-llvm", daemon=False)
+        self._idle, self._code = _idle_machines[target], code
+        try:
+            self._machine = self._idle.pop()
+        except IndexError:
+            self._machine = assembler.Machine(*_described(target))
+        self._module = self._machine.parse(text)
+
+    def run(self) -> None:
+        try:
+            with self._module:
+                code = self._machine.object_code(self._module)
+        except Exception as error:
+            self._code.set_exception(error)
+        else:
+            self._idle.append(self._machine)
+            self._code.set_result(code)
+
+
+def _join_workers() -> None:
+    """Workers outlive an interrupted compilation, and a child must not inherit their locks."""
+    for thread in threading.enumerate():
+        if isinstance(thread, _Worker) and thread.is_alive():
+            thread.join()
+
+
+os.register_at_fork(before=_join_workers)
+
+
+def _in_another_process(text: str, target: Target) -> bytes:
     command = [sys.executable, "-P", assembler.__file__, *_described(target)]
     settings = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(command, input=text.encode(), capture_output=True, env=settings)
@@ -66,7 +121,7 @@ def linked_object_code(texts: Iterable[str], target: Target, exports: Mapping[st
             variable.name += "." * (variable.name == new)
         module.get_function(old).name = new
     llvm.initialize_native_asmparser()  # for inline assembly
-    return bytes(_machine(target).generator.emit_object(module))
+    return _machine(target).object_code(module)
 
 
 def assembly(text: str, target: Target) -> str:
@@ -86,9 +141,13 @@ class Library:
     Symbols that are not among `imports` come from the process: the C library and Python.
     """
 
-    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> None:
+    def __init__(
+        self, objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int]
+    ) -> None:
         _unload_unused()
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:

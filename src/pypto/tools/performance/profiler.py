@@ -85,7 +85,7 @@ class Profiler:
                 kernel.module.add(routine, export=True)
             self.names += (_event(function, site.node) for site in probed.sites)
             self.profiles.append(Profile(function, probed, Decisions(heard)))
-            binary = compiler.compile_generated(kernel, target)
+            binary = compiler.Compilation(target).of_kernel(kernel)
             routine_of = self._timeline.routine if self._timeline else linker.routine
             loaded = linker.link(binary, lambda name: routine_of(name, target))
             vars(loaded)["profiler"] = self  # the code has the addresses of its counters

@@ -41,7 +41,7 @@ class Timeline:
         """A copy of a shared routine, in which each chunk that a thread takes is a span."""
         if (name, target) not in self._routines:
             if name == "fork_join":
-                binary = compiler.compile_module(self._fork_join(target), target)
+                binary = compiler.Compilation(target).of_module(self._fork_join(target))
             else:
                 binary = linker.binary(name, target, lambda: compiler.compile_routine(name, target))
             self._routines[name, target] = linker.link(binary, lambda x: self.routine(x, target))

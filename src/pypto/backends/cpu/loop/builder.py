@@ -24,10 +24,13 @@ class Cell:
 
 
 class Routine:
-    """A function of I64 parameters that returns an I64."""
+    """A function of I64 parameters that returns an I64.
 
-    def __init__(self, name: str, target: Target) -> None:
-        self.name, self.target = name, target
+    Unless it `is_hot`, LLVM translates it instruction by instruction, in a third of the time.
+    """
+
+    def __init__(self, name: str, target: Target, *, is_hot: bool = True) -> None:
+        self.name, self.target, self.is_hot = name, target, is_hot
         self.params: list[Value] = []
         self.body = Block("routine", 0)
         self._open = [self.body]
@@ -47,9 +50,10 @@ class Routine:
 
     def const(self, number: float, dtype: Type = Type.I64, lanes: int = 1) -> Value:
         key = (number or repr(number), dtype, lanes)  # the two zeros are equal, but not the same
-        if key not in self._known:
-            self._known[key] = Value(self, "const", dtype, lanes, (), dtype.fit(number), self.body)
-        return self._known[key]
+        if (value := self._known.get(key)) is None:
+            value = Value(self, "const", dtype, lanes, (), dtype.fit(number), self.body)
+            self._known[key] = value
+        return value
 
     def lift(self, x: Operand) -> Value:
         return x if isinstance(x, Value) else self.const(x)
@@ -66,7 +70,10 @@ class Routine:
         found = self._known.get(key)
         if found is not None and self.sees(found):
             return found
-        floor = max((arg.block.depth for arg in args), default=0)
+        floor = 0
+        for arg in args:
+            if arg.block.depth > floor:
+                floor = arg.block.depth
         home = self._open[-1]
         for block in self._open[:floor:-1]:
             # A branch may be all that keeps a load in range, or a division from trapping.

@@ -2,7 +2,8 @@
 
 import functools
 import struct
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from pypto import _switches
 from pypto.backends.cpu.loop import verifier
@@ -36,7 +37,14 @@ _PRELUDE = """\
 !0 = !{i32 1}
 !1 = !{!"branch_weights", i32 1, i32 1000}
 attributes #0 = { nounwind noinline }
+attributes #1 = { nounwind noinline optnone }
 """
+
+
+class _Definition(NamedTuple):
+    name: str
+    text: str  # It begins with the parameters.
+    callees: dict[str, int]  # It names these routines, which take so many arguments.
 
 
 class Module:
@@ -44,9 +52,9 @@ class Module:
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
-        self._texts: dict[str, str] = {}
+        self._definitions: list[_Definition] = []
+        self._taken = 0
         self.exports: list[str] = []
-        self._callees: dict[str, int] = {}
 
     def add(self, routine: Routine, *, export: bool = False) -> str:
         """Gives the name to call it by."""
@@ -55,23 +63,46 @@ class Module:
         printer = _Printer(routine)
         body = printer.text()
         if export or body not in self._names:
-            name = routine.name if export else f"{routine.name}{len(self._texts)}"
+            name = routine.name if export else f"{routine.name}{len(self._definitions)}"
             self._names[body] = name
-            self._texts[name] = f"define {'' if export else 'internal '}i64 @{name}{body}"
-            self._callees |= printer.callees
+            self._definitions.append(_Definition(name, body, printer.callees))
             self.exports += [name] * export
         return self._names[body]
 
     @property
     def imports(self) -> list[str]:
-        return [name for name in self._callees if name not in self._texts]
+        return list(_imports(self._definitions))
 
     def text(self) -> str:
-        declarations = [
-            f"declare i64 @{name}({', '.join(['i64'] * self._callees[name])})"
-            for name in self.imports
-        ]
-        return "\n".join([_PRELUDE, *declarations, *self._texts.values()])
+        return _text(self._definitions, self.exports)
+
+    def take_parts(self, length: int, *, is_complete: bool) -> Iterator[str]:
+        """The routines not yet taken, in texts of about `length` that compile separately.
+
+        A shorter rest is left for later, until the module is complete.
+        """
+        part: list[_Definition] = []
+        for definition in self._definitions[self._taken :]:
+            part.append(definition)
+            is_last = is_complete and definition is self._definitions[-1]
+            if is_last or sum(len(x.text) for x in part) >= length:
+                self._taken += len(part)
+                yield _text(part, {x.name for x in part})
+                part = []
+
+
+def _imports(definitions: Sequence[_Definition]) -> dict[str, int]:
+    own = {x.name for x in definitions}
+    return {name: n for x in definitions for name, n in x.callees.items() if name not in own}
+
+
+def _text(definitions: Sequence[_Definition], visible: Container[str]) -> str:
+    lines = [_PRELUDE]
+    for name, count in _imports(definitions).items():
+        lines.append(f"declare i64 @{name}({', '.join(['i64'] * count)})")
+    for name, text, _ in definitions:
+        lines.append(f"define {'' if name in visible else 'internal '}i64 @{name}{text}")
+    return "\n".join(lines)
 
 
 @functools.cache
@@ -123,7 +154,8 @@ class _Printer:
     def text(self) -> str:
         self.block(self.routine.body)
         lines = ["entry:", *self.frame, *self.lines, f"ret {self.typed(self.routine.result)}"]
-        return f"({self.list(self.routine.params)}) #0 {{\n" + "\n".join(lines) + "\n}\n"
+        head = f"({self.list(self.routine.params)}) #{0 if self.routine.is_hot else 1} {{"
+        return "\n".join([head, *lines, "}\n"])
 
     def fresh(self, prefix: str = "%v") -> str:
         self.count += 1
@@ -266,6 +298,7 @@ class _Printer:
             case "zeros":
                 return "ptrtoint ptr @zeros to i64"
             case "symbol":
+                self.callees.setdefault(value.attr, 0)  # An address does not depend on the count.
                 return f"ptrtoint ptr @{value.attr} to i64"
             case "load" if len(args) == 1 and args[0].lanes == 1:
                 return f"load {kind}, {self.list(args)}, align 1"

@@ -30,7 +30,7 @@ def match(
     r, count = entry.routine, len(program.params)
     table, matches = r.stack(_RECORD * max(count, 1)), r.const(1)
     for first in range(0, count, _BATCH):
-        batch = Routine("list_spans", r.target)
+        batch = Routine("list_spans", r.target, is_hot=False)
         arguments, records = batch.parameters(2)
         frame, are_together = Frame(batch, batch.const(0), arguments), batch.const(True, Type.BOOL)
         frame.captured = entry.captured
