@@ -40,7 +40,12 @@ _X86 = {
     "avx512": ("x86-64-v4", _AVX512, 16),
     "avx512-bf16": ("x86-64-v4", {*_AVX512, "avx512vnni", "avx512bf16"}, 16),
 }
-NAMES = ("native", *_X86, "aarch64")
+
+# Linux reports each of these features in a bit of an entry of the auxiliary vector.
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_CAPABILITIES = {"dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14)}
+_ARM = {"aarch64": (), "aarch64-dotprod": ("dotprod",), "aarch64-bf16": ("dotprod", "bf16")}
+NAMES = ("native", *_X86, *_ARM)
 
 
 def named(name: str, *, amx: bool = False) -> Target:
@@ -48,8 +53,10 @@ def named(name: str, *, amx: bool = False) -> Target:
     if name not in NAMES:
         raise ValueError(f"there is no target {name!r}; choose from {', '.join(NAMES)}")
     here = host.current()
-    if name == "aarch64" or (name == "native" and not here.is_x86):
-        return Target("aarch64-unknown-linux-gnu", "generic", ("+neon",), 4, 32)
+    if name in _ARM or (name == "native" and not here.is_x86):
+        wanted = _ARM[name] if name in _ARM else filter(here.has, _CAPABILITIES)
+        features = tuple(f"+{feature}" for feature in ("neon", *wanted))
+        return Target("aarch64-unknown-linux-gnu", "generic", features, 4, 32)
     if not here.is_x86:  # the check is inline assembly, and LLVM has only the host's assembler
         raise ValueError(f"the target {name} can be built only on x86-64")
     if name == "native":
@@ -62,10 +69,14 @@ def named(name: str, *, amx: bool = False) -> Target:
 
 
 def required(target: Target) -> list[str]:
-    return [name for bits in _BITS.values() for name in bits if target.has(name)]
+    return [
+        name for names in (*_BITS.values(), _CAPABILITIES) for name in names if target.has(name)
+    ]
 
 
 def declarations(target: Target) -> str:
+    if target.is_arm:
+        return "declare i64 @getauxval(i64)\n"
     return "declare i64 @syscall(i64, ...)\n" if target.has("amx-tile") else ""
 
 
@@ -95,6 +106,10 @@ def probe(target: Target) -> str:
     if target.has("amx-tile"):  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
         ask = "call i64 (i64, ...) @syscall(i64 158, i64 4131, i64 18)"
         steps.append(f"%word# = {ask}\n%ok# = icmp eq i64 %word#, 0")
+    for name, (entry, bit) in _CAPABILITIES.items():
+        if target.has(name):
+            read = f"%all# = call i64 @getauxval(i64 {entry})\n%word# = trunc i64 %all# to i32"
+            steps.append(f"{read}\n{has(1 << bit)}")
     branch = "\nbr i1 %ok#, label %next#, label %no\nnext#:\n"
     checks = "".join((step + branch).replace("#", str(k)) for k, step in enumerate(steps))
     return f"{checks}ret i32 1\nno:\nret i32 0"
