@@ -4,6 +4,7 @@ from unittest import mock
 
 from pypto.analysis import footprint
 from pypto.backends.cpu import points
+from pypto.backends.cpu.matmul import packing
 from pypto.ir.expr import ZERO
 from pypto.ir.types import Type
 from pypto.passes.bufferize import lowering
@@ -21,7 +22,7 @@ def _one_too_short(*arguments, of_tile=footprint.of_tile):
 
 # The test searches from these seeds, which save it time. It uses one thread, so that nothing is
 # left to chance, but which program is first to show a bug may depend on the processor.
-FOUND_BY = {"fusion": 6, "tail": 8, "dependence": 211, "inspection": 1}
+FOUND_BY = {"fusion": 6, "tail": 8, "dependence": 211, "inspection": 1, "packing": 0}
 
 BUGS = {
     # The check at launch never finds two iterations that meet.
@@ -30,6 +31,8 @@ BUGS = {
     "fusion": mock.patch.object(lowering._Lowering, "save", lambda *_: None),
     # The lanes past the end of a row take part.
     "tail": mock.patch.object(points.Points, "mask", property(_all_lanes)),
+    # A packed B ends with the last whole unit, and lacks the one that K ends in.
+    "packing": mock.patch.object(packing._Packer, "finish", lambda *_: None),
     # Tiles that overlap by one element count as disjoint.
     "dependence": mock.patch.object(footprint, "of_tile", _one_too_short),
 }

@@ -28,11 +28,14 @@ class Contractions(Factors):
         self.totals = {}  # This has the size in the launch of each axis that is dynamic.
 
     def program(self):
-        self.pick(*[self.product] * 3, *[self.tiled] * 4, self.recurrence, self.convolution)()
+        kinds = [self.product] * 3 + [self.tiled] * 4 + [self.linear] * 7
+        self.pick(*kinds, self.recurrence, self.scan, self.convolution)()
+        for x in self.params if self.chance(0.2) else ():
+            x.has_nan = x.dtype in FLOATS and self.chance(0.5)
         known = (f"    {x} = {self.extents.get(x, total)}" for x, total in self.totals.items())
         self.lines[:0] = known
         program = self.finish(self.params)
-        if self.chance(0.8 if self.is_aligned else 0.2):
+        if self.chance(0.8 if self.is_aligned else 0.35):
             constant = (k for k, x in enumerate(self.params) if not x.written)
             apart = (k for k in constant if k not in (program.shared or ()))
             program.prepacked = tuple(k for k in apart if self.chance(0.8))
@@ -137,6 +140,29 @@ class Contractions(Factors):
                 shape = sizes([*batch, m, n])
                 x = self.let(f"{x} if {x}.shape == {shape} else p.expand_clone({x}, {shape})")
             self.epilogue(x, [*batch, m, n], kind)
+
+    def linear(self):
+        """A few rows by weights that are as large, and as plainly stored, as those of a model."""
+        self.is_aligned, dtype = self.chance(0.6), self.pick(*FLOATS, "BF16", "INT8", "INT8")
+        is_tiled = self.chance(0.25)
+        m = self.span(self.pick(*[1, 1, 1, 1, 2, 3, 4] * (not is_tiled), 1, 5, 9, 16, 20))
+        k, n = (
+            whole(self.pick(*among) + (0 if self.is_aligned else self.pick(0, 0, 1, 2, 8)))
+            for among in [(64, 128, 128, 256, 384, 512), (16, 32, 48, 64, 64, 128, 256)]
+        )
+        live, flipped = self.length(k.size) if self.chance(0.25) else None, self.chance(0.65)
+        axis = int(flipped) ^ self.chance(0.2)
+        with ExitStack() as loop:
+            # Several tiles of rows may share the weights, and add their results to the same place.
+            rows = loop.enter_context(self.walking(m.size, 7))[1] if is_tiled else m
+            a = self.load([rows, k._replace(valid=live)], dtype), False
+            b = self.weights([n, k] if flipped else [k, n], dtype, axis), flipped
+            adds = is_tiled and self.chance(0.6)
+            x, kind = self.multiplied(a, b, rows, k, n, dtype, plain=adds or self.chance(0.7))
+            if adds:
+                self.added_to_memory(x, [whole(m.size), n], kind)
+            else:
+                self.pick(self.epilogue, self.store)(x, [rows, n], kind)
 
     def stretched(self, spans, probability):
         return [whole(1) if self.chance(probability) else span for span in spans]
@@ -264,6 +290,18 @@ class Contractions(Factors):
                 self.store(x, [m, n], kind, self.rng.choice(sources))
             self.store(x, [rows, n], kind)
 
+    def scan(self):
+        """Each step updates a state by tiles of columns, which may also read their neighbours."""
+        dtype, m = self.pick(*FLOATS), whole(self.pick(1, 1, 2, 5))
+        with self.walking(m.size, 5) as (_, rows), self.walking(self.pick(*TILES), 4) as (_, n):
+            state = self.parameter([m, n], dtype)
+            shift = self.pick(1, n.size) * self.chance(0.25)
+            start = f"p.max({n.start} - {shift}, 0)" if shift else n.start
+            old = self.view(state, [m, n._replace(start=start)])
+            x = self.wrapped(self.let(f"{old} * 3 + {self.load([rows, n], dtype)}"), dtype)
+            self.store(x, [m, n], dtype, state)
+            self.store(x, [rows, n], dtype)
+
     def convolution(self):
         rank, dtype = self.pick(1, 1, 2, 2, 3), self.pick(*FLOATS)
         groups = self.pick(1, 1, 2, 3, 8, 17)
@@ -305,7 +343,8 @@ class Contractions(Factors):
             if self.chance(0.1):
                 self.store(x, box, dtype)  # The value then has a second use.
             steps = [self.combined] * 4 + [self.activated, self.activated, self.rounded]
-            steps += [self.reduced, self.turned] + [self.multiplied_again] * (len(box) == 2)
+            steps += [self.reduced, self.turned, self.padded]
+            steps += [self.multiplied_again] * (len(box) == 2)
             x, box, dtype = self.rng.choice(steps)(x, box, dtype)
         sources = self.overwritable(self.params, len(box)) if self.feeds_back else []
         self.store(
@@ -340,6 +379,11 @@ class Contractions(Factors):
     def turned(self, x, box, dtype):
         text = f"p.transpose({x}, {len(box) - 2}, {len(box) - 1})"
         return self.let(text), [*box[:-2], box[-1], box[-2]], dtype
+
+    def padded(self, x, box, dtype):
+        """The zeros outside the valid box become part of the result."""
+        view = f"p.view({x}, {sizes(box)}, {[0] * len(box)}, valid_shape={sizes(box)})"
+        return self.let(f"{view} + 1"), [span._replace(valid=None) for span in box], dtype
 
     def multiplied_again(self, x, box, dtype):
         (m, k), n, dtype = box, whole(self.pick(*SIZES["n"][:-2])), self.pick(*FLOATS)

@@ -8,7 +8,8 @@ from pypto.ir import tile as ir
 # that changed a program by its module, and the facts that `features` and the harness name.
 REQUIRED = {
     *("Allocate", "HostCall", "Sort", "Contraction", "MicroKernel", "Stream"),
-    *(layout.value for layout in Layout if layout is not Layout.STRIPS),
+    *(layout.value for layout in Layout),
+    *("hoisted pack", "passes", "lag", "table", "split parts", "overrun", "loops.interchange"),
     *("tile.forwarding", "tile.inspection", "tile.prepacking", "tile.splitting", "tile.zeroing"),
     *("loops.blocking", "loops.collapsing", "loops.merging", "loops.epilogues"),
     *("tile.store_forwarding", "merged along m", "merged along n", "merged along k"),
@@ -17,19 +18,34 @@ REQUIRED = {
 }
 
 
+def _traits(node):
+    yield type(node).__name__
+    if isinstance(node, Stream):
+        yield node.layout.value
+    elif type(node) is nests.Contraction:
+        if node.initial:
+            yield "split parts"
+        # Both operands are zero where the digits of K run past its end.
+        tests = (x.limit.place for x in nests.values(node.factors[:1]) if type(x) is nests.Within)
+        if len(node.k) > 1 and nests.position(node.k) in tests:
+            yield "overrun"
+
+
 def features(remarks):
     found, before = set(), None
     for kind, _, detail in remarks:
         if kind == "pass":
             module, result = detail
             # A pass counts if the kinds of node or their order differ after it.
-            after = [type(node) for node in ir.walk(result.body)]
+            nodes = list(ir.walk(result.body))
+            after = [(type(node), getattr(node, "parallel", None)) for node in nodes]
             if before not in (None, after):
                 found.add(".".join(module.split(".")[-2:]))
             before = after
             if isinstance(result, nests.Program):
-                found.update(node.__name__ for node in after)
-                found.update(x.layout.value for x in ir.walk(result.body) if isinstance(x, Stream))
+                found.update(trait for node in nodes for trait in _traits(node))
+        elif kind == "technique":
+            found.add(detail)
         elif kind == "nest":
             # One operation may be several maps, so these must come from different lines.
             if len({tile.position for tile in detail if isinstance(tile, ir.Map)}) > 1:

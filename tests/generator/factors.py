@@ -198,6 +198,18 @@ class Factors(Writer):
 
     # Quantised weights
 
+    def weights(self, spans, dtype, axis):
+        """They come straight from their parameters, in one part or in two of unlike lengths."""
+        size = spans[axis].size
+        if size > 32 and self.chance(0.15):
+            cut = self.rng.randrange(32, size, 32)
+            boxes = (spliced(spans, axis, whole(n)) for n in (cut, size - cut))
+            parts = [self.weights(box, dtype, axis) for box in boxes]
+            return self.let(f"p.concat({listed(parts)}, {axis})")
+        if self.chance(0.35):
+            return self.load(spans, dtype)
+        return self.quantised(spans, dtype, axis, depth=2)
+
     def quantised(self, spans, dtype, axis, depth):
         """Codes are decoded in FP32 or in the product's type, or in integers for INT8."""
         wide = "INT32" if dtype == "INT8" else self.pick("FP32", dtype)
@@ -249,7 +261,7 @@ class Factors(Writer):
 
     def by_groups(self, x, spans, dtype, axis):
         """Applies a zero point, a scale or both to each group along `axis`."""
-        group = self.divisor(spans[axis].size, (8, 16, 32, 64, 128))
+        group = self.divisor(spans[axis].size, (8, 16, 32, 32, 64, 128, 128))
         each = spliced(spans, axis, spans[axis].divided(group), whole(1))
         x = self.parted(x, sizes(spans), axis, group)
         for op in self.pick("*", "*", "-*", "-*", "*+", "-"):

@@ -40,6 +40,8 @@ TORCH = {
     **dict.fromkeys(FOUR_BITS, torch.uint8),
 }
 REAL_TOLERANCE = 0.02  # absolute, on values of up to 64 that went through reordered sums
+# Scratch memory is filled with this. It is NaN in each float type, so even a product by 0 shows it.
+_NEVER_WRITTEN = 0x7FFB7FFB7FFB7FFB
 
 # Each program takes one of these values for a field of `CompileOptions`, so that small programs
 # get the plans of large ones. USUAL leaves the field as it is.
@@ -62,6 +64,11 @@ THRESHOLDS = {
     "split_iterations": [2, 3, 64],
     "streamed_rows": [2, USUAL, USUAL],
     "small_weights": [0, 0, USUAL],
+    "near_bytes": [256, 2048, USUAL],
+    "pass_lines": [1, 3, USUAL],
+    "crowding_bytes": [64, 64, USUAL],
+    "block_rows": [7, 24, USUAL],
+    "packed_a_bytes": [0, USUAL, USUAL],
     "block_columns": [16, 32, USUAL],
     "packed_b_bytes": [512, 2048, USUAL],
     "hoisted_bytes": [0, USUAL, USUAL],
@@ -94,6 +101,10 @@ def _data(x, real, generator):
     # A kernel sees twice as many FP4 elements as torch does, and as many INT4 elements.
     shape = [*x.shape[:-1], x.shape[-1] // (2 if x.dtype.startswith("FP4") else 1)]
     data = torch.randint(x.values.start, x.values.stop, shape, generator=generator)
+    if x.has_nan:
+        # The last element is the likeliest to lie outside a valid box.
+        data = data.float()
+        data.view(-1)[[-1, int(torch.randint(data.numel(), (), generator=generator))]] = torch.nan
     return data.to(TORCH[x.dtype])
 
 
@@ -189,7 +200,7 @@ def check(seed):
     wanted = run(program, seed, "interpreter", printed[0])
     for scratch in threads.idle:
         for words in scratch.shared_words, *scratch.words[:, context.LOCALS // 8 :]:
-            words[: 2**15] = 0x7B7B7B7B7B7B7B7B  # shows a read of what was never written
+            words[: 2**15] = _NEVER_WRITTEN
     with optimisations_forced(seed, features):
         got = run(program, seed, "cpu", printed[1])
     if printed[0].getvalue() != printed[1].getvalue():

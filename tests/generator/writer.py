@@ -16,6 +16,7 @@ class Parameter:
     values: range | tuple = NUMBERS  # Elements are drawn from a range, or listed.
     private: bool = False  # It shares memory with no other argument.
     written: bool = False  # Only `Contractions` keeps track of this.
+    has_nan: bool = False
 
     @property
     def annotation(self):

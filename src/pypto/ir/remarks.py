@@ -13,6 +13,7 @@ Kind = Literal[
     "nest",  # the tiles that are computed in one loop nest
     "loop",  # why the iterations must run in order, or None
     "threads",  # a loop of the final program, and how many iterations are worth sharing out
+    "technique",  # the name of one that the code uses, and that no node shows
 ]
 
 

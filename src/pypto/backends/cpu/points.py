@@ -23,7 +23,7 @@ from pypto.backends.cpu.loop import Value, select
 from pypto.backends.cpu.patches import Load, Patch
 from pypto.backends.cpu.runs import Span
 from pypto.backends.cpu.schedule import Schedule
-from pypto.ir import nests
+from pypto.ir import nests, remarks
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr
 from pypto.ir.types import LINE, Type
@@ -72,6 +72,7 @@ class Points(Indices):
 
     def _value(self, node: nests.Value) -> Value:
         if self._tables and (table := self._tables.table(node)):
+            remarks.note("technique", None, "table")
             return tables.looked_up(
                 self._entries(node, table), self.value(table.source), table.shift
             )

@@ -22,7 +22,7 @@ from pypto.backends.cpu.matmul.dots import UNIT
 from pypto.backends.cpu.matmul.packing import Units
 from pypto.backends.cpu.matmul.scopes import Scopes, Site
 from pypto.backends.cpu.target import Target
-from pypto.ir import nests
+from pypto.ir import nests, remarks
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, expr
 from pypto.ir.types import LINE, Type
@@ -93,6 +93,7 @@ class Blocked:
         return into
 
     def pack_all(self, node: nests.Contraction, site: Site) -> ir.Buffer:
+        remarks.note("technique", node.position, "hoisted pack")
         with self.scopes.at(site):
             buffer = self.scopes.local("packed_b", Type.I32, 0)
             with (

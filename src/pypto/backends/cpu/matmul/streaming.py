@@ -27,7 +27,7 @@ from pypto.backends.cpu.matmul.dots import UNIT
 from pypto.backends.cpu.matmul.nodes import STRIP, Layout, Stream
 from pypto.backends.cpu.matmul.steps import STEPS, Product, Read, Term, Totals
 from pypto.backends.cpu.points import Points
-from pypto.ir import nests, scalar
+from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
 from pypto.ir.types import LINE, Type
@@ -133,6 +133,7 @@ class _Kernel:
         if self.stretch == self.k[0].capacity:
             self.sweep(_Pass(r.const(0), depth), None)
             return
+        remarks.note("technique", node.position, "passes")
         columns, group = step.columns
         outer = nests.capacity(x for x in self.n if x not in (columns, step.strip))
         tiles = outer * -(-columns.capacity // group) * -(-node.m.capacity // node.rows)
@@ -207,7 +208,8 @@ class _Kernel:
                 self.indices[outer.index] = loops.enter_context(r.loop(*ends))
             first, last = stretch if axis is self.k[0] else (r.const(0), self.extent(axis))
             whole = last if is_even else last / depth * depth
-            lag = self.lag()
+            if lag := self.lag():
+                remarks.note("technique", self.node.position, "lag")
             with (
                 nullcontext() if is_fast.constant else r.when(is_fast),
                 r.loop(first, whole + lag * (step.lines - step.lines // step.turns), depth) as at,
