@@ -91,7 +91,7 @@ def test_what_lies_past_the_end_of_a_sum_is_never_multiplied(dtype, transposed):
         rows = pypto.view(a, a.shape, [0, 0], valid_shape=[live[0], live[1]])
         out[0:, 0:] = pypto.matmul(rows, b, DT_FP32, b_trans=transposed)
 
-    for m, k in (1, 77), (5, 1), (40, 77), (40, 0), (3, 0):
+    for m, k in (1, 77), (5, 1), (3, 77), (10, 77), (40, 77), (40, 0), (3, 0):
         a, b, out = whole(40, 160).to(dtype), whole(160, 150).to(dtype), torch.ones(40, 150)
         a[:, k:], b[k:] = torch.inf, torch.nan
         kernel(a, b.T.contiguous() if transposed else b, torch.tensor([m, k]).int(), out)

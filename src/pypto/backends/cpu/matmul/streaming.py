@@ -407,7 +407,8 @@ class _Kernel:
     def finish(self, tile: _Tile) -> None:
         node, step = self.node, self.step
         count = tile.count * (STRIP if step.strip else 1)
-        for row, totals in zip(tile.rows, tile.totals):
+        # A missing row has the address of the last one, but maybe not its sums, so it goes first.
+        for row, totals in reversed(list(zip(tile.rows, tile.totals))):
             for n in step.offsets:
                 sums = shuffles.joined([cell.value for name, cell in totals.items() if name.n == n])
                 if step.partial_sums > 1:
