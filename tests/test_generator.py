@@ -13,7 +13,7 @@ from pypto.passes.tile import zeroing
 
 def test_the_cpu_back_end_agrees_with_the_interpreter(exhaustive):
     seen = set()
-    for seed in range(2000 if exhaustive else 120):
+    for seed in range(2000) if exhaustive else (*range(120), *coverage.RARE):
         features, problem = harness.check(seed)
         assert problem is None, f"seed {seed}:\n{programs.generate(seed).source}"
         seen |= features

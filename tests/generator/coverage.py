@@ -1,5 +1,6 @@
 """Says what compiling a program exercised, from the remarks that the compiler made."""
 
+from pypto.backends.cpu import target
 from pypto.backends.cpu.matmul.nodes import Layout, Stream
 from pypto.ir import nests
 from pypto.ir import tile as ir
@@ -9,13 +10,15 @@ from pypto.ir import tile as ir
 REQUIRED = {
     *("Allocate", "HostCall", "Sort", "Contraction", "MicroKernel", "Stream"),
     *(layout.value for layout in Layout),
-    *("hoisted pack", "passes", "lag", "table", "split parts", "overrun", "loops.interchange"),
+    *("hoisted pack", "passes", "lag", "split parts", "overrun", "loops.interchange"),
     *("tile.forwarding", "tile.inspection", "tile.prepacking", "tile.splitting", "tile.zeroing"),
     *("loops.blocking", "loops.collapsing", "loops.merging", "loops.epilogues"),
     *("tile.store_forwarding", "merged along m", "merged along n", "merged along k"),
     *("fused", "inspected", "threaded"),
     *("aliased", "fault", "jit", "recorded"),
+    *["table"] * target.current().has("avx2"),
 }
+RARE = (227, 428)  # These seeds show what the first ones do not.
 
 
 def _traits(node):
