@@ -74,7 +74,7 @@ class CompileOptions:
     chunk_cycles: int = 12_000
 
     # LLVM is given a kernel in parts of about so many characters, each on a thread of its own.
-    part_length: int = 24 * KIB
+    part_length: int = 12 * KIB
 
 
 _options = ContextVar("options", default=CompileOptions())  # noqa: B039 (it is frozen)

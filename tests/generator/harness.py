@@ -75,7 +75,7 @@ THRESHOLDS = {
     "major_nests": [1, USUAL, USUAL, USUAL, USUAL],
     "threaded_cycles": [1],
     "chunk_cycles": [1],
-    "part_length": [4096, USUAL, USUAL, USUAL],
+    "part_length": [2048, USUAL, USUAL, USUAL],
 }
 
 _mprotect = ctypes.CDLL(None).mprotect

@@ -162,7 +162,7 @@ class _Printer:
         return f"{prefix}{self.count}"
 
     def name(self, value: Value) -> str:
-        if value not in self.names:
+        if (text := self.names.get(value)) is None:
             element = _element(value.dtype)
             if value.op == "const":
                 text = _literal(value.attr, value.dtype)
@@ -172,10 +172,10 @@ class _Printer:
             else:
                 text = self.name(value.args[0]) if value.op == "same" else self.fresh()
             self.names[value] = text
-        return self.names[value]
+        return text
 
     def typed(self, value: Value) -> str:
-        return f"{_type(value)} {self.name(value)}"
+        return f"{_type(value)} {self.names.get(value) or self.name(value)}"
 
     def list(self, values: Iterable[Value]) -> str:
         return ", ".join(map(self.typed, values))
@@ -218,17 +218,27 @@ class _Printer:
         self.start(after)
 
     def branch(self, branch: Branch) -> None:
-        then, otherwise, after = self.fresh("then"), self.fresh("else"), self.fresh("join")
+        """Each block costs LLVM time, so a side that is empty, or always runs, has none."""
+        if branch.condition.constant:
+            self.block(branch.then)
+            self.names |= {phi: self.name(value) for phi, value, _ in branch.merged}
+            return
+        then, after = self.fresh("then"), self.fresh("join")
+        otherwise = self.fresh("else") if branch.otherwise.items else after
         jump = f"br {self.typed(branch.condition)}, label %{then}, label %{otherwise}"
         self.lines.append(jump + ", !prof !1" * branch.rare)
-        ends = []
-        for label, block in (then, branch.then), (otherwise, branch.otherwise):
+        before = self.label
+
+        def side(label: str, block: Block) -> str:
             self.start(label)
             self.block(block)
             self.lines.append(f"br label %{after}")
-            ends.append(self.label)
+            return self.label
+
+        taken = side(then, branch.then)
+        skipped = side(otherwise, branch.otherwise) if branch.otherwise.items else before
         self.start(after)
-        self.lines.append(self.phis(branch.merged, *ends))
+        self.lines.append(self.phis(branch.merged, taken, skipped))
 
     def as_vector(self, value: Value) -> str:
         """Shuffles and masked accesses take no scalars."""
