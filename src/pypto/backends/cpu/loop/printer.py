@@ -65,7 +65,9 @@ class Module:
         if export or body not in self._names:
             name = routine.name if export else f"{routine.name}{len(self._definitions)}"
             self._names[body] = name
-            self._definitions.append(_Definition(name, body, printer.callees))
+            # A routine may end up in another part. Its address does not depend on its parameters.
+            addressed = {symbol: 0 for symbol in printer.symbols if symbol in self._names.values()}
+            self._definitions.append(_Definition(name, body, addressed | printer.callees))
             self.exports += [name] * export
         return self._names[body]
 
@@ -148,6 +150,7 @@ class _Printer:
         self.frame: list[str] = []
         self.lines: list[str] = []
         self.callees: dict[str, int] = {}
+        self.symbols: list[str] = []  # It takes the addresses of these routines and variables.
         self.label = "entry"
         self.count = 0
 
@@ -308,7 +311,7 @@ class _Printer:
             case "zeros":
                 return "ptrtoint ptr @zeros to i64"
             case "symbol":
-                self.callees.setdefault(value.attr, 0)  # An address does not depend on the count.
+                self.symbols.append(value.attr)
                 return f"ptrtoint ptr @{value.attr} to i64"
             case "load" if len(args) == 1 and args[0].lanes == 1:
                 return f"load {kind}, {self.list(args)}, align 1"
