@@ -22,7 +22,7 @@ def process_mask(module: Module, mask: Value) -> Value:
 
 
 def _include(target: Target) -> Routine:
-    r = Routine("include_thread", target)
+    r = Routine("include_thread", target, is_hot=False)
     mask, thread = r.parameters(2)
     own = r.stack(MASK_BYTES)
     r.call("memset", own, 0, MASK_BYTES)
@@ -33,7 +33,7 @@ def _include(target: Target) -> Routine:
 
 
 def _process_mask(target: Target, include: str) -> Routine:
-    r = Routine("process_mask", target)
+    r = Routine("process_mask", target, is_hot=False)
     mask, path = r.param(), r.stack(len(_THREADS))
     r.call("memset", mask, 0, MASK_BYTES)
     r.call(include, mask, r.call("getpid"))  # The main thread must do where there is no /proc.

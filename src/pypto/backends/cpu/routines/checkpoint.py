@@ -36,7 +36,7 @@ def burn(own: Value, cycles: int) -> Value:
 
 def build(target: Target) -> Module:
     """`checkpoint(context)` gives the status of the launch. A failed one gets no more fuel."""
-    r = Routine("checkpoint", target)
+    r = Routine("checkpoint", target, is_hot=False)
     own = r.param()
     caller, poll = (r.load(Type.I64, 1, own, word) for word in (context.CALLER, context.POLL))
     with r.when(r.atomic("load", caller + context.STATUS).eq(context.DONE)):

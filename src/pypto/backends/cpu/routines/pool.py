@@ -117,6 +117,8 @@ def _even_part(count: Value, threads: Value, width: Value) -> Value:
 
 
 class _Pool:
+    """Its routines spend their time on atomics and on waiting, so LLVM need not optimise them."""
+
     def __init__(self, target: Target) -> None:
         self.target, self.module = target, Module()
         self.wake = self.module.add(self._wake())
@@ -127,7 +129,7 @@ class _Pool:
         self.run_job = self.module.add(self._run_job())
 
     def _wake(self) -> Routine:
-        r = Routine("wake", self.target)
+        r = Routine("wake", self.target, is_hot=False)
         seat = r.param()
         with r.when(r.atomic("load", seat + _ASLEEP).ne(0)):
             r.atomic("xchg", seat + _ASLEEP, 0)
@@ -138,7 +140,7 @@ class _Pool:
 
     def _sleep(self) -> Routine:
         """Until woken, or a deadline if there is one; not at all if `watched` is not `seen`."""
-        r = Routine("sleep", self.target)
+        r = Routine("sleep", self.target, is_hot=False)
         seat, watched, seen, deadline = r.parameters(4)
         r.call("pthread_mutex_lock", seat + _MUTEX)
         r.atomic("xchg", seat + _ASLEEP, 1)
@@ -160,7 +162,7 @@ class _Pool:
         The job may be over, and the seat may describe a later one. That does no harm, because only
         a thread that wins a chunk acts on what it has read, and then the job was not over.
         """
-        r = Routine("work", self.target)
+        r = Routine("work", self.target, is_hot=False)
         pool, seat, tag = r.parameters(3)
         roster, rank = _Roster.unpacked(r.atomic("load", seat + _ROSTER))
         own, task, environment, grain = (
@@ -196,7 +198,7 @@ class _Pool:
         return r
 
     def _worker(self) -> Routine:
-        r = Routine("worker", self.target)
+        r = Routine("worker", self.target, is_hot=False)
         seat = r.param()
         pool, number = _word(seat, _POOL), _word(seat, _NUMBER)
         crowded_at, seen = r.cell(0), r.cell(0)
@@ -234,7 +236,7 @@ class _Pool:
 
     def _grow(self) -> Routine:
         """If a thread cannot be started, the others do its share."""
-        r = Routine("grow", self.target)
+        r = Routine("grow", self.target, is_hot=False)
         pool, threads = r.parameters(2)
         with r.loop(_word(pool, SEATED), threads) as number:
             seat = _seat(pool, number)
@@ -256,7 +258,7 @@ class _Pool:
         return r
 
     def fork_join(self) -> Routine:
-        r = Routine("fork_join", self.target)
+        r = Routine("fork_join", self.target, is_hot=False)
         own, task, environment, count, grain, width = r.parameters(6)
         pool, caller, allowed = (
             _word(own, word) for word in (context.POOL, context.CALLER, context.THREADS)
@@ -292,7 +294,7 @@ class _Pool:
 
     def _run_job(self) -> Routine:
         """Runs `count` iterations from `start` on, on this thread and those that follow it."""
-        r = Routine("run_job", self.target)
+        r = Routine("run_job", self.target, is_hot=False)
         own, task, environment, start, count, grain, threads = r.parameters(7)
         pool, caller, stride = (
             _word(own, word) for word in (context.POOL, context.CALLER, context.STRIDE)
