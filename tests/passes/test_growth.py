@@ -48,11 +48,13 @@ def compiled(monkeypatch):
     return run
 
 
-def test_work_grows_as_the_number_of_arguments(compiled):
+@pytest.mark.parametrize("rows", [1, 64])  # Only large tiles are prefetched.
+def test_work_grows_as_the_number_of_arguments(compiled, rows):
     def work(count):
         names, tensors = [f"a{k}" for k in range(count)], torch.ones(count, 3, 8)
+        loop = " for i in pypto.loop(0, {a}.shape[0], {rows}): {a}[i:, :] = -{a}[i:i+{rows}, :]"
         lines = [f"def kernel({', '.join(f'{a}: Rows' for a in names)}):"]
-        lines += [f" for i in pypto.loop({a}.shape[0]): {a}[i:, :] = -{a}[i:i+1, :]" for a in names]
+        lines += [loop.format(a=a, rows=rows) for a in names]
         counts = compiled(lines, *tensors)
         assert tensors.eq(-1).all()
         return counts

@@ -25,7 +25,7 @@ from pypto.backends.cpu.routines import aliases, checkpoint
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.ir.expr import ONE, ZERO, Expr, Sym
 from pypto.ir.overflow import Limits
 from pypto.ir.types import Type
 from pypto.passes.tile import aliasing
@@ -77,6 +77,7 @@ def generate(
     r.store(status, own, context.STATUS)
     r.store(context.NO_FAULT, own, context.FAULT)
     with r.when(status.eq(context.DONE)), probe(frame, program):
+        generator.weigh_arguments(frame)
         generator.scope(frame, program.locals, program.body)
     if target.is_x86:
         r.fence()
@@ -119,6 +120,16 @@ class _Generator:
         self.write_only = {b: size for b, size in self.sizes.items() if b not in read}
         footprint = sum(self.sizes.values(), start=ZERO)
         self.overflows_caches = scalar.less_equal(options().cached_bytes, footprint)
+
+    def weigh_arguments(self, entry: Frame) -> None:
+        """Decides once whether they overflow the caches, lest each task capture all their sizes."""
+        if self.overflows_caches.value is None:
+            r = Routine("overflows_caches", self.target, is_hot=False)
+            frame, flag = Frame(r, r.const(0), r.param()), Sym("overflows_caches", 0, 1)
+            frame.captured = entry.captured
+            r.result = frame.integer(self.overflows_caches)
+            entry.defined[flag] = entry.routine.call(self.module.add(r), entry.environment)
+            self.overflows_caches = flag.expr
 
     def scratch(self, frame: Frame, thing: object) -> Value:
         if thing in self.own.offsets:
