@@ -22,6 +22,7 @@ class Packing(NamedTuple):
 
 PACKINGS = {
     "halves of a group": Packing(torch.uint8, 2, run=16),
+    "halves along N": Packing(torch.uint8, 2, run=16, side="n"),
     "adjacent nibbles": Packing(torch.uint8, 2),
     "adjacent nibbles along N": Packing(torch.uint8, 2, side="n"),
     "words": Packing(torch.int32, 8, group=128),

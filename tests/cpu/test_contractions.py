@@ -54,7 +54,7 @@ def check(linear, m, k, n, *, is_prepacked=False):
 @pytest.mark.parametrize("name", PACKINGS)
 def test_quantised_weights_are_decoded_on_the_way(programs, name, rows, transposed):
     dtype = torch.bfloat16 if (rows == 5) == transposed else torch.float32
-    check(Linear(PACKINGS[name], dtype, transposed), rows, 384, 136)
+    check(Linear(PACKINGS[name], dtype, transposed), rows, 384, 160)
     program = programs[-1]
     if rows < 40:
         assert {type(x) for x in readers(program.body, program.params[1].buffer)} == {Stream}
@@ -73,7 +73,7 @@ def test_an_integer_sum_may_end_inside_the_weights(name):
         assert torch.equal(arguments[-1].double(), wanted)
 
 
-@pytest.mark.parametrize("name", ["words", "words along N", "adjacent nibbles"])
+@pytest.mark.parametrize("name", ["words", "words along N", "adjacent nibbles", "halves along N"])
 def test_prepacked_codes_are_read_in_strips(programs, name):
     """With so long a sum, a thread takes as few columns as it can."""
     linear = Linear(PACKINGS[name], torch.float32, transposed=False)

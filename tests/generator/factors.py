@@ -236,7 +236,7 @@ class Factors(Writer):
             dtype, values = "INT8", range(-128, 128)
         packed = spliced(spans, axis, span.divided(count))
         x, shape = self.load(packed, dtype, values), sizes(packed)
-        stride = self.pick(1, self.divisor(shape[axis]))
+        stride = self.pick(1, 1, self.divisor(shape[axis]), self.divisor(shape[axis], (16, 32)))
         if count == 2 and stride == 1 and axis == len(spans) - 1 and self.chance(0.3):
             return self.let(f"p.view({x}, dtype=p.DT_INT4)")
         x, along = self.parted(x, shape, axis, stride), axis + 1

@@ -406,7 +406,6 @@ class _Kernel:
 
     def finish(self, tile: _Tile) -> None:
         node, step = self.node, self.step
-        count = tile.count * (STRIP if step.strip else 1)
         # A missing row has the address of the last one, but maybe not its sums, so it goes first.
         for row, totals in reversed(list(zip(tile.rows, tile.totals))):
             for n in step.offsets:
@@ -417,7 +416,17 @@ class _Kernel:
                     )
                 if node.dot.bias:
                     sums += self.r.load(Type.I32, 1, self.corrections, row * UNIT)
-                _store(sums, self.address_of_totals(row, n), _weight(node.n, self.n[-1]), count)
+                self.store(sums, self.address_of_totals(row, n), tile.count)
+
+    def store(self, sums: Value, address: Value, count: int | Value) -> None:
+        """Strips are stored one by one, since the columns of other terms may lie between them."""
+        digits, step = self.node.n, _weight(self.node.n, self.n[-1])
+        if not self.step.strip:
+            _store(sums, address, step, count)
+            return
+        for line, strip in enumerate(shuffles.split(sums, STRIP)):
+            with self.r.when(self.r.lift(count) > line):
+                _store(strip, address + line * _weight(digits, self.n[-2]) * UNIT, step, STRIP)
 
 
 _STEP = 2**12  # Progress counts in such fractions of a step.
