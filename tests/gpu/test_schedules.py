@@ -47,6 +47,19 @@ def test_one_large_tile_is_cut_into_stages_of_many_programs(schedules):
     assert min(first.programs.value, last.programs.value) >= 4
 
 
+def test_an_activation_is_not_computed_again_in_the_next_product(schedules):
+    @pypto.jit
+    def kernel(x: Tensor(), up: Tensor(), down: Tensor(), out: Tensor()):
+        hidden = pypto.cast(pypto.abs(pypto.matmul(x, up, FP32)), pypto.DT_FP16)
+        out[:] = pypto.matmul(hidden, down, FP32)
+
+    x, up, down, out = whole(200, 70), whole(70, 300), whole(300, 260), torch.empty(200, 260)
+    kernel(x.half(), up.half(), down.half(), out)
+    assert torch.equal(out, (x @ up).abs() @ down)
+    first, last = (kernel.code.source for kernel in schedules[0].kernels)
+    assert "abs" in first and "abs" not in last
+
+
 def test_a_loop_whose_length_is_data_runs_in_stages(schedules, monkeypatch):
     monkeypatch.setattr(loops, "AHEAD", 4)
     monkeypatch.setattr(staging, "_LIKELY_BLIND_TRIPS", 1)

@@ -43,13 +43,13 @@ class Plan(NamedTuple):
     factors: Set[ir.Tile]  # Only contractions compute them, as they read their operands.
 
 
-def plan(function: ir.Function) -> Plan:
+def plan(function: ir.Function, *, for_cpu: bool) -> Plan:
     tiles = [node for node in ir.walk(function.body) if isinstance(node, ir.Tile)]
     decoded = _decoded(tiles)
     factors = _factors(
         function, decoded | _broadcasts(tiles), _of_indices(tiles, {*AFFINE, *DIVISIONS})
     )
-    return Plan(_stored(function, tiles, factors), decoded, factors)
+    return Plan(_stored(function, tiles, factors, for_cpu), decoded, factors)
 
 
 def _is_stretched(x: ir.Tile, user: ir.Node) -> bool:
@@ -116,7 +116,9 @@ def _factors(function: ir.Function, widened: Set[ir.Tile], indices: Set[ir.Tile]
     return found
 
 
-def _stored(function: ir.Function, tiles: Sequence[ir.Tile], factors: Set[ir.Tile]) -> set[ir.Tile]:
+def _stored(
+    function: ir.Function, tiles: Sequence[ir.Tile], factors: Set[ir.Tile], for_cpu: bool
+) -> set[ir.Tile]:
     stored, costs = _costs(tiles)
     uses: dict[ir.Tile, Hashable] = {}
 
@@ -142,9 +144,11 @@ def _stored(function: ir.Function, tiles: Sequence[ir.Tile], factors: Set[ir.Til
                 ):
                     stored.add(node)
                     use = node
+            # The GPU packs no operand, so it would compute one again for each block of the other.
+            is_reread = isinstance(node, ir.Matmul) and not for_cpu
             for x in ir.inputs(node):
                 before, stretched = uses.get(x, use), _is_stretched(x, node)
-                if x in _addressed(node) or _IN_MEMORY in (use, before):
+                if is_reread or x in _addressed(node) or _IN_MEMORY in (use, before):
                     uses[x] = _IN_MEMORY
                 else:
                     uses[x] = use if before == use and x in near and not stretched else _REPEATEDLY

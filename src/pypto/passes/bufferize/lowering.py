@@ -33,7 +33,7 @@ class _Lowering:
         self.storage = Storage()
         self.effects = effects.Effects()
         self.private = liveness.private(function, self.effects)
-        self.plan = fusion.plan(function)
+        self.plan = fusion.plan(function, for_cpu=for_cpu)
         self.order = {node: time for time, node in enumerate(ir.walk(function.body))}
         self.last_use = {x: time for node, time in self.order.items() for x in ir.inputs(node)}
         self.live: list[ir.Tile] = []
