@@ -6,9 +6,12 @@ from torch.testing import assert_close
 
 import pypto
 from pypto import DYNAMIC, STATIC, Tensor
+from pypto.analysis import cost
 from pypto.backends.cpu import sharing
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
+from pypto.ir.builder import Builder
+from pypto.ir.types import Type
 from pypto.runtime import disk_cache
 
 FP32 = pypto.DT_FP32
@@ -132,3 +135,15 @@ def test_a_fault_is_reported_although_the_loop_after_it_is_empty(stride):
 
     with pytest.raises(pypto.error.PyptoError, match="out of range"):
         kernel(torch.ones(4, 8192), torch.ones(4, 0))
+
+
+def test_a_branch_costs_the_side_that_the_launch_takes():
+    rows, builder = scalar.extent("rows"), Builder()
+    x = builder.parameter("x", Type.F32, [4096])
+    builder.store(x, [0], builder.map("abs", builder.load(x, [0], [4096], [4096])))
+    work, costs = builder.finish("work").body, cost.Costs()
+    is_few = scalar.less_equal(rows.expr, 16)
+    routes = [ir.If(is_few, work, []), ir.If(1 - is_few, 3 * work, [])]
+    known, unknown = (costs.at_launch(routes, syms) for syms in (set(), {rows}))
+    found = [scalar.evaluate(known, {rows: 16}), scalar.evaluate(known, {rows: 17}), unknown.value]
+    assert found == [costs.of_block(times * work) for times in (1, 3, 4)]
