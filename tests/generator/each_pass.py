@@ -66,7 +66,8 @@ def _is_same(got, wanted, real):
         return False
     tolerance = harness.REAL_TOLERANCE if real else 0
     return all(
-        np.array_equal(a, b) or (np.abs(a.astype(float) - b.astype(float)) < tolerance).all()
+        np.array_equal(a, b, equal_nan=True)
+        or (np.abs(a.astype(float) - b.astype(float)) < tolerance).all()
         for a, b in zip(ours, theirs)
     )
 
