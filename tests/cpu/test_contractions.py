@@ -98,6 +98,18 @@ def test_what_lies_past_the_end_of_a_sum_is_never_multiplied(dtype, transposed):
         assert torch.equal(out[:m], a[:m, :k].float() @ b[:k].float())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_sum_of_no_terms_is_zero(rows, dtype):
+    @pypto.jit
+    def kernel(a: Tensor([rows, -1]), b: Tensor([-1, 300]), out: Tensor()):
+        out[:] = pypto.matmul(a[:, 0:512], b[0:512, :], out.dtype) + 1
+
+    out = torch.zeros(rows, 300, dtype=torch.int32 if dtype is torch.int8 else None)
+    kernel(torch.ones(rows, 0, dtype=dtype), torch.ones(0, 300, dtype=dtype), out)
+    assert out.eq(1).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_bits_of_a_plain_product_depend_on_k_alone(dtype):
     def product(a, b, transposed=False, arrange=lambda b: b):

@@ -48,11 +48,11 @@ class _Pass(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    """A few rows by a group of columns, of which `count` exist."""
+    """A few rows by a group of columns, of which so many `columns` exist."""
 
     number: Value  # So many tiles above it have met these columns in this pass.
     rows: Sequence[Value]
-    count: int | Value
+    columns: int | Value
     totals: Sequence[Mapping[Totals, Cell]]
 
 
@@ -194,9 +194,10 @@ class _Kernel:
 
     def sums(self, tile: _Tile, stretch: _Pass) -> None:
         r, step, (axis, depth) = self.r, self.step, self.step.depths
-        count, is_fast = tile.count, self.in_range
+        count, is_fast = tile.columns, self.in_range
         if isinstance(count, Value):
-            count, is_fast = step.columns[1], is_fast & count.eq(step.columns[1])
+            is_fast &= count.eq(step.columns[1])
+            count = step.columns[1]
         known = axis.hi.value
         if known is not None and step.runs_along_n and known < depth:
             depth = max(known, 1)  # The missing lines are known to be zero.
@@ -224,7 +225,7 @@ class _Kernel:
             if not (is_even and is_fast.constant):
                 with r.loop(select(is_fast, whole, first), last, depth) as at:
                     self.indices[axis.index], left = at, (last - at).min(depth)
-                    staged = self.stage(r.lift(tile.count), left)
+                    staged = self.stage(r.lift(tile.columns), left)
                     for line in self.turns(tile):
                         self.multiply(tile, functools.partial(self.read_staged, staged, line), left)
 
@@ -400,7 +401,7 @@ class _Kernel:
         r, lanes = self.r, self.step.total_lanes
         for row, totals in zip(tile.rows, tile.totals):
             for (_, part), total in totals.items():
-                mask = r.iota(lanes, Type.I32) < (r.lift(tile.count) - part * lanes).to(Type.I32)
+                mask = r.iota(lanes, Type.I32) < (r.lift(tile.columns) - part * lanes).to(Type.I32)
                 at = self.address_of_totals(row, part * lanes)
                 total.value = r.load(self.node.dot.total, lanes, at, mask=mask)
 
@@ -416,7 +417,7 @@ class _Kernel:
                     )
                 if node.dot.bias:
                     sums += self.r.load(Type.I32, 1, self.corrections, row * UNIT)
-                self.store(sums, self.address_of_totals(row, n), tile.count)
+                self.store(sums, self.address_of_totals(row, n), tile.columns)
 
     def store(self, sums: Value, address: Value, count: int | Value) -> None:
         """Strips are stored one by one, since the columns of other terms may lie between them."""

@@ -46,5 +46,5 @@ def finished(
         return nests.Access(total.dtype, buffer, sum(terms, ZERO))
 
     reading = rewriting.Rewriter(moved)
-    outputs = tuple(out._replace(value=reading(out.value)) for out in epilogue.outputs)
-    scopes.emit(dataclasses.replace(epilogue, outputs=outputs))
+    results = tuple(out._replace(value=reading(out.value)) for out in epilogue.outputs)
+    scopes.emit(dataclasses.replace(epilogue, outputs=results))

@@ -69,9 +69,8 @@ def named(name: str, *, amx: bool = False) -> Target:
 
 
 def required(target: Target) -> list[str]:
-    return [
-        name for names in (*_BITS.values(), _CAPABILITIES) for name in names if target.has(name)
-    ]
+    x86 = (name for bits in _BITS.values() for name in bits)
+    return list(filter(target.has, [*x86, *_CAPABILITIES]))
 
 
 def declarations(target: Target) -> str:
