@@ -202,7 +202,9 @@ class Points(Indices):
         dtype = Type.U8 if access.dtype is Type.BOOL else carrier(access.dtype)
         if patch := self._patch(access):
             value = patch.read(self._loader(access, dtype, *self._address(access)))
-        elif not self.schedule.is_brief and (lookup := self._only_varying_lookup(access)):
+        elif (lookup := self._only_varying_lookup(access)) and self._is_short(lookup, dtype):
+            value = self._permute(access, lookup, dtype)
+        elif lookup and not self.schedule.is_brief:
             value = self._gather(access, lookup, dtype)
         else:
             value = self._read_with_checks(access, dtype)
@@ -222,6 +224,23 @@ class Points(Indices):
         if len(varying) != 1 or any(self.schedule.step(e) is not ZERO for e in places):
             return None
         return varying[0] if varying[0].place.dtype.kind == "i" else None
+
+    def _is_short(self, lookup: nests.Lookup, dtype: Type) -> bool:
+        """Whether all that the lookup can choose from lies together, and fits a table."""
+        is_dense = lookup.stride.value == dtype.size
+        is_wide = self.value(lookup.place).lanes >= tables.ENTRIES
+        fits = 0 < (lookup.size.value or 0) <= tables.ENTRIES
+        return fits and is_dense and is_wide and tables.are_offered(self.r.target, dtype)
+
+    def _permute(self, access: nests.Access, lookup: nests.Lookup, dtype: Type) -> Value:
+        """Loads the whole of a short table, and lets a shuffle choose from it."""
+        r, index, size = self.r, self.value(lookup.place), lookup.size.const
+        others = tuple(x for x in access.lookups if x is not lookup)
+        base, allowed = self.origin(dataclasses.replace(access, lookups=others), access.limits)
+        at = select(allowed, base, r.zeros()), r.const(0)
+        entries = runs.read_first(dtype, size, *at, invariant=access.buffer in self.constant)
+        found = tables.looked_up(entries.resize(tables.ENTRIES), index, 0)
+        return select((index >= 0) & (index < size), found, 0)
 
     def _gather(self, access: nests.Access, lookup: nests.Lookup, dtype: Type) -> Value:
         """One load for each lane, since the gather instructions are slower on most processors.

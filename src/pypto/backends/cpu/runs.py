@@ -108,6 +108,8 @@ def write_first(data: Value, base: Value, offset: Value) -> None:
 def scalars(x: Value) -> list[Value]:
     """The lanes of U32 or U64. They leave the vector unit through memory, 64 bits at a time."""
     r, size = x.routine, x.lanes * x.dtype.size
+    if size == 8:  # LLVM 22 would bypass the memory, and may then lose the mask of the low half.
+        return shuffles.split(x, 1)
     staged = r.stack(size)
     r.store(x, staged)
     words = [r.load(Type.U64, 1, staged, at) for at in range(0, size, 8)]

@@ -50,6 +50,11 @@ class Table(NamedTuple):
     shift: int
 
 
+def are_offered(target: Target, dtype: Type) -> bool:
+    """Whether the target has shuffles that look up entries of this type."""
+    return target.has("avx2") and dtype is not Type.BOOL and dtype.size <= 4
+
+
 class Finder:
     def __init__(self, target: Target, varies: Callable[[Expr], bool]) -> None:
         """`varies` says whether an expression of the indices differs between lanes."""
@@ -81,9 +86,7 @@ class Finder:
 
     def _gain(self, value: nests.Value) -> int:
         found, size = self.dependence(value), value.dtype.size
-        if not (found and found.is_narrow and self.target.has("avx2")):
-            return 0
-        if value.dtype is Type.BOOL or size > 4:
+        if not (found and found.is_narrow and are_offered(self.target, value.dtype)):
             return 0
         return found.work - (7 if size == 4 and self.target.lanes < 16 else 2)
 

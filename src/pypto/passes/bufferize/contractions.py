@@ -18,11 +18,12 @@ import itertools
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
-from pypto.ir import nests, remarks, scalar
+from pypto.ir import nests, remarks, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym, expr
+from pypto.ir.prover import at_most
 from pypto.ir.types import LINE, Type
-from pypto.passes.bufferize import elements
+from pypto.passes.bufferize import elements, simplifying
 from pypto.passes.bufferize.elements import Elements, Place, Point, Split
 from pypto.passes.bufferize.storage import Storage
 
@@ -139,6 +140,9 @@ class _Product:
 
         # The weights go first, since their layout matters most.
         right = operand(b, (k, n))
+        if len(columns) > 1:
+            # The digits of N may overrun the valid columns, but nothing reads those totals.
+            right = _assuming(nests.Limit(n, node.valid[-1]), right)
         term = nests.Apply(node.dtype, "dot", (operand(a, (m, k)), right))
         total = nests.Access(node.dtype, self.result.buffer, self.result.offset([*batch, m, n]))
         return nests.Contraction(
@@ -194,6 +198,22 @@ class _Operand(Elements):
         if splits and isinstance(index, Sym):
             raise Split(index, [cut - i.const for cut in cuts[1:-1]])
         return super().across_parts(tile, point, cuts)
+
+
+def _assuming(limit: nests.Limit, value: nests.Value) -> nests.Value:
+    """A simpler value that is the same wherever `limit` holds. Its reads keep their checks."""
+
+    def simplified(part: nests.Value) -> nests.Value:
+        if isinstance(part, nests.Within):
+            shift = part.limit.place - limit.place
+            if at_most(0, shift) and at_most(limit.size + shift, part.limit.size):
+                return nests.Const(Type.BOOL, True)
+        elif isinstance(part, nests.Apply) and part.op in ("select", "and"):
+            return simplifying.apply(part.dtype, part.op, part.operands)
+        return part
+
+    simpler: nests.Value = rewriting.Rewriter(simplified)(value)
+    return simpler
 
 
 def _selected(number: Expr, values: Sequence[nests.Value]) -> nests.Value:

@@ -61,7 +61,9 @@ class Routine:
     def iota(self, lanes: int, dtype: Type = Type.I64) -> Value:
         if lanes == 1:
             return self.const(0, dtype)
-        return Value(self, "iota", dtype, lanes, (), None, self.body)
+        if (key := ("iota", dtype, lanes)) not in self._known:
+            self._known[key] = Value(self, "iota", dtype, lanes, (), None, self.body)
+        return self._known[key]
 
     def pure(
         self, op: str, dtype: Type, lanes: int, args: tuple[Value, ...], attr: Any = None

@@ -1,7 +1,9 @@
 """Asks for the part of B that will be wanted next, a few lines at a time."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Value, select
@@ -14,6 +16,7 @@ from pypto.ir.types import LINE, Type
 
 _ROW_BYTES = 1024  # A block without gaps is shared out as if its rows were so long.
 _LEAST_BYTES = 4096  # The processor finds a smaller block by itself.
+_FRACTION = 12  # A stream's progress has so many bits after the point.
 
 
 def plan(call: MicroKernel, block: nests.Contraction, loops: nests.Axes, scopes: Scopes) -> None:
@@ -97,3 +100,34 @@ def resumed(memory: Value) -> Iterator[Ahead]:
     ahead = Ahead([memory.routine.load(Type.I64, 1, memory, 8 * slot) for slot in range(5)])
     yield ahead
     ahead.saved(memory)
+
+
+class Lines(NamedTuple):
+    """Where the steps of a stream read. All distances are in bytes."""
+
+    start: Value
+    step_stride: Value
+    line_stride: Value
+    length: int
+
+
+class Prefetcher:
+    """Goes through `lines` while a stream works, at a pace of one step in every `period`."""
+
+    def __init__(self, lines: Lines, steps_before: Value, period: Value) -> None:
+        r = period.routine
+        self.lines, self.bits = lines, 0 if period.constant == 1 else _FRACTION
+        self.pace = r.const(1 << self.bits) / period if self.bits else period
+        self.progress = r.cell(steps_before * self.pace)
+
+    def ask(self, first: Value, count: int) -> None:
+        """Asks for so many lines of the current step."""
+        start, step_stride, stride, length = self.lines
+        here = start + (self.progress.value >> self.bits) * step_stride + first * stride
+        if stride.constant == length:
+            count, length = 1, count * length
+        for line, offset in itertools.product(range(count), range(0, length, LINE)):
+            here.routine.prefetch(here, stride * line + offset)
+
+    def advance(self) -> None:
+        self.progress.value += self.pace

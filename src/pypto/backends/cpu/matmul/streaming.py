@@ -13,7 +13,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 from pypto._tuning import options
@@ -25,23 +25,24 @@ from pypto.backends.cpu.loop import Cell, Value, select
 from pypto.backends.cpu.matmul import operands
 from pypto.backends.cpu.matmul.dots import UNIT
 from pypto.backends.cpu.matmul.nodes import STRIP, Layout, Stream
+from pypto.backends.cpu.matmul.prefetch import Lines, Prefetcher
 from pypto.backends.cpu.matmul.steps import STEPS, Product, Read, Term, Totals
 from pypto.backends.cpu.points import Points
 from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
-from pypto.ir.types import LINE, Type
+from pypto.ir.types import Type
 
 _FAR = 512 * 1024  # What is prefetched from further ahead may be gone again when it is wanted.
-_NEAR = 1024
-_FEW = 4
-_LAG = 4  # steps
+_NEAR = 1024  # Then a line is prefetched so many bytes ahead of itself.
+_FEW = 4  # So many rows, or so many vectors of B, fit the registers beside the totals.
+_LAG = 4  # Staggered rows are so many steps apart.
 
 _Factors = Callable[[Value, int], list[Value]]
 
 
-class _Pass(NamedTuple):
-    """A range of the first digit of K."""
+class _Range(NamedTuple):
+    """Some values of a digit of K."""
 
     start: Value
     stop: Value
@@ -131,7 +132,7 @@ class _Kernel:
                 r.store(self.correction(row), self.corrections, row * UNIT)
         depth = self.extent(self.k[0])
         if self.stretch == self.k[0].capacity:
-            self.sweep(_Pass(r.const(0), depth), None)
+            self.sweep(_Range(r.const(0), depth), None)
             return
         remarks.note("technique", node.position, "passes")
         columns, group = step.columns
@@ -139,9 +140,9 @@ class _Kernel:
         tiles = outer * -(-columns.capacity // group) * -(-node.m.capacity // node.rows)
         saved = r.stack(tiles * node.rows * len(step.totals) * step.total_lanes * UNIT)
         with r.loop(0, depth.max(1), self.stretch) as start:
-            self.sweep(_Pass(start, (start + self.stretch).min(depth)), r.cell(saved))
+            self.sweep(_Range(start, (start + self.stretch).min(depth)), r.cell(saved))
 
-    def sweep(self, stretch: _Pass, saved: Cell | None) -> None:
+    def sweep(self, stretch: _Range, saved: Cell | None) -> None:
         """One pass. Between passes the totals of one tile after another lie at `saved`."""
         r, node, step = self.r, self.node, self.step
         zero, size = r.const(0, node.dot.total, step.total_lanes), UNIT * step.total_lanes
@@ -192,7 +193,7 @@ class _Kernel:
                     with r.loop(first, last, group) as self.indices[columns.index]:
                         yield min(last - first, group)
 
-    def sums(self, tile: _Tile, stretch: _Pass) -> None:
+    def sums(self, tile: _Tile, stretch: _Range) -> None:
         r, step, (axis, depth) = self.r, self.step, self.step.depths
         count, is_fast = tile.columns, self.in_range
         if isinstance(count, Value):
@@ -201,33 +202,54 @@ class _Kernel:
         known = axis.hi.value
         if known is not None and step.runs_along_n and known < depth:
             depth = max(known, 1)  # The missing lines are known to be zero.
-        is_even = known is not None and known % depth == 0
         ahead = self.ahead(tile, stretch)
+        if known is not None and known % depth == 0:
+            # With the branch outside the loops, the totals stay in their registers.
+            with _when(is_fast), self.runs(stretch) as run:
+                self.fast_steps(tile, run, count, depth, ahead)
+            if not is_fast.constant:
+                with r.otherwise(), self.runs(stretch) as run:
+                    self.staged_steps(tile, run, depth)
+            return
+        with self.runs(stretch) as (first, last):
+            whole = last / depth * depth
+            with _when(is_fast):
+                self.fast_steps(tile, _Range(first, whole), count, depth, ahead)
+            self.staged_steps(tile, _Range(select(is_fast, whole, first), last), depth)
+
+    @contextmanager
+    def runs(self, stretch: _Range) -> Iterator[_Range]:
+        """Opens the loops over all digits of K but the last, and gives the range of that one."""
+        ranges = [stretch, *(_Range(self.r.const(0), self.extent(x)) for x in self.k[1:])]
         with ExitStack() as loops:
-            for outer in self.k[:-1]:
-                ends = stretch if outer is self.k[0] else (0, self.extent(outer))
-                self.indices[outer.index] = loops.enter_context(r.loop(*ends))
-            first, last = stretch if axis is self.k[0] else (r.const(0), self.extent(axis))
-            whole = last if is_even else last / depth * depth
-            if lag := self.lag():
-                remarks.note("technique", self.node.position, "lag")
-            with (
-                nullcontext() if is_fast.constant else r.when(is_fast),
-                r.loop(first, whole + lag * (step.lines - step.lines // step.turns), depth) as at,
-            ):
-                for line in self.turns(tile):
-                    self.indices[axis.index] = own = at - line * lag
-                    with r.when((first <= own) & (own < whole)) if lag else nullcontext():
-                        self.multiply(tile, self.reader(line, count, depth), None)
-                    self.prefetch(line, ahead)
+            for axis, ends in zip(self.k[:-1], ranges):
+                self.indices[axis.index] = loops.enter_context(self.r.loop(*ends))
+            yield ranges[-1]
+
+    def fast_steps(
+        self, tile: _Tile, run: _Range, columns: int, depth: int, ahead: Prefetcher | None
+    ) -> None:
+        r, step, lag = self.r, self.step, self.lag()
+        if lag:
+            remarks.note("technique", self.node.position, "lag")
+        with r.loop(
+            run.start, run.stop + lag * (step.lines - step.lines // step.turns), depth
+        ) as at:
+            for line in self.turns(tile):
+                self.indices[self.k[-1].index] = own = at - line * lag
+                with r.when((run.start <= own) & (own < run.stop)) if lag else nullcontext():
+                    self.multiply(tile, self.reader(line, columns, depth), None)
                 if ahead:
-                    ahead.progress.value += ahead.pace
-            if not (is_even and is_fast.constant):
-                with r.loop(select(is_fast, whole, first), last, depth) as at:
-                    self.indices[axis.index], left = at, (last - at).min(depth)
-                    staged = self.stage(r.lift(tile.columns), left)
-                    for line in self.turns(tile):
-                        self.multiply(tile, functools.partial(self.read_staged, staged, line), left)
+                    ahead.ask(line, step.lines // step.turns)
+            if ahead:
+                ahead.advance()
+
+    def staged_steps(self, tile: _Tile, run: _Range, depth: int) -> None:
+        with self.r.loop(*run, depth) as at:
+            self.indices[self.k[-1].index], left = at, (run.stop - at).min(depth)
+            staged = self.stage(self.r.lift(tile.columns), left)
+            for line in self.turns(tile):
+                self.multiply(tile, functools.partial(self.read_staged, staged, line), left)
 
     def lag(self) -> int:
         """How many elements along K a turn is behind the first, for each line between them.
@@ -297,7 +319,7 @@ class _Kernel:
 
     # Prefetching
 
-    def ahead(self, tile: _Tile, stretch: _Pass) -> "_Ahead | None":
+    def ahead(self, tile: _Tile, stretch: _Range) -> Prefetcher | None:
         """Plans to ask for the next pass, or else the next group, while a tile is multiplied."""
         r, node, step, main = self.r, self.node, self.step, self.main
         if self.is_small or not main or main.lookups:
@@ -329,17 +351,8 @@ class _Kernel:
         tiles = tiles if node.m.capacity > node.rows else r.const(1)
         depth = step.depths[1]
         steps = ((stretch.stop - stretch.start) * nests.capacity(self.k[1:]) + depth - 1) / depth
-        pace = r.const(_STEP) / tiles
-        return _Ahead(start, along, across, r.cell(tile.number * steps * pace), pace)
-
-    def prefetch(self, first: Value, ahead: "_Ahead | None") -> None:
-        if not (ahead and self.main):
-            return
-        step, stride = self.step, ahead.bytes_per_line
-        here = ahead.start + (ahead.progress.value >> _STEP.bit_length() - 1) * ahead.bytes_per_step
-        for line in range(step.lines // step.turns):
-            for offset in range(0, step.members * self.main.dtype.size, LINE):
-                self.r.prefetch(here + first * stride, stride * line + offset)
+        lines = Lines(start, along, across, step.members * main.dtype.size)
+        return Prefetcher(lines, tile.number * steps, tiles)
 
     # Multiplying
 
@@ -430,15 +443,8 @@ class _Kernel:
                 _store(strip, address + line * _weight(digits, self.n[-2]) * UNIT, step, STRIP)
 
 
-_STEP = 2**12  # Progress counts in such fractions of a step.
-
-
-class _Ahead(NamedTuple):
-    start: Value
-    bytes_per_step: Value
-    bytes_per_line: Value
-    progress: Cell
-    pace: Value
+def _when(condition: Value) -> AbstractContextManager[None]:
+    return nullcontext() if condition.constant else condition.routine.when(condition)
 
 
 def _weight(digits: nests.Axes, axis: nests.Axis) -> int:
