@@ -293,6 +293,8 @@ class Builder:
     def concat(self, parts: Sequence[Tile], axis: int) -> Tile:
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
+        if (whole := _rejoined(parts, axis)) and list(whole.shape) == shape:
+            return whole
         return self.emit(ir.Concat(parts[0].dtype, *_box(shape), tuple(parts), axis))
 
     def reshape(
@@ -332,6 +334,20 @@ class Builder:
 
 def _tamed(offsets: Sequence[Int]) -> tuple[Expr, ...]:
     return tuple(map(scalar.tame, offsets))
+
+
+def _rejoined(parts: Sequence[Tile], axis: int) -> Tile | None:
+    """The tile of which `parts` are consecutive windows, if everything in them is valid."""
+    start, whole = 0, parts[0].operands[0] if isinstance(parts[0], ir.Window) else None
+    for part in parts:
+        if not (isinstance(part, ir.Window) and part.operands[0] is whole):
+            return None
+        corner = [start * (k == axis) for k in range(len(part.shape))]
+        is_full = all(tuple(e.value for e in x.valid) == x.shape for x in (part, whole))
+        if not is_full or [e.value for e in part.offsets] != corner:
+            return None
+        start += part.shape[axis]
+    return whole
 
 
 def _box(

@@ -55,6 +55,8 @@ def _node(node: ir.Node, visible: set[object]) -> None:
                 require(isinstance(node, nests.Contraction), "has a dot outside a contraction")
             case nests.Apply(op="flush"):  # This rounds to BF16, and may take subnormals for zero.
                 check_primitive("convert", [x.dtype for x in value.operands], Type.BF16)
+            case nests.Apply(op="fma"):  # This is `a * b + c`, and may round only once.
+                check_primitive("mul", [x.dtype for x in value.operands[1:]], value.dtype)
             case nests.Apply():
                 check_primitive(value.op, [x.dtype for x in value.operands], value.dtype)
             case nests.Access():

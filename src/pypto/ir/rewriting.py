@@ -83,6 +83,19 @@ class Rewriter:
         return new
 
 
+def numbering() -> Rewriter:
+    """Gives one and the same object for all values of equal structure."""
+    known: dict[object, nests.Value] = {}
+
+    def first(value: nests.Value) -> nests.Value:
+        parts = (getattr(value, field.name) for field in dataclasses.fields(value))
+        # The two zeros are equal, but not the same.
+        key = type(value), *(repr(x) if isinstance(x, float) else x for x in parts)
+        return known.setdefault(key, value)
+
+    return Rewriter(first)
+
+
 def substituted(value: nests.Value, values: Mapping[Sym, Expr]) -> nests.Value:
     """A step for a `Rewriter`: `value` with symbols replaced in its own expressions."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pypto.backends.cpu import conversions, maths, shuffles
 from pypto.backends.cpu.conversions import carrier, convert
-from pypto.backends.cpu.loop import Value, select
+from pypto.backends.cpu.loop import Value, fma, select
 from pypto.backends.cpu.maths.floats import bits, fabs, rounder
 from pypto.backends.cpu.maths.rounding import floor
 from pypto.ir.types import Type
@@ -116,6 +116,7 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
+    "fma": fma,
     "div": operator.truediv,
     "neg": operator.neg,
     "abs": _abs,

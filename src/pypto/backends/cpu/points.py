@@ -102,6 +102,9 @@ class Points(Indices):
                 return elementwise.apply(node.op, node.operands[-1].dtype, node.dtype, *operands)
         assert isinstance(node, nests.Access)
         node = self.schedule.staged.get(node, node)
+        if self._is_table and node.dtype.is_half:
+            # A scale is cheaper to widen after it is broadcast, since no scalar unit is needed.
+            return self._read(node).splat(tables.ENTRIES)
         if node.limits or node.lookups:
             return self._read(node)
         if (key := (node.buffer, node.offset, node.dtype)) not in self._memory:

@@ -25,11 +25,11 @@ from pypto.ir.prover import at_most
 from pypto.ir.types import LINE, Type
 from pypto.passes.bufferize import elements, simplifying
 from pypto.passes.bufferize.elements import Elements, Place, Point, Split
+from pypto.passes.bufferize.fields import MAX_CODES
 from pypto.passes.bufferize.storage import Storage
 
 _CUT = 32  # It divides each cut between contractions, since no dot instruction may straddle one.
 _MAX_PARTS = 32  # Each part has its own code.
-_MAX_SELECTED = 8  # So many parts of a decoded operand can be chosen by a digit.
 _MAX_DIGITS = 6
 
 
@@ -188,13 +188,13 @@ class _Operand(Elements):
         splits = index in whole and index in self.factorable and count <= _MAX_PARTS
         splits = splits and all((cut - i.const) % _CUT == 0 for cut in cuts[1:-1])
         are_alike = len({part.shape[axis] for part in tile.operands}) == 1
-        selects = self.factorable and self.is_decoded and are_alike and count <= _MAX_SELECTED
+        selects = self.factorable and self.is_decoded and are_alike and count <= MAX_CODES
         # The parts of K can share their loads, but those of N are better off as separate products.
         selects = selects and not (splits and index is self.n[0].index)
         if selects and (found := self.divided(i, cuts[1])):
             number, place = found
             inner = (*point[:axis], place, *point[axis + 1 :])
-            return _selected(number, [self.read(part, inner) for part in tile.operands])
+            return selected(number, [self.read(part, inner) for part in tile.operands])
         if splits and isinstance(index, Sym):
             raise Split(index, [cut - i.const for cut in cuts[1:-1]])
         return super().across_parts(tile, point, cuts)
@@ -216,7 +216,9 @@ def _assuming(limit: nests.Limit, value: nests.Value) -> nests.Value:
     return simpler
 
 
-def _selected(number: Expr, values: Sequence[nests.Value]) -> nests.Value:
+def selected(number: Expr, values: Sequence[nests.Value]) -> nests.Value:
+    """`values[number]`, in a form that folds once the number is known."""
+
     def either(otherwise: nests.Value, k: int) -> nests.Value:
         test = nests.Within(Type.BOOL, nests.Limit(number - k, ONE))
         return nests.Apply(otherwise.dtype, "select", (test, values[k], otherwise))

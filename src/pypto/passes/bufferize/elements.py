@@ -16,7 +16,7 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, Int, Sym, polynomial
 from pypto.ir.prover import at_most
 from pypto.ir.types import Type
-from pypto.passes.bufferize import simplifying
+from pypto.passes.bufferize import fields, simplifying
 
 Point = tuple[Expr, ...]
 
@@ -103,6 +103,7 @@ class Elements:
     ) -> None:
         self.memory, self.indices, self.divisible, self.root = memory, indices, divisible, root
         self._known: dict[tuple[ir.Tile, Point], nests.Value] = {}
+        self._fields = fields.Finder()
         self.computed: list[ir.Tile] = []  # as opposed to fetched
 
     def read(self, tile: ir.Tile, point: Point, inside: Sequence[bool] = ()) -> nests.Value:
@@ -182,7 +183,7 @@ class Elements:
         )
         if unrounded and tile.op == "convert" and ranges.whole_numbers(tile.operands[0]):
             operands = (unrounded,)
-        return simplifying.apply(tile.dtype, tile.op, operands)
+        return self._fields.simplified(simplifying.apply(tile.dtype, tile.op, operands))
 
     def _affine(self, op: str, parts: Sequence[Expr]) -> Expr | None:
         if op in AFFINE:

@@ -8,6 +8,7 @@ from pypto.analysis import cost
 from pypto.ir import reshapes
 from pypto.ir import tile as ir
 from pypto.passes.bufferize.elements import AFFINE, DIVISIONS
+from pypto.passes.bufferize.fields import MAX_CODES
 
 _CHEAP = 2  # recomputing costs no more than a store and a load would
 _MAX_HEIGHT = 48  # of a fused expression, which bounds recursion and register pressure
@@ -56,10 +57,23 @@ def _is_stretched(x: ir.Tile, user: ir.Node) -> bool:
     return isinstance(user, ir.Map | ir.Gather | ir.Scatter) and x.shape != user.shape
 
 
+def _is_shared(x: ir.Tile, user: ir.Node) -> bool:
+    """Whether `x` is stretched like a scale, and not like words that each hold a few codes.
+
+    Such words meet only their shifts, which are fewer still.
+    """
+    if not _is_stretched(x, user):
+        return False
+    assert isinstance(user, ir.Tile | ir.Scatter)
+    count = math.prod(x.shape)
+    is_largest = all(math.prod(y.shape) <= count for y in ir.inputs(user))
+    return not (is_largest and math.prod(user.shape) <= count * MAX_CODES)
+
+
 def _decoded(tiles: Sequence[ir.Tile]) -> set[ir.Tile]:
     found: set[ir.Tile] = set()
     for node in tiles:
-        sources = [x for x in node.operands if not _is_stretched(x, node)]
+        sources = [x for x in node.operands if not _is_shared(x, node)]
         if isinstance(node, ir.Gather):
             table = node.operands[0]
             is_small = math.prod(table.shape) * _REPEATS <= math.prod(node.shape)
@@ -109,7 +123,7 @@ def _factors(function: ir.Function, widened: Set[ir.Tile], indices: Set[ir.Tile]
         if isinstance(node, ir.Tile) and is_fit and node not in needed_elsewhere:
             found.add(node)
             tables = node.operands[:1] if isinstance(node, ir.Gather) else ()
-            repeated = (x for x in node.operands if _is_stretched(x, node) and x not in indices)
+            repeated = (x for x in node.operands if _is_shared(x, node) and x not in indices)
             needed_elsewhere.update(tables, () if tables else repeated)
         elif not isinstance(node, ir.Matmul):
             needed_elsewhere.update(ir.inputs(node))

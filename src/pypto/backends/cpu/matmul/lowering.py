@@ -17,7 +17,7 @@ import math
 from collections.abc import Sequence
 
 from pypto._tuning import options
-from pypto.backends.cpu.matmul import blocks, layouts, operands, packing, totals
+from pypto.backends.cpu.matmul import blocks, depthwise, layouts, operands, packing, totals, words
 from pypto.backends.cpu.matmul.blocked import Blocked
 from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.matmul.layouts import Plan
@@ -68,8 +68,10 @@ class _Lowering:
                         self.block(side)
                     sides.append(level.out)
                 scopes.emit(dataclasses.replace(node, then=sides[0], otherwise=sides[1]))
+            elif isinstance(node, nests.Contraction) and depthwise.fits(node):
+                depthwise.emit(scopes, node)
             elif isinstance(node, nests.Contraction):
-                with blocks.batches(scopes, node) as matrix:
+                with blocks.batches(scopes, words.as_bytes(node)) as matrix:
                     self.product(matrix)
 
     def product(self, node: nests.Contraction) -> None:

@@ -13,8 +13,7 @@ from pypto.ir import nests, rewriting
 from pypto.ir.expr import MAX_EXTENT, Expr, Sym, expr
 from pypto.ir.types import Type
 from pypto.passes.bufferize import elements, simplifying
-
-MAX_UNROLLED = 8  # An operand is compiled for at most so many values of the digits of one axis.
+from pypto.passes.bufferize.fields import MAX_CODES
 
 
 def specialiser(values: Mapping[Sym, Expr]) -> rewriting.Rewriter:
@@ -87,7 +86,7 @@ def selectors(value: nests.Value, digits: nests.Axes, main: nests.Access | None)
     """The small digits that choose within what `main` has read, such as a nibble of a byte."""
     found: list[nests.Axis] = []
     for axis in reversed(digits):
-        is_small = axis.hi.value == axis.capacity and nests.capacity([axis, *found]) <= MAX_UNROLLED
+        is_small = axis.hi.value == axis.capacity and nests.capacity([axis, *found]) <= MAX_CODES
         if is_small and moves_with(value, axis) and main and not moves_with(main, axis):
             found.insert(0, axis)
     return tuple(found) if len(found) < len(digits) else ()
