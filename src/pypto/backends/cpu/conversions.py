@@ -137,6 +137,14 @@ def rounded_to_bf16(x: Value) -> Value:
     return (_with_carry(x) & 0xFFFF0000).bitcast(Type.F32)
 
 
+def leading_bits(x: Value) -> Value:
+    """The same in two instructions, unless `x` is so large that this gives an infinity or NaN.
+
+    It is Veltkamp's splitting: the inner product rounds away the low 16 bits of `x`, to even.
+    """
+    return x.intrinsic("fma", 2.0**16, -(x * (2.0**16 - 1)))
+
+
 def _was_integer(x: Value) -> bool:
     """Then it is neither NaN nor subnormal."""
     return x.op == "convert" and not x.args[0].dtype.is_float
@@ -166,8 +174,7 @@ def _with_carry(x: Value) -> Value:
     if _was_integer(x) and x.args[0].dtype.size == 1:
         return x.bitcast(Type.U32)
     if _was_integer(x) and x.routine.target.has("fma"):
-        # Veltkamp's splitting: the inner product rounds away the low 16 bits of `x`, to even.
-        return x.intrinsic("fma", 2.0**16, -(x * (2.0**16 - 1))).bitcast(Type.U32)
+        return leading_bits(x).bitcast(Type.U32)
     bits = x.bitcast(Type.U32)
     return select(x.ne(x), 0xFFFFFFFF, bits + 0x7FFF + (bits >> 16 & 1))
 

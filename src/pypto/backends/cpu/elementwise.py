@@ -117,6 +117,7 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "fma": fma,
+    "leading": conversions.leading_bits,
     "div": operator.truediv,
     "neg": operator.neg,
     "abs": _abs,

@@ -57,8 +57,8 @@ class Points(Indices):
         self._bounds: dict[nests.Value, float] = {}  # that the sizes of some values are below
         self._tables: tables.Finder | None = None
         self._is_table = False
-        if lanes.total >= tables.ENTRIES:
-            self._tables = tables.Finder(self.r.target, self._varies)
+        if tables.are_offered(self.r.target, Type.F32, lanes.total):
+            self._tables = tables.Finder(self.r.target, lanes.total, self._varies)
 
     def _varies(self, e: Expr) -> bool:
         return self.schedule.step(e) is not ZERO or self.schedule.row_step(e) is not ZERO
@@ -231,9 +231,9 @@ class Points(Indices):
     def _is_short(self, lookup: nests.Lookup, dtype: Type) -> bool:
         """Whether all that the lookup can choose from lies together, and fits a table."""
         is_dense = lookup.stride.value == dtype.size
-        is_wide = self.value(lookup.place).lanes >= tables.ENTRIES
+        lanes = self.value(lookup.place).lanes
         fits = 0 < (lookup.size.value or 0) <= tables.ENTRIES
-        return fits and is_dense and is_wide and tables.are_offered(self.r.target, dtype)
+        return fits and is_dense and tables.are_offered(self.r.target, dtype, lanes)
 
     def _permute(self, access: nests.Access, lookup: nests.Lookup, dtype: Type) -> Value:
         """Loads the whole of a short table, and lets a shuffle choose from it."""

@@ -50,15 +50,16 @@ class Table(NamedTuple):
     shift: int
 
 
-def are_offered(target: Target, dtype: Type) -> bool:
-    """Whether the target has shuffles that look up entries of this type."""
-    return target.has("avx2") and dtype is not Type.BOOL and dtype.size <= 4
+def are_offered(target: Target, dtype: Type, lanes: int) -> bool:
+    """Whether the target has shuffles that look up so many entries of this type."""
+    is_wide = lanes >= (8 if dtype.size == 4 else ENTRIES)
+    return is_wide and target.has("avx2") and dtype is not Type.BOOL and dtype.size <= 4
 
 
 class Finder:
-    def __init__(self, target: Target, varies: Callable[[Expr], bool]) -> None:
+    def __init__(self, target: Target, lanes: int, varies: Callable[[Expr], bool]) -> None:
         """`varies` says whether an expression of the indices differs between lanes."""
-        self.target, self.varies = target, varies
+        self.target, self.lanes, self.varies = target, lanes, varies
         self.is_varying = functools.cache(self._is_varying)
         self.dependence = functools.cache(self._dependence)
 
@@ -86,9 +87,9 @@ class Finder:
 
     def _gain(self, value: nests.Value) -> int:
         found, size = self.dependence(value), value.dtype.size
-        if not (found and found.is_narrow and are_offered(self.target, value.dtype)):
+        if not (found and found.is_narrow and are_offered(self.target, value.dtype, self.lanes)):
             return 0
-        return found.work - (7 if size == 4 and self.target.lanes < 16 else 2)
+        return found.work - (7 if size == 4 and min(self.lanes, self.target.lanes) < 16 else 2)
 
     def _dependence(self, value: nests.Value) -> _Dependence | None:
         if not self.is_varying(value):
@@ -146,7 +147,7 @@ def looked_up(entries: Value, codes: Value, shift: int) -> Value:
 
 def _permuted(table: Value, codes: Value, shift: int) -> Value:
     r, size = table.routine, table.dtype.size
-    if r.target.lanes == 16 and size > 1:
+    if r.target.lanes == 16 and size > 1 and codes.lanes >= ENTRIES:
         # These instructions ignore the higher bits of an index, so nothing needs masking.
         lanes = min(codes.lanes, 64 // size)
         entries = shuffles.joined([table] * (lanes // ENTRIES))

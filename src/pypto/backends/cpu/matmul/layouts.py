@@ -16,6 +16,7 @@ from pypto.passes.bufferize import simplifying
 
 _MAX_TAPS = 9  # Inner digits of K with so few values in all are unrolled, like a small window.
 _SHORTEST_RUN = 16  # Vectors along K need so many elements to be worth their final sum.
+_TABLE_USES = 128  # So many weights pay for making a table of BF16 on a narrow target.
 
 
 class Plan(NamedTuple):
@@ -151,7 +152,10 @@ def _along_k(
         # Pairs of BF16 are cheaper to part than to widen in order, unless they were F32 just now.
         first = operands.specialiser(next(operands.unrollings((*k_selectors, *n_selectors))))
         term = first(node.factors[1])
-        is_table = tables.Finder(target, lambda e: k[-1].index in e.syms).table(term)
+        is_table = tables.Finder(target, tables.ENTRIES, lambda e: k[-1].index in e.syms).table(
+            term
+        )
+        is_table = is_table if nests.capacity([k[-1], *k_selectors]) >= _TABLE_USES else None
         b = node.factors[1] if is_table or not simplifying.operand_of(term, "convert") else b
     unrolled = (*k_selectors, *n_selectors)
     return Plan(_arranged(node, order, b), Layout.ALONG_K, dot, unrolled, b.dtype)

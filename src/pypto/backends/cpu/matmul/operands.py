@@ -41,9 +41,19 @@ def unrollings(digits: Sequence[nests.Axis]) -> Iterator[dict[Sym, Expr]]:
 
 def converted(value: nests.Value, dtype: Type) -> nests.Value:
     """An operand in another type. A matmul may flush subnormal BF16, so it rounds quickly."""
+    match value:
+        case nests.Apply(op="select", operands=(nests.Within() as test, *choices)):
+            return nests.Apply(dtype, "select", (test, *(converted(x, dtype) for x in choices)))
     value = simplifying.apply(dtype, "convert", (value,))
     wide = simplifying.operand_of(value, "convert")
     return nests.Apply(dtype, "flush", (wide,)) if wide and dtype is Type.BF16 else value
+
+
+def hastened(value: nests.Value) -> nests.Value:
+    """A quicker form of an F32 that was just rounded to BF16. It is right wherever it is finite."""
+    half = simplifying.operand_of(value, "convert")
+    wide = half and half.dtype is Type.BF16 and simplifying.operand_of(half, "convert")
+    return nests.Apply(Type.F32, "leading", (wide,)) if wide else value
 
 
 def guarded(value: nests.Value, limit: nests.Limit) -> nests.Value:

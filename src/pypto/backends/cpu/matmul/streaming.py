@@ -6,7 +6,8 @@
                 for each step along K: totals += a * units of B
 
 `steps` says what a step reads. One that is ragged, or whose reads may be out of range, evaluates B
-with all of its checks in a small loop, and takes it from the stack.
+with all of its checks in a small loop, and takes it from the stack. So does one that has
+rounded B hastily, and met a number too large for that.
 """
 
 import functools
@@ -73,6 +74,8 @@ class _Kernel:
         self.indices: dict[Sym, Value] = {}
         terms, self.in_range = self.unrolled()
         self.step = step = STEPS[node.layout](node, self.k, self.n, terms, self.r.target)
+        step.terms = self.hastened(terms)
+        self.is_hasty = step.terms != terms
         values = [x for term in terms for x in (term.checked, term.unchecked)]
         self.schedule = schedule.Schedule(
             [axis.hi for axis in self.axes],
@@ -103,6 +106,14 @@ class _Kernel:
             return terms, self.r.const(True, Type.BOOL)
         signs = functools.reduce(operator.or_, map(self.names.caller.integer, margins))
         return terms, self.names.passed(signs) >= 0
+
+    def hastened(self, terms: list[Term]) -> list[Term]:
+        """The terms with a quicker rounding, if sums that it spoils can be taken again."""
+        axis, depth = self.step.depths
+        is_even = axis.hi.value is not None and axis.hi.value % depth == 0
+        if self.node.is_ordered or not is_even or not self.r.target.has("fma"):
+            return terms
+        return [x._replace(unchecked=operands.hastened(x.unchecked)) for x in terms]
 
     def choose_stretch(self) -> int:
         """How many values of the first digit of K a pass takes."""
@@ -204,12 +215,19 @@ class _Kernel:
             depth = max(known, 1)  # The missing lines are known to be zero.
         ahead = self.ahead(tile, stretch)
         if known is not None and known % depth == 0:
+            cells = [cell for own in tile.totals for cell in own.values()]
+            before = [cell.value for cell in cells]
             # With the branch outside the loops, the totals stay in their registers.
             with _when(is_fast), self.runs(stretch) as run:
                 self.fast_steps(tile, run, count, depth, ahead)
+            if self.is_hasty:
+                is_fast &= _is_finite(functools.reduce(operator.add, (x.value for x in cells)))
             if not is_fast.constant:
-                with r.otherwise(), self.runs(stretch) as run:
-                    self.staged_steps(tile, run, depth)
+                with r.when(~is_fast, rare=self.is_hasty):
+                    for cell, value in zip(cells, before):
+                        cell.value = value
+                    with self.runs(stretch) as run:
+                        self.staged_steps(tile, run, depth)
             return
         with self.runs(stretch) as (first, last):
             whole = last / depth * depth
@@ -443,6 +461,11 @@ class _Kernel:
         for line, strip in enumerate(shuffles.split(sums, STRIP)):
             with self.r.when(self.r.lift(count) > line):
                 _store(strip, address + line * _weight(digits, self.n[-2]) * UNIT, step, STRIP)
+
+
+def _is_finite(x: Value) -> Value:
+    total = x.fold(operator.add)
+    return (total - total).eq(0)
 
 
 def _when(condition: Value) -> AbstractContextManager[None]:
