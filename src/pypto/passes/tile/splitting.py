@@ -25,7 +25,8 @@ def run(function: ir.Function) -> ir.Function:
     def visit(node: ir.Node) -> ir.Node:
         if isinstance(node, ir.For):
             summary = summaries.of(node)
-            adds = {x.ref.buffer for x in ir.walk([node]) if isinstance(x, ir.Store) and x.combine}
+            writes = (x for x in ir.walk([node]) if isinstance(x, ir.Store | ir.Scatter))
+            adds = {x.ref.buffer for x in writes if x.combine}
             doubtful = (summary.writes & summary.exposed) - params | adds
             serial = {name for name in doubtful if dependence.obstacle(node, {name})}
             if not serial:
@@ -61,8 +62,16 @@ def _serial_part(
 def _split(loop: ir.For, late: Sequence[ir.Node]) -> ir.For | None:
     needed, serial = effects.uses(late), set(late)
     early = [node for node in loop.body if node not in serial]
-    passed = [x for x in early if isinstance(x, ir.Tile) and x in needed]
-    needed.update(*(e.syms for x in passed for e in x.valid))
+    wanted = [x for x in early if isinstance(x, ir.Tile) and x in needed]
+    # Constants, and loads of what the loop leaves alone, are cheaper to repeat than to pass on.
+    written = effects.buffers_written(loop.body)
+    repeated = [
+        x
+        for x in wanted
+        if isinstance(x, ir.Splat) or (isinstance(x, ir.Load) and x.ref.buffer not in written)
+    ]
+    passed = [x for x in wanted if x not in repeated]
+    needed.update(effects.uses(repeated), *(e.syms for x in passed for e in x.valid))
     elements = sum(math.prod(x.shape) for x in passed)
     ordered = (
         isinstance(x, ir.HostCall) or (hasattr(x, "ref") and x.ref.buffer.volatile)
@@ -97,7 +106,7 @@ def _split(loop: ir.For, late: Sequence[ir.Node]) -> ir.For | None:
     for x, ref in slots.items():
         valid = tuple(map(copier.new, x.valid))
         copier.tiles[x] = ir.Load(x.dtype, x.shape, valid, (), ref, _slot(x, step.expr))
-    body = [*map(copier.new, passed), *copier.block(late)]
+    body = [*map(copier.new, passed), *copier.block([*repeated, *late])]
     consumer = ir.For(step, length, body)
     declared = map(ir.Alloc, slots.values())
     return ir.For(outer, count, [*declared, producer, consumer])

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from pypto._tuning import options
 from pypto.backends.cpu.matmul import blocks, depthwise, layouts, operands, packing, totals, words
 from pypto.backends.cpu.matmul.blocked import Blocked
-from pypto.backends.cpu.matmul.dots import Dot
+from pypto.backends.cpu.matmul.dots import FMA, Dot
 from pypto.backends.cpu.matmul.layouts import Plan
 from pypto.backends.cpu.matmul.nodes import Layout
 from pypto.backends.cpu.matmul.scopes import Level, Scopes, Site
@@ -79,7 +79,7 @@ class _Lowering:
         scopes, plan = self.scopes, layouts.plan(node, self.target)
         blocked = Blocked(scopes, node, self.target)
         site = self.reuse(node, plan, blocked.dot)
-        streams = self.streams(node, site) if plan else ZERO
+        streams = self.streams(node, site, plan) if plan else ZERO
         if plan and streams is not ZERO and node.m.capacity > _ALWAYS_STREAMED:
             node, plan = self.with_packed_a(node, plan, blocked)
         if streams is not ONE:
@@ -91,7 +91,7 @@ class _Lowering:
             if node.m.capacity <= _ALWAYS_STREAMED and single is not ONE:
                 single = ZERO
             with scopes.when(streams):
-                for rows, condition in (1, single), (options().streamed_rows, 1 - single):
+                for rows, condition in (1, single), (self.most_rows(plan), 1 - single):
                     if condition is not ZERO:
                         with scopes.when(condition):
                             self.streamed(plan, rows)
@@ -109,9 +109,9 @@ class _Lowering:
             return None
         return None if packing.b_in_place(node, dot) else site
 
-    def streams(self, node: nests.Contraction, site: Site | None) -> Expr:
+    def streams(self, node: nests.Contraction, site: Site | None, plan: Plan) -> Expr:
         """The condition under which streaming is best."""
-        is_few = scalar.less_equal(node.m.hi, options().streamed_rows)
+        is_few = scalar.less_equal(node.m.hi, self.most_rows(plan))
         is_small = nests.capacity([*node.k, *node.n]) <= options().small_weights
         if node.m.capacity > _ALWAYS_STREAMED and is_small:
             return ZERO  # Packing so little costs less than compiling another route.
@@ -119,6 +119,14 @@ class _Lowering:
             return is_few
         is_invariant = self.scopes.outermost(node.factors[1], node.axes).depth == site.depth
         return scalar.logical_and(scalar.less(site.trips, _REUSES), is_few if is_invariant else ONE)
+
+    def most_rows(self, plan: Plan) -> int:
+        """With few registers, a stream decodes its floats so often that packing pays sooner."""
+        is_cramped = self.target.registers < 32 and plan.dot is FMA
+        return (
+            options().streamed_rows // (2 if is_cramped and plan.layout is not Layout.STRIPS else 1)
+            or 1
+        )
 
     def with_packed_a(
         self, node: nests.Contraction, plan: Plan, blocked: Blocked
