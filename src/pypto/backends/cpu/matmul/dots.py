@@ -73,7 +73,7 @@ def in_registers(dtype: Type, target: Target, low: int = -128, high: int = 127) 
     """The best form without a matrix unit. Integers in B are known to lie in `[low, high]`."""
     if dtype is Type.I8:
         if target.has("avx512vnni" if target.lanes == 16 else "avxvnni"):
-            return Dot(dtype, bias=128 * (low < 0), instruction=byte_dot)
+            return Dot(dtype, bias=max(-low, 0), instruction=byte_dot)
         if target.has("dotprod"):
             return Dot(dtype, instruction=neon_byte_dot)
         if target.has("ssse3") and high - min(low, 0) < 128:

@@ -49,6 +49,12 @@ def converted(value: nests.Value, dtype: Type) -> nests.Value:
     return nests.Apply(dtype, "flush", (wide,)) if wide and dtype is Type.BF16 else value
 
 
+def biased(value: nests.Value, bias: int) -> nests.Value:
+    """Bytes plus a dot's bias, which wraps round. A table of codes absorbs the sum."""
+    number = nests.Const(Type.I8, Type.I8.fit(bias))
+    return nests.Apply(Type.I8, "add", (value, number)) if bias else value
+
+
 def hastened(value: nests.Value) -> nests.Value:
     """A quicker form of an F32 that was just rounded to BF16. It is right wherever it is finite."""
     half = simplifying.operand_of(value, "convert")

@@ -117,8 +117,7 @@ def size_of_b(node: nests.Contraction, dot: Dot, multiple: int) -> tuple[int, in
 def pack_b(scopes: Scopes, node: nests.Contraction, dot: Dot, multiple: int, into: Units) -> None:
     """Rows past the end of K are zero up to a `multiple` of elements."""
     value, k, n = operands.converted(node.factors[1], dot.member), node.k, node.n
-    if dot.bias:
-        value = nests.Apply(Type.I8, "xor", (value, nests.Const(Type.I8, -dot.bias)))
+    value = operands.biased(value, dot.bias)
     main = operands.main_access(value, (*k, *n))
     k_selectors, n_selectors = (operands.selectors(value, side, main) for side in (k, n))
     k_rolled, n_rolled = (
@@ -203,13 +202,11 @@ class _Packer:
         unit = nests.counting("unit", -(-depth.capacity // group), scalar.divide(depth.hi, group))
         first = operands.specialiser({depth.index: unit.index.expr * group})(access)
         words: nests.Value = dataclasses.replace(first, dtype=Type.I32)
-        members: nests.Value = access
         if bias := self.dot.bias:
             mask = nests.Const(Type.I32, Type.I32.fit(bias * 0x01010101))
             words = nests.Apply(Type.I32, "xor", (words, mask))
-            members = nests.Apply(Type.I8, "xor", (access, nests.Const(Type.I8, -bias)))
         _copy(self.scopes, self.target(Type.I32, unit.index.expr, n), words, (unit, *n), ())
-        self.finish(members, k, n, depth.hi)
+        self.finish(operands.biased(access, bias), k, n, depth.hi)
 
     def finish(self, value: nests.Value | None, k: nests.Axes, n: nests.Axes, length: Expr) -> None:
         """Writes the unit that K ends in, and the padding. Without a value K ends between units."""

@@ -109,11 +109,11 @@ class Step:
         """A column has so many lanes of the totals, and takes as many units of A at a time."""
         return 1
 
-    def units(self, members: Value, bias: int) -> list[Value]:
+    def units(self, members: Value) -> list[Value]:
         """The units in a vector, in the order of K. For FMA a word of BF16 holds two."""
         dot = self.node.dot
         if self.dtype is dot.member:
-            return [(members + bias if bias else members).bitcast(dot.total)]
+            return [members.bitcast(dot.total)]
         words = members.bitcast(Type.U32)
         return [half.bitcast(Type.F32) for half in (words << 16, words & 0xFFFF0000)]
 
@@ -140,7 +140,7 @@ class AlongN(Step):
         for k, n in itertools.product(range(0, self.lines * taps, dot.group), self.offsets):
             terms = [term for term in self.terms if term.n == n]
             rows = [read(terms[at % taps], at // taps) for at in range(k, k + dot.group)]
-            yield Product(Totals(n, 0), k, self.units(shuffles.woven(rows), dot.bias))
+            yield Product(Totals(n, 0), k, self.units(shuffles.woven(rows)))
 
 
 class AlongK(Step):
@@ -157,7 +157,7 @@ class AlongK(Step):
 
     def products(self, read: Read) -> Iterator[Product]:
         for line, term in itertools.product(range(self.lines), self.terms):
-            units = self.units(read(term, line), self.node.dot.bias)
+            units = self.units(read(term, line))
             yield Product(Totals(term.n, line), term.k, units)
 
 
@@ -185,7 +185,7 @@ class Transposed(Step):
         rows = [read(term, line) for line in range(self.lanes)]
         squares = zip(*(shuffles.split(row.bitcast(Type.I32), self.lanes) for row in rows))
         words = (word for square in squares for word in shuffles.square(square))
-        units = (x for word in words for x in self.units(word.bitcast(rows[0].dtype), dot.bias))
+        units = (x for word in words for x in self.units(word.bitcast(rows[0].dtype)))
         for number, unit in enumerate(units):
             yield Product(Totals(0, 0), number * dot.group, [unit])
 
@@ -205,7 +205,7 @@ class Strips(Step):
 
     def products(self, read: Read) -> Iterator[Product]:
         for line, term in itertools.product(range(self.lines), self.terms):
-            for k, units in enumerate(self.units(read(term, line), self.node.dot.bias)):
+            for k, units in enumerate(self.units(read(term, line))):
                 yield Product(Totals(term.n, line), term.k + k, [units])
 
 

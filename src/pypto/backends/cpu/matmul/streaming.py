@@ -92,11 +92,12 @@ class _Kernel:
     def unrolled(self) -> tuple[list[Term], Value]:
         """The terms, and whether those without range checks will do in this call."""
         node, terms, margins = self.node, [], dict[Expr, None]()
+        b = operands.biased(node.factors[1], node.dot.bias)
         # A window that reaches into padding fails its checks as a rule, so it keeps them.
         reads = (x for x in nests.values([node.factors[1]]) if isinstance(x, nests.Access))
         is_padded = any(limit.place.const < 0 for x in reads for limit in x.limits)
         for values in operands.unrollings([x for x in node.axes if x.index in node.unrolled]):
-            checked = unchecked = operands.specialiser(values)(node.factors[1])
+            checked = unchecked = operands.specialiser(values)(b)
             if not (is_padded and node.layout is Layout.ALONG_N):
                 room, unchecked = versions.without_checks(checked, self.axes)
                 margins |= dict.fromkeys(room)
@@ -121,7 +122,9 @@ class _Kernel:
         if self.is_small:
             return first.capacity
         if step.runs_along_n and nests.capacity(self.n) > step.width:
-            depth = options().pass_lines * step.lines // nests.capacity(inner)
+            # Each term along N has totals and scales of its own to fetch for every pass.
+            lines = options().pass_lines * step.lines * max(len(step.offsets) // 2, 1)
+            depth = lines // nests.capacity(inner)
         elif node.m.capacity > node.rows:
             # These rows of A stay in the first cache while all columns go past them.
             size = node.rows * node.factors[0].dtype.size * _weight(node.k, first)
@@ -404,7 +407,7 @@ class _Kernel:
             if node.layout is not Layout.ALONG_K:
                 return [r.load(node.dot.total, step.partial_sums, *at)]
             mask = None if left is None else r.iota(step.width, Type.I32) < left.to(Type.I32)
-            return step.units(r.load(carrier(step.dtype), step.width, *at, mask=mask), bias=0)
+            return step.units(r.load(carrier(step.dtype), step.width, *at, mask=mask))
 
         def add(products: Sequence[Product], rows: range, left_units: _Factors) -> None:
             for (name, k, units), row in itertools.product(products, rows):
@@ -439,18 +442,29 @@ class _Kernel:
                 total.value = r.load(self.node.dot.total, lanes, at, mask=mask)
 
     def finish(self, tile: _Tile) -> None:
-        node, step = self.node, self.step
+        node, step, count = self.node, self.step, len(self.step.offsets)
+        # Terms that are neighbouring columns are zipped, and stored as whole vectors.
+        is_woven = step.offsets == list(range(_weight(node.n, self.n[-1]))) and not step.strip
+        is_woven = is_woven and count.bit_count() == 1
         # A missing row has the address of the last one, but maybe not its sums, so it goes first.
         for row, totals in reversed(list(zip(tile.rows, tile.totals))):
-            for n in step.offsets:
-                sums = shuffles.joined([cell.value for name, cell in totals.items() if name.n == n])
-                if step.partial_sums > 1:
-                    sums = shuffles.folded_rows(
-                        sums, sums.lanes // step.partial_sums, Value.__add__
-                    )
-                if node.dot.bias:
-                    sums += self.r.load(Type.I32, 1, self.corrections, row * UNIT)
-                self.store(sums, self.address_of_totals(row, n), tile.columns)
+            sums = [self.column_sums(row, totals, n) for n in step.offsets]
+            if is_woven:
+                _store(
+                    shuffles.woven(sums), self.address_of_totals(row, 0), 1, tile.columns * count
+                )
+                continue
+            for n, term in zip(step.offsets, sums):
+                self.store(term, self.address_of_totals(row, n), tile.columns)
+
+    def column_sums(self, row: Value, totals: Mapping[Totals, Cell], n: int) -> Value:
+        """One lane for each column of the terms with the offset `n`."""
+        sums = shuffles.joined([cell.value for name, cell in totals.items() if name.n == n])
+        if (partial := self.step.partial_sums) > 1:
+            sums = shuffles.folded_rows(sums, sums.lanes // partial, Value.__add__)
+        if self.node.dot.bias:
+            sums += self.r.load(Type.I32, 1, self.corrections, row * UNIT)
+        return sums
 
     def store(self, sums: Value, address: Value, count: int | Value) -> None:
         """Strips are stored one by one, since the columns of other terms may lie between them."""
