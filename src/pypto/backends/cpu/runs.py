@@ -46,9 +46,11 @@ def read(
 ) -> Value:
     """Lanes outside `span` are zero. `room` has the addresses of the whole buffer, if known."""
     r, size = base.routine, lanes * dtype.size
-    mask = span.mask(lanes, dtype.size)
     if has_masked_loads(r.target, dtype):
-        return r.load(dtype, lanes, base, offset, mask=mask)
+        # LLVM 22 may drop part of a mask whose length is not a power of two.
+        whole = 1 << (lanes - 1).bit_length()
+        return r.load(dtype, whole, base, offset, mask=span.mask(whole, dtype.size)).resize(lanes)
+    mask = span.mask(lanes, dtype.size)
     # There is no such instruction, but a whole vector does no harm where it stays in the buffer.
     address, staged = base + offset, r.stack(size)
     is_safe = span.length.eq(lanes)

@@ -48,7 +48,7 @@ def emit(scopes: Scopes, node: nests.Contraction) -> None:
     scopes.emit(nests.Nest(axes, (nests.Output(taps, a),)))
 
     # The sums have the place of the totals, but for the last two axes, which are swapped.
-    pitch, buffer = total.stride(channel).const, scopes.local("sums", Type.F32, total.buffer.size)
+    pitch, buffer = total.stride(channel).const, scopes.local("sums", Type.F32, total.buffer.size or 0)
 
     def swapped(value: nests.Value) -> nests.Value:
         if not (isinstance(value, nests.Access) and value.buffer is total.buffer):

@@ -82,10 +82,10 @@ def _field(value: nests.Value, word: nests.Value) -> Field | None:
             ),
         ) if x is word and 0 <= up <= down < width:
             return Field(word, int(down - up), width - int(down), is_signed)
-        case nests.Apply(op="shr" | "and", operands=(x, nests.Const())) if inner := _field(x, word):
-            number = int(value.operands[1].number)
-            if value.op == "shr" and 0 <= number < inner.bits:
+        case nests.Apply(op="shr" | "and", operands=(x, nests.Const() as constant)):
+            inner, number = _field(x, word), int(constant.number)
+            if inner and value.op == "shr" and 0 <= number < inner.bits:
                 return inner._replace(shift=inner.shift + number, bits=inner.bits - number)
-            if value.op == "and" and 0 < number < 2**inner.bits and not number & number + 1:
+            if inner and value.op == "and" and 0 < number < 2**inner.bits and not number & number + 1:
                 return inner._replace(bits=number.bit_length(), is_signed=False)
     return None
