@@ -85,7 +85,7 @@ def or_lowest(x: Value, rounds: bool = False) -> Value:
 def any_too_large(x: Value) -> Value:
     """Whether any lane is NaN or reaches 2 ** 31 in size. It shares the work of `or_lowest`."""
     lowest = or_lowest(x).fold(Value.min, shuffles.native(x))
-    return lowest.eq(Type.I32.limits[0]).mask_bits().ne(0)
+    return lowest.eq(Type.I32.limits[0]).any()
 
 
 def fitting(x: Value, target: Type) -> Value:
@@ -121,7 +121,7 @@ def _to_bf16(x: Value) -> Value:
     # The instruction would flush subnormals, which are rare enough for a branch.
     result = r.cell(_rounded_natively(x))
     flags = functools.reduce(operator.or_, map(_is_subnormal, shuffles.split(x, r.target.lanes)))
-    with r.when(flags.mask_bits().ne(0), rare=True):
+    with r.when(flags.any(), rare=True):
         result.value = _rounded_by_hand(x)
     return result.value
 

@@ -52,7 +52,7 @@ def any_outside(x: Value, bound: float) -> Value:
     # Magnitudes are ordered like their bits. Only that of the lowest integer needs the top one.
     whole = Type[f"{'I' if x.dtype.is_float else 'U'}{8 * x.dtype.size}"]
     highest = _abs(x).bitcast(whole).fold(Value.max, shuffles.native(x))
-    return (highest >= x.routine.const(bound, x.dtype).bitcast(whole)).mask_bits().ne(0)
+    return (highest >= x.routine.const(bound, x.dtype).bitcast(whole)).any()
 
 
 def _abs(x: Value) -> Value:
@@ -95,7 +95,7 @@ def _gcd(a: Value, b: Value) -> Value:
     x, y = (a.routine.cell(_abs(operand).to(unsigned)) for operand in (a, b))
     with a.routine.repeat() as again:
         x.value, y.value = select(y.value.eq(0), x.value, y.value), _floor_modulo(x.value, y.value)
-        again(y.value.ne(0).mask_bits().ne(0))
+        again(y.value.ne(0).any())
     return x.value.to(a.dtype)
 
 

@@ -232,8 +232,12 @@ class Value:
         return combine(*halves).fold(combine, lanes)
 
     def mask_bits(self) -> Value:
-        """The lanes of a BOOL vector as the bits of an I64."""
+        """The lanes of a BOOL vector, of which there are at most 64, as the bits of an I64."""
         return self.routine.pure("mask_bits", Type.I64, 1, (self,))
+
+    def any(self) -> Value:
+        """Whether any lane of a BOOL vector holds."""
+        return self.fold(Value.__or__, 64).mask_bits().ne(0)
 
 
 Operand: TypeAlias = Value | float

@@ -46,7 +46,7 @@ def fmod(x: Value, y: Value) -> Value:
     rest = (-quotient).intrinsic("fma", divisor, size)
     result = r.cell(copysign(select(rest < 0, rest + divisor, rest), x))
     is_easy = (quotient < 2.0 ** FRACTION_BITS[Type.F32]) & (divisor < math.inf)
-    with r.when((~is_easy).mask_bits().ne(0), rare=True):
+    with r.when((~is_easy).any(), rare=True):
         result.value = _long_division(x, y)
     return result.value
 
@@ -61,5 +61,5 @@ def _long_division(x: Value, y: Value) -> Value:
         shifted = bits(rest.value * 2.0**-27) & ~_FRACTION | bits(divisor) & _FRACTION
         step = shifted.bitcast(Type.F64).max(divisor)
         rest.value = rest.value - (rest.value / step).to(Type.I32).to(Type.F64) * step
-        again((rest.value >= divisor).mask_bits().ne(0))
+        again((rest.value >= divisor).any())
     return select(defined, copysign(rest.value, x), math.nan)

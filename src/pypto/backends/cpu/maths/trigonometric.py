@@ -35,7 +35,7 @@ def _half_turns(x: Value) -> tuple[Value, Value]:
     """
     r, is_large = x.routine, fabs(x) > _LARGEST_ANGLE
     head, rest = r.cell(x * _HEAD), r.cell(x * _REST)
-    with r.when(is_large.mask_bits().ne(0), rare=True):
+    with r.when(is_large.any(), rare=True):
         exact = small = x.like(0)
         for piece in _PIECES:
             part = x * piece
