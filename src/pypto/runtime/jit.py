@@ -105,7 +105,7 @@ class JitCallableWrapper:
             # The kernels of a factory have one code object, so guards decide what they share.
             body = id(getattr(function, "__code__", function)), getattr(function, "__name__", "")
             debugs = _switches.debug()
-            modes = self._backend, debugs, self._new_ir, config.revision
+            modes = self._backend, _switches.cpu(), debugs, self._new_ir, config.revision
             settings = options.settings()
             key = repr([body, modes, self._signature.tensors, parameters, [*values], settings])
             if entry := cache.find(key, [function, *values.values()]):
