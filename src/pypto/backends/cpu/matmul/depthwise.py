@@ -14,7 +14,9 @@ import dataclasses
 from pypto.backends.cpu.matmul import operands
 from pypto.backends.cpu.matmul.scopes import Scopes
 from pypto.ir import nests, remarks, rewriting
+from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO
+from pypto.ir.prover import at_most
 from pypto.ir.types import Type
 
 _MAX_TAPS = 64  # Each has its own code.
@@ -22,12 +24,15 @@ _LEAST_CHANNELS = 4
 
 
 def fits(node: nests.Contraction) -> bool:
-    b = node.factors[1]
-    main = operands.main_access(b, node.axes)
+    main = operands.main_access(node.factors[1], node.axes)
     if not (main and node.batch and node.m.hi is ONE and node.total.dtype is Type.F32):
         return False
-    channel, points = node.batch[-1], nests.capacity([*node.k, *node.n])
-    has_windows = operands.bytes_read(b, (*node.k, *node.n)) < points * main.dtype.size
+    channel, tap, position = node.batch[-1], node.k[-1], node.n[-1]
+    # Windows overlap, whereas in a matrix a step along one axis passes the whole of the other.
+    has_windows = all(
+        at_most(main.stride(x), main.stride(y) * (y.capacity - 1))
+        for x, y in ((tap, position), (position, tap))
+    )
     return (
         operands.distance(main, channel) == main.dtype.size
         and channel.capacity >= _LEAST_CHANNELS
@@ -39,37 +44,40 @@ def fits(node: nests.Contraction) -> bool:
 
 def emit(scopes: Scopes, node: nests.Contraction) -> None:
     remarks.note("technique", node.position, "depthwise")
-    (*outer, channel), total, size = node.batch, node.total, Type.F32.size
+    *outer, channel = node.batch
     first_row = operands.specialiser({node.m.index: ZERO})
     a, b = (first_row(operands.converted(x, Type.F32)) for x in node.factors)
     axes = (*outer, *node.k, channel)
     buffer = scopes.local("taps", Type.F32, nests.capacity(axes))
-    taps = nests.Access(Type.F32, buffer, nests.position(axes) * size)
+    taps = nests.Access(Type.F32, buffer, nests.position(axes) * Type.F32.size)
     scopes.emit(nests.Nest(axes, (nests.Output(taps, a),)))
 
-    # The sums have the place of the totals, but for the last two axes, which are swapped.
-    pitch, buffer = total.stride(channel).const, scopes.local("sums", Type.F32, total.buffer.size or 0)
-
-    def swapped(value: nests.Value) -> nests.Value:
-        if not (isinstance(value, nests.Access) and value.buffer is total.buffer):
-            return value
-        offset = ZERO + value.offset.const * channel.capacity
-        for index in value.offset.syms:
-            stride = value.offset.split(index)[0].const
-            stride = (
-                size if stride == pitch else stride * (channel.capacity if stride < pitch else 1)
-            )
-            offset += index.expr * stride
-        return nests.Access(Type.F32, buffer, offset)
-
-    total = first_row(total)
+    total = first_row(node.total)
+    in_sums = _channels_last(total, channel, scopes.local("sums", Type.F32, total.buffer.size or 0))
     result: nests.Value = first_row(node.initial) if node.initial else nests.Const(Type.F32, 0.0)
     for tap in map(operands.specialiser, operands.unrollings(node.k)):
         result = nests.Apply(Type.F32, "fma", (tap(taps), tap(b), result))
-    axes, sums = (*outer, *node.n, channel), swapped(total)
-    assert isinstance(sums, nests.Access)
-    scopes.emit(nests.Nest(axes, (nests.Output(sums, result),)))
+    scopes.emit(nests.Nest((*outer, *node.n, channel), (nests.Output(in_sums(total), result),)))
+
+    # Without an epilogue, the sums are copied to where the product's users expect them.
     rest = node.epilogue or nests.Nest((*node.batch, *node.n), (nests.Output(total, total),))
-    reading = rewriting.Rewriter(swapped)
-    outputs = tuple(out._replace(value=reading(out.value)) for out in rest.outputs)
+    outputs = tuple(out._replace(value=in_sums(out.value)) for out in rest.outputs)
     scopes.emit(dataclasses.replace(rest, outputs=outputs))
+
+
+def _channels_last(total: nests.Access, channel: nests.Axis, sums: ir.Buffer) -> rewriting.Rewriter:
+    """Turns each access of the totals, `[..., c, n]`, into one of `sums[..., n, c]`."""
+    pitch = total.stride(channel).const
+
+    def moved(stride: int) -> int:
+        if stride == pitch:
+            return Type.F32.size
+        return stride * channel.capacity if stride < pitch else stride
+
+    def change(value: nests.Value) -> nests.Value:
+        if not (isinstance(value, nests.Access) and value.buffer is total.buffer):
+            return value
+        terms = (x.expr * moved(value.offset.split(x)[0].const) for x in value.offset.syms)
+        return nests.Access(Type.F32, sums, sum(terms, ZERO + moved(value.offset.const)))
+
+    return rewriting.Rewriter(change)
