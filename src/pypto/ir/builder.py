@@ -12,7 +12,7 @@ from types import FrameType
 from typing import TypeVar
 
 from pypto.error import is_users_frame
-from pypto.ir import primitives, scalar
+from pypto.ir import primitives, remarks, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import INT_MAX, INT_MIN, ONE, ZERO, Expr, Int, Sym, expr, exprs
 from pypto.ir.provenance import Provenance
@@ -294,6 +294,7 @@ class Builder:
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
         if (whole := _rejoined(parts, axis)) and list(whole.shape) == shape:
+            remarks.note("technique", None, "rejoined")
             return whole
         return self.emit(ir.Concat(parts[0].dtype, *_box(shape), tuple(parts), axis))
 

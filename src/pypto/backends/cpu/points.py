@@ -237,6 +237,7 @@ class Points(Indices):
 
     def _permute(self, access: nests.Access, lookup: nests.Lookup, dtype: Type) -> Value:
         """Loads the whole of a short table, and lets a shuffle choose from it."""
+        remarks.note("technique", None, "short lookup")
         r, index, size = self.r, self.value(lookup.place), lookup.size.const
         others = tuple(x for x in access.lookups if x is not lookup)
         base, allowed = self.origin(dataclasses.replace(access, lookups=others), access.limits)

@@ -207,6 +207,7 @@ def _assuming(limit: nests.Limit, value: nests.Value) -> nests.Value:
         if isinstance(part, nests.Within):
             shift = part.limit.place - limit.place
             if at_most(0, shift) and at_most(limit.size + shift, part.limit.size):
+                remarks.note("technique", None, "unchecked columns")
                 return nests.Const(Type.BOOL, True)
         elif isinstance(part, nests.Apply) and part.op in ("select", "and"):
             return simplifying.apply(part.dtype, part.op, part.operands)

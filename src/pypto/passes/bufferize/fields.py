@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pypto.analysis import cost
-from pypto.ir import nests, primitives
+from pypto.ir import nests, primitives, remarks
 from pypto.ir.types import Array, Type
 from pypto.passes.bufferize import simplifying
 
@@ -54,7 +54,7 @@ class _Function(NamedTuple):
 
 
 class Finder:
-    """It must be shown each value after that value's operands."""
+    """Remembers which values of one nest are functions of a single byte."""
 
     def __init__(self) -> None:
         self._functions: dict[nests.Value, _Function | None] = {}
@@ -66,8 +66,10 @@ class Finder:
             return value
         function = self._function(value)
         simpler = function and _as_field(function, value.dtype)
-        is_cheaper = simpler and cost.instructions([simpler]) < cost.instructions([value])
-        return simpler if simpler and is_cheaper else value
+        if not simpler or cost.instructions([simpler]) >= cost.instructions([value]):
+            return value
+        remarks.note("technique", None, "bit field")
+        return simpler
 
     def _function(self, value: nests.Value) -> _Function | None:
         if value not in self._functions:

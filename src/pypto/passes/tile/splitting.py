@@ -10,7 +10,7 @@ from collections.abc import Sequence, Set
 
 from pypto._tuning import options
 from pypto.analysis import cost, dependence, effects
-from pypto.ir import rewriting, scalar
+from pypto.ir import remarks, rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, exprs
 from pypto.passes import compiler_pass
@@ -63,15 +63,10 @@ def _split(loop: ir.For, late: Sequence[ir.Node]) -> ir.For | None:
     needed, serial = effects.uses(late), set(late)
     early = [node for node in loop.body if node not in serial]
     wanted = [x for x in early if isinstance(x, ir.Tile) and x in needed]
-    # Constants, and loads of what the loop leaves alone, are cheaper to repeat than to pass on.
-    written = effects.buffers_written(loop.body)
-    repeated = [
-        x
-        for x in wanted
-        if isinstance(x, ir.Splat) or (isinstance(x, ir.Load) and x.ref.buffer not in written)
-    ]
+    changing = {*effects.buffers_written(loop.body), *effects.syms_defined(loop.body)}
+    repeated = [x for x in wanted if _is_repeatable(x, changing)]
     passed = [x for x in wanted if x not in repeated]
-    needed.update(effects.uses(repeated), *(e.syms for x in passed for e in x.valid))
+    needed.update(*(e.syms for x in passed for e in x.valid))
     elements = sum(math.prod(x.shape) for x in passed)
     ordered = (
         isinstance(x, ir.HostCall) or (hasattr(x, "ref") and x.ref.buffer.volatile)
@@ -86,6 +81,10 @@ def _split(loop: ir.For, late: Sequence[ir.Node]) -> ir.For | None:
         or any(ordered)
     ):
         return None
+    if any(isinstance(x, ir.Load) for x in repeated):
+        remarks.note("technique", loop.position, "repeated loads")
+    if any(isinstance(x, ir.Scatter) and x.combine for x in late):
+        remarks.note("technique", loop.position, "split scatter")
     count = scalar.ceil_divide(scalar.maximum(loop.count, 0), options().split_iterations)
     outer = scalar.counter(loop.index.name, count)
     first = outer.expr * options().split_iterations
@@ -110,6 +109,12 @@ def _split(loop: ir.For, late: Sequence[ir.Node]) -> ir.For | None:
     consumer = ir.For(step, length, body)
     declared = map(ir.Alloc, slots.values())
     return ir.For(outer, count, [*declared, producer, consumer])
+
+
+def _is_repeatable(tile: ir.Tile, changing: Set[object]) -> bool:
+    """Constants, and loads of what the loop leaves alone, are cheaper to repeat than to pass on."""
+    is_steady = isinstance(tile, ir.Load) and tile.ref.buffer not in changing
+    return (is_steady or isinstance(tile, ir.Splat)) and changing.isdisjoint(effects.uses([tile]))
 
 
 def _slots(tile: ir.Tile) -> ir.Ref:

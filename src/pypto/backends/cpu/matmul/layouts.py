@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     unrolled: nests.Axes
     member: Type  # A is read in this type,
     multiple: int = 1  # and up to a multiple of so many elements.
+    may_flush: bool = False  # It is a product of BF16, whose subnormals need not be exact.
 
     @property
     def least_columns(self) -> int:
@@ -57,6 +58,7 @@ class Plan(NamedTuple):
             layout=self.layout,
             unrolled=unrolled,
             rows=rows,
+            may_flush=self.may_flush,
         )
 
 
@@ -84,7 +86,9 @@ def plan(node: nests.Contraction, target: Target) -> Plan | None:
         found = _along_k(node, dot, k, k_selectors, n_selectors, target)
     # Sums can go on only from totals that have a lane each, in their own order.
     can_resume = found and found.layout in (Layout.ALONG_N, Layout.TRANSPOSED) and not n_selectors
-    return found if can_resume or not node.initial else None
+    if not found or (node.initial and not can_resume):
+        return None
+    return found._replace(may_flush=b.dtype is Type.BF16)
 
 
 def _has_conditions(b: nests.Value) -> bool:
@@ -152,10 +156,8 @@ def _along_k(
         # Pairs of BF16 are cheaper to part than to widen in order, unless they were F32 just now.
         first = operands.specialiser(next(operands.unrollings((*k_selectors, *n_selectors))))
         term = first(node.factors[1])
-        is_table = tables.Finder(target, tables.ENTRIES, lambda e: k[-1].index in e.syms).table(
-            term
-        )
-        is_table = is_table if nests.capacity([k[-1], *k_selectors]) >= _TABLE_USES else None
+        finder = tables.Finder(target, tables.ENTRIES, lambda e: k[-1].index in e.syms)
+        is_table = nests.capacity([k[-1], *k_selectors]) >= _TABLE_USES and finder.table(term)
         b = node.factors[1] if is_table or not simplifying.operand_of(term, "convert") else b
     unrolled = (*k_selectors, *n_selectors)
     return Plan(_arranged(node, order, b), Layout.ALONG_K, dot, unrolled, b.dtype)

@@ -123,10 +123,8 @@ class _Lowering:
     def most_rows(self, plan: Plan) -> int:
         """With few registers, a stream decodes its floats so often that packing pays sooner."""
         is_cramped = self.target.registers < 32 and plan.dot is FMA
-        return (
-            options().streamed_rows // (2 if is_cramped and plan.layout is not Layout.STRIPS else 1)
-            or 1
-        )
+        rows = options().streamed_rows
+        return max(rows // 2, 1) if is_cramped and plan.layout is not Layout.STRIPS else rows
 
     def with_packed_a(
         self, node: nests.Contraction, plan: Plan, blocked: Blocked

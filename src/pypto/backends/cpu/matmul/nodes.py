@@ -47,3 +47,4 @@ class Stream(nests.Contraction):
     layout: Layout = Layout.ALONG_N
     unrolled: tuple[Sym, ...] = ()  # B is compiled once for each value of these digits.
     rows: int = 1  # So many rows of A share each vector of B.
+    may_flush: bool = False  # It is a product of BF16, whose subnormals need not be exact.

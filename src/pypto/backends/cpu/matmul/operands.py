@@ -56,7 +56,10 @@ def biased(value: nests.Value, bias: int) -> nests.Value:
 
 
 def hastened(value: nests.Value) -> nests.Value:
-    """A quicker form of an F32 that was just rounded to BF16. It is right wherever it is finite."""
+    """A quicker form of an F32 that was just rounded to BF16.
+
+    It is right wherever it is finite, except that a subnormal keeps more bits than it should.
+    """
     half = simplifying.operand_of(value, "convert")
     wide = half and half.dtype is Type.BF16 and simplifying.operand_of(half, "convert")
     return nests.Apply(Type.F32, "leading", (wide,)) if wide else value

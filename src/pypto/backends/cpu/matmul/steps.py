@@ -194,10 +194,8 @@ class Strips(Step):
     def arrange(self, k: nests.Axes, n: nests.Axes, registers: int, members: int) -> None:
         self.strip, self.vector, self.width = n[-1], k[-1], k[-1].capacity
         lines = max(registers // max(self.members // members, 1), 1)
-        self.line, self.lines = (
-            n[-2],
-            min(lines, 8 if self.node.rows == 1 else 4, _power_of_two(n[-2].capacity)),
-        )
+        most = 8 if self.node.rows == 1 else 4
+        self.line, self.lines = n[-2], min(lines, most, _power_of_two(n[-2].capacity))
 
     @property
     def partial_sums(self) -> int:

@@ -76,6 +76,8 @@ class _Kernel:
         self.step = step = STEPS[node.layout](node, self.k, self.n, terms, self.r.target)
         step.terms = self.hastened(terms)
         self.is_hasty = step.terms != terms
+        if self.is_hasty:
+            remarks.note("technique", node.position, "hasty rounding")
         values = [x for term in terms for x in (term.checked, term.unchecked)]
         self.schedule = schedule.Schedule(
             [axis.hi for axis in self.axes],
@@ -112,7 +114,8 @@ class _Kernel:
         """The terms with a quicker rounding, if sums that it spoils can be taken again."""
         axis, depth = self.step.depths
         is_even = axis.hi.value is not None and axis.hi.value % depth == 0
-        if self.node.is_ordered or not is_even or not self.r.target.has("fma"):
+        is_free = self.node.may_flush and not self.node.is_ordered
+        if not (is_free and is_even and self.r.target.has("fma")):
             return terms
         return [x._replace(unchecked=operands.hastened(x.unchecked)) for x in terms]
 
@@ -446,6 +449,8 @@ class _Kernel:
         # Terms that are neighbouring columns are zipped, and stored as whole vectors.
         is_woven = step.offsets == list(range(_weight(node.n, self.n[-1]))) and not step.strip
         is_woven = is_woven and count.bit_count() == 1
+        if is_woven and count > 1:
+            remarks.note("technique", node.position, "woven totals")
         # A missing row has the address of the last one, but maybe not its sums, so it goes first.
         for row, totals in reversed(list(zip(tile.rows, tile.totals))):
             sums = [self.column_sums(row, totals, n) for n in step.offsets]

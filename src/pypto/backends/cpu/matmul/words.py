@@ -8,9 +8,10 @@ A run along K is then four times as long, so that even a small group of weights 
 """
 
 import dataclasses
+import functools
 
 from pypto.backends.cpu.matmul import blocks, operands
-from pypto.ir import nests, rewriting
+from pypto.ir import nests, remarks, rewriting
 from pypto.ir.expr import ZERO, Expr, expr
 from pypto.ir.types import Type
 from pypto.passes.bufferize import contractions, simplifying
@@ -45,27 +46,32 @@ def as_bytes(node: nests.Contraction) -> nests.Contraction:
         )
         if factors(word.index.expr, expr(j), ZERO) != [same(at(left)), same(at(right))]:
             return node
+    remarks.note("technique", node.position, "words as bytes")
     if part.capacity == 1:
         left = operands.specialiser({part.index: ZERO})(left)
     digits = (*outer, byte, part) if part.capacity > 1 else (*outer, byte)
     return blocks.with_factors(blocks.with_axes(node, k=digits), left, right)
 
 
-def _narrowed(value: nests.Value, word: nests.Value, further: Expr) -> nests.Value:
-    """`value`, with each field that lies in one byte of `word` read from so many bytes further."""
-    field = _field(value, word)
-    if field and field.shift % 8 + field.bits <= 8:
-        assert isinstance(word, nests.Access)
-        offset = word.offset + further + field.shift // 8
-        source = dataclasses.replace(word, dtype=Type.U8, offset=offset)
-        return field._replace(source=source, shift=field.shift % 8).value(value.dtype)
-    if isinstance(value, nests.Apply):
-        parts = tuple(_narrowed(x, word, further) for x in value.operands)
-        return simplifying.apply(value.dtype, value.op, parts)
-    if isinstance(value, nests.Access):
-        lookups = (x._replace(place=_narrowed(x.place, word, further)) for x in value.lookups)
-        return dataclasses.replace(value, lookups=tuple(lookups))
-    return value
+def _narrowed(root: nests.Value, word: nests.Access, further: Expr) -> nests.Value:
+    """`root`, with each field that lies in one byte of `word` read from so many bytes further."""
+
+    # The widest match wins, so this goes from the root down, unlike a `Rewriter`.
+    @functools.cache
+    def visit(value: nests.Value) -> nests.Value:
+        field = _field(value, word)
+        if field and field.shift % 8 + field.bits <= 8:
+            offset = word.offset + further + field.shift // 8
+            source = dataclasses.replace(word, dtype=Type.U8, offset=offset)
+            return field._replace(source=source, shift=field.shift % 8).value(value.dtype)
+        if isinstance(value, nests.Apply):
+            return simplifying.apply(value.dtype, value.op, tuple(map(visit, value.operands)))
+        if isinstance(value, nests.Access):
+            lookups = (x._replace(place=visit(x.place)) for x in value.lookups)
+            return dataclasses.replace(value, lookups=tuple(lookups))
+        return value
+
+    return visit(root)
 
 
 def _field(value: nests.Value, word: nests.Value) -> Field | None:
@@ -84,8 +90,9 @@ def _field(value: nests.Value, word: nests.Value) -> Field | None:
             return Field(word, int(down - up), width - int(down), is_signed)
         case nests.Apply(op="shr" | "and", operands=(x, nests.Const() as constant)):
             inner, number = _field(x, word), int(constant.number)
+            is_mask = value.op == "and" and (number + 1).bit_count() == 1
             if inner and value.op == "shr" and 0 <= number < inner.bits:
                 return inner._replace(shift=inner.shift + number, bits=inner.bits - number)
-            if inner and value.op == "and" and 0 < number < 2**inner.bits and not number & number + 1:
+            if inner and is_mask and 0 < number < 2**inner.bits:
                 return inner._replace(bits=number.bit_length(), is_signed=False)
     return None
