@@ -28,8 +28,8 @@ class Contractions(Factors):
         self.totals = {}  # This has the size in the launch of each axis that is dynamic.
 
     def program(self):
-        kinds = [self.product] * 3 + [self.tiled] * 4 + [self.linear] * 7
-        self.pick(*kinds, self.recurrence, self.scan, self.convolution)()
+        kinds = [self.product] * 3 + [self.tiled] * 4 + [self.linear] * 9
+        self.pick(*kinds, self.recurrence, self.scan, *[self.convolution] * 3)()
         for x in self.params if self.chance(0.2) else ():
             x.has_nan = x.dtype in FLOATS and self.chance(0.5)
         known = (f"    {x} = {self.extents.get(x, total)}" for x, total in self.totals.items())
@@ -148,15 +148,23 @@ class Contractions(Factors):
         m = self.span(self.pick(*[1, 1, 1, 1, 2, 3, 4] * (not is_tiled), 1, 5, 9, 16, 20))
         k, n = (
             whole(self.pick(*among) + (0 if self.is_aligned else self.pick(0, 0, 1, 2, 8)))
-            for among in [(64, 128, 128, 256, 384, 512), (16, 32, 48, 64, 64, 128, 256)]
+            for among in [(64, 128, 128, 256, 320, 384, 512), (16, 32, 48, 64, 64, 80, 128, 256)]
         )
+        n = self.span(n.size) if self.chance(0.5) else n
         live, flipped = self.length(k.size) if self.chance(0.25) else None, self.chance(0.65)
         axis = int(flipped) ^ self.chance(0.2)
+        self.is_in_words = flipped and axis == 1 and live is None and self.chance(0.5)
         with ExitStack() as loop:
             # Several tiles of rows may share the weights, and add their results to the same place.
             rows = loop.enter_context(self.walking(m.size, 7))[1] if is_tiled else m
-            a = self.load([rows, k._replace(valid=live)], dtype), False
-            b = self.weights([n, k] if flipped else [k, n], dtype, axis), flipped
+            a, box = self.load([rows, k._replace(valid=live)], dtype), [n, k] if flipped else [k, n]
+            if dtype == "BF16" and self.chance(0.4):
+                # Some of these weights are too large for the quick rounding to BF16.
+                a, b = self.let(f"{a} * 2.0**-108"), self.quantised(box, "FP32", axis, depth=2)
+                b = self.cast(f"{b} * 2.0**108", dtype)
+            else:
+                b = self.weights(box, dtype, axis)
+            a, b = (a, False), (b, flipped)
             adds = is_tiled and self.chance(0.6)
             x, kind = self.multiplied(a, b, rows, k, n, dtype, plain=adds or self.chance(0.7))
             if adds:
@@ -306,6 +314,8 @@ class Contractions(Factors):
         rank, dtype = self.pick(1, 1, 2, 2, 3), self.pick(*FLOATS)
         groups = self.pick(1, 1, 2, 3, 8, 17)
         inputs, outputs = (self.pick(1, 1, 2, 3, *[8, 20] * (groups < 8)) for _ in range(2))
+        if is_depthwise := self.chance(0.5):
+            groups, inputs, outputs = self.pick(4, 5, 8, 17, 32, 40), 1, self.pick(*[1] * 7, 2)
         taps = [self.pick(1, 2, 3, 3, 4 if rank < 3 else 1) for _ in range(rank)]
         strides, dilations = ([self.pick(1, 1, 1, 2, 3) for _ in taps] for _ in range(2))
         paddings = [self.rng.randrange(n) for n in taps for _ in range(2)]
@@ -322,7 +332,13 @@ class Contractions(Factors):
             if self.chance(0.3):
                 _, filters = loops.enter_context(self.walking(filters.size, 3))
                 channels = filters if inputs == outputs and groups > 1 else channels
-            x = self.factor([batch, channels, *lengths], dtype, depth=1)
+            elif is_depthwise and outputs == 1:
+                channels = filters = self.span(groups)
+            if self.chance(0.9 if is_depthwise else 0.2):
+                x = self.factor([batch, *lengths, channels], dtype, depth=self.pick(1, 2))
+                x = self.let(f"p.permute({x}, {[0, rank + 1, *range(1, rank + 1)]})")
+            else:
+                x = self.factor([batch, channels, *lengths], dtype, depth=1)
             w = self.factor([filters, whole(inputs), *map(whole, taps)], dtype, depth=1)
             extras = [f"'bias_tensor': {self.load([filters], dtype)}"] if self.chance(0.4) else []
             extras += ["'relu_type': p.ReLuType.RELU"] * self.chance(0.2)
@@ -330,7 +346,11 @@ class Contractions(Factors):
                 f"p.conv({x}, {w}, p.DT_{dtype}, {strides}, {paddings}, {dilations}, "
                 f"groups={groups}, extend_params={{{', '.join(extras)}}})"
             )
-            self.epilogue(y, [batch, filters, *steps], dtype)
+            if self.chance(0.6 if is_depthwise else 0.1):
+                y = self.let(f"p.permute({y}, {[0, *range(2, rank + 2), 1]})")
+                self.epilogue(y, [batch, *steps, filters], dtype)
+            else:
+                self.epilogue(y, [batch, filters, *steps], dtype)
 
     # Results
 

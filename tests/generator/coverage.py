@@ -16,18 +16,25 @@ REQUIRED = {
     *("tile.store_forwarding", "merged along m", "merged along n", "merged along k"),
     *("fused", "inspected", "threaded"),
     *("aliased", "fault", "jit", "recorded"),
-    *["table"] * target.current().has("avx2"),
+    *("bit field", "words as bytes", "varying shifts", "unchecked columns", "woven totals"),
+    *("depthwise", "rejoined", "split scatter", "repeated loads"),
+    *["table", "short lookup", "small bias", "hasty rounding"] * target.current().has("avx2"),
 }
-RARE = (227, 428)  # These seeds show what the first ones do not.
+RARE = (125, 155, 206, 272, 455, 509)  # These seeds show what the first ones do not.
 
 
 def _traits(node):
     yield type(node).__name__
     if isinstance(node, Stream):
         yield node.layout.value
+        if 0 < node.dot.bias < 128:
+            yield "small bias"
     elif type(node) is nests.Contraction:
         if node.initial:
             yield "split parts"
+        shifts = (x for x in nests.values(node.factors) if getattr(x, "op", None) == "shr")
+        if any(type(x.operands[1]) is not nests.Const for x in shifts):
+            yield "varying shifts"
         # Both operands are zero where the digits of K run past its end.
         tests = (x.limit.place for x in nests.values(node.factors[:1]) if type(x) is nests.Within)
         if len(node.k) > 1 and nests.position(node.k) in tests:

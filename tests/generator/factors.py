@@ -7,11 +7,12 @@ forms need agree only in their shapes and types.
 import math
 from typing import NamedTuple
 
+from generator import bit_fields
 from generator.writer import FOUR_BITS, NUMBERS, Parameter, Writer
 
 FLOATS = ("FP32", "FP32", "BF16", "FP16")
 FP8 = ("FP8E4M3", "FP8E5M2")
-BYTES, WORDS, SCALES = range(256), range(-(2**31), 2**31), range(-2, 4)
+BYTES, SCALES = range(256), range(-2, 4)
 
 
 class Span(NamedTuple):
@@ -50,6 +51,7 @@ class Factors(Writer):
         super().__init__(rng, real=False, recorded=recorded)
         self.params = []
         self.plainness = self.pick(0.15, 0.15, 0.6)  # This share of operands is read as it lies.
+        self.is_in_words = False  # All weights are codes in words, like those of GPTQ.
         self.extents = {}  # This gives each variable that holds a dynamic size its definition.
 
     # Parameters
@@ -206,18 +208,18 @@ class Factors(Writer):
             boxes = (spliced(spans, axis, whole(n)) for n in (cut, size - cut))
             parts = [self.weights(box, dtype, axis) for box in boxes]
             return self.let(f"p.concat({listed(parts)}, {axis})")
-        if self.chance(0.35):
+        if self.chance(0.35) and not self.is_in_words:
             return self.load(spans, dtype)
         return self.quantised(spans, dtype, axis, depth=2)
 
     def quantised(self, spans, dtype, axis, depth):
         """Codes are decoded in FP32 or in the product's type, or in integers for INT8."""
         wide = "INT32" if dtype == "INT8" else self.pick("FP32", dtype)
-        if spans[axis].size % 2 or self.chance(0.3):
+        if spans[axis].size % 2 or (self.chance(0.3) and not self.is_in_words):
             kinds = ("INT4",) if dtype == "INT8" else ("INT4", *FOUR_BITS, "INT8", *FP8)
             x = self.factor(spans, self.pick(*kinds), depth)
         else:
-            x = self.nibbles(spans, axis)
+            x = self.codes(spans, axis)
             if self.chance(0.25):
                 x = self.looked_up(x, sizes(spans), wide)
         x = self.cast(x, wide)
@@ -227,34 +229,45 @@ class Factors(Writer):
             x = self.by_groups(x, spans, wide, self.pick(axis, axis, 2 * len(spans) - 3 - axis))
         return x if wide == dtype else self.cast(x, dtype)
 
-    def nibbles(self, spans, axis):
-        """4-bit codes from bytes or words, in which they are adjacent or a stride apart."""
+    def codes(self, spans, axis):
+        """Codes from bytes or words, in which they are adjacent or a stride apart."""
         span = spans[axis]
-        count = 8 if span.size % 8 == 0 and self.chance(0.4) else 2
-        dtype, values = ("INT32", WORDS) if count == 8 else ("UINT8", BYTES)
-        if count == 2 and self.chance(0.2):
-            dtype, values = "INT8", range(-128, 128)
+        fitting = [x for x in bit_fields.PACKINGS if span.size % x.count == 0]
+        packing = self.pick(*[x for x in fitting if x.width > 8 and self.is_in_words] or fitting)
+        dtype, bits, count = packing
         packed = spliced(spans, axis, span.divided(count))
-        x, shape = self.load(packed, dtype, values), sizes(packed)
-        stride = self.pick(1, 1, self.divisor(shape[axis]), self.divisor(shape[axis], (16, 32)))
-        if count == 2 and stride == 1 and axis == len(spans) - 1 and self.chance(0.3):
+        x, shape = self.load(packed, dtype, packing.values), sizes(packed)
+        strides = self.divisor(shape[axis]), self.divisor(shape[axis], (16, 32))
+        stride = 1 if self.is_in_words else self.pick(1, 1, 1, *strides)
+        is_adjacent = stride == 1 and axis == len(spans) - 1
+        if (packing.width, bits) == (8, 4) and is_adjacent and self.chance(0.3):
             return self.let(f"p.view({x}, dtype=p.DT_INT4)")
         x, along = self.parted(x, shape, axis, stride), axis + 1
-        if count == 8 and stride == 1 and self.chance(0.7):
-            ones = spliced([1] * (len(shape) + 1), along, 8)
-            shifts = self.let(f"p.reshape(p.arange(0, 32, 4), {ones})")
-            codes = f"p.bitwise_and(p.bitwise_right_shift({x}, {shifts}), 15)"
+        if self.chance(0.45 if count > 2 else 0.15):
+            shifts = self.shifts(packing, spliced([1] * (len(shape) + 2), along, count))
+            x = f"p.bitwise_right_shift(p.unsqueeze({x}, {along}), {shifts})"
+            x = self.let(f"p.bitwise_and({x}, {2**bits - 1})")
+            shape = spliced(shape, axis, shape[axis] // stride, count, stride)
+            return self.joined(x, shape, axis, 3)
+        if packing.width == 8 and self.chance(0.4):
+            parts, _ = bit_fields.by_arithmetic(self, x, bits, count)
         else:
-            parts = [f"p.bitwise_right_shift({x}, {4 * k})" if k else x for k in range(count)]
-            masked = [f"p.bitwise_and({part}, 15)" for part in parts]
-            # The highest code needs no mask, and keeps its sign without one.
-            masked[-1] = self.pick(masked[-1], parts[-1])
-            codes = f"p.concat({listed(masked[:: self.pick(1, 1, -1)])}, {along})"
+            parts = bit_fields.by_shifts(self, x, packing)
+        codes = f"p.concat({listed(parts[:: self.pick(1, 1, 1, 1, -1)])}, {along})"
         shape = spliced(shape, axis, shape[axis] // stride, count * stride)
         return self.joined(self.let(codes), shape, axis)
 
+    def shifts(self, packing, shape):
+        """Where each code starts. The kernel counts that out, or is told."""
+        dtype, bits, count = packing
+        if self.chance(0.3):
+            starts = self.load([whole(count)], dtype, range(packing.width))
+        else:
+            starts = self.cast(f"p.arange(0, {bits * count}, {bits})", dtype)
+        return self.let(f"p.reshape({starts}, {shape})")
+
     def looked_up(self, codes, shape, dtype):
-        table = self.load([whole(16)], dtype)
+        table = self.load([whole(self.pick(16, 16, 16, 16, 4, 8, 11, 17))], dtype)
         flat = self.joined(self.cast(codes, "INT32"), shape, 0, len(shape))
         found = self.let(self.pick("p.gather", "p.index_select") + f"({table}, 0, {flat})")
         return self.let(f"p.reshape({found}, {shape}, valid_shape={codes}.valid_shape)")

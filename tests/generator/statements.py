@@ -50,6 +50,7 @@ class Statements(Values):
                 ]
                 kinds += [self.tiling] * (8 if self.depth == 1 else 1)
                 kinds += [self.paging] * (3 if self.depth == 1 else 0)
+                kinds += [self.routing] * (self.depth == 1)
             self.rng.choice(kinds)()
         self.store()
 
@@ -213,6 +214,20 @@ class Statements(Values):
             else:
                 step = self.rng.randint(1, rows)
                 self.line(f"p.assemble({x.name}, [({start}) * {step}, 0], {target.name})")
+
+    def routing(self):
+        """Each iteration adds to rows that the table names, as the experts of a mixture do."""
+        target = self.rng.choice(self.params[:2])
+        if target.dtype not in ("FP32", "INT32"):
+            return
+        with self.looping() as index:
+            if self.chance(0.8):
+                self.scope.memory = [x for x in self.scope.memory if x is not target] or [target]
+            rows, start = self.rng.randint(1, 5), self.pick(index, index, f"table[{index}, 0]")
+            places = self.let(f"p.reshape(p.view(table, [1, {rows}], [{start}, 0]), [{rows}])")
+            x = self.operand([rows, target.shape[1]], target.dtype)
+            # Signs keep the sums small however often they are added to.
+            self.line(f"p.index_add_({target.name}, 0, {places}, p.clip({x.name}, -1, 1))")
 
     def can_branch(self, conditions):
         """The recording form runs a body once for each combination of its conditions."""

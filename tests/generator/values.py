@@ -7,6 +7,7 @@ carries a bound on its magnitude, and is clipped before that could stop being tr
 import math
 from dataclasses import dataclass, field
 
+from generator import bit_fields
 from generator.writer import Writer
 
 SMALL = 64  # the bound of everything in a parameter or a variable
@@ -164,9 +165,9 @@ class Values(Writer):
     def compute(self):
         kinds = [self.binary] * 7 + [self.unary] * 3 + [self.reduce] * 3 + [self.matmul] * 2
         kinds += [self.window, self.window, self.transpose, self.reshape, self.reshape]
-        kinds += [self.concat, self.scan, self.constant, self.gather, self.scatter]
+        kinds += [self.concat, self.scan, self.constant, self.gather, self.scatter, self.rejoin]
         if not self.real:
-            kinds += [self.cast, self.cast, self.where, self.rank, self.reinterpret]
+            kinds += [self.cast, self.cast, self.where, self.rank, self.reinterpret, self.field]
         return self.rng.choice(kinds)()
 
     def numeric(self):
@@ -266,6 +267,26 @@ class Values(Writer):
         text = f"p.concat([{', '.join(y.name for y in parts)}], {axis})"
         return self.define(text, shape, x.dtype, max(y.bound for y in parts))
 
+    def rejoin(self):
+        """A tile is cut in two, and joined again in order, or nearly so."""
+        x = self.tile()
+        axis = self.rng.randrange(len(x.shape))
+        if x.shape[axis] == 1:
+            return x
+        cut, parts = self.rng.randrange(1, x.shape[axis]), []
+        for start, size in (0, cut), (cut - self.chance(0.15), x.shape[axis] - cut):
+            shape = [size if k == axis else n for k, n in enumerate(x.shape)]
+            offsets = [start * (k == axis) for k in range(len(shape))]
+            parts.append(f"p.view({x.name}, {shape}, {offsets})")
+        text = f"p.concat([{', '.join(parts[:: self.pick(1, 1, 1, -1)])}], {axis})"
+        return self.define(text, x.shape, x.dtype, x.bound)
+
+    def field(self):
+        x, bits = self.tile(["INT32"]), self.pick(2, 3, 4, 4)
+        byte = self.let(f"p.cast({x.name} * 37, p.DT_{self.pick('UINT8', 'INT8')})")
+        codes, dtype = bit_fields.by_arithmetic(self, byte, bits, self.pick(2, 8 // bits))
+        return self.define(f"{self.pick(*codes)} - {self.pick(0, 0, 8)}", x.shape, dtype, 72)
+
     def constant(self):
         shape, dtype = self.shape(), self.dtype([*FLOATS, "INT32"])
         if self.chance(0.3):
@@ -282,12 +303,11 @@ class Values(Writer):
 
     def gather(self):
         x = self.tile()
-        axis = self.rng.randrange(len(x.shape))
+        axis = self.pick(len(x.shape) - 1, self.rng.randrange(len(x.shape)))
         shape = [self.size() if k == axis else n for k, n in enumerate(x.shape)]
-        if self.chance(0.5):
-            text = f"p.gather({x.name}, {axis}, {self.index(shape).name})"
-        else:
-            text = f"p.index_select({x.name}, {axis}, {self.index([shape[axis]]).name})"
+        op, places = self.pick(("gather", shape), ("index_select", [shape[axis]]))
+        index = self.converted(self.index(places), self.pick("INT32", "INT32", "INT64"))
+        text = f"p.{op}({x.name}, {axis}, {index.name})"
         return self.define(text, shape, x.dtype, x.bound)
 
     def scatter(self):
