@@ -39,12 +39,9 @@ class Plan(NamedTuple):
         """The node for a block of the contraction, whose A has been packed."""
         unrolled = tuple(axis.index for axis in self.unrolled)
         terms = nests.capacity(axis for axis in block.n if axis.index in unrolled)
-        # More rows share the work of decoding, as long as a step still reads whole cache lines.
-        main = operands.main_access(block.factors[1], (*block.k, *block.n))
-        has_words = self.layout is Layout.STRIPS or (
-            self.layout is Layout.ALONG_N and main is not None and main.dtype.size == 4
-        )
-        is_tall = self.layout is Layout.TRANSPOSED or (has_words and target.registers == 32)
+        # More rows share the work of decoding. Along K each would need several partial sums.
+        is_roomy = target.registers == 32 and self.layout is not Layout.ALONG_K
+        is_tall = is_roomy or self.layout is Layout.TRANSPOSED
         rows = min(block.m.capacity, 8 if is_tall else 4, max(target.registers // terms, 4))
         return Stream(
             block.axes,
