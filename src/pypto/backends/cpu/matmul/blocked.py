@@ -28,7 +28,7 @@ from pypto.ir.expr import ONE, expr
 from pypto.ir.types import LINE, Type
 
 _MAX_DEPTH = 512  # With so many units, the rows of A that a micro-kernel reads fit the first cache.
-_TASKS = 4  # With fewer blocks of columns, threads get more bands of rows to share.
+TASKS = 4  # With fewer blocks of columns, threads get more bands of rows to share.
 
 
 class Blocked:
@@ -41,7 +41,7 @@ class Blocked:
         self.depth = self.dot.group * min(max(units, 1), _MAX_DEPTH)
         across = -(-columns // usual) if blocks.is_cut(node.n, usual) else 1
         is_single = across == 1 and not blocks.is_cut(node.k, self.depth)
-        height = options().block_rows // -(-_TASKS // across)
+        height = options().block_rows // -(-TASKS // across)
         self.height = node.m.capacity if is_single else max(height, 1)
         # If only one block uses it, each part of A is better packed just before it is wanted.
         fits = nests.capacity([node.m, *node.k]) * self.dot.member.size <= options().packed_a_bytes

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 
 from pypto._tuning import options
 from pypto.backends.cpu.matmul import blocks, depthwise, layouts, operands, packing, totals, words
-from pypto.backends.cpu.matmul.blocked import Blocked
+from pypto.backends.cpu.matmul.blocked import TASKS, Blocked
 from pypto.backends.cpu.matmul.dots import FMA, Dot
 from pypto.backends.cpu.matmul.layouts import Plan
 from pypto.backends.cpu.matmul.nodes import Layout
@@ -33,9 +33,11 @@ _ALWAYS_STREAMED = 4  # So few rows can never pay for packing B anew.
 _REUSES = 4  # A B that is used so often pays for being packed beforehand, however few the rows.
 _AMORTISED = 128  # So many rows pay for their own packing.
 
-# These are in units of `block_columns`. A thread streams about so many bytes of B at a time, or
-# rows of so many bytes where B lies along N. So many totals stay close between passes.
-_STREAMED_BYTES, _STREAMED_RUN, _STREAMED_TOTALS = 512, 8, 64
+# These are in units of `block_columns`.
+_STREAMED_BYTES = 512  # A thread streams about so much of B at a time,
+_STREAMED_RUN, _SHORTEST_RUN = 8, 2  # or rows of so many bytes, where B lies along N.
+_STREAMED_TOTALS = 64  # So many totals stay close between passes.
+
 _GROUP = 64  # Every step's columns divide it.
 
 
@@ -138,12 +140,20 @@ class _Lowering:
         streamed = blocks.with_factors(plan.node, a, plan.node.factors[1])
         return blocks.with_factors(node, a, node.factors[1]), plan._replace(node=streamed)
 
+    def runs(self, length: int) -> int:
+        """Into how many blocks to cut rows of B. A power of two is shared out evenly."""
+        count = length // _STREAMED_RUN
+        if not any(level.is_shared for level in self.scopes.levels):
+            # Only these blocks can go to threads, so they may be shorter than is best.
+            count = max(count, min(length // _SHORTEST_RUN, TASKS))
+        return 1 << max(count - 1, 0).bit_length()
+
     def streamed(self, plan: Plan, rows: int) -> None:
         scopes, node, scale = self.scopes, plan.node, options().block_columns
         b, columns = node.factors[1], nests.capacity(node.n)
         most = _STREAMED_BYTES * scale * columns // operands.bytes_read(b, (*node.k, *node.n))
         if plan.layout is Layout.ALONG_N:
-            most = max(most, _STREAMED_RUN * scale * columns // operands.bytes_read(b, node.n))
+            most = max(most, -(-columns // self.runs(operands.bytes_read(b, node.n) // scale)))
         most = min(most, _STREAMED_TOTALS * scale // min(rows, node.m.capacity))
         most = max(most, min(_GROUP, scale), plan.least_columns)
         with blocks.rows(scopes, node, rows) as band:

@@ -23,6 +23,7 @@ class Level:
     index: Sym | None = None
     count: Expr = ONE
     locals: list[ir.Buffer] | None = None
+    is_shared: bool = False  # Threads may take its iterations.
     out: list[ir.Node] = field(default_factory=list)
 
     @cached_property
@@ -71,7 +72,9 @@ class Scopes:
     def repeating(self, loop: nests.For) -> Iterator[None]:
         """Emits `loop` with a new body."""
         runs = scalar.less(0, loop.count)
-        with self.inside(Level(runs, loop.body, loop.index, loop.count, [*loop.locals])) as level:
+        is_shared = loop.may_be_parallel and loop.count.hi > 1
+        level = Level(runs, loop.body, loop.index, loop.count, [*loop.locals], is_shared)
+        with self.inside(level):
             yield
         self.emit(dataclasses.replace(loop, body=level.out, locals=tuple(level.locals or ())))
 
