@@ -48,6 +48,11 @@ def position(digits: Iterable[Axis]) -> Expr:
     return functools.reduce(lambda e, axis: e * axis.capacity + axis.index.expr, digits, ZERO)
 
 
+def weight(digits: Axes, axis: Axis) -> int:
+    """How far the position moves with each step of one of its digits."""
+    return capacity(digits[digits.index(axis) + 1 :])
+
+
 def length(digits: Sequence[Axis]) -> Expr:
     """How many positions the digits run over."""
     return digits[0].hi * capacity(digits[1:])

@@ -5,7 +5,9 @@
 - Many rows (`blocked`): ordinary nests pack the operands (`packing`), and a shared routine
   multiplies the packed blocks (`micro_kernel`).
 - Few rows (`layouts`): one fused loop decodes B in registers on its way to the multiplier
-  (`streaming`, `steps`).
+  (`streaming`, `steps`, `results`). Codes in words are first read as bytes (`words`).
+
+A depthwise convolution whose channels lie side by side becomes ordinary nests (`depthwise`).
 
 An ordered sum is one chain of dot steps in the order of K on both routes. Blocks only pause that
 chain, so its bits depend on neither M, N, the layouts nor the threads.

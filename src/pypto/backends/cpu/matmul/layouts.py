@@ -33,7 +33,7 @@ class Plan(NamedTuple):
         """A block with fewer might lose the digit of N that steps walk along."""
         rolled = [axis for axis in self.node.n if axis not in self.unrolled]
         walked = rolled[-2 if self.layout is Layout.STRIPS else -1]
-        return 2 * nests.capacity(self.node.n[self.node.n.index(walked) + 1 :])
+        return 2 * nests.weight(self.node.n, walked)
 
     def stream(self, block: nests.Contraction, target: Target) -> Stream:
         """The node for a block of the contraction, whose A has been packed."""

@@ -5,9 +5,9 @@
             for each group of columns:
                 for each step along K: totals += a * units of B
 
-`steps` says what a step reads. One that is ragged, or whose reads may be out of range, evaluates B
-with all of its checks in a small loop, and takes it from the stack. So does one that has
-rounded B hastily, and met a number too large for that.
+`steps` says what a step reads, and `results` where the totals go. A step that is ragged, or whose
+reads may be out of range, evaluates B with all of its checks in a small loop, and takes it from the
+stack. So does one that has rounded B hastily, and met a number too large for that.
 """
 
 import functools
@@ -18,7 +18,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import NamedTuple
 
 from pypto._tuning import options
-from pypto.backends.cpu import schedule, shuffles, versions
+from pypto.backends.cpu import schedule, versions
 from pypto.backends.cpu.conversions import carrier
 from pypto.backends.cpu.frames import Callee, Frame
 from pypto.backends.cpu.indices import Lanes
@@ -27,7 +27,8 @@ from pypto.backends.cpu.matmul import operands
 from pypto.backends.cpu.matmul.dots import UNIT
 from pypto.backends.cpu.matmul.nodes import STRIP, Layout, Stream
 from pypto.backends.cpu.matmul.prefetch import Lines, Prefetcher
-from pypto.backends.cpu.matmul.steps import STEPS, Product, Read, Term, Totals
+from pypto.backends.cpu.matmul.results import Results, Tile
+from pypto.backends.cpu.matmul.steps import STEPS, Product, Read, Term
 from pypto.backends.cpu.points import Points
 from pypto.ir import nests, remarks, scalar
 from pypto.ir import tile as ir
@@ -47,15 +48,6 @@ class _Range(NamedTuple):
 
     start: Value
     stop: Value
-
-
-class _Tile(NamedTuple):
-    """A few rows by a group of columns, of which so many `columns` exist."""
-
-    number: Value  # So many tiles above it have met these columns in this pass.
-    rows: Sequence[Value]
-    columns: int | Value
-    totals: Sequence[Mapping[Totals, Cell]]
 
 
 def generate(node: Stream, frame: Frame, sizes: Mapping[ir.Buffer, Expr]) -> Callee:
@@ -90,6 +82,8 @@ class _Kernel:
         self.is_small = operands.bytes_read(terms[0].unchecked, self.axes) <= options().near_bytes
         self.stretch = min(self.choose_stretch(), self.k[0].capacity)
         self.corrections = self.r.stack(UNIT * node.m.capacity)
+        column = functools.partial(self.position, node.n, self.n)
+        self.results = Results(node, step, names, self.n, column, self.corrections)
 
     def unrolled(self) -> tuple[list[Term], Value]:
         """The terms, and whether those without range checks will do in this call."""
@@ -130,7 +124,7 @@ class _Kernel:
             depth = lines // nests.capacity(inner)
         elif node.m.capacity > node.rows:
             # These rows of A stay in the first cache while all columns go past them.
-            size = node.rows * node.factors[0].dtype.size * _weight(node.k, first)
+            size = node.rows * node.factors[0].dtype.size * nests.weight(node.k, first)
             depth = options().near_bytes // size
         else:
             return first.capacity
@@ -170,13 +164,13 @@ class _Kernel:
                 rows[1:] = (row.min(self.extent(node.m) - 1) for row in rows[1:])
             for count in self.groups():
                 totals = [{name: r.cell(zero) for name in step.totals} for _ in rows]
-                tile = _Tile(first / node.rows, rows, count, totals)
+                tile = Tile(first / node.rows, rows, count, totals)
                 cells = [cell for own in totals for cell in own.values()]
                 if node.initial:
-                    self.resume(tile)
+                    self.results.resume(tile)
                 if not saved:
                     self.sums(tile, stretch)
-                    self.finish(tile)
+                    self.results.finish(tile)
                     continue
                 with r.when(stretch.start.ne(0)):
                     for k, cell in enumerate(cells):
@@ -186,7 +180,7 @@ class _Kernel:
                     for k, cell in enumerate(cells):
                         r.store(cell.value, saved.value, k * size)
                 with r.otherwise():
-                    self.finish(tile)
+                    self.results.finish(tile)
                 saved.value += len(cells) * size
 
     def groups(self) -> Iterator[int | Value]:
@@ -210,7 +204,7 @@ class _Kernel:
                     with r.loop(first, last, group) as self.indices[columns.index]:
                         yield min(last - first, group)
 
-    def sums(self, tile: _Tile, stretch: _Range) -> None:
+    def sums(self, tile: Tile, stretch: _Range) -> None:
         r, step, (axis, depth) = self.r, self.step, self.step.depths
         count, is_fast = tile.columns, self.in_range
         if isinstance(count, Value):
@@ -251,7 +245,7 @@ class _Kernel:
             yield ranges[-1]
 
     def fast_steps(
-        self, tile: _Tile, run: _Range, columns: int, depth: int, ahead: Prefetcher | None
+        self, tile: Tile, run: _Range, columns: int, depth: int, ahead: Prefetcher | None
     ) -> None:
         r, step, lag = self.r, self.step, self.lag()
         if lag:
@@ -268,7 +262,7 @@ class _Kernel:
             if ahead:
                 ahead.advance()
 
-    def staged_steps(self, tile: _Tile, run: _Range, depth: int) -> None:
+    def staged_steps(self, tile: Tile, run: _Range, depth: int) -> None:
         with self.r.loop(*run, depth) as at:
             self.indices[self.k[-1].index], left = at, (run.stop - at).min(depth)
             staged = self.stage(self.r.lift(tile.columns), left)
@@ -286,7 +280,7 @@ class _Kernel:
         is_long = step.vector.capacity * step.dtype.size >= period
         return _LAG * step.width // step.lanes if is_crowded and is_long else 0
 
-    def turns(self, tile: _Tile) -> Iterator[Value]:
+    def turns(self, tile: Tile) -> Iterator[Value]:
         """Yields the first line of a turn, inside a loop that brings its totals to the front."""
         step = self.step
         with self.r.loop(0, step.lines, step.lines // step.turns) as line:
@@ -343,7 +337,7 @@ class _Kernel:
 
     # Prefetching
 
-    def ahead(self, tile: _Tile, stretch: _Range) -> Prefetcher | None:
+    def ahead(self, tile: Tile, stretch: _Range) -> Prefetcher | None:
         """Plans to ask for the next pass, or else the next group, while a tile is multiplied."""
         r, node, step, main = self.r, self.node, self.step, self.main
         if self.is_small or not main or main.lookups:
@@ -398,9 +392,10 @@ class _Kernel:
         return total.value
 
     def position(self, digits: nests.Axes, rolled: nests.Axes) -> Value:
-        return sum((self.indices[x.index] * _weight(digits, x) for x in rolled), self.r.const(0))
+        terms = (self.indices[x.index] * nests.weight(digits, x) for x in rolled)
+        return sum(terms, self.r.const(0))
 
-    def multiply(self, tile: _Tile, read: Read, left: Value | None) -> None:
+    def multiply(self, tile: Tile, read: Read, left: Value | None) -> None:
         """One step. `left` is how much of it exists along K, if that may be less than all."""
         r, node, step = self.r, self.node, self.step
         here, size = self.position(node.k, self.k), node.factors[0].dtype.size
@@ -426,61 +421,6 @@ class _Kernel:
                 with r.when(tile.rows[0] + half < self.extent(node.m)):
                     add(some, range(half, node.rows), functools.cache(factors))
 
-    # Totals
-
-    def address_of_totals(self, row: Value, n: int) -> Value:
-        node, total = self.node, self.node.total
-        base = nests.affine(total.offset, [axis.index for axis in node.axes])[0]
-        start = self.names.address(total.buffer, base) + row * self.names.integer(
-            total.stride(node.m)
-        )
-        return start + (self.position(node.n, self.n) + n) * UNIT
-
-    def resume(self, tile: _Tile) -> None:
-        r, lanes = self.r, self.step.total_lanes
-        for row, totals in zip(tile.rows, tile.totals):
-            for (_, part), total in totals.items():
-                mask = r.iota(lanes, Type.I32) < (r.lift(tile.columns) - part * lanes).to(Type.I32)
-                at = self.address_of_totals(row, part * lanes)
-                total.value = r.load(self.node.dot.total, lanes, at, mask=mask)
-
-    def finish(self, tile: _Tile) -> None:
-        node, step, count = self.node, self.step, len(self.step.offsets)
-        # Terms that are neighbouring columns are zipped, and stored as whole vectors.
-        is_woven = step.offsets == list(range(_weight(node.n, self.n[-1]))) and not step.strip
-        is_woven = is_woven and count.bit_count() == 1
-        if is_woven and count > 1:
-            remarks.note("technique", node.position, "woven totals")
-        # A missing row has the address of the last one, but maybe not its sums, so it goes first.
-        for row, totals in reversed(list(zip(tile.rows, tile.totals))):
-            sums = [self.column_sums(row, totals, n) for n in step.offsets]
-            if is_woven:
-                _store(
-                    shuffles.woven(sums), self.address_of_totals(row, 0), 1, tile.columns * count
-                )
-                continue
-            for n, term in zip(step.offsets, sums):
-                self.store(term, self.address_of_totals(row, n), tile.columns)
-
-    def column_sums(self, row: Value, totals: Mapping[Totals, Cell], n: int) -> Value:
-        """One lane for each column of the terms with the offset `n`."""
-        sums = shuffles.joined([cell.value for name, cell in totals.items() if name.n == n])
-        if (partial := self.step.partial_sums) > 1:
-            sums = shuffles.folded_rows(sums, sums.lanes // partial, Value.__add__)
-        if self.node.dot.bias:
-            sums += self.r.load(Type.I32, 1, self.corrections, row * UNIT)
-        return sums
-
-    def store(self, sums: Value, address: Value, count: int | Value) -> None:
-        """Strips are stored one by one, since the columns of other terms may lie between them."""
-        digits, step = self.node.n, _weight(self.node.n, self.n[-1])
-        if not self.step.strip:
-            _store(sums, address, step, count)
-            return
-        for line, strip in enumerate(shuffles.split(sums, STRIP)):
-            with self.r.when(self.r.lift(count) > line):
-                _store(strip, address + line * _weight(digits, self.n[-2]) * UNIT, step, STRIP)
-
 
 def _is_finite(x: Value) -> Value:
     total = x.fold(operator.add)
@@ -489,27 +429,3 @@ def _is_finite(x: Value) -> Value:
 
 def _when(condition: Value) -> AbstractContextManager[None]:
     return nullcontext() if condition.constant else condition.routine.when(condition)
-
-
-def _weight(digits: nests.Axes, axis: nests.Axis) -> int:
-    return nests.capacity(digits[digits.index(axis) + 1 :])
-
-
-def _store(sums: Value, address: Value, step: int, count: int | Value) -> None:
-    """Writes the first `count` lanes, `step` elements apart."""
-    r = sums.routine
-
-    def one_by_one() -> None:
-        r.store(sums, stack := r.stack(UNIT * sums.lanes))
-        with r.loop(0, count) as k:
-            r.store(r.load(sums.dtype, 1, stack, k * UNIT), address, k * (step * UNIT))
-
-    if step > 1:
-        one_by_one()
-    elif isinstance(count, int):
-        r.store(sums.resize(count), address)
-    else:
-        with r.when(count.eq(sums.lanes)):
-            r.store(sums, address)
-        with r.otherwise():
-            one_by_one()
