@@ -190,7 +190,7 @@ def test_a_short_table_is_read_no_further_than_its_end(monkeypatch, cpu, dtype, 
 
 @pytest.mark.parametrize("cpu", ["native", "avx2", "baseline"])
 def test_two_lanes_gather_by_masked_indices(monkeypatch, cpu):
-    """LLVM once lost the mask, and read far beyond the table."""
+    """With codes of 16 bits, LLVM once lost a mask, and read far beyond the table."""
     monkeypatch.setenv("PYPTO_CPU", cpu)
 
     @pypto.jit
@@ -199,7 +199,7 @@ def test_two_lanes_gather_by_masked_indices(monkeypatch, cpu):
             places = pypto.cast(masked(right(codes, 4 * k), 15), DT_INT32)
             out[2 * k : 2 * k + 2] = pypto.gather(table, 0, places)
 
-    table, codes = guarded(torch.arange(16.0), at_end=True), torch.tensor([0x7A, 0x53]).byte()
+    table, codes = guarded(torch.arange(16.0), at_end=True), torch.tensor([0x7A, 0x53]).short()
     kernel(table, codes, out := torch.empty(4))
     assert out.tolist() == [10, 3, 7, 5]
 
@@ -214,3 +214,43 @@ def test_a_rare_branch_is_taken_for_any_of_more_than_64_lanes():
     w[3, 255] = 2**30
     kernel(x, w, out := torch.empty(1, 8, dtype=torch.int32))
     assert torch.equal(out[0].long(), w.fmod(100).sum(1))
+
+
+@pytest.mark.parametrize("starts", [(0, 3), (3, 0), (0, 2), (1, 4)], ids=str)
+@pytest.mark.parametrize("live", [None, 4])
+def test_windows_give_their_tile_back_only_if_they_cover_it_in_order(backend, starts, live):
+    """The back ends share this simplification, so the generator cannot check it."""
+
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor()):
+        tile = pypto.view(x, [2, 6], [0, 0], valid_shape=[2, live or 6]) + 1.0
+        out[:] = pypto.concat([pypto.view(tile, [2, 3], [0, k]) for k in starts], 1)
+
+    x, out = whole(2, 6), torch.full((2, 6), torch.nan)
+    with techniques() as used:
+        kernel(x, out)
+    padded = torch.cat([x[:, :live] + 1, torch.zeros(2, 3)], 1)
+    assert torch.equal(out, torch.cat([padded[:, k : k + 3] for k in starts], 1))
+    assert ("rejoined" in used) == (starts == (0, 3) and not live)
+
+
+@pytest.mark.parametrize("dtype", [DT_FP32, DT_INT8], ids=str)
+def test_codes_along_n_may_end_inside_a_byte(dtype):
+    @pypto.jit
+    def kernel(x: Tensor(), w: Tensor(), live: Tensor(), out: Tensor()):
+        w = pypto.view(w, [64, 48], [0, 0], valid_shape=[64, (live[0] + 1) // 2])
+        codes = by_masks(pypto.unsqueeze(w, 2), None, 4, 8)
+        codes = pypto.reshape(codes, [64, 96], valid_shape=[64, live[0]])
+        b = pypto.cast(pypto.cast(codes, DT_INT32) - 8, dtype)
+        out[0:, 0:] = pypto.matmul(pypto.cast(x, dtype), b, out.dtype)
+
+    x, w = whole(2, 64), guarded(torch.randint(0, 256, (64, 48)).byte(), at_end=True)
+    wanted = x @ (torch.stack([w & 15, w >> 4], 2).flatten(1) - 8.0)
+    with techniques() as used:
+        for live in 96, 71, 1, 0:
+            out = torch.ones(2, 96, dtype=torch.int32 if dtype == DT_INT8 else torch.float32)
+            kernel(x, w, torch.tensor([live]).int(), out)
+            assert (
+                torch.equal(out[:, :live].float(), wanted[:, :live]) and out[:, live:].eq(1).all()
+            )
+    assert "woven totals" in used

@@ -268,3 +268,23 @@ def test_threads_share_the_part_of_a_loop_that_does_not_accumulate(plan):
     (outer,) = (node for node in plan(kernel, x, out).body if isinstance(node, nests.For))
     assert torch.equal(out, wanted)
     assert [loop.parallel for loop in (outer, *outer.body)] == [False, True, False]
+
+
+@pytest.mark.parametrize("looks_up", [False, True])
+def test_threads_share_a_loop_that_scatters_its_sums(plan, looks_up):
+    """The rows are loaded again where they are needed, unless the loop computes their place."""
+
+    @pypto.jit
+    def kernel(x: Tensor(), rows: Tensor(), order: Tensor(), out: Tensor()):
+        for i in pypto.loop(64):
+            own = pypto.view(rows, [2], [2 * (order[i] if looks_up else i)], valid_shape=[2])
+            tile = pypto.view(x, [2, 32, 512], [2 * i, 0, 0])
+            pypto.index_add_(out, 0, own, pypto.amax(pypto.abs(tile * 3.0 + 1.0), 1))
+
+    x, rows = torch.randint(-9, 9, (128, 32, 512)).float(), torch.randint(0, 9, (128,)).int()
+    order, out = torch.randperm(64).int(), torch.zeros(9, 512)
+    program = plan(kernel, x, rows, order, out)
+    places = rows.view(64, 2)[order].flatten() if looks_up else rows
+    assert torch.equal(out, torch.zeros(9, 512).index_add_(0, places, (x * 3 + 1).abs().amax(1)))
+    (outer,) = (node for node in program.body if isinstance(node, nests.For))
+    assert [x.parallel for x in outer.body if isinstance(x, nests.For)] == [True, False]
