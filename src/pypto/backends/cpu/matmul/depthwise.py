@@ -38,7 +38,8 @@ def fits(node: nests.Contraction) -> bool:
         and channel.capacity >= _LEAST_CHANNELS
         and nests.capacity(node.k) <= _MAX_TAPS
         and all(axis.hi.value == axis.capacity for axis in node.k)
-        and (has_windows or any(axis.capacity > 1 for axis in node.k[:-1]))
+        # A plain product must keep the bits of its dot, and only that of BF16 is not an FMA.
+        and (has_windows or node.factors[1].dtype is not Type.BF16)
     )
 
 
