@@ -62,7 +62,7 @@ class Finder:
     def simplified(self, value: nests.Value) -> nests.Value:
         if not isinstance(value, nests.Apply) or value.op not in _LAST_STEPS:
             return value
-        if value.dtype.is_half or value.dtype is Type.BOOL or cost.instructions([value]) <= 4:
+        if value.dtype.is_half or value.dtype is Type.BOOL or cost.instructions([value]) <= 3:
             return value
         function = self._function(value)
         simpler = function and _as_field(function, value.dtype)

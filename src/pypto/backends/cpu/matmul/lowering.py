@@ -17,7 +17,16 @@ import math
 from collections.abc import Sequence
 
 from pypto._tuning import options
-from pypto.backends.cpu.matmul import blocks, depthwise, layouts, operands, packing, totals, words
+from pypto.backends.cpu.matmul import (
+    blocks,
+    depthwise,
+    layouts,
+    operands,
+    packing,
+    prefetch,
+    totals,
+    words,
+)
 from pypto.backends.cpu.matmul.blocked import TASKS, Blocked
 from pypto.backends.cpu.matmul.dots import FMA, Dot
 from pypto.backends.cpu.matmul.layouts import Plan
@@ -115,8 +124,8 @@ class _Lowering:
         """The condition under which streaming is best."""
         is_few = scalar.less_equal(node.m.hi, self.most_rows(plan))
         is_small = nests.capacity([*node.k, *node.n]) <= options().small_weights
-        if node.m.capacity > _ALWAYS_STREAMED and is_small:
-            return ZERO  # Packing so little costs less than compiling another route.
+        if node.m.capacity > _ALWAYS_STREAMED and is_small and node.is_ordered:
+            return ZERO  # Packing so little, with nothing to decode, is not worth another route.
         if site is None:
             return is_few
         is_invariant = self.scopes.outermost(node.factors[1], node.axes).depth == site.depth
