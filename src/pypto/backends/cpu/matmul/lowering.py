@@ -17,16 +17,7 @@ import math
 from collections.abc import Sequence
 
 from pypto._tuning import options
-from pypto.backends.cpu.matmul import (
-    blocks,
-    depthwise,
-    layouts,
-    operands,
-    packing,
-    prefetch,
-    totals,
-    words,
-)
+from pypto.backends.cpu.matmul import blocks, depthwise, layouts, operands, packing, totals, words
 from pypto.backends.cpu.matmul.blocked import TASKS, Blocked
 from pypto.backends.cpu.matmul.dots import FMA, Dot
 from pypto.backends.cpu.matmul.layouts import Plan
