@@ -43,7 +43,7 @@ def check(target, seed):
     """What the program exercised. A failure is an exception, or the end of the process."""
 
     def load(function, pattern, _):
-        assert compiler.compile_kernel(function, pattern, target).objects
+        assert compiler.Compilation(target).of_function(function, pattern).objects
         raise _Compiled
 
     executable.warm_up()  # or its kernel would be the one compiled

@@ -358,3 +358,17 @@ def test_a_store_past_the_end_is_still_a_fault(backend):
     assert torch.equal(out, (a @ w)[: len(out)])
     with pytest.raises(PyptoRtError, match=rf"\b{2 * TILE}\b"):
         kernel(a, w, torch.empty(2 * TILE - 1, 4))
+
+
+def test_a_large_tile_with_two_users_does_not_grow_out_of_memory():
+    depth = 2**26
+
+    @pypto.jit
+    def kernel(x: Tensor([DYNAMIC, DYNAMIC]), w: Tensor([DYNAMIC, 8]), out: Tensor([DYNAMIC, 8])):
+        for i in pypto.loop(x.shape[0]):
+            d, b = pypto.exp(pypto.view(x, [1, depth], [i, 0])), pypto.view(w, [depth, 8], [0, 0])
+            out[i:, 0:] = pypto.matmul(d, b, DT_FP32) + pypto.matmul(d * d, b, DT_FP32)
+
+    x, w, out = torch.rand(3, 50), torch.rand(50, 8), torch.empty(3, 8)
+    kernel(x, w, out)
+    torch.testing.assert_close(out, (x.exp() + x.exp() ** 2) @ w)

@@ -341,3 +341,8 @@ def test_it_is_checked_as_its_tensor_would_be():
         kernel(pypto.prepack(torch.ones(4)))
     with pytest.raises(FeError, match="'extra' is a tensor, but its parameter is not annotated"):
         kernel(w := pypto.prepack(torch.ones(4, dtype=torch.int32)), w)
+
+
+def test_a_lazily_negated_view_keeps_its_values():
+    z = torch.randn(4, 6, dtype=torch.complex64)
+    assert torch.equal(pypto.prepack(z.conj().imag).unpack(), -z.imag)

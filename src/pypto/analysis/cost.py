@@ -14,6 +14,7 @@ from pypto.ir import nests, primitives, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import EVALUATE, ZERO, Atom, Call, Expr, Int, Sym, call, expr
 from pypto.ir.prover import at_most
+from pypto.ir.types import power_of_two
 
 # These stand for a loop and for an axis that have no small bound.
 USUAL_TRIPS, USUAL_LENGTH = 8, 4096
@@ -42,7 +43,7 @@ def axis_extent(length: Expr, capacity: int) -> Extent:
         return Extent(length, max(length.value, 0), max(length.value, 0))
     # A block of an axis has a power of two as its bound, which only the prover can see.
     # The search goes downwards, because a proof that fails costs most.
-    bound = 1 << (min(capacity, USUAL_LENGTH) - 1).bit_length()
+    bound = power_of_two(min(capacity, USUAL_LENGTH))
     while bound > 1 and at_most(length, bound // 2):
         bound //= 2
     likely = min(bound, capacity)

@@ -88,3 +88,8 @@ class Type(enum.Enum):
 
 def _bfloat(bits: int) -> float:
     return float(np.uint32(bits << 16).view(np.float32))
+
+
+def power_of_two(n: int) -> int:
+    """The least that is not below `n`. Vectors and blocks have such lengths."""
+    return 1 << max(n - 1, 0).bit_length()

@@ -12,13 +12,12 @@ import torch
 
 from pypto import _locks
 from pypto.ir.tile import STRIP_COLUMNS, STRIP_WORD_BYTES, Strips
-from pypto.ir.types import Array
+from pypto.ir.types import LINE, Array
 from pypto.language.enums import TileOpFormat
 from pypto.runtime import host
 
 Layout = Strips | None  # None is the plain, row-major layout.
 
-_CACHE_LINE = 64
 _lock = _locks.lock()
 
 
@@ -98,7 +97,7 @@ def _restored(
 
 def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous copy. That of an npu tensor is a CPU tensor, since both are host memory."""
-    source, device = tensor.detach(), tensor.device if tensor.is_cuda else "cpu"
+    source, device = tensor.detach().resolve_neg(), tensor.device if tensor.is_cuda else "cpu"
     copy = torch.empty(source.shape, dtype=source.dtype, device=device)
     # Torch cannot copy strided tensors of every narrow dtype, but it can their bytes.
     as_bytes = torch.uint8 if source.element_size() == 1 else source.dtype
@@ -120,8 +119,8 @@ def _holding(memory: Array, like: torch.Tensor) -> torch.Tensor:
 
 def _zeros(count: int) -> Array:
     """Bytes that begin at a cache line."""
-    memory = np.zeros(count + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:count]
+    memory = np.zeros(count + LINE, np.uint8)
+    return memory[-memory.ctypes.data % LINE :][:count]
 
 
 def _to_strips(plain: Array, layout: Strips) -> Array:

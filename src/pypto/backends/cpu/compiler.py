@@ -85,9 +85,5 @@ class Compilation:
             self._objects.append(llvm.start_object_code(text, self._target))
 
 
-def compile_kernel(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> Binary:
-    return Compilation(target).of_function(function, pattern)
-
-
 def compile_routine(name: str, target: Target) -> Binary:
     return Compilation(target).of_module(ROUTINES[name](target))

@@ -17,7 +17,7 @@ from pypto.backends.cpu.prefetching import NOTHING, Requests
 from pypto.ir import nests, primitives, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr
-from pypto.ir.types import Type
+from pypto.ir.types import Type, power_of_two
 from pypto.passes.bufferize import simplifying
 
 _SCALAR = Lanes(1, 1)
@@ -192,7 +192,7 @@ class _Loops:
         if extent.constant is not None:
             left = extent.constant - whole.constant
             with self.loop(k, whole, extent, width):
-                yield Lanes(width if rows > 1 else 1 << (left - 1).bit_length(), left, rows)
+                yield Lanes(width if rows > 1 else power_of_two(left), left, rows)
         else:
             width = min(width, self.r.target.lanes)
             for out, total in zip(self.combining, totals):

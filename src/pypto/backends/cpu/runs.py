@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pypto.backends.cpu import shuffles
 from pypto.backends.cpu.loop import Value, select
 from pypto.backends.cpu.target import Target
-from pypto.ir.types import Type
+from pypto.ir.types import Type, power_of_two
 
 _COUNTERS = Type.I8, Type.I16, Type.I32, Type.I64
 
@@ -48,7 +48,7 @@ def read(
     r, size = base.routine, lanes * dtype.size
     if has_masked_loads(r.target, dtype):
         # LLVM 22 may drop part of a mask whose length is not a power of two.
-        whole = 1 << (lanes - 1).bit_length()
+        whole = power_of_two(lanes)
         return r.load(dtype, whole, base, offset, mask=span.mask(whole, dtype.size)).resize(lanes)
     mask = span.mask(lanes, dtype.size)
     # There is no such instruction, but a whole vector does no harm where it stays in the buffer.
@@ -80,7 +80,7 @@ def read_first(dtype: Type, count: int, base: Value, offset: Value, *, invariant
     r = base.routine
     if not _is_fragmented(count, dtype, base):
         return r.load(dtype, count, base, offset, invariant=invariant)
-    lanes = 1 << (count - 1).bit_length()
+    lanes = power_of_two(count)
     mask = Span(r.const(0), r.const(count)).mask(lanes, dtype.size)
     return r.load(dtype, lanes, base, offset, mask=mask, invariant=invariant).resize(count)
 
@@ -100,7 +100,7 @@ def write_first(data: Value, base: Value, offset: Value) -> None:
     lanes = shuffles.native(data)
     for first in range(0, count, lanes):
         left, at = min(count - first, lanes), offset + first * data.dtype.size
-        part = data.shuffle(range(first, first + left)).resize(1 << (left - 1).bit_length())
+        part = data.shuffle(range(first, first + left)).resize(power_of_two(left))
         if left == part.lanes:
             r.store(part, base, at)
         else:

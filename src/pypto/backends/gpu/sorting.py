@@ -11,7 +11,7 @@ from pypto.backends.gpu import statements
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Int, Sym, expr
-from pypto.ir.types import Type
+from pypto.ir.types import Type, power_of_two
 
 MAX_PICKS = 16
 RUN = 256
@@ -109,7 +109,7 @@ class _Sort:
                 statements.Permutation((*rows, length), (self.result(rank, entry),)),
             ]
         # Padding sorts last, and its entries differ too.
-        size = statements.power_of_two(self.capacity)
+        size = power_of_two(self.capacity)
         everything, row = _axis(size, expr(size)), self.temporary(size)
         i = everything.index.expr
         inside = nests.Within(Type.BOOL, nests.Limit(i, length.hi))

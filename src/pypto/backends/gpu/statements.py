@@ -7,16 +7,12 @@ from pypto.ir import nests
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr
 from pypto.ir.prover import at_most
+from pypto.ir.types import power_of_two
 
 
 @dataclass(eq=False, slots=True)
 class Permutation(nests.Nest):
     """A scatter whose points never collide."""
-
-
-def power_of_two(n: int) -> int:
-    """The least that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
 
 
 def top(axis: nests.Axis) -> int:

@@ -12,11 +12,10 @@ from pypto.analysis import cost, effects
 from pypto.backends.gpu import statements
 from pypto.backends.gpu.loops import STEP_BYTES, Turns
 from pypto.backends.gpu.regions import Dimension, Region, least_side
-from pypto.backends.gpu.statements import power_of_two
 from pypto.ir import nests, primitives
 from pypto.ir import tile as ir
 from pypto.ir.expr import Sym
-from pypto.ir.types import Type
+from pypto.ir.types import Type, power_of_two
 
 # Times are in nanoseconds, and rates are those of one multiprocessor of an H100.
 LAUNCH = 4000

@@ -27,13 +27,14 @@ from pypto.backends.cpu.target import Target
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.ir.types import power_of_two
 from pypto.passes import compiler_pass
 
 _ALWAYS_STREAMED = 4  # So few rows can never pay for packing B anew.
 _REUSES = 4  # A B that is used so often pays for being packed beforehand, however few the rows.
 _AMORTISED = 128  # So many rows pay for their own packing.
 
-# These are in units of `block_columns`.
+# Each of these is multiplied by `block_columns`, so that tests can lower them together.
 _STREAMED_BYTES = 512  # A thread streams about so much of B at a time,
 _STREAMED_RUN, _SHORTEST_RUN = 8, 2  # or rows of so many bytes, where B lies along N.
 _STREAMED_TOTALS = 64  # So many totals stay close between passes.
@@ -146,7 +147,7 @@ class _Lowering:
         if not any(level.is_shared for level in self.scopes.levels):
             # Only these blocks can go to threads, so they may be shorter than is best.
             count = max(count, min(length // _SHORTEST_RUN, TASKS))
-        return 1 << max(count - 1, 0).bit_length()
+        return power_of_two(count)
 
     def streamed(self, plan: Plan, rows: int) -> None:
         scopes, node, scale = self.scopes, plan.node, options().block_columns

@@ -21,7 +21,7 @@ from pypto.backends.cpu.matmul.tiles import Arguments
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, scalar
 from pypto.ir.expr import ZERO, Expr, expr
-from pypto.ir.types import LINE, Type
+from pypto.ir.types import LINE, Type, power_of_two
 
 _ROWS_AT_ONCE = 24  # Every tile's height divides it.
 
@@ -87,7 +87,7 @@ def call(frame: Frame, node: MicroKernel) -> None:
 
     integers = [node.total.stride(m), a.stride(m), b.stride(unit), b.stride(strip)]
     integers += [m.hi - m.lo, strip.hi * STRIP, unit.hi, node.resumes]
-    vectors = 1 << (-(-strip.capacity * STRIP // target.lanes) - 1).bit_length()
+    vectors = power_of_two(-(-strip.capacity * STRIP // target.lanes))
     vectors = min(vectors, panel(node.dot, target) // target.lanes)
     dtype = Type.I8 if node.dot.total is Type.I32 else node.dot.member
     frame.routine.call(

@@ -24,22 +24,19 @@ _T = TypeVar("_T")
 
 @compiler_pass
 def run(function: ir.Function) -> ir.Function:
-    renewed: dict[object, ir.Tile] = {}
+    renewed: dict[ir.Tile, ir.Tile] = {}
 
-    def expand(old: ir.Node) -> list[ir.Node]:
-        nodes = [old]
-        if any(x in renewed for x in ir.inputs(old)):
-            nodes = [ir.remapped(old, lambda x: renewed.get(x, x))]
-        if isinstance(node := nodes[0], ir.Matmul) and _is_tall(node):
-            a, b = map(_transposed, node.operands)
-            product = ir.Matmul(node.dtype, _swapped(node.shape), _swapped(node.valid), (b, a))
-            product.position = node.position
-            nodes = [a, b, product, _transposed(product)]
-        if nodes[-1] is not old and isinstance(nodes[-1], ir.Tile):
-            renewed[old] = nodes[-1]
-        return nodes
+    def expand(node: ir.Node) -> list[ir.Node]:
+        if not (isinstance(node, ir.Matmul) and _is_tall(node)):
+            return [node]
+        a, b = map(_transposed, node.operands)
+        product = ir.Matmul(node.dtype, _swapped(node.shape), _swapped(node.valid), (b, a))
+        product.position = node.position
+        renewed[node] = _transposed(product)
+        return [a, b, product, renewed[node], node]
 
-    return dataclasses.replace(function, body=rewriting.expanded(function.body, expand))
+    body = rewriting.expanded(function.body, expand)
+    return dataclasses.replace(function, body=rewriting.replaced(body, renewed))
 
 
 def _is_tall(node: ir.Matmul) -> bool:

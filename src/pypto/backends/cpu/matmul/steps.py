@@ -15,7 +15,7 @@ from pypto.backends.cpu.matmul.dots import UNIT
 from pypto.backends.cpu.matmul.nodes import STRIP, Layout, Stream
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests
-from pypto.ir.types import LINE, Type
+from pypto.ir.types import LINE, Type, power_of_two
 
 
 class Term(NamedTuple):
@@ -41,10 +41,6 @@ class Product(NamedTuple):
 
 
 Read = Callable[[Term, int], Value]  # It gives the elements of B in a line.
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 class Step:
@@ -125,7 +121,7 @@ class AlongN(Step):
         self.taps = len(self.terms) // len(self.offsets)
         self.line, self.lines = k[-1], layouts.lines_along_n(k[-1], self.taps, self.node.dot)
         vectors = min(registers, 8 if len(self.terms) * self.lines <= 2 else 4)
-        self.vector, self.width = n[-1], min(vectors * self.lanes, _power_of_two(n[-1].capacity))
+        self.vector, self.width = n[-1], min(vectors * self.lanes, power_of_two(n[-1].capacity))
 
     @property
     def parts(self) -> int:
@@ -145,11 +141,11 @@ class AlongN(Step):
 
 class AlongK(Step):
     def arrange(self, k: nests.Axes, n: nests.Axes, registers: int, members: int) -> None:
-        self.line, self.lines = n[-1], min(registers, 4, _power_of_two(n[-1].capacity))
+        self.line, self.lines = n[-1], min(registers, 4, power_of_two(n[-1].capacity))
         # Two registers of totals for each line give more dots that need not wait for each other.
         if registers >= 8 and len(self.terms) <= 2 and k[-1].capacity % (2 * members) == 0:
             members *= 2
-        self.vector, self.width = k[-1], min(members, _power_of_two(k[-1].capacity))
+        self.vector, self.width = k[-1], min(members, power_of_two(k[-1].capacity))
 
     @property
     def partial_sums(self) -> int:
@@ -195,7 +191,7 @@ class Strips(Step):
         self.strip, self.vector, self.width = n[-1], k[-1], k[-1].capacity
         lines = max(registers // max(self.members // members, 1), 1)
         most = 8 if self.node.rows == 1 else 4
-        self.line, self.lines = n[-2], min(lines, most, _power_of_two(n[-2].capacity))
+        self.line, self.lines = n[-2], min(lines, most, power_of_two(n[-2].capacity))
 
     @property
     def partial_sums(self) -> int:

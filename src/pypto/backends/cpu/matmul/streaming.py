@@ -342,7 +342,8 @@ class _Kernel:
         r, node, step, main = self.r, self.node, self.step, self.main
         if self.is_small or not main or main.lookups:
             return None
-        if step.strip and node.rows == 1 and len(set(nests.buffers(node))) == 3:
+        sources = {x.buffer for x in nests.values(node.factors[1:]) if isinstance(x, nests.Access)}
+        if step.strip and node.rows == 1 and len(sources) == 1:
             return None  # With no scales to apply, the loads themselves keep memory busy.
         stride = self.names.integer(main.stride(self.k[0]))
         across = self.names.integer(main.stride(step.line))

@@ -25,6 +25,7 @@ _MAX_HEIGHT = 100  # of the expression that is grown, which bounds the recursion
 Role = Literal["batch", "m", "n", "k"]
 _Item = TypeVar("_Item")
 _Node = TypeVar("_Node", bound=ir.Node)
+_FUSED = 16  # A tile that is likely to be fused may grow so many times larger than others.
 
 
 def written(node: ir.Node) -> Storage | None:
@@ -270,6 +271,9 @@ class Growth:
             kept = [tile] if isinstance(tile, ir.Matmul) else [tile, *tile.operands]
             sizes = (math.prod(x.shape) * x.dtype.size for x in kept if not isinstance(x, ir.Load))
             self.largest = max(self.largest, *sizes)
+        elif isinstance(tile, ir.Map | ir.Gather | ir.Concat):
+            # Such a tile is fused as a rule, but it takes memory if it has several users.
+            self.largest = max(self.largest, math.prod(tile.shape) * tile.dtype.size // _FUSED)
         return self._emit(tile, new)
 
     def _fields(self, tile: ir.Tile, axis: int) -> Mapping[str, Any]:

@@ -49,7 +49,7 @@ def accumulation(write: ir.Node) -> Accumulation | None:
 
 
 def without_zeros(block: Sequence[ir.Node]) -> list[ir.Node]:
-    """Turns `0 + a @ b` into a view of the product. That is exact, since no product is -0."""
+    """Turns `0 + a @ b` into a view of the product. Only a sum that underflows to -0 can tell."""
     renewed: dict[ir.Tile, ir.Tile] = {}
 
     def expand(node: ir.Node) -> list[ir.Node]:
