@@ -6,6 +6,8 @@ As a command, it gives the share of that which each workload reaches.
 import argparse
 import ctypes
 import functools
+import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,12 +34,17 @@ def _fastest(r: Routine, arguments: Callable[[int], tuple[int, ...]]) -> float:
     library = llvm.Library([llvm.object_code(module.text(), r.target)], [r.name], {})
     call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(r.params))(library[r.name])
     threads = range(torch.get_num_threads())
+    cpus, together = sorted(os.sched_getaffinity(0)), threading.Barrier(len(threads))
+
+    def run_one(number: int) -> None:
+        # Two runs that shared a thread or a CPU would halve the limit.
+        os.sched_setaffinity(0, [cpus[number % len(cpus)]])
+        together.wait()
+        call(*arguments(number))
+
     with ThreadPoolExecutor(len(threads)) as pool:
-
-        def run_all() -> None:
-            list(pool.map(lambda number: call(*arguments(number)), threads))
-
-        return min(timing.milliseconds(run_all) for _ in range(15)) / 1e3
+        times = (timing.milliseconds(lambda: list(pool.map(run_one, threads))) for _ in range(15))
+        return min(times) / 1e3
 
 
 @functools.cache
