@@ -14,7 +14,7 @@ REQUIRED = {
     *("tile.forwarding", "tile.inspection", "tile.prepacking", "tile.splitting", "tile.zeroing"),
     *("loops.blocking", "loops.collapsing", "loops.merging", "loops.epilogues"),
     *("tile.store_forwarding", "merged along m", "merged along n", "merged along k"),
-    *("fused", "inspected", "threaded"),
+    *("fused", "inspected", "threaded", "ragged"),
     *("aliased", "fault", "jit", "recorded"),
     *("bit field", "words as bytes", "varying shifts", "unchecked columns", "woven totals"),
     *("depthwise", "rejoined", "split scatter", "repeated loads"),

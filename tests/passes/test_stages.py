@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import pypto
 from pypto import DYNAMIC, STATIC, Tensor
 from pypto.analysis import cost
-from pypto.backends.cpu import sharing
+from pypto.backends.cpu import imbalance, sharing
 from pypto.ir import nests, scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Builder
@@ -108,6 +108,33 @@ def test_the_decision_follows_the_rows_that_a_tile_has_at_launch(planned):
     (outer,) = (decisions[x] for x in program.body if x in decisions)
     one, full, more = (scalar.evaluate(outer.cycles, {program.dims[0]: n}) for n in (1, 512, 5000))
     assert 100 * one < full == more
+
+
+def test_only_a_batch_with_one_long_sequence_runs_in_turn(monkeypatch, set_threads):
+    answer, is_lopsided = torch.tensor(-1), imbalance.is_lopsided
+
+    def spy(frame, loop, *rest):
+        r, found = frame.routine, is_lopsided(frame, loop, *rest)
+        if found.constant is None:
+            r.store(found.to(Type.I64), r.const(answer.data_ptr()))
+        return found
+
+    @pypto.jit
+    def kernel(lengths: Tensor([DYNAMIC]), x: Steps, w: Tensor()):
+        for b in pypto.loop(lengths.shape[0]):
+            state = x[256 * b : 256 * b + 256, :] + 0.0
+            for _ in pypto.loop(lengths[b]):
+                state[:] = pypto.matmul(state, w, FP32)
+            x[256 * b :, :] = state
+
+    monkeypatch.setattr(imbalance, "is_lopsided", spy)
+    monkeypatch.setattr(disk_cache, "load", lambda name: None)
+    set_threads(2)
+    for lengths, in_turn in ([9, 0, 1], 1), ([4, 4], 0), ([1, -5, 20, 1], 1), ([5, 3, 0, 4], 0):
+        x = torch.randn(256 * len(lengths), 512)
+        wanted = torch.cat([rows.roll(max(n, 0), 1) for rows, n in zip(x.split(256), lengths)])
+        kernel(torch.tensor(lengths, dtype=torch.int32), x, torch.eye(512).roll(1, 1))
+        assert answer == in_turn and torch.equal(x, wanted)
 
 
 def test_a_running_count_and_its_total_take_one_pass(planned):

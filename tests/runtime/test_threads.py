@@ -28,13 +28,6 @@ def run(x, w):
     return out
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("rows", [100, 2100], ids=["within operations", "across iterations"])
 def test_results_have_the_same_bits_on_any_number_of_threads(set_threads, rows):
     x, w = torch.randn(rows, 256), torch.randn(256, 256) / 16

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pypto._tuning import options
 from pypto.analysis import cost
-from pypto.backends.cpu import context
+from pypto.backends.cpu import context, imbalance
 from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Value
 from pypto.ir import nests
@@ -50,7 +50,14 @@ def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Decision]:
     return decisions
 
 
-def call(frame: Frame, loop: ir.For, decision: Decision, task: str, environment: Value) -> None:
+def call(
+    frame: Frame,
+    loop: nests.For,
+    decision: Decision,
+    costs: cost.Costs,
+    task: str,
+    environment: Value,
+) -> None:
     """Runs all iterations of `task`, on the threads that this one may use if that pays."""
     r, count = frame.routine, frame.integer(loop.count)
     threads = r.load(Type.I64, 1, frame.context, context.THREADS)
@@ -60,11 +67,7 @@ def call(frame: Frame, loop: ir.For, decision: Decision, task: str, environment:
     width = r.const(1)
     if decision.width > 1:
         width = (cycles / options().threaded_cycles).min(decision.width).max(1)
-        if _is_ragged(loop):
-            # The longest iteration may take a round more. Sharing only the loops inside takes
-            # `1 / threads + 1 / width` of the time, less what that counts twice (Amdahl's law).
-            rounds = (count + threads - 1) / threads + 1
-            shares &= rounds * threads * width <= (count + count / 8) * (threads + width - 1)
+        shares &= ~imbalance.is_lopsided(frame, loop, costs, threads, width)
     with r.when(shares):
         grain = (r.const(options().chunk_cycles) / cycles).max(decision.grain)
         r.call("fork_join", frame.context, r.address_of(task), environment, count, grain, width)
@@ -92,15 +95,6 @@ def _varying(loop: ir.For) -> set[Sym]:
     nodes = list(ir.walk([loop]))
     indices = {node.index for node in nodes if isinstance(node, ir.For)}
     return indices | {node.sym for node in nodes if isinstance(node, nests.Let)}
-
-
-def _is_ragged(loop: ir.For) -> bool:
-    """Whether some iterations may be much longer than others.
-
-    The number of an independent loop's iterations does not count: that varies with the last tile.
-    """
-    syms, nodes = _varying(loop), ir.walk(loop.body)
-    return any(isinstance(x, ir.For) and not x.parallel and x.count.syms & syms for x in nodes)
 
 
 def _may_share(loop: ir.For) -> bool:
