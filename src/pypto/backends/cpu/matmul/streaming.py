@@ -350,7 +350,7 @@ class _Kernel:
         inner = self.k[-2] if step.strip else step.depths[0]
         along = self.names.integer(main.stride(inner)) * (1 if step.strip else step.depths[1])
         line_bytes = operands.bytes_read(main, self.k) * step.members // step.width
-        if self.stretch < self.k[0].capacity:
+        if self.stretch < self.k[0].capacity or node.m.capacity > node.rows:
             following = self.names.integer(main.stride(self.n[0])) * self.n[0].capacity
             is_last = stretch.stop >= self.extent(self.k[0])
             distance = select(is_last, following - stride * stretch.start, stride * self.stretch)
