@@ -12,6 +12,7 @@ stack. So does one that has rounded B hastily, and met a number too large for th
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -38,6 +39,7 @@ from pypto.ir.types import Type
 _FAR = 512 * 1024  # What is prefetched from further ahead may be gone again when it is wanted.
 _NEAR = 1024  # Then a line is prefetched so many bytes ahead of itself.
 _FEW = 4  # So many rows, or so many vectors of B, fit the registers beside the totals.
+_WAYS = 8  # A set of the first cache holds at least so many lines.
 _LAG = 4  # Staggered rows are so many steps apart.
 
 _Factors = Callable[[Value, int], list[Value]]
@@ -121,6 +123,10 @@ class _Kernel:
         if step.runs_along_n and nests.capacity(self.n) > step.width:
             # Each term along N has totals and scales of its own to fetch for every pass.
             lines = options().pass_lines * step.lines * max(len(step.offsets) // 2, 1)
+            if stride := self.main and self.main.stride(step.line).value:
+                # Rows that are a large power of two apart meet in a few sets of the first cache.
+                way = 2 * options().crowding_bytes
+                lines = min(lines, _WAYS * way // math.gcd(stride, way))
             depth = lines // nests.capacity(inner)
         elif node.m.capacity > node.rows:
             # These rows of A stay in the first cache while all columns go past them.
