@@ -28,7 +28,7 @@ from pypto.ir.expr import ONE, expr
 from pypto.ir.types import LINE, Type
 
 _MAX_DEPTH = 512  # With so many units, the rows of A that a micro-kernel reads fit the first cache.
-TASKS = 4  # With fewer blocks of columns, threads get more bands of rows to share.
+TASKS = 4  # Blocks become narrower, and then lower, until threads have so many to share.
 
 
 class Blocked:
@@ -36,17 +36,25 @@ class Blocked:
         self.scopes, self.dot = scopes, dots.choose(node.factors[1].dtype, target)
         self.panel = micro_kernel.panel(self.dot, target)
         self.multiple = self.dot.group * (amx.SIDE if self.dot.is_tiled else 1)  # K is padded so.
-        columns, usual = nests.capacity(node.n), options().block_columns
-        units = options().packed_b_bytes // (UNIT * min(columns, usual))
-        self.depth = self.dot.group * min(max(units, 1), _MAX_DEPTH)
-        across = -(-columns // usual) if blocks.is_cut(node.n, usual) else 1
-        is_single = across == 1 and not blocks.is_cut(node.k, self.depth)
+        columns, self.width = nests.capacity(node.n), options().block_columns
+        is_deep = blocks.is_cut(node.k, self.depth_for(columns))
+        is_single = not (is_deep or blocks.is_cut(node.n, self.width))
+        if not is_single:
+            # Threads share narrow blocks at no cost, whereas each band of rows packs B again.
+            self.width = min(self.width, max(columns // TASKS // self.panel, 1) * self.panel)
+        self.depth = self.depth_for(columns)
+        across = -(-columns // self.width) if blocks.is_cut(node.n, self.width) else 1
         height = options().block_rows // -(-TASKS // across)
         self.height = node.m.capacity if is_single else max(height, 1)
         # If only one block uses it, each part of A is better packed just before it is wanted.
         fits = nests.capacity([node.m, *node.k]) * self.dot.member.size <= options().packed_a_bytes
         self.packs_all_of_a = is_single or (across > 1 and fits)
         self.shares_a = self.packs_all_of_a and not is_single
+
+    def depth_for(self, columns: int) -> int:
+        """How much of K a packed block of B can hold."""
+        units = options().packed_b_bytes // (UNIT * min(columns, self.width))
+        return self.dot.group * min(max(units, 1), _MAX_DEPTH)
 
     def emit(self, node: nests.Contraction, site: Site | None) -> None:
         """If there is a `site`, all of B is packed there."""
@@ -74,7 +82,7 @@ class Blocked:
 
     @contextmanager
     def columns(self, node: nests.Contraction) -> Iterator[Block]:
-        with blocks.columns(self.scopes, node, options().block_columns, self.panel) as block:
+        with blocks.columns(self.scopes, node, self.width, self.panel) as block:
             yield block
 
     @contextmanager
