@@ -160,7 +160,10 @@ class AlongK(Step):
 class Transposed(Step):
     def arrange(self, k: nests.Axes, n: nests.Axes, registers: int, members: int) -> None:
         # Each square is one chain of dots for a row, so few rows need several squares under way.
-        self.turns = max(4 // self.node.rows, 1) // (2 if self.lanes == 16 else 1) or 1
+        # A wide square of FP32 waits for memory instead, which serves fewer lines faster.
+        is_plain = isinstance(self.node.factors[1], nests.Access) and self.dtype is Type.F32
+        chains = 4 if self.lanes < 16 else 1 if is_plain else 2
+        self.turns = max(chains // self.node.rows, 1)
         while n[-1].hi.value is not None and n[-1].hi.value % (self.turns * self.lanes):
             if self.turns == 1:
                 break
