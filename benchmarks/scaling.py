@@ -37,16 +37,21 @@ SIZES = {
     "swiglu": lambda n: (2048 * n, 4096),
 }
 WORD = ctypes.c_int64
-forks: list[tuple[int, float]] = []
+forks: list[tuple[int, float]] = []  # Each has its tasks, and the seconds outside deeper forks.
+around = [1]  # So many tasks are on offer in each of the forks that are running.
 
 
-@ctypes.CFUNCTYPE(WORD, *[WORD] * 5)
-def counting_fork_join(own, task, environment, count, grain):
+@ctypes.CFUNCTYPE(WORD, *[WORD] * 6)
+def counting_fork_join(own, task, environment, count, grain, width):
     """Stands in for the pool: runs all tasks here, and notes their number and time."""
     allowed = WORD.from_address(own + context.THREADS)
-    before, allowed.value, start = allowed.value, 1, time.perf_counter()
+    before, earlier, start = allowed.value, len(forks), time.perf_counter()
+    # As in the pool, the threads that a short loop leaves over go to the loops inside it.
+    allowed.value = max(before // count, 1) if width > 1 and grain == 1 else 1
+    around.append(around[-1] * -(-count // grain))
     ctypes.CFUNCTYPE(None, *[WORD] * 4)(task)(environment, own, 0, count)
-    forks.append((-(-count // grain), time.perf_counter() - start))
+    deeper = sum(spent for _, spent in forks[earlier:])
+    forks.append((around.pop(), time.perf_counter() - start - deeper))
     allowed.value = before
     return 0
 
