@@ -111,29 +111,36 @@ def test_the_decision_follows_the_rows_that_a_tile_has_at_launch(planned):
 
 
 def test_only_a_batch_with_one_long_sequence_runs_in_turn(monkeypatch, set_threads):
-    answer, is_lopsided = torch.tensor(-1), imbalance.is_lopsided
+    answer, is_lopsided = torch.tensor(-1), imbalance.Inspector.is_lopsided
 
-    def spy(frame, loop, *rest):
-        r, found = frame.routine, is_lopsided(frame, loop, *rest)
-        if found.constant is None:
-            r.store(found.to(Type.I64), r.const(answer.data_ptr()))
+    def spy(self, frame, *rest):
+        r, found = frame.routine, is_lopsided(self, frame, *rest)
+        r.store(found.to(Type.I64), r.const(answer.data_ptr()))
         return found
 
     @pypto.jit
-    def kernel(lengths: Tensor([DYNAMIC]), x: Steps, w: Tensor()):
+    def kernel(lengths: Tensor([DYNAMIC]), on: Tensor([DYNAMIC]), x: Steps, w: Tensor()):
         for b in pypto.loop(lengths.shape[0]):
-            state = x[256 * b : 256 * b + 256, :] + 0.0
-            for _ in pypto.loop(lengths[b]):
-                state[:] = pypto.matmul(state, w, FP32)
+            state = pypto.matmul(x[256 * b : 256 * b + 256, :], w, FP32)
+            if on[b] > 0:
+                for _ in pypto.loop(lengths[b]):
+                    state[:] = pypto.matmul(state, w, FP32)
             x[256 * b :, :] = state
 
-    monkeypatch.setattr(imbalance, "is_lopsided", spy)
+    monkeypatch.setattr(imbalance.Inspector, "is_lopsided", spy)
     monkeypatch.setattr(disk_cache, "load", lambda name: None)
     set_threads(2)
-    for lengths, in_turn in ([9, 0, 1], 1), ([4, 4], 0), ([1, -5, 20, 1], 1), ([5, 3, 0, 4], 0):
-        x = torch.randn(256 * len(lengths), 512)
-        wanted = torch.cat([rows.roll(max(n, 0), 1) for rows, n in zip(x.split(256), lengths)])
-        kernel(torch.tensor(lengths, dtype=torch.int32), x, torch.eye(512).roll(1, 1))
+    for lengths, on, in_turn in [
+        ([20, 0, 1], [1, 1, 1], True),
+        ([4, 4], [1, 1], False),
+        ([1, -5, 30, 1], [1, 1, 1, 1], True),
+        ([1, 0, 0, 0], [1, 1, 1, 1], False),
+        ([1000, 3, 3], [0, 1, 1], False),
+        ([20, 20, 20], [0, 1, 0], True),
+    ]:
+        x, steps = torch.randn(256 * len(on), 512), [1 + max(n, 0) * k for n, k in zip(lengths, on)]
+        wanted = torch.cat([rows.roll(n, 1) for rows, n in zip(x.split(256), steps)])
+        kernel(torch.tensor(lengths).int(), torch.tensor(on).int(), x, torch.eye(512).roll(1, 1))
         assert answer == in_turn and torch.equal(x, wanted)
 
 

@@ -282,7 +282,7 @@ class _Generator:
         self.iterations(inner, node, start, stop)
         name = self.module.add(task)
         captured = _spilled(r, [frame.lookup(thing) for thing in inner.captured])
-        sharing.call(frame, node, decision, self.costs, name, captured)
+        sharing.call(frame, node, decision, name, captured)
 
     def iterations(self, frame: Frame, node: nests.For, start: Value, stop: Value) -> None:
         fuel = max(self.costs.of_block(node.body), 1)

@@ -34,6 +34,7 @@ class Decision(NamedTuple):
     least_iterations: int  # That takes at least so many iterations.
     grain: int  # A thread takes at least so many at a time.
     width: int  # The loops inside one iteration can keep so many threads busy.
+    inspector: imbalance.Inspector | None  # It may find that only those loops should be shared.
 
 
 def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Decision]:
@@ -46,18 +47,13 @@ def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Decision]:
         grain = _least_grain(loop, costs)
         iterations = max(iterations, grain + 1)
         if loop.count.hi >= iterations:
-            decisions[loop] = Decision(cycles, least, iterations, grain, planner.width(loop.body))
+            width = planner.width(loop.body)
+            inspector = imbalance.inspector(loop, costs) if width > 1 else None
+            decisions[loop] = Decision(cycles, least, iterations, grain, width, inspector)
     return decisions
 
 
-def call(
-    frame: Frame,
-    loop: nests.For,
-    decision: Decision,
-    costs: cost.Costs,
-    task: str,
-    environment: Value,
-) -> None:
+def call(frame: Frame, loop: ir.For, decision: Decision, task: str, environment: Value) -> None:
     """Runs all iterations of `task`, on the threads that this one may use if that pays."""
     r, count = frame.routine, frame.integer(loop.count)
     threads = r.load(Type.I64, 1, frame.context, context.THREADS)
@@ -67,8 +63,11 @@ def call(
     width = r.const(1)
     if decision.width > 1:
         width = (cycles / options().threaded_cycles).min(decision.width).max(1)
-        shares &= ~imbalance.is_lopsided(frame, loop, costs, threads, width)
-    with r.when(shares):
+    in_turn = r.cell(r.const(False, Type.BOOL))
+    if decision.inspector:
+        with r.when(shares & (width > 1)):
+            in_turn.value = decision.inspector.is_lopsided(frame, threads, width)
+    with r.when(shares & ~in_turn.value):
         grain = (r.const(options().chunk_cycles) / cycles).max(decision.grain)
         r.call("fork_join", frame.context, r.address_of(task), environment, count, grain, width)
     with r.otherwise():

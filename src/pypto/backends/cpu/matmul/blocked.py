@@ -37,12 +37,12 @@ class Blocked:
         self.panel = micro_kernel.panel(self.dot, target)
         self.multiple = self.dot.group * (amx.SIDE if self.dot.is_tiled else 1)  # K is padded so.
         columns, self.width = nests.capacity(node.n), options().block_columns
-        is_deep = blocks.is_cut(node.k, self.depth_for(columns))
+        is_deep = blocks.is_cut(node.k, self.depth_for(min(columns, self.width)))
         is_single = not (is_deep or blocks.is_cut(node.n, self.width))
         if not is_single:
             # Threads share narrow blocks at no cost, whereas each band of rows packs B again.
             self.width = min(self.width, max(columns // TASKS // self.panel, 1) * self.panel)
-        self.depth = self.depth_for(columns)
+        self.depth = self.depth_for(min(columns, self.width))
         across = -(-columns // self.width) if blocks.is_cut(node.n, self.width) else 1
         height = options().block_rows // -(-TASKS // across)
         self.height = node.m.capacity if is_single else max(height, 1)
@@ -52,8 +52,8 @@ class Blocked:
         self.shares_a = self.packs_all_of_a and not is_single
 
     def depth_for(self, columns: int) -> int:
-        """How much of K a packed block of B can hold."""
-        units = options().packed_b_bytes // (UNIT * min(columns, self.width))
+        """How much of K a packed block of so many columns can hold."""
+        units = options().packed_b_bytes // (UNIT * columns)
         return self.dot.group * min(max(units, 1), _MAX_DEPTH)
 
     def emit(self, node: nests.Contraction, site: Site | None) -> None:

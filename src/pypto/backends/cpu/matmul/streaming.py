@@ -123,9 +123,9 @@ class _Kernel:
         if step.runs_along_n and nests.capacity(self.n) > step.width:
             # Each term along N has totals and scales of its own to fetch for every pass.
             lines = options().pass_lines * step.lines * max(len(step.offsets) // 2, 1)
-            if stride := self.main and self.main.stride(step.line).value:
+            if self.main and (stride := self.main.stride(step.line).value):
                 # Rows that are a large power of two apart meet in a few sets of the first cache.
-                way = 2 * options().crowding_bytes
+                way = 2 * options().crowding_bytes  # Its sets repeat after so many bytes.
                 lines = min(lines, _WAYS * way // math.gcd(stride, way))
             depth = lines // nests.capacity(inner)
         elif node.m.capacity > node.rows:
