@@ -42,6 +42,7 @@ TORCH = {
 REAL_TOLERANCE = 0.02  # absolute, on values of up to 64 that went through reordered sums
 # Scratch memory is filled with this. It is NaN in each float type, so even a product by 0 shows it.
 _NEVER_WRITTEN = 0x7FFB7FFB7FFB7FFB
+_FAULTS = "is out of range", "does not fit", "depends on the path taken"
 
 # Each program takes one of these values for a field of `CompileOptions`, so that small programs
 # get the plans of large ones. USUAL leaves the field as it is.
@@ -163,7 +164,7 @@ def run(program, seed, backend, printed=None):
         try:
             namespace["launch"](*given)
         except PyptoRtError as error:
-            if not ("is out of range" in str(error) or "does not fit" in str(error)):
+            if not any(words in str(error) for words in _FAULTS):
                 raise
             faults.add(str(error))
     return Outcome(tensors, faults)

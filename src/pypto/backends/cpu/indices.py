@@ -44,10 +44,11 @@ class Indices:
         return sum(self._terms(e), start=self.names.integer(self.schedule.linear[e].base))
 
     def _spread(self, e: Expr, first: Value) -> Value:
+        """`e` in all lanes. It stays a scalar if they agree."""
         places = [divmod(k, self.lanes.width) for k in range(self.lanes.total)]
         for axis, step in (1, self.schedule.step(e)), (0, self.schedule.row_step(e)):
-            if step is not ZERO:
-                picks = [place[axis] for place in places]
+            picks = [place[axis] for place in places]
+            if step is not ZERO and any(picks):
                 first = (
                     self._numbers(picks, first.dtype) * self.names.integer(step).to(first.dtype)
                     + first
@@ -60,8 +61,8 @@ class Indices:
 
     def _within(self, limit: nests.Limit) -> Value:
         first, size = self._first(limit.place), self.names.integer(limit.size)
-        width = self.lanes.width
-        if width == 1 or self.schedule.step(limit.place).value != 1:
+        width, _, rows = self.lanes
+        if width == 1 or rows > 1 or self.schedule.step(limit.place).value != 1:
             return below(self._spread(limit.place, first), size)
         # Lane numbers are compared, which fit 32 bits whatever the positions are.
         lane = self.r.iota(width, Type.I32)

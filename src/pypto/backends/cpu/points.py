@@ -73,9 +73,9 @@ class Points(Indices):
     def _value(self, node: nests.Value) -> Value:
         if self._tables and (table := self._tables.table(node)):
             remarks.note("technique", None, "table")
-            return tables.looked_up(
-                self._entries(node, table), self.value(table.source), table.shift
-            )
+            # A source that the nest has just stored may turn out to be the same in all lanes.
+            codes = self.value(table.source).splat(self.lanes.total)
+            return tables.looked_up(self._entries(node, table), codes, table.shift)
         match node:
             case nests.Const() if node.dtype.is_half:
                 return self.r.const(node.dtype.half_bits(node.number), Type.U16)

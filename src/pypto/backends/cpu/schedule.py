@@ -326,6 +326,8 @@ def varies(values: Sequence[nests.Value], schedule: Schedule) -> bool:
 def _vectorises(out: nests.Output, schedule: Schedule) -> bool:
     target = out.target
     if not target.lookups:
+        if out.mode != "reduce" and schedule.step(target.offset) is ZERO:
+            return False  # All lanes would write one element, which later outputs read back.
         # Products are not regrouped: a zero and an overflow could meet that never would in order.
         in_order = out.mode == "scan" and out.combine == "mul" and target.dtype.is_float
         return not in_order or schedule.along != schedule.vector
