@@ -50,6 +50,7 @@ defaults: Settings = {
     ("hint", "vec_tile_shapes"): [],
     ("hint", "cube_tile_shapes"): ([0, 0], [0, 0, 0], [0, 0], False),
     ("hint", "conv_tile_shapes"): (TileL1Info(), TileL0Info(), False),
+    ("hint", "split_k_by_position"): False,
     ("hint", "matrix_size"): [],
     ("hint", "semantic_label"): "",
 }
