@@ -7,7 +7,7 @@ import inspect
 import sys
 from pathlib import Path
 
-from pypto.language import options_schema
+from pypto.compat import options_schema
 from pypto.tools import cli
 
 FILE = Path(__file__).with_suffix(".txt")

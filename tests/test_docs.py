@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import pypto
-from pypto.language import options_schema
+from pypto.compat import options_schema
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"

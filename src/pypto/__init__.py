@@ -13,23 +13,28 @@ from pypto import (
     error,
     experimental,
     frontend,
+    op,
     operation,
+    operator,
     pypto_impl,
     runtime,
 )
+from pypto.compat import meanings as _meanings
+from pypto.compat import spellings as _spellings
+from pypto.compat.config import *
+from pypto.compat.extras import quant_hif4
+from pypto.compat.log import *
+from pypto.compat.options import *
 from pypto.converter import from_torch
 from pypto.frontend import jit
 from pypto.frontend.recording.function import *
 from pypto.language import indexing as _indexing
 from pypto.language.arithmetic import *
-from pypto.language.config import *
 from pypto.language.control import *
 from pypto.language.dtypes import *
 from pypto.language.element import *
 from pypto.language.enums import *
-from pypto.language.log import *
 from pypto.language.ops import *
-from pypto.language.options import *
 from pypto.language.platform import *
 from pypto.language.symbolic import *
 from pypto.language.tensor import Tensor
@@ -44,3 +49,4 @@ from pypto.runtime.prepacked import Prepacked
 import torch_npu as _torch_npu  # isort: skip
 
 tensor = Tensor
+__getattr__ = error.unknown_names(__name__)

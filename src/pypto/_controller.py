@@ -1,9 +1,6 @@
 """An import path that programs use."""
 
-from pypto.frontend.recording.function import Controller, dump, function, reset
-from pypto.language.control import LoopRange as _loop_range
-from pypto.language.control import cond, is_loop_begin, is_loop_end, loop, loop_unroll
-from pypto.language.options import (
+from pypto.compat.options import (
     get_conv_tile_shapes,
     get_cube_tile_shapes,
     get_vec_tile_shapes,
@@ -12,6 +9,9 @@ from pypto.language.options import (
     set_matrix_size,
     set_vec_tile_shapes,
 )
+from pypto.frontend.recording.function import Controller, dump, function, reset
+from pypto.language.control import LoopRange as _loop_range
+from pypto.language.control import cond, is_loop_begin, is_loop_end, loop, loop_unroll
 
 __all__ = [
     "Controller", "_loop_range", "cond", "dump", "function", "get_conv_tile_shapes",

@@ -1,7 +1,10 @@
 """Every environment variable that the package `pypto` reads."""
 
+import functools
 import os
 import shlex
+import socket
+from datetime import datetime
 from pathlib import Path
 
 
@@ -62,9 +65,13 @@ def c_compiler() -> list[str]:
     return shlex.split(os.environ.get("CC") or "cc")
 
 
-def output_dir() -> Path:
-    """Where each run gets a folder for its logs and traces."""
-    if chosen := os.environ.get("TILE_FWK_OUTPUT_DIR"):
-        return Path(chosen)
+def output_folder() -> str:
+    """The folder for this process's logs and traces. Whoever writes there creates it."""
     work = os.environ.get("ASCEND_WORK_PATH")
-    return Path(work, "pypto") if work else Path("output")
+    base = os.environ.get("TILE_FWK_OUTPUT_DIR") or (Path(work, "pypto") if work else "output")
+    return os.path.abspath(Path(base, _run_name(os.getpid())))
+
+
+@functools.cache
+def _run_name(pid: int) -> str:
+    return f"output_{datetime.now():%Y%m%d_%H%M%S_%f}_{pid}_{socket.gethostname()}"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import difflib
 import enum
 import functools
 import itertools
@@ -15,9 +16,10 @@ import linecache
 import os
 import sys
 import traceback
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from types import FrameType, TracebackType
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, ParamSpec, Self, TypeVar
 
 __all__ = [
     "FeError",
@@ -152,6 +154,14 @@ class FeError(PyptoGeneralError):
     """A kernel, its arguments or its options are invalid."""
 
 
+class FeValueError(FeError, ValueError):
+    """An `FeError` that programs also catch as the built-in class, as they do the next."""
+
+
+class FeRuntimeError(FeError, RuntimeError):
+    pass
+
+
 class PyptoRtError(PyptoGeneralError):
     """A launch is invalid."""
 
@@ -164,6 +174,32 @@ class VerifyError(PyptoGeneralError):
     """A request for verification is invalid."""
 
 
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A line of help that names what is nearest to an unknown name, or nothing."""
+    names = [x for x in known if not x.startswith("_") or name.startswith("_")]
+    nearest = difflib.get_close_matches(name, names, 1, 0)
+    return f"\nhelp: did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def unknown_names(module: str) -> Callable[[str], NoReturn]:
+    """A `__getattr__` for the module of this name, whose error has a `suggestion`."""
+
+    def __getattr__(name: str) -> NoReturn:
+        advice = "" if name.startswith("__") else suggestion(name, vars(sys.modules[module]))
+        raise AttributeError(f"module {module!r} has no attribute {name!r}{advice}")
+
+    return __getattr__
+
+
+_warned: dict[str, dict[Any, Any]] = {}  # for each file, so that a line warns once
+
+
+def warn(text: str, position: tuple[str, int] | None) -> None:
+    """Gives a Python warning at a line of the user's."""
+    file, line = position or ("", 0)
+    warnings.warn_explicit(text, UserWarning, file, line, registry=_warned.setdefault(file, {}))
+
+
 Wrapper = Callable[[Exception], PyptoError]
 
 
@@ -173,6 +209,8 @@ def for_user(caught: Exception, wrapper: Wrapper) -> PyptoError:
     A `PyptoError` keeps its class, and `wrapper` wraps anything else.
     """
     error = copy.copy(caught) if isinstance(caught, PyptoError) else wrapper(caught)
+    if isinstance(caught, AttributeError) and caught.name and _is_our_object(caught.obj):
+        error.args = (f"{error}{suggestion(caught.name, dir(caught.obj))}",)
     if span := user_span(caught):
         error.at(span)
     if sys.flags.dev_mode:
@@ -247,6 +285,11 @@ def _user_steps(caught: BaseException) -> list[TracebackType]:
             steps.append(step)
         step = step.tb_next
     return steps
+
+
+def _is_our_object(owner: object) -> bool:
+    """Our modules make their own suggestions."""
+    return str(getattr(owner, "__module__", "")).startswith("pypto.")
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pypto.compat.extras import assume_divisible, load
+from pypto.compat.options import (
+    auto_mix_partition,
+    get_operation_options,
+    set_operation_config,
+    set_operation_options,
+)
+from pypto.compat.options import get_newer_runtime_options as get_runtime_options
+from pypto.compat.options import set_newer_runtime_options as set_runtime_options
 from pypto.distributed.operations import shmem_load, shmem_store
+from pypto.error import unknown_names
 from pypto.ir import scalar
 from pypto.ir.expr import MAX_EXTENT
 from pypto.ir.types import Type
@@ -18,21 +28,27 @@ from pypto.language.ops.conversion import factor
 from pypto.language.ops.gathering import looked_up
 from pypto.language.ops.operands import FACTORS
 from pypto.language.ops.value import Value, iota, splat
-from pypto.language.options import get_operation_options, set_operation_options
 from pypto.language.tensor import Tensor
 
 __all__ = [
+    "assume_divisible",
+    "auto_mix_partition",
     "gather_in_l1",
     "gather_in_ub",
     "get_operation_options",
+    "get_runtime_options",
+    "load",
     "nop",
     "online_softmax",
     "online_softmax_update",
+    "set_operation_config",
     "set_operation_options",
+    "set_runtime_options",
     "shmem_load",
     "shmem_store",
     "transposed_batchmatmul",
 ]
+__getattr__ = unknown_names(__name__)
 
 _INDICES = (DataType.DT_INT32, DataType.DT_INT64)
 _FP32 = (DataType.DT_FP32,)

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 
-from pypto.error import ExternalError
-from pypto.language import config, ops
+from pypto._switches import output_folder as LogTopFolder
+from pypto.compat import config
+from pypto.compat.options_tiles import ConvBpTileL0Info, ConvBpTileL1Info, TileL0Info, TileL1Info
+from pypto.error import ExternalError, unknown_names
+from pypto.language import ops
 from pypto.language.element import Element
 from pypto.language.enums import ConvReLuType, LogBaseType
-from pypto.language.log import output_folder as LogTopFolder
-from pypto.language.options_tiles import TileL0Info, TileL1Info
 from pypto.language.tensor import Tensor
 from pypto.runtime.executable import compile_seconds as GetCompilerMonitorTotalElapsed
 
 __all__ = [
+    "ConvBpTileL0Info",
+    "ConvBpTileL1Info",
     "ConvReLuType",
     "DeviceInit",
     "Element",
@@ -24,6 +27,7 @@ __all__ = [
     "TileL0Info",
     "TileL1Info",
 ]
+__getattr__ = unknown_names(__name__)
 
 
 def ScalarDivS(tensor: Tensor, element: Element, reverse: bool = False) -> Tensor:

@@ -285,7 +285,8 @@ def test_jumps_out_of_run_time_control_flow_are_refused():
                 break
 
     def returning(flags):
-        return
+        if flags.dim == 1:
+            return
 
     for body in (continuing, breaking, returning, lambda flags: helper(flags)):
         with pytest.raises(FeError, match=r"continue|break|[Rr]eturn"):

@@ -6,24 +6,26 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from pypto.compat import config, log
+from pypto.compat import options as o
+from pypto.compat.options_tiles import TileL0Info, TileL1Info
 from pypto.error import FeError, PassError
-from pypto.language import config, log
-from pypto.language import options as o
 from pypto.language.enums import CompStage, LogLevel, PassConfigKey, RunMode
-from pypto.language.options_tiles import TileL0Info, TileL1Info
+from pypto.language.options import defaults
 from pypto.language.platform import platform
 from pypto.language.symbolic import SymbolicScalar
+from pypto.pypto_impl import LogTopFolder
 
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    for name in ("_config", "_pass_defaults", "_pass_configs"):
+    for name in ("_pass_defaults", "_pass_configs"):
         monkeypatch.setattr(config, name, dict(getattr(config, name)))
-    defaults = dict(o.defaults)
+    before = dict(defaults)
     o.reset_options()
     yield
     o.reset_options()
-    o.defaults.update(defaults)
+    defaults.update(before)
 
 
 def test_inner_scopes_inherit_and_are_undone():
@@ -48,12 +50,12 @@ def test_a_decorated_function_keeps_its_signature_and_may_recurse():
 
 def test_a_scope_that_closes_late_changes_nothing():
     def loop():
-        with o.scope(vec_tile_shapes=[1]):
+        with o.options(vec_tile_shapes=[1]):
             yield
 
-    with o.scope():
+    with o.options():
         next(abandoned := loop())
-    with o.scope(vec_tile_shapes=[2]):
+    with o.options(vec_tile_shapes=[2]):
         abandoned.close()
         assert o.get_vec_tile_shapes() == [2]
 
@@ -188,6 +190,6 @@ def test_the_log_level_filters_messages(capsys):
 def test_asking_for_the_output_folder_creates_nothing(tmp_path, monkeypatch):
     monkeypatch.delenv("TILE_FWK_OUTPUT_DIR", raising=False)
     monkeypatch.setenv("ASCEND_WORK_PATH", str(tmp_path))
-    folder = log.output_folder()
-    assert folder == log.output_folder() and f"_{os.getpid()}_" in folder
+    folder = LogTopFolder()
+    assert folder == LogTopFolder() and f"_{os.getpid()}_" in folder
     assert folder.startswith(str(tmp_path / "pypto" / "output_")) and not any(tmp_path.iterdir())

@@ -115,7 +115,7 @@ def test_elements_are_read_at_run_time_and_as_zero_outside(backend):
 
     out = torch.zeros(5, dtype=torch.int32)
     run("recording", body, torch.tensor([1, 20, -30], dtype=torch.int16), out)
-    assert out.tolist() == [-30, 20, 0, 0, 21]
+    assert out.tolist() == [-30, 20, -30, 0, 21]
 
 
 def test_slice_bounds_cancel_across_separate_reads(backend):

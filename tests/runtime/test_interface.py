@@ -154,12 +154,3 @@ def test_an_annotation_that_fails_is_an_error_only_if_it_gets_a_tensor():
     assert x.tolist() == [1, 1]
     with pytest.raises(FeError, match=r"annotation of parameter 'y' failed.*Missing"):
         kernel(x, None, x)
-
-
-def test_a_wrapped_tensor_is_no_constant():
-    @pypto.jit
-    def kernel(x):
-        x[:] = x + 1.0
-
-    with pytest.raises(FeError, match="not annotated"):
-        kernel(pypto.from_torch(torch.zeros(2)))

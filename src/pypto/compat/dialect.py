@@ -1,21 +1,146 @@
-"""The release whose meaning a kernel has."""
+"""The release whose meaning a kernel has.
+
+A kernel means what it means in head, unless it uses something that head lacks. Then it means what
+it means in the release nearest to head that has all it uses.
+
+What a kernel uses is known only when it has been traced. So each line whose meaning depends on the
+release gets the answer that fits the features so far, and the end of the trace checks the answers.
+"""
 
 from __future__ import annotations
 
-from pypto.compat.releases import Feature, Release
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from pypto.compat.releases import Feature, Release, Releases
+from pypto.error import FeError, Span, warn
+from pypto.ir.builder import user_position
 from pypto.ir.tile import Position
+from pypto.language import options, trace
+
+# The group of the settings that record which features have set the options in force.
+EVIDENCE = "feature"
+
+
+class Difference(NamedTuple):
+    """A kind of line that has another meaning in `releases` than in head."""
+
+    releases: Releases
+    meaning: str  # what the line does there
+    remedy: str  # a spelling that is the same in every release
+    refusal: str = ""  # why the line is an error elsewhere, if it is
 
 
 class Dialect:
+    """`evidence` has each feature that the kernel uses, with the first line that does."""
+
     def __init__(self) -> None:
         self.evidence: dict[Feature, Position | None] = {}
+        self.chosen: set[Difference] = set()  # departures that the kernel asks for by a keyword
+        self._answers: dict[tuple[Difference, Position | None], bool] = {}
+        self.note_settings(options.settings())
+
+    def note(self, feature: Feature, position: Position | None) -> None:
+        self.evidence.setdefault(feature, position)
+
+    def note_settings(self, settings: options.Settings) -> None:
+        for (group, _), value in settings.items():
+            if group == EVIDENCE:
+                self.note(*value)
+
+    def attach(self, now: trace.Trace) -> None:
+        """Begins a trace of the kernel. What earlier ones have found stays known."""
+        _dialects[now] = self
+        self._answers.clear()
+        now.final_checks.append(self._settle)
+
+    # The release
 
     @property
     def release(self) -> Release | None:
         """The release nearest to head that has all that the kernel uses, if there is one."""
-        return Release.HEAD
+        nearest = (feature.releases.nearest for feature in self.evidence)
+        fitting = (x for x in (Release.HEAD, *nearest) if self._has_all(x))
+        return next(fitting, None)
+
+    def _has_all(self, release: Release) -> bool:
+        return all(feature.releases.has(release) for feature in self.evidence)
+
+    def _extremes(self) -> list[Feature]:
+        """The feature that ends first and the one that begins last, which no release may share."""
+        return [
+            min(self.evidence, key=lambda feature: feature.releases.last),
+            max(self.evidence, key=lambda feature: feature.releases.first),
+        ]
+
+    def _use(self, feature: Feature) -> str:
+        at = self.evidence[feature]
+        return f"{feature.name} ({at.file}:{at.line})" if at else feature.name
+
+    def __str__(self) -> str:
+        if (release := self.release) is None:
+            old, new = (f"{self._use(x)} is in {x.releases}" for x in self._extremes())
+            return f"no single release: {old}, but {new}"
+        if release is Release.HEAD:
+            return str(release)
+        cause = next(x for x in self.evidence if x.releases.nearest is release)
+        return f"{release}, as it uses {self._use(cause)}"
+
+    # Meanings
+
+    def meanings(self, difference: Difference) -> set[bool]:
+        """Whether such a line departs from head, in each release that the kernel may be for."""
+        release = self.release
+        candidates = [release] if release else [x.releases.nearest for x in self.evidence]
+        return set(map(difference.releases.has, candidates))
+
+    def departs(self, difference: Difference, position: Position | None = None) -> bool:
+        """Whether the current line is to have the meaning that head does not give it."""
+        if difference in self.chosen:
+            return True
+        answer = any(self.meanings(difference)) or bool(difference.refusal)
+        return self._answers.setdefault((difference, position or user_position()), answer)
+
+    @property
+    def has_misled(self) -> bool:
+        """Whether a later line has shown an answer to be wrong, so that tracing must start over."""
+        return any(
+            self.meanings(difference) == {not answer} and not difference.refusal
+            for (difference, _), answer in self._answers.items()
+        )
+
+    def _settle(self) -> None:
+        for (difference, position), answer in self._answers.items():
+            if (meanings := self.meanings(difference)) != {answer}:
+                text = self._doubt(difference)
+                if difference.refusal and meanings == {False}:
+                    text = difference.refusal
+                error = FeError(ValueError(f"{text}\nhelp: {difference.remedy}"))
+                raise error.at(Span(*position)) if position else error
+        for (difference, position), answer in self._answers.items():
+            if answer:
+                text = f"{difference.meaning}, since the kernel is for PyPTO {self}"
+                warn(f"{text}; for one meaning in every release, {difference.remedy}", position)
+
+    def _doubt(self, difference: Difference) -> str:
+        text = f"{difference.meaning} in PyPTO {difference.releases} only"
+        if self.release is None:
+            return f"{text}, and the kernel fits {self}"
+        return f"{text}, and only a later line shows that the kernel is for {self}"
+
+
+_dialects: WeakKeyDictionary[trace.Trace, Dialect] = WeakKeyDictionary()
 
 
 def current() -> Dialect:
     """The dialect of the kernel that is being traced. It is final once the trace has finished."""
-    return Dialect()
+    if (now := trace.active()) is None:
+        return Dialect()
+    if now not in _dialects:
+        Dialect().attach(now)
+    return _dialects[now]
+
+
+def uses(feature: Feature) -> None:
+    """Notes that the current line uses a feature."""
+    current().note(feature, user_position())

@@ -4,6 +4,7 @@
 of a rank on this machine through shared memory, and that of any other through a `link`.
 """
 
+from pypto.compat.shmem import unknown_names
 from pypto.distributed.operations import (
     ShmemTensor,
     create_shmem_signal,
@@ -33,3 +34,4 @@ __all__ = [
     "shmem_view",
     "shmem_wait_until",
 ]
+__getattr__ = unknown_names(__name__)

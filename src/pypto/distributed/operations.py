@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from pypto.compat import shmem
 from pypto.distributed import groups, session
 from pypto.distributed.session import EVERYONE, Session
 from pypto.ir import scalar
@@ -47,6 +48,8 @@ class ShmemTensor:
 
     def __repr__(self) -> str:
         return f"ShmemTensor({list(self._shape)}, {self._dtype.name})"
+
+    __iter__ = __getitem__ = shmem.refuse_pair
 
 
 def _call(

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pypto.frontend.jit.tracing import trace_kernel
+from pypto.compat.definition import Binding
+from pypto.compat.tracing import DialectCall
 from pypto.frontend.recording.function import Function
 from pypto.frontend.signature import Annotation
 from pypto.frontend.traced import Traced
-from pypto.language import dtypes, options
+from pypto.language import dtypes
 from pypto.language.interface import Parameter
 from pypto.language.tensor import Tensor
 from pypto.runtime import arguments
 from pypto.runtime.jit import JitCallableWrapper
+from pypto.runtime.kernel import prepare_results
 from pypto.runtime.prepacked import Argument, outline
 
 
@@ -26,18 +28,20 @@ def trace(kernel: object, given: Mapping[str, Any] | Sequence[Any]) -> tuple[Tra
     if not isinstance(kernel, JitCallableWrapper):
         text = "only a @pypto.jit kernel or a finished pypto.function can be exported"
         raise TypeError(f"{text}, not a {type(kernel).__name__}")
-    signature = kernel._signature
+    definition = kernel._definition
+    signature = definition.signature
     positional, named = ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {})
     for name in list(signature.tensors)[len(positional) :]:
         named.setdefault(name, None)
     bound = signature.bind(positional, named)
-    signature.check_constants(bound, arguments.is_tensor, new_ir=kernel._new_ir)
+    signature.check_constants(bound, arguments.is_tensor, unpacks=definition.decorator.new_ir)
     tensors = signature.declare(
         {name: _parameter(x, bound.arguments[name]) for name, x in signature.tensors.items()}
     )
-    with options.scope(**kernel._groups):
-        traced, _ = trace_kernel(kernel._function, bound, tensors, new_ir=kernel._new_ir)
-    return traced, list(tensors)
+    with definition.scope():
+        traced, _ = DialectCall(definition, Binding(signature, bound), tensors).trace()
+    prepare_results(traced)
+    return traced, [ref.buffer.name for ref in traced.function.params]
 
 
 def _parameter(annotation: Annotation, given: object) -> Parameter:

@@ -7,6 +7,7 @@ Every argument passes through `Annotation.accept`, whether it is a torch tensor,
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import sys
@@ -16,7 +17,7 @@ from types import FrameType
 from typing import Any, TypeVar, overload
 
 from pypto._locks import cached_property
-from pypto.error import FeError
+from pypto.error import FeError, FeRuntimeError, FeValueError, suggestion
 from pypto.ir.expr import Expr, Sym
 from pypto.language import symbolic, trace
 from pypto.language.dtypes import DataType
@@ -40,16 +41,20 @@ class Annotation:
     format: TileOpFormat | None
 
     @staticmethod
+    def anything(name: str) -> Annotation:
+        return Annotation(name, (), True, None, None)
+
+    @staticmethod
     def of(name: str, annotation: object) -> Annotation | None:
         if not isinstance(annotation, Tensor):
-            return Annotation(name, (), True, None, None) if annotation is Tensor else None
+            return Annotation.anything(name) if annotation is Tensor else None
         declared, dtype, format = annotation._declared
         axes = [axis for axis in declared if axis is not ...]
         if any(axis is ... for axis in declared[:-1]):
             raise FeError(ValueError(f"`...` must come last in the shape of parameter '{name}'"))
         return Annotation(name, tuple(axes), not axes or len(axes) < len(declared), dtype, format)
 
-    def _is_dynamic(self, k: int) -> bool:
+    def is_dynamic(self, k: int) -> bool:
         return (
             k < len(self.axes) and self.axes[k] is not StatusType.STATIC and self._size(k) is None
         )
@@ -62,6 +67,11 @@ class Annotation:
             return None
         return None if int(axis) == -1 else int(axis)
 
+    @property
+    def sizes(self) -> list[int | None]:
+        """The size that each axis must have, if any."""
+        return [self._size(k) for k in range(len(self.axes))]
+
     def _has_extra_axes(self, shape: Sequence[Any]) -> bool:
         return len(shape) > len(self.axes) and not self.is_open
 
@@ -72,9 +82,8 @@ class Annotation:
             has_markers = any(isinstance(axis, StatusType) for axis in self.axes)
             if not (has_markers and all(isinstance(n, int) and n == 1 for n in shape[:-1])):
                 return False
-        wanted = map(self._size, range(len(self.axes)))
         return len(shape) >= len(self.axes) and all(
-            a is None or (isinstance(b, int) and a == b) for a, b in zip(wanted, shape)
+            a is None or (isinstance(b, int) and a == b) for a, b in zip(self.sizes, shape)
         )
 
     def accept(self, dtype: DataType, shape: Sequence[Any]) -> None:
@@ -84,14 +93,14 @@ class Annotation:
             text = f"the shape {list(shape)} of argument '{self.name}' does not match the shape"
             text += f" [{', '.join(map(str, axes))}] of its annotation"
             advice = f"\nhelp: {EXTRA_AXES}" if self._has_extra_axes(shape) else ""
-            raise FeError(ValueError(text + advice))
+            raise FeValueError(ValueError(text + advice))
         if self.dtype not in (None, dtype):
             text = f"the dtype {dtype} of argument '{self.name}' does not match the dtype"
-            raise FeError(ValueError(f"{text} {self.dtype} of its annotation"))
+            raise FeValueError(ValueError(f"{text} {self.dtype} of its annotation"))
 
     def parameter(self, dtype: DataType, shape: Sequence[Any], format: TileOpFormat) -> Parameter:
         """What a kernel sees of an accepted argument."""
-        sizes = (None if self._is_dynamic(k) else size for k, size in enumerate(shape))
+        sizes = (None if self.is_dynamic(k) else size for k, size in enumerate(shape))
         return Parameter(dtype, tuple(sizes), format)
 
     def declare(self, parameter: Parameter) -> Tensor:
@@ -121,6 +130,17 @@ class Signature:
             for name, parameter in self.python.parameters.items()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }
+        self.returns = _evaluated(self.python.return_annotation, inspect.unwrap(function))
+
+    def replace(self, python: inspect.Signature, tensors: dict[str, Annotation]) -> Signature:
+        """The signature for a call in which other parameters are tensors."""
+        changed = copy.copy(self)
+        changed.python, changed.tensors = python, tensors
+        return changed
+
+    def is_bare(self, name: str) -> bool:
+        """Whether the parameter's annotation is the class `Tensor` itself."""
+        return self._annotations[name] is Tensor
 
     @cached_property
     def tensors(self) -> dict[str, Annotation]:
@@ -131,21 +151,24 @@ class Signature:
         try:
             bound = self.python.bind(*args, **kwargs)
         except TypeError as error:
-            listed = ", ".join(self.python.parameters)
-            raise FeError(TypeError(f"{self.name}({listed}): {error}")) from None
+            listed = ", ".join(known := self.python.parameters)
+            advice = next((suggestion(key, known) for key in kwargs if key not in known), "")
+            raise FeRuntimeError(TypeError(f"{self.name}({listed}): {error}{advice}")) from None
         bound.apply_defaults()
         return bound
 
     def check_constants(
-        self, bound: inspect.BoundArguments, is_tensor: Callable[[object], bool], *, new_ir: bool
+        self, bound: inspect.BoundArguments, is_tensor: Callable[[object], bool], *, unpacks: bool
     ) -> None:
-        """Raises unless a kernel's tensor parameters come first, and no other gets a tensor."""
+        """Raises unless a kernel's tensor parameters come first, and no other gets a tensor.
+
+        With `unpacks`, that goes for each item of `*args` too.
+        """
         names = list(self.python.parameters)
         others = [name for name in names if name not in self.tensors]
         for name in others:
             is_packed = self.python.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-            # The older dialect has an error of its own for `*args`.
-            values = bound.arguments[name] if is_packed and new_ir else [bound.arguments[name]]
+            values = bound.arguments[name] if is_packed and unpacks else [bound.arguments[name]]
             if not any(map(is_tensor, values)):
                 continue
             # An annotation may name what only a type checker imports, so one that cannot be

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pypto.error import FeError
 from pypto.ir import tile as ir
 from pypto.language import observing, verification
-from pypto.language.config import get_global_config
 from pypto.language.enums import CompStage, RunMode
 from pypto.language.interface import Interface
 from pypto.language.options import option
@@ -41,7 +40,7 @@ class Traced:
             runs=option("host", "compile_stage") == CompStage.ALL_COMPLETE.value,
             refusal=trace.refusal,
             simulates=option("runtime", "run_mode") == RunMode.SIM
-            or bool(get_global_config("platform.enable_cost_model")),
+            or bool(option("platform", "enable_cost_model")),
             tolerances=tuple(option("verify", "pass_verify_error_tol")) if verifies else None,
             goldens=verification.take_goldens(),
         )

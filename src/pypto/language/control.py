@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import abc
-import difflib
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pypto.error import FeError
+from pypto.error import FeError, suggestion, warn
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Block, user_position
-from pypto.ir.expr import ZERO, Expr, Sym
+from pypto.ir.expr import ONE, ZERO, Expr, Sym
 from pypto.ir.prover import at_most
 from pypto.language import trace
+from pypto.language.calls import public
 from pypto.language.observing import observed
 from pypto.language.options import option
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
@@ -30,14 +29,13 @@ T = TypeVar("T")
 _BOUNDS = "start", "stop", "step"
 KEYWORDS = (*_BOUNDS, "name", "idx_name", "unroll_list", "parallel", "submit_before_loop")
 
-_warned: dict[str, dict[Any, Any]] = {}  # for each file, so that a line warns once
-
 
 class Chunk(NamedTuple):
     """The part of a range that one run-time loop covers. Only `loop_unroll` has several."""
 
     whole: tuple[Expr, Expr]  # the start and the stop of the range
     start: Expr
+    factor: int  # the steps of one trip
     stride: Expr
     trips_before: Expr
     steps_after: Expr
@@ -52,6 +50,11 @@ class Loop:
         self.previous: Loop | None = None  # that of the factor before, in a `loop_unroll`
         self.assigned: Sequence[Any] = ()  # Python's places, as far as the front end knows them
         self._trace, self._parallel, self.position = now, parallel, user_position()
+
+    @staticmethod
+    def once(now: Form) -> Loop:
+        """A loop of one trip, for a body that is to be run again for each path."""
+        return Loop(now, ONE, "once", False, Chunk((ZERO, ONE), ZERO, 1, ONE, ZERO, ZERO))
 
     def is_first(self, trip: Expr) -> Expr:
         """Whether a trip takes the first step of the whole range."""
@@ -230,11 +233,8 @@ def _range(op: str, bounds: Sequence[SymInt], keywords: dict[str, Any]) -> LoopR
     """The bounds, of which the positional ones fill the places that no keyword has taken."""
     for keyword in keywords.keys() - KEYWORDS:
         # Real programs misspell these, and run all the same.
-        close = difflib.get_close_matches(keyword, KEYWORDS, 1, 0.5)
         text = f"pypto.{op} ignores the unknown keyword {keyword!r}"
-        text += f"; did you mean {close[0]!r}?" if close else ""
-        file, line = user_position() or ("", 0)
-        warnings.warn_explicit(text, UserWarning, file, line, registry=_warned.setdefault(file, {}))
+        warn(text + suggestion(keyword, KEYWORDS), user_position())
     named = {name: keywords[name] for name in _BOUNDS if name in keywords}
     if not named:
         return LoopRange(*bounds)
@@ -270,7 +270,7 @@ def _chunks(
         else:
             count, left = scalar.divide(left, factor), scalar.remainder(left, factor)
             steps_after = left + ragged
-        chunk = Chunk((start, stop), position, stride, trips, steps_after)
+        chunk = Chunk((start, stop), position, factor, stride, trips, steps_after)
         traced = Loop(now, count, str(name or "i"), is_trusted, chunk)
         traced.previous = previous
         length = SymbolicScalar._of(stride) if stride.terms else stride.value
@@ -303,6 +303,7 @@ def is_loop_end(scalar: SymInt) -> SymbolicScalar:
     return SymbolicScalar._spelt(index._loop.is_last(index._trip), spelling)
 
 
+@public
 def cond(scalar: SymInt) -> Any:
     """Marks an integer as the test of a run-time `if` or `elif`. Not zero is true."""
     test = scalar if isinstance(scalar, SymbolicScalar) else SymbolicScalar._of(to_expr(scalar))

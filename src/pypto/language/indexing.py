@@ -13,6 +13,7 @@ from pypto.language.choices import per_option
 from pypto.language.observing import observed
 from pypto.language.ops import operands as check
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
+from pypto.language.symbolic_terms import Written
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Origin
 
@@ -23,7 +24,7 @@ def read(tensor: Tensor, key: Any) -> Any:
         return tensor
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
         return ops.gather(tensor, key.start, key.stop)
-    items = _per_axis(tensor, key)
+    items = per_axis(tensor, key)
     starts = _starts(tensor, items)
     if not any(isinstance(item, slice) for item in items):
         return _element(tensor, [trace.integer(start) for start in starts])
@@ -52,7 +53,7 @@ def write(tensor: Tensor, key: Any, value: Any) -> None:
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
         ops.scatter_(tensor, key.start, key.stop, value)
         return
-    items = _per_axis(tensor, key)
+    items = per_axis(tensor, key)
     slices = sum(isinstance(item, slice) for item in items)
     if not slices:
         _check_integers(tensor, "written")
@@ -80,7 +81,7 @@ def _is_whole(key: Any) -> bool:
     )
 
 
-def _per_axis(tensor: Tensor, key: Any) -> list[Any]:
+def per_axis(tensor: Tensor, key: Any) -> list[Any]:
     """An index or a slice for each axis."""
     items = list(key) if isinstance(key, tuple) else [key]
     ellipses = [k for k, item in enumerate(items) if item is ...]
@@ -98,7 +99,7 @@ def _per_axis(tensor: Tensor, key: Any) -> list[Any]:
 
 
 def _position(index: Any, size: SymInt) -> SymInt:
-    if isinstance(index, SymbolicScalar):
+    if isinstance(index, SymbolicScalar) and not isinstance(index._term, Written):
         return index
     try:
         value = to_expr(index).const

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pypto.error import FeError, PyptoRtError
+from pypto.error import FeError, FeValueError, PyptoRtError
 from pypto.ir import scalar
 from pypto.ir.expr import Expr, Sym
 from pypto.language import symbolic
@@ -61,16 +61,22 @@ class Equality(NamedTuple):
         sizes = {side: scalar.evaluate(side, dims) for side in (self.left, self.right)}
         if sizes[self.left] != sizes[self.right]:
             left, right = (f"{side} = {n}" if side.terms else str(n) for side, n in sizes.items())
-            raise FeError(ValueError(f"the sizes {left} and {right} differ, but {self.reason}"))
+            raise FeValueError(
+                ValueError(f"the sizes {left} and {right} differ, but {self.reason}")
+            )
 
 
 @dataclass(frozen=True)
 class Interface:
-    """A launch passes the address of each parameter, and then the value of each of `dims`."""
+    """A launch passes the address of each parameter, and then the value of each of `dims`.
+
+    The last parameters are the `results`, which it allocates with these shapes and then returns.
+    """
 
     parameters: Sequence[Parameter]
     dims: Sequence[Sym]
     equalities: Sequence[Equality]
+    results: Sequence[Sequence[Expr]] = ()
 
     @property
     def dynamic_axes(self) -> list[tuple[int, int]]:

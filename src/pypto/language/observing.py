@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
+from pypto.language.calls import public
+
 F = TypeVar("F", bound=Callable[..., object])
 
 
@@ -23,6 +25,11 @@ observer: Observer | None = None
 
 
 def observed(function: F) -> F:
+    """Marks a public function, whose calls the observer sees once they are translated."""
+    return public(shown(function))
+
+
+def shown(function: F) -> F:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> object:
         if observer is None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
+from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir.expr import MAX_EXTENT, ONE, Expr, Sym
 from pypto.language import dtypes
@@ -26,6 +28,8 @@ class Parameters:
         self._trace = trace
         self.declared: list[Parameter] = []
         self.memories: dict[int, Storage] = {}  # by the id of the tensor
+        self.results: list[Tensor] = []  # the last parameters, which the launch allocates
+        self._result_shapes: list[list[Expr]] = []
         self._holders: list[tuple[int, Tensor]] = []  # parameters that were declared empty
 
     def add(self, tensor: Tensor) -> None:
@@ -39,6 +43,34 @@ class Parameters:
         shape = [self._axis(size, tensor.name, k) for k, size in enumerate(kind.shape)]
         self._constrain(tensor, shape)
         self.declared.append(Parameter(kind.dtype, tuple(n.value for n in shape), kind.format))
+        self._denote(tensor, shape)
+
+    def add_result(self, name: str, dtype: dtypes.DataType, shape: Sequence[Expr]) -> Tensor:
+        """Adds a parameter whose shape follows from the dynamic axes of those before."""
+        trace, sizes = self._trace, [self._trace.axes.resolved(size) for size in shape]
+        if not (sizes and all(size.syms <= {*trace.builder.dims} for size in sizes)):
+            text = f"the shape {list(shape)} of the result '{name}' is not known before the launch"
+            advice = "a result's sizes may depend on the shapes of the arguments, but not on data"
+            raise FeError(ValueError(f"{text}\nhelp: {advice}"))
+        sizes = [scalar.maximum(size, 0) for size in sizes]
+        for position, size in enumerate(sizes):
+            if size.terms:  # A launch passes each dynamic axis, though the kernel knows this one.
+                own = self._axis(dynamic_axis(name, position), name, position)
+                trace.axes.require_equal(own, size, f"that is the size of the result '{name}'")
+        self.results.append(tensor := Tensor([*map(SymbolicScalar._of, sizes)], dtype, name))
+        self.declared.append(Parameter(dtype, tuple(n.value for n in sizes), tensor.format))
+        self._result_shapes.append(sizes)
+        self._denote(tensor, sizes)
+        return tensor
+
+    def add_results_of(self, other: Parameters) -> None:
+        """Adds the results that another trace of the same call has."""
+        own = {a: b.expr for a, b in zip(other._trace.builder.dims, self._trace.builder.dims)}
+        for result, shape in zip(other.results, other._result_shapes):
+            self.add_result(result.name, result.dtype, [scalar.substitute(n, own) for n in shape])
+
+    def _denote(self, tensor: Tensor, shape: list[Expr]) -> None:
+        trace, kind = self._trace, tensor._handle.type
         if kind.dtype in NIBBLES:
             memory = self._packed(tensor, shape)
         else:
@@ -80,7 +112,9 @@ class Parameters:
 
     def interface(self) -> Interface:
         trace = self._trace
-        return Interface(self.declared, trace.builder.dims, trace.axes.equalities)
+        return Interface(
+            self.declared, trace.builder.dims, trace.axes.equalities, self._result_shapes
+        )
 
     def _packed(self, tensor: Tensor, shape: list[Expr]) -> Storage:
         """The memory of a 4-bit tensor, in which each row begins at a whole byte."""

@@ -11,7 +11,7 @@ import numpy as np
 from pypto.ir.expr import INT_MIN, Atom, Expr, Sym, expr
 from pypto.language import symbolic_simplify, symbolic_solver
 from pypto.language.enums import SatStatus
-from pypto.language.symbolic_terms import MEANING, Leaf, Term, spellings
+from pypto.language.symbolic_terms import MEANING, Leaf, Term, Written, spellings
 from pypto.language.unknown import Unknown
 
 __all__ = ["SymInt", "SymbolicScalar", "symbolic_scalar"]
@@ -129,6 +129,9 @@ class SymbolicScalar:
         if isinstance(arg0, str):
             self._expr = free_symbol(arg0).expr if arg1 is None else to_expr(arg1)
             self._term = Leaf(self._expr, arg0)
+        elif arg1 is None and type(arg0) is int:
+            self._expr = to_expr(arg0)
+            self._term = Written(self._expr)
         elif arg1 is None:
             source = to_scalar(arg0)
             self._expr, self._term = source._expr, source._term

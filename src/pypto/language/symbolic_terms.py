@@ -102,6 +102,12 @@ class Leaf(Term):
         return _spell(self.expr) if self.is_derived else str(self.value)
 
 
+class Written(Leaf):
+    """A constant that the program spelt as `SymbolicScalar(k)`, unlike one that has folded."""
+
+    __slots__ = ()
+
+
 def literal(value: int) -> Leaf:
     return Leaf(expr(value))
 

@@ -15,6 +15,7 @@ from pypto.ir import scalar
 from pypto.ir.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, exprs
 from pypto.ir.tile import Ref, Tile
 from pypto.language import dtypes, trace
+from pypto.language.calls import public
 from pypto.language.cells import Alias, Cell, Kind, Reference, Value, View
 from pypto.language.dtypes import DataType
 from pypto.language.enums import CachePolicy, StatusType, TileOpFormat
@@ -43,8 +44,10 @@ class Tensor(TensorMethods):
     _declared: tuple[Sequence[Axis], DataType | None, TileOpFormat | None] = ((), None, None)
     _is_vector = False  # whether a parameter accepts only 1 for each axis but its last
     _torch: Any = None  # the tensor that `from_torch` wrapped
+    _dynamic_axes: tuple[int, ...] = ()  # those that it made dynamic
     _policies: frozenset[CachePolicy] = frozenset()
 
+    @public
     def __init__(
         self,
         shape: Sequence[Axis] | None = None,
@@ -130,6 +133,7 @@ class Tensor(TensorMethods):
         """Whether this is a holder that nothing has been moved into."""
         return not self._handle.type.shape
 
+    @public
     def copy(self, name: str = "") -> Tensor:
         """A new, unwritten tensor of the same shape, dtype and format."""
         return Tensor(self.shape, self.dtype, name, self.format)
@@ -142,6 +146,7 @@ class Tensor(TensorMethods):
         """Writes the valid region of `src` into this tensor at `offsets`."""
         language.views.assemble(src, offsets, self)
 
+    @public
     def view(
         self,
         shape: Sequence[SymInt] | None = None,
@@ -153,6 +158,7 @@ class Tensor(TensorMethods):
         """A box of this tensor as it is now, or its bytes as another dtype."""
         return language.views.view(self, shape, offsets, valid_shape=valid_shape, dtype=dtype)
 
+    @public
     def reshape(
         self,
         shape: Sequence[SymInt],

@@ -103,6 +103,7 @@ class Trace:
         self.revisited: Point | None = None
         self.refusal: FeError | None = None  # why the kernel can be recorded, but not run
         self.conflict: FeError | None = None  # It stands even if the kernel catches it.
+        self.final_checks: list[Callable[[], None]] = []  # They need to know the whole kernel.
         self._constructs: list[_Construct] = []
         self._escaped: dict[Sym, ir.Var] = {}
         self._origins: dict[Sym, Origin] = {}
@@ -205,7 +206,7 @@ class Trace:
     def open(self, block: Block) -> Block:
         """Enters a loop's body or a side of a branch, which is a scope for options too."""
         self.check_nesting()
-        scope = options.scope().__enter__()
+        scope = options.Scope().__enter__()
         self._constructs.append(_Construct(block, self.block, scope, user_position()))
         self.opened.setdefault(block, self.here())
         self.builder.block = block
@@ -320,6 +321,8 @@ class Trace:
         if self._constructs:
             raise self._left_early()
         self.guesses.check()
+        for check in self.final_checks:
+            check()
         function = self.builder.finish(name)
         function.body = self._spliced(function.body)
         return function

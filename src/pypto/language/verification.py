@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from pypto._switches import output_folder
 from pypto.error import PyptoRtError, VerifyError
 from pypto.ir.types import Array
 from pypto.language import dtypes, options, trace
 from pypto.language.dtypes import DataType
-from pypto.language.log import output_folder
 from pypto.language.ops import operands as check
 from pypto.language.symbolic import SymbolicScalar, SymInt
 from pypto.language.tensor import Tensor

@@ -1,5 +1,6 @@
 """Binds arguments, compiles kernels and launches them."""
 
+from pypto.error import unknown_names
 from pypto.language.enums import RunMode
 from pypto.language.verification import set_verify_golden_data
 from pypto.runtime.recorded import (
@@ -19,3 +20,4 @@ __all__ = [
     "set_verify_golden_data",
     "verify",
 ]
+__getattr__ = unknown_names(__name__)

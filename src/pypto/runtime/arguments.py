@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -13,9 +12,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from pypto.compat import staging
+from pypto.compat.staging import StandIn
+from pypto.compat.wrappers import is_wrapper
 from pypto.error import FeError, boundary
 from pypto.frontend.signature import Annotation, Signature
 from pypto.language import dtypes
+from pypto.language.calls import public
 from pypto.language.dtypes import DataType
 from pypto.language.enums import TileOpFormat
 from pypto.language.interface import Parameter
@@ -28,7 +31,12 @@ ND, NZ = TileOpFormat.TILEOP_ND, TileOpFormat.TILEOP_NZ
 _DOUBLED = (DataType.DT_FP4_E2M1, DataType.DT_FP4_E1M2)
 # What an annotation may declare data of each type to be.
 _RELABELLINGS = {
-    DataType.DT_UINT8: {*dtypes.CARRIED_IN_UINT8, DataType.DT_INT4, DataType.DT_FP8},
+    DataType.DT_UINT8: {
+        *dtypes.CARRIED_IN_UINT8,
+        DataType.DT_INT4,
+        DataType.DT_FP8,
+        DataType.DT_BOOL,
+    },
     DataType.DT_INT8: {DataType.DT_INT4},
     DataType.DT_FP8E4M3: {DataType.DT_FP8},
     DataType.DT_FP4_E2M1X2: {DataType.DT_FP4_E2M1},
@@ -111,6 +119,7 @@ def last_axis_factor(dtype: DataType) -> int:
     return 2 if dtype in _DOUBLED else 1
 
 
+@public
 def from_torch(
     t: Argument,
     name: str = "",
@@ -133,7 +142,7 @@ def from_torch(
     name = name or f"TENSOR_{next(_numbers)}"
     address = None if isinstance(t, Prepacked) else t.data_ptr()
     wrapped = Tensor(shape, dtype, name, format, address, t.device, list(t.shape))
-    wrapped._torch = t
+    wrapped._torch, wrapped._dynamic_axes = t, tuple(k for k, n in enumerate(shape) if n == -1)
     return wrapped
 
 
@@ -162,24 +171,42 @@ def prepack(tensor: torch.Tensor | Prepacked) -> Prepacked:
 
 
 def bind(
-    signature: Signature, bound: inspect.BoundArguments, *, new_ir: bool
-) -> tuple[list[Argument], dict[str, Parameter]]:
-    """The memory of each tensor argument of a jit kernel, and the parameter that it makes."""
-    signature.check_constants(bound, is_tensor, new_ir=new_ir)
-    tensors, parameters = [], {}
-    for name, annotation in signature.tensors.items():
-        argument = bound.arguments[name]
-        wrapper = argument if isinstance(argument, Tensor) and argument._torch is not None else None
-        tensors.append(
-            usable(argument if wrapper is None else wrapper._torch, f"argument '{name}'")
+    signature: Signature, arguments: Mapping[str, object]
+) -> tuple[list[Argument], dict[str, Parameter], dict[int, StandIn]]:
+    """The memory of each tensor argument of a jit kernel, and the parameter that it makes.
+
+    Where that memory is a converted copy, there is also its stand-in, by its position.
+    """
+    wrappers = {k: x for k in signature.tensors if is_wrapper(x := arguments[k])}
+    given = {
+        name: usable(
+            wrappers[name]._torch if name in wrappers else arguments[name], f"argument '{name}'"
         )
-        parameters[name] = describe(annotation, tensors[-1], wrapper)
-    return tensors, parameters
+        for name in signature.tensors
+    }
+    moved = staging.host_copies(given)
+    tensors, parameters, stand_ins = list[Argument](), {}, {}
+    for position, (name, annotation) in enumerate(signature.tensors.items()):
+        declared = [] if annotation.is_open else annotation.sizes
+        if stand_in := moved.get(name) or unblocked(given[name], declared, annotation.format):
+            stand_ins[position] = stand_in
+        tensors.append(stand_in.tensor if stand_in else given[name])
+        parameters[name] = describe(annotation, tensors[-1], wrappers.get(name))
+    return tensors, parameters, stand_ins
+
+
+def unblocked(
+    argument: Argument, declared: Sequence[int | None], format: TileOpFormat | None
+) -> StandIn | None:
+    """The stand-in for an untagged tensor that holds the bytes of an NZ parameter."""
+    if format is NZ and isinstance(argument, torch.Tensor) and tagged_format(argument) is ND:
+        return staging.unblocked(argument, declared)
+    return None
 
 
 def is_tensor(value: object) -> bool:
     """Whether `value` can only be meant as a tensor. A NumPy array may also be a constant."""
-    return isinstance(value, Argument) or (isinstance(value, Tensor) and value._torch is not None)
+    return isinstance(value, Argument) or is_wrapper(value)
 
 
 def describe(

@@ -6,10 +6,9 @@ every trip of a loop is traced afresh, a branch takes one side, and every value 
 
 from __future__ import annotations
 
-import inspect
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -19,7 +18,7 @@ import numpy as np
 
 from pypto.analysis.effects import Effects
 from pypto.backends.interpreter.machine import Machine
-from pypto.error import user_span
+from pypto.error import FeError, user_span
 from pypto.frontend.jit import tracing
 from pypto.frontend.jit.flow.branches import Decided
 from pypto.frontend.jit.flow.places import Local
@@ -43,25 +42,18 @@ from pypto.language.ops.conversion import decoded
 from pypto.language.ops.value import Value
 from pypto.language.parameters import Parameters
 from pypto.language.symbolic import SymbolicScalar, to_expr
-from pypto.language.tensor import Tensor
 from pypto.language.trace import Mark, Origin, Point
 
 
-def defer_kernel(
-    kernel: Callable[..., Any],
-    arguments: inspect.BoundArguments,
-    tensors: Mapping[str, Tensor],
-    *,
-    new_ir: bool,
-) -> tuple[Traced, Guards]:
-    """Like `trace_kernel`, but traces only the parameters. Each launch runs the body."""
+def defer_kernel(call: tracing.Call) -> tuple[Traced, Guards]:
+    """Traces only the parameters of a kernel. Each launch runs the body."""
     if observing.observer:  # the checker needs the whole program
-        return tracing.trace_kernel(kernel, arguments, tensors, new_ir=new_ir)
-    call, settings = tracing.Call(kernel, arguments, tensors, new_ir=new_ir), options.settings()
+        return call.trace()
+    settings = options.settings()
     _rehearse(call)
 
     def run(_: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
-        form = Eager(call.reads(), memory, dims, new_ir=new_ir)
+        form = Eager(call.reads(), memory, dims)
         with options.Scope(settings), np.errstate(all="ignore"), form.entered():
             traced.accesses = form.builder.read, form.builder.written
             parameters = call.run(form)
@@ -77,6 +69,8 @@ def defer_kernel(
         parameters = Parameters(outline)
         for tensor in call.parameters().values():
             parameters.add(tensor)
+        if rehearsed := call.latest:  # Only a trace shows what the kernel returns.
+            parameters.add_results_of(rehearsed)
         for ref in outline.builder.params:  # the body may write any of them
             rank = len(ref.shape)
             nothing = outline.builder.splat(0, ref.buffer.dtype, [1] * rank, [0] * rank)
@@ -111,6 +105,8 @@ class _Executing(Builder):
         self.machine.tiles, self.machine.buffers = WeakKeyDictionary(), WeakKeyDictionary()
 
     def parameter(self, *args: Any) -> ir.Ref:
+        if len(self.params) == len(self.read):
+            raise FeError(RuntimeError("a kernel that the compiler refuses cannot return tensors"))
         ref = super().parameter(*args)
         self.machine.syms |= zip(self.dims, self._sizes)
         self.machine.buffers[ref.buffer] = next(self._memory).view(ref.buffer.dtype.numpy)
@@ -161,11 +157,9 @@ class Eager(Structured):
 
     builder: _Executing
 
-    def __init__(
-        self, reads: Reads, memory: Sequence[Array], dims: Sequence[int], *, new_ir: bool
-    ) -> None:
+    def __init__(self, reads: Reads, memory: Sequence[Array], dims: Sequence[int]) -> None:
         self._mark = Mark()
-        super().__init__(reads, new_ir=new_ir)
+        super().__init__(reads)
         self.builder = _Executing(memory, dims)
         self.axes = NamedAxes(self.builder.dims)
         self.start, self.guesses, self.homes = self.here(), _Known(self), _Forgetful()
@@ -231,7 +225,13 @@ class Eager(Structured):
         return _Taken(self.decide(condition), self.driven(names))
 
     def passes(self, loop: Loop) -> Iterator[None]:
-        variables = self.driven()
+        return super().passes(loop) if self.replays else self._trips(loop, self.driven())
+
+    def explore(self, loop: Loop) -> Iterator[None]:
+        """Each trip takes one path, and the caller sees to it that nothing is carried."""
+        return self._trips(loop, [])
+
+    def _trips(self, loop: Loop, variables: Sequence[Local]) -> Iterator[None]:
         for trip in range(self.value(loop.count)):
             self._holding(loop.counter, trip)
             for variable in variables if loop.body.repeats else ():

@@ -17,6 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pypto.error import FeError, PyptoRtError, user_span
 
+Tensors = Sequence[torch.Tensor]
+
 _C: Any = torch._C
 _PROXY_MODE = _C._TorchDispatchModeKey.PROXY
 _AS_OPERATOR = "wrap the kernel in pypto.custom_op"
@@ -27,10 +29,18 @@ TRACING_KEYS = [_C._parse_dispatch_key(name) for name in ("Python", "PreDispatch
 _leaf_hooks = WeakIdKeyDictionary()
 
 
-def is_concerned(read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> bool:
-    """Whether a launch must take the general way, which refuses tracers and tells autograd."""
+def is_concerned(read: Tensors, written: Tensors, sources: Tensors = ()) -> bool:
+    """Whether a launch must take the general way, which refuses tracers and tells autograd.
+
+    The `sources` are the arguments of a kernel that returns tensors.
+    """
     is_traced = any(map(_C._dispatch_tls_is_dispatch_key_included, TRACING_KEYS))
-    return is_traced or bool(_underived(read, written))
+    return is_traced or bool(_underived(read, written)) or _needs_gradient(sources)
+
+
+def _needs_gradient(sources: Tensors) -> bool:
+    is_wanted = any(tensor.requires_grad for tensor in sources)
+    return is_wanted and torch.is_grad_enabled() and not _is_inside_operator()
 
 
 def refuse_capture(kernel: str) -> None:
@@ -67,7 +77,7 @@ def _is_inside_operator() -> bool:
     return bool(_C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality))
 
 
-def _underived(read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _underived(read: Tensors, written: Tensors) -> list[torch.Tensor]:
     """Those of `written` that a plain kernel leaves without the derivative that autograd needs."""
     if not torch.is_grad_enabled() or _is_inside_operator():
         return []
@@ -82,7 +92,7 @@ def _underived(read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) ->
     ]
 
 
-def _is_first_update(leaf: torch.Tensor, read: Sequence[torch.Tensor]) -> bool:
+def _is_first_update(leaf: torch.Tensor, read: Tensors) -> bool:
     return leaf.grad is None and any(leaf is tensor for tensor in read)
 
 
@@ -103,17 +113,20 @@ def _leaf_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return base if base.requires_grad and base.is_leaf else None
 
 
-def note_launch(kernel: str, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
+def note_launch(
+    kernel: str, read: Tensors, written: Tensors, arguments: Tensors, returned: Tensors
+) -> None:
     """Tells autograd what a plain kernel has done."""
-    if results := _underived(read, written):
+    results = _underived(read, written)
+    if returned and _needs_gradient(arguments):
+        results, read = [*results, *returned], arguments
+    if results:
         text = f"a gradient has reached what the kernel {kernel} wrote, but it has no derivative"
         advice = f"{_AS_OPERATOR} with a backward kernel, or call it under torch.no_grad()"
         block_gradients(results, read, f"{text}\nhelp: {advice}")
 
 
-def block_gradients(
-    results: Sequence[torch.Tensor], read: Sequence[torch.Tensor], text: str
-) -> None:
+def block_gradients(results: Tensors, read: Tensors, text: str) -> None:
     """Makes a gradient for any of `results`, which were computed from `read`, raise `text`."""
     span = user_span(Exception())
     text = f"{text}\n{span.excerpt()}" if span else text

@@ -6,22 +6,26 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from pypto._locks import cached_property
 from pypto.analysis.effects import Effects
+from pypto.compat.staging import StandIn
 from pypto.error import PyptoRtError
 from pypto.frontend.traced import Traced
+from pypto.ir import scalar
+from pypto.ir.expr import Expr
 from pypto.language import dtypes, verification
 from pypto.language.enums import TileOpFormat
+from pypto.language.interface import Interface
 from pypto.language.views import NIBBLES
-from pypto.passes.tile import shortfall
+from pypto.passes.tile import results, shortfall
 from pypto.runtime import dlpack, graphs, hooks, reports
-from pypto.runtime.arguments import ND, NZ, gpu_of, seen_shape, stored_shape
+from pypto.runtime.arguments import ND, NZ, gpu_of, last_axis_factor, seen_shape, stored_shape
 from pypto.runtime.executable import Constants, Executable
 from pypto.runtime.prepacked import Argument, Prepacked, outline
 
@@ -78,10 +82,42 @@ class Kernel:
         return is_on_gpu or bool(self.executable and self.executable.wants_gpu)
 
     def launch(
-        self, arguments: Sequence[Argument], formats: Sequence[TileOpFormat] | None = None
+        self,
+        arguments: Sequence[Argument],
+        formats: Sequence[TileOpFormat] | None = None,
+        stand_ins: Mapping[int, StandIn] | None = None,
+    ) -> Any:
+        """Runs on the arguments, of which some may be `stand_ins`, and gives what it returns."""
+        made = self._allocated(arguments) if self.traced.interface.results else []
+        if self.executable:
+            self._launch([*arguments, *made], formats)
+        written = self.traced.accesses[1] if self.traced.accesses else self.written
+        for position, stand_in in (stand_ins or {}).items():
+            if written and written[position]:
+                stand_in.write_back()
+        return tuple(made) if len(made) > 1 else next(iter(made), None)
+
+    def result_options(self, arguments: Sequence[Argument]) -> list[dict[str, Any]]:
+        """The dtype and the device of each result."""
+        devices = [outline(x).device for x in arguments]
+        default = "cpu" if devices or self.traced.simulates else "npu"
+        device = next((x for x in devices if x.type != "cpu"), default)
+        types = (x.dtype for x in self.traced.interface.parameters[len(arguments) :])
+        return [{"dtype": dtypes.to_torch_dtype(dtype), "device": device} for dtype in types]
+
+    def _allocated(self, arguments: Sequence[Argument]) -> list[torch.Tensor]:
+        interface = self.traced.interface
+        sizes = dict(zip(interface.dims, self._measure([*map(outline, arguments)], None)[1]))
+        # Compiled code writes all of its results, but a tool runs the program as it is.
+        allocate = torch.zeros if self.traced.runner or not self.executable else torch.empty
+        return [
+            allocate([scalar.evaluate(size, sizes) for size in shape], **options)
+            for shape, options in zip(result_shapes(interface), self.result_options(arguments))
+        ]
+
+    def _launch(
+        self, arguments: Sequence[Argument], formats: Sequence[TileOpFormat] | None
     ) -> None:
-        if self.executable is None:
-            return
         if self.traced.accesses is None:
             self._refuse_writes(arguments, self.written)
         tensors = list(map(outline, arguments))
@@ -142,7 +178,8 @@ class Kernel:
             torch._C._increment_version(written)
         if self.traced.accesses:
             self._refuse_writes(arguments, self.traced.accesses[1])
-        graphs.note_launch(name, read, written)
+        count = len(tensors) - len(self.traced.interface.results)
+        graphs.note_launch(name, read, written, tensors[:count], tensors[count:])
 
     def _memory(
         self, arguments: Sequence[Argument], layouts: Sequence[_Layout]
@@ -203,6 +240,23 @@ class Kernel:
         if traced.tolerances is not None:
             goldens, traced.goldens = verification.take_goldens() or traced.goldens, ()
             reports.compare(tensors, goldens, traced.tolerances)
+
+
+def prepare_results(traced: Traced) -> None:
+    """Has a program that is to be compiled write all of its results, which are new memory."""
+    if (count := len(traced.interface.results)) and not traced.runner:
+        traced.function = results.run(traced.function, count)
+
+
+def result_shapes(interface: Interface) -> list[list[Expr]]:
+    """The shapes that torch sees."""
+    types = [
+        x.dtype for x in interface.parameters[len(interface.parameters) - len(interface.results) :]
+    ]
+    return [
+        [*outer, scalar.ceil_divide(last, last_axis_factor(dtype))]
+        for (*outer, last), dtype in zip(interface.results, types)
+    ]
 
 
 def _is_padded(tensor: torch.Tensor, layout: _Layout) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from pypto.frontend.jit.guards.builder import Check, generate
+from pypto.ir import scalar
 from pypto.ir.expr import Expr
 from pypto.ir.tile import Strips
 from pypto.language import dtypes, trace
@@ -23,17 +24,19 @@ from pypto.language.interface import Interface, Parameter
 from pypto.language.tensor import Tensor
 from pypto.runtime import bridge, dlpack, executable, graphs, hooks, threads
 from pypto.runtime.arguments import ND, gpu_of, last_axis_factor, seen_shape
-from pypto.runtime.kernel import Kernel
+from pypto.runtime.kernel import Kernel, result_shapes
 from pypto.runtime.prepacked import Argument, Prepacked, outline
 
-# Takes a call's positional and keyword arguments, and says whether it has served the call.
-Launcher = Callable[[tuple[Any, ...], dict[str, Any]], bool]
+# Takes a call's positional and keyword arguments. Gives the call's value, or False to decline it.
+Launcher = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 _NAMES = {
     "__builtins__": builtins,  # Python needs them to show a warning
     "adopt": dlpack.adopt,
     "bump": torch._C._increment_version,
+    "empty": torch.empty,
+    "evaluate": scalar.evaluate,
     "forward_ad": torch.autograd.forward_ad,
     "has_run": executable.has_run,
     "hooks": hooks,
@@ -61,25 +64,23 @@ _NATIVE = """
     status = enter(plan, [] if is_watched else idle, {threads}, {tensors})
     if status:
         if status == {bridge.UNSURE}:
-            is_watched = is_watched or is_concerned(({read}), ({written}))
+            is_watched = is_watched or is_concerned(({read}), ({written}), ({sources}))
             status = enter(sure_plan, [] if is_watched else idle, {threads}, {tensors})
         if status == {bridge.OTHER_TENSORS}:
             return False
         if status == {bridge.NOT_RUN}:
-            general([{arguments}])
-            return True
+            return general([{arguments}])
     bump(({written}))
-    return not status or has_run(status, sites)
+    return ({returned}) if not status or has_run(status, sites) else False
 """
 _ON_GPU = """
     if not all(addresses) and any(t.numel() and not t.data_ptr() for t in [{tensors}]):
         return False
-    if is_watched or not on_gpu or is_concerned(({read}), ({written})):
-        general([{arguments}])
-        return True
+    if is_watched or not on_gpu or is_concerned(({read}), ({written}), ({sources})):
+        return general([{arguments}])
     bump(({written}))
     on_gpu(addresses, ({dims}), device)
-    return True
+    return {returned}
 """
 
 
@@ -96,10 +97,10 @@ def _fits(parameter: Parameter, tensor: torch.Tensor) -> bool:
     return has_axes and has_bytes and parameter.fits(seen_shape(tensor, parameter.dtype, ND))
 
 
-def _sizes(parameter: Parameter, tensor: torch.Tensor) -> list[int]:
-    """The sizes of the tensors that may follow this one, as `bridge.tensor_words` takes them."""
-    factors = [*[1] * (tensor.dim() - 1), last_axis_factor(parameter.dtype)]
-    axes = zip(parameter.shape, tensor.shape, factors)
+def _sizes(parameter: Parameter, shape: Sequence[int]) -> list[int]:
+    """The sizes that may follow this shape, as `bridge.tensor_words` takes them."""
+    factors = [*[1] * (len(shape) - 1), last_axis_factor(parameter.dtype)]
+    axes = zip(parameter.shape, shape, factors)
     return [-factor if declared is None else size for declared, size, factor in axes]
 
 
@@ -152,9 +153,9 @@ class LauncherBuilder:
     def require_equal(self, expression: str, value: object) -> None:
         self.require(f"{expression} == {self.constant(copy.deepcopy(value))}")
 
-    def require_guards(self, check: Check, function: object) -> None:
-        """They are given the function, and the arguments that `require_tensor` has not taken."""
-        roots = self.constant(function), *self._arguments.values()
+    def require_guards(self, check: Check, fixed: Sequence[object]) -> None:
+        """They get the `fixed` roots, and the arguments that `require_tensor` has not taken."""
+        roots = *map(self.constant, fixed), *self._arguments.values()
         self._guards = [f"{name} = {root}" for name, root in zip(check.parameters, roots)]
         self._guards += check.lines
         self._constants |= check.constants
@@ -165,6 +166,7 @@ class LauncherBuilder:
         if isinstance(argument, Tensor):
             self.require(f"type({name}) is {self.constant(Tensor)} and not tracing()")
             self.require_equal(f"{name}._declared[1:]", argument._declared[1:])
+            self.require_equal(f"{name}._dynamic_axes", argument._dynamic_axes)
             self._setup.append(f"{own} = {name}._torch")
         elif argument is not tensor:
             self.require(f"type({name}) is {self.constant(type(argument))}")
@@ -188,13 +190,16 @@ class LauncherBuilder:
         """For the aliases of the kernel's latest launch."""
         interface = kernel.traced.interface
         pairs = list(zip(interface.parameters, self._models))
-        shapes = [_sizes(parameter, tensor) for parameter, tensor in pairs]
+        shapes = [_sizes(parameter, tensor.shape) for parameter, tensor in pairs]
+        arguments = ", ".join(self._prepacked.get(k, x) for k, x in enumerate(self._tensors))
+        sources = self._tensors[:] if interface.results else []
         # Otherwise the launcher only recognises the call, and the general way checks and runs it.
         is_direct = (
             kernel.is_direct
             and all(_fits(parameter, tensor) for parameter, tensor in pairs)
-            and self._require_equalities(interface, shapes)
+            and self._require_equalities(interface, sizes := self._dims(interface, shapes))
         )
+        results = self._allocate_results(kernel, sizes, shapes) if is_direct else []
         variant = kernel.executable.latest if kernel.executable else None
         # Another thread may have launched the kernel since, with other arguments prepacked.
         layouts = variant.loaded.layouts if variant else {}
@@ -216,7 +221,9 @@ class LauncherBuilder:
             guards="\n        ".join(self._guards),
             unconverted=unconverted,
             tensors=", ".join(self._tensors),
-            arguments=", ".join(self._prepacked.get(k, x) for k, x in enumerate(self._tensors)),
+            arguments=arguments,
+            sources="".join(f"{name}, " for name in sources),
+            returned=", ".join(results) or None,
             read="".join(f"{name}, " for name in read),
             written="".join(f"{name}, " for name in written),
         )
@@ -233,13 +240,43 @@ class LauncherBuilder:
         missing = " or ".join(f"m{k} is None" for k in self._prepacked)
         return missing and f"is_watched = is_watched or {missing}"
 
-    def _require_equalities(self, interface: Interface, shapes: list[list[int]]) -> bool:
-        """False if one of them compares more than plain axes and numbers."""
-        spelt: dict[Expr, object] = {
+    def _dims(self, interface: Interface, shapes: list[list[int]]) -> dict[Expr, str]:
+        """The expression that gives each dynamic axis of the arguments."""
+        return {
             dim.expr: _scaled(f"{self._tensors[position]}.size({axis})", shapes[position][axis])
             for dim, (position, axis) in zip(interface.dims, interface.dynamic_axes)
+            if position < len(shapes)
         }
-        for equality in interface.equalities:
+
+    def _allocate_results(
+        self, kernel: Kernel, spelt: Mapping[Expr, str], shapes: list[list[int]]
+    ) -> list[str]:
+        """Makes new tensors the last arguments, and gives their variables."""
+        interface, count = kernel.traced.interface, len(self._tensors)
+        values = ", ".join(f"{self.constant(dim.atom)}: {size}" for dim, size in spelt.items())
+
+        def length(size: Expr) -> str:
+            general = f"evaluate({self.constant(size)}, {{{values}}})"
+            return spelt.get(size, general) if size.terms else str(size.value)
+
+        for parameter, shape, options in zip(
+            interface.parameters[count:],
+            result_shapes(interface),
+            kernel.result_options(self._models),
+        ):
+            model = torch.empty([1] * len(shape), **options)
+            dtype, device = self.constant(model.dtype), self.constant(model.device)
+            self._tensors.append(name := f"t{len(self._tensors)}")
+            lengths = ", ".join(map(length, shape))
+            self._setup.append(f"{name} = empty({lengths}, dtype={dtype}, device={device})")
+            self._models.append(model)
+            shapes.append(_sizes(parameter, [size.value or 0 for size in shape]))
+        return self._tensors[count:]
+
+    def _require_equalities(self, interface: Interface, spelt: Mapping[Expr, str]) -> bool:
+        """False if one of them compares more than plain axes and numbers."""
+        allocated = {dim.expr for dim in interface.dims} - spelt.keys()
+        for equality in (x for x in interface.equalities if x.left not in allocated):
             left, right = (spelt.get(side, side.value) for side in (equality.left, equality.right))
             if None in (left, right):
                 return False

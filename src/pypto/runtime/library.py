@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pypto.backends import interpreter
-from pypto.frontend.jit.tracing import trace_kernel
+from pypto.compat.definition import Decorator
+from pypto.frontend.jit.guards.builder import Guards
+from pypto.frontend.jit.tracing import Call
+from pypto.frontend.traced import Traced
 from pypto.language import observing, options, trace, verification
 from pypto.language.enums import CompStage, RunMode
 from pypto.runtime.jit import JitCallableWrapper
@@ -24,26 +27,23 @@ class LibraryKernel(JitCallableWrapper):
     run while another is traced, and the program's options, checker and debugger pass it by."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function, _GROUPS, new_ir=True)
+        super().__init__(function, Decorator(_GROUPS))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        with trace.suspended(), options.scope():
-            options.reset_options()
-            super().__call__(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with trace.suspended(), options.Scope():
+            options.replace({})
+            return super().__call__(*args, **kwargs)
 
-    def _tracer(self, debugs: bool) -> Callable[..., Any]:
-        def unobserved(*args: Any, **kwargs: Any) -> Any:
-            observer, observing.observer = observing.observer, None  # the trace lock is held
-            goldens = verification.take_goldens()
-            try:
-                traced, guards = trace_kernel(*args, **kwargs)
-            finally:
-                observing.observer = observer
-                verification.set_verify_golden_data(goldens=goldens)
-            traced.simulates = False
-            # It must have the bits of the program's kernels.
-            if debugs or (observer and observer.interprets):
-                traced.runner = interpreter.run
-            return traced, guards
-
-        return unobserved
+    def _trace(self, call: Call, debugs: bool) -> tuple[Traced, Guards]:
+        observer, observing.observer = observing.observer, None  # the trace lock is held
+        goldens = verification.take_goldens()
+        try:
+            traced, guards = call.trace()
+        finally:
+            observing.observer = observer
+            verification.set_verify_golden_data(goldens=goldens)
+        traced.simulates = False
+        # It must have the bits of the program's kernels.
+        if debugs or (observer and observer.interprets):
+            traced.runner = interpreter.run
+        return traced, guards

@@ -10,13 +10,14 @@ from weakref import WeakKeyDictionary
 import torch
 
 from openpto._dynamo import hide_from_dynamo
+from pypto.compat import options
 from pypto.error import PyptoRtError, boundary
 from pypto.frontend.recording.function import Function, get_last_function
-from pypto.language import options, trace
+from pypto.language import trace
 from pypto.language.tensor import Tensor
 from pypto.language.verification import set_verify_golden_data
 from pypto.runtime import launcher
-from pypto.runtime.arguments import ND, from_torch, prepack, usable
+from pypto.runtime.arguments import ND, from_torch, prepack, unblocked, usable
 from pypto.runtime.kernel import Kernel
 
 # Many programs record what they never run, so compiling waits for the first launch.
@@ -47,7 +48,7 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
     function = get_last_function()
     if function is None or function._traced is None:
         raise PyptoRtError(RuntimeError("nothing has been recorded with pypto.function"))
-    if (quick := _launchers.get(function)) and quick(tensors, {}):
+    if (quick := _launchers.get(function)) and quick(tensors, {}) is not False:
         return
     for position, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor) or tensor._torch is None:
@@ -62,7 +63,10 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
         if function not in _kernels:
             _kernels[function] = Kernel(function._traced)
     kernel, memory = _kernels[function], [x._torch for x in tensors]
-    kernel.launch(memory, [x.format for x in tensors])
+    found = (unblocked(x, p.shape, p.format) for x, p in zip(memory, parameters))
+    stand_ins = {position: x for position, x in enumerate(found) if x}
+    given = [stand_ins[k].tensor if k in stand_ins else x for k, x in enumerate(memory)]
+    kernel.launch(given, [x.format for x in tensors], stand_ins)
     triples = zip(tensors, memory, parameters)
     plain = all(
         x.format is ND and len(t.shape) == len(p.shape) and x.dtype is p.dtype
@@ -100,7 +104,7 @@ def verify(
         [x if isinstance(x, Tensor) else from_torch(x) for x in xs] for xs in (inputs, outputs)
     ]
     skipped = [None] * (len(inputs) + len(outputs) - len(goldens))
-    with options.scope(
+    with options.options(
         codegen_options=codegen_options,
         host_options=host_options,
         pass_options=pass_options,

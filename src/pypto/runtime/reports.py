@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from pypto.language.log import output_folder
+from pypto._switches import output_folder
 from pypto.language.verification import Goldens
 
 

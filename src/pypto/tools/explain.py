@@ -1,5 +1,6 @@
 """Runs a program, and shows by source line what the compiler made of each kernel:
-what was fused, which loops run in parallel or why not, and why a kernel was compiled again.
+which release it is for, what was fused, which loops run in parallel or why not, and
+why a kernel was compiled again.
 For the GPU back end it shows the generated Triton, and the Python that launches it.
 """
 
@@ -13,6 +14,9 @@ from pypto.backends.cpu import compiler, llvm
 from pypto.backends.cpu.target import Target
 from pypto.backends.gpu import compiler as gpu
 from pypto.backends.gpu import host
+from pypto.compat import dialect
+from pypto.compat.releases import Release
+from pypto.frontend.traced import Traced
 from pypto.ir import printer, remarks
 from pypto.ir import tile as ir
 from pypto.language import observing
@@ -42,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
             mock.patch.object(hooks, "on_trace", explainer.history.traced),
             mock.patch.object(hooks, "load_kernel", explainer.load),
             mock.patch.object(hooks, "on_schedule", explainer.scheduled),
-            mock.patch.object(observing, "observer", Namer()),
+            mock.patch.object(observing, "observer", explainer.watcher),
             terminal.progress(lambda: terminal.counted(len(explainer.reports), "kernel")),
         ):
             status = script.run(options)
@@ -52,10 +56,27 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
+class _Watcher(Namer):
+    """Also notes the dialect of each kernel that is not head's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._dialects: dict[Traced, str] = {}
+
+    def finish(self, traced: Traced) -> None:
+        super().finish(traced)
+        if (found := dialect.current()).release is not Release.HEAD:
+            self._dialects[traced] = str(found)
+
+    def dialect_of(self, function: ir.Function) -> str:
+        return next((x for traced, x in self._dialects.items() if traced.function is function), "")
+
+
 class _Explainer:
     def __init__(self, options: argparse.Namespace, out: TextIO) -> None:
         self.options, self.out = options, out
         self.history, self.reports = History(), list[str]()
+        self.watcher = _Watcher()
         self._latest: dict[str, object] = {}
 
     def load(self, function: ir.Function, pattern: Pattern, target: Target) -> linker.Loaded:
@@ -83,6 +104,8 @@ class _Explainer:
 
     def _heading(self, function: ir.Function, pattern: Pattern) -> Iterator[str]:
         yield terminal.paint(listing.signature(function), "bold", self.out)
+        if described := self.watcher.dialect_of(function):
+            yield f"  dialect: {terminal.printable(described)}"
         for reason in self.history.reasons(function, pattern):
             yield f"  {terminal.paint('compiled again', 'yellow', self.out)}: {reason}"
         if reason := self.history.why_unguarded(function):

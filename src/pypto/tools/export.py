@@ -20,6 +20,7 @@ from pypto.error import PyptoError
 from pypto.export import export
 from pypto.language.dtypes import DataType
 from pypto.language.tensor import Tensor
+from pypto.runtime.jit import JitCallableWrapper
 from pypto.tools.terminal import CommandError
 
 _TENSOR = re.compile(r"\s*(\w*)\s*\[([^\[\]]*)\]\s*")
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     kernel = _find(options.kernel)
-    tensors = getattr(getattr(kernel, "_signature", None), "tensors", {})
+    tensors = kernel._definition.signature.tensors if isinstance(kernel, JitCallableWrapper) else {}
     arguments: dict[str, object] = {}
     for name, text in map(_pair, options.arguments):
         if name in arguments:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pypto.error import FeError
 from pypto.frontend.jit.flow import given
@@ -14,7 +14,6 @@ from pypto.frontend.jit.flow.integers import PythonIntegers
 from pypto.frontend.jit.flow.loops import TracedLoop
 from pypto.frontend.jit.flow.phis import alike, is_integer
 from pypto.frontend.jit.flow.places import Key, Local, Place
-from pypto.frontend.jit.flow.replayed import ReplayedLoop
 from pypto.frontend.jit.flow.state import State
 from pypto.frontend.jit.guards.reads import Reads
 from pypto.frontend.jit.rewriting import source
@@ -42,18 +41,32 @@ class Driver(NamedTuple):
         return getattr(self.iterator, "gi_frame", None)
 
 
+class LoopTracer(Protocol):
+    def __init__(
+        self, form: Structured, loop: Loop, names: Sequence[Local], frames: Sequence[FrameType]
+    ) -> None: ...
+
+    def passes(self) -> Iterator[None]: ...
+
+
 class Structured(Explorer):
     """The trace to which the hooks report. `state` follows assignments, and `reads` the guards."""
 
-    refuses_foreign_results = True
+    refuses_foreign_results = scales_factors = True
     is_quiet = False  # whether the kernel's prints and breakpoints are skipped
+    has_forked = False  # whether there has been a run-time condition
+    # A dialect may set these.
+    replayed_loop: type[LoopTracer] | None = None  # runs a body again for each path through it
+    on_carry: Callable[[str, Position | None], None] | None = None  # gets a variable and its loop
+    supplied: Mapping[str, Callable[..., Any]] = {}  # what the text of a translated kernel calls
+    returns_early = False  # whether the kernel may `return` before its last statement
 
-    def __init__(self, reads: Reads, *, new_ir: bool, replays: bool = False) -> None:
+    def __init__(self, reads: Reads) -> None:
         super().__init__()
-        self.reads, self.new_ir, self.scales_factors = reads, new_ir, new_ir
-        self.replays = replays  # follows the recording form's rules, with `cond` implied
+        self.reads = reads
         self.state, self.integers = State(), PythonIntegers(self)
         self.kernel: CodeType | None = None
+        self.sources: dict[object, source.Source] = {}  # the texts to take for some functions
         self.adapted: dict[object, Any] = {}  # the rewritten form of each function that was called
         self.sourceless: list[CodeType] = []  # the user's functions that ran as they are
         # Each driver but the first runs in the generator of the one before.
@@ -66,10 +79,20 @@ class Structured(Explorer):
     def passes(self, loop: Loop) -> Iterator[None]:
         if not (self.drivers and self.drivers[-1].is_loop and self.drivers[-1].is_statement):
             return self._unrewritten(loop)
-        kind = ReplayedLoop if self.replays else TracedLoop
+        kind = self.replayed_loop or TracedLoop
         return kind(self, loop, self.driven(), [x.frame for x in self.drivers]).passes()
 
+    @property
+    def replays(self) -> bool:
+        """Whether it follows the recording form's rules, with `cond` implied."""
+        return self.replayed_loop is not None
+
+    def decide(self, condition: Expr) -> bool:
+        self.has_forked = True
+        return super().decide(condition)
+
     def branch(self, condition: Expr, names: Sequence[Local], frame: FrameType) -> Decided:
+        self.has_forked = True
         frames = [frame, *(driver.frame for driver in self.drivers)]
         return Branch(self, condition, self.driven(names), frames)
 
@@ -85,6 +108,9 @@ class Structured(Explorer):
             text = "a pypto.loop must be run by a `for` statement: its body is traced only once"
             advice = "loop over it directly, or through enumerate; to build a list, use `range`"
             raise FeError(SyntaxError(f"{text}\nhelp: {advice}"))
+        if self.replays:
+            yield from super().passes(loop)
+            return
         before = dict(frame.f_locals)
         named = given.named_by(frame.f_code, frame.f_globals)
         watches = [given.watch(value) for value in given.objects([*before.values(), *named])]
@@ -93,6 +119,8 @@ class Structured(Explorer):
             changed = [str(place) for changes in watches for place, _ in changes()]
             changed += _carried(before, frame.f_locals, loop.body)
             if changed and loop.body.repeats:
+                if self.on_carry:
+                    self.on_carry(changed[0], loop.position)
                 where = f"{frame.f_code.co_name}, whose source is not available to the compiler"
                 text = f"the variable '{changed[0]}' cannot be carried round this loop in {where}"
                 advice = "define it in a file and call it directly, or use `[:] =` on a tensor"

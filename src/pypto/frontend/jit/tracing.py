@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from pypto.error import FeError, Span
-from pypto.frontend.jit import hooks, legacy
+from pypto.frontend.jit import hooks, results
 from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.jit.guards.reads import Reads
 from pypto.frontend.jit.rewriting import source
@@ -18,7 +18,6 @@ from pypto.frontend.jit.structured import Structured
 from pypto.frontend.traced import Traced
 from pypto.ir.expr import ZERO
 from pypto.language import choices, observing
-from pypto.language.cells import PathDependent
 from pypto.language.handle import Handle
 from pypto.language.memory import Storage
 from pypto.language.parameters import Parameters
@@ -37,20 +36,18 @@ class Call:
         kernel: Callable[..., Any],
         arguments: inspect.BoundArguments,
         tensors: Mapping[str, Tensor],
-        *,
-        new_ir: bool,
     ) -> None:
         self.name = getattr(kernel, "__name__", "kernel")
-        self._kernel, self._tensors, self._new_ir = kernel, tensors, new_ir
-        self._constants = {k: x for k, x in arguments.arguments.items() if k not in tensors}
-        self._signature, body = arguments.signature, inspect.unwrap(kernel)
-        self._source = source.find(body) if isinstance(body, FunctionType) else None
-        if self._source and not new_ir:
-            legacy.check(self._source, tensors)
+        self.kernel, self.tensors = kernel, tensors
+        self.constants = {k: x for k, x in arguments.arguments.items() if k not in tensors}
+        self._signature, self.body = arguments.signature, inspect.unwrap(kernel)
+        self.source = source.find(self.body) if isinstance(self.body, FunctionType) else None
+        self.latest: Parameters | None = None  # those of the latest run, which may have failed
 
-    def reads(self) -> Reads:
-        reads = Reads(self._kernel, self._constants)
-        for name, value in self._constants.items():
+    def reads(self, captured: Mapping[str, object] | None = None) -> Reads:
+        """The guards take the kernel, the `captured` values and its constant arguments."""
+        reads = Reads(self.kernel, {**(captured or {}), **self.constants})
+        for name, value in self.constants.items():
             parameter = self._signature.parameters[name]
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 reads.contents(value)  # The call unpacks it.
@@ -58,72 +55,75 @@ class Call:
 
     def parameters(self) -> dict[str, Tensor]:
         """Tensors that are declared like the kernel's own, and have not been in any trace."""
-        return {name: _renewed(tensor) for name, tensor in self._tensors.items()}
+        return {name: _renewed(tensor) for name, tensor in self.tensors.items()}
 
     def run(self, form: Structured) -> Parameters:
         """Runs the kernel's Python in `form`, which has been entered."""
-        form.kernel = self._source.rewritten if self._source else None
-        parameters, tensors = Parameters(form), self.parameters()
-        for tensor in tensors.values():
+        if self.source:
+            form.sources[self.body], form.kernel = self.source, self.source.rewritten
+        parameters = self.latest = Parameters(form)
+        for tensor in (tensors := self.parameters()).values():
             parameters.add(tensor)
-        bound = inspect.BoundArguments(self._signature, self._constants | tensors)
+        bound = inspect.BoundArguments(self._signature, self.constants | tensors)
         with _noting_missing_source(form):
-            hooks.call(self._kernel)(*bound.args, **bound.kwargs)
+            self.invoke(form, bound, parameters)
         if form.conflict:
             raise form.conflict
         form.integers.finish()
-        _refuse_lost_outputs(form, tensors, parameters)
+        for stand_in in form.state.frozen.values():  # Reads of one have stood for all the others.
+            form.reads.escape(stand_in)
+        if self.expects_writes(parameters):
+            _refuse_lost_outputs(form, tensors, parameters)
         return parameters
 
     def trace(self) -> tuple[Traced, Guards]:
         def finish(form: Structured, parameters: Parameters) -> Traced:
             return Traced.finish(form, self.name, parameters)
 
-        try:
-            traced, reads = self._in_dialect(finish, is_rehearsal=False)
-        except Exception as error:
-            if self._source and not self._new_ir:
-                raise legacy.blame(self._source, error) from None
-            raise
+        traced, reads = self._traced(finish, is_rehearsal=False)
         return traced, reads.finish()
 
     def rehearse(self) -> None:
         """Raises what tracing would. It prints nothing, and undoes what the kernel assigns."""
-        self._in_dialect(lambda form, _: form.finish(self.name), is_rehearsal=True)
+        self._traced(lambda form, _: form.finish(self.name), is_rehearsal=True)
 
-    def _in_dialect(self, finish: Finish[T], *, is_rehearsal: bool) -> tuple[T, Reads]:
-        try:
-            return self._once(finish, is_rehearsal, replays=False)
-        except PathDependent:
-            if self._new_ir:
-                raise
-        # The older dialect traces each path by itself, so a name's type may depend on it, and
-        # assignment carries nothing round a loop.
-        return self._once(finish, is_rehearsal, replays=True)
+    def _traced(self, finish: Finish[T], *, is_rehearsal: bool) -> tuple[T, Reads]:
+        while True:
+            form = Structured(self.reads())
+            form.is_quiet = is_undone = is_rehearsal
+            leave = form.enter()
+            try:
+                if is_rehearsal or self.may_start_over:
+                    form.state.log_all()
+                return finish(form, self.run(form)), form.reads
+            except Exception as error:
+                if not self.starts_over(form, error):
+                    raise
+                is_undone = True
+            finally:
+                leave()
+                form.state.release(undo=is_undone)
 
-    def _once(self, finish: Finish[T], is_rehearsal: bool, *, replays: bool) -> tuple[T, Reads]:
-        form = Structured(self.reads(), new_ir=self._new_ir, replays=replays)
-        form.is_quiet, has_failed = is_rehearsal, True
-        leave = form.enter()
-        try:
-            if is_rehearsal or not (self._new_ir or replays):
-                form.state.open(False, (), ())  # so that all of it can be undone
-            result, has_failed = finish(form, self.run(form)), False
-        finally:
-            leave()
-            form.state.release(undo=is_rehearsal or has_failed)
-        return result, form.reads
+    # What a dialect may do otherwise
 
+    def invoke(
+        self, form: Structured, bound: inspect.BoundArguments, parameters: Parameters
+    ) -> None:
+        """Calls the kernel's function. What that returns becomes the results of the launch."""
+        results.deliver(parameters, hooks.call(self.kernel)(*bound.args, **bound.kwargs))
 
-def trace_kernel(
-    kernel: Callable[..., Any],
-    arguments: inspect.BoundArguments,
-    tensors: Mapping[str, Tensor],
-    *,
-    new_ir: bool,
-) -> tuple[Traced, Guards]:
-    """Runs the kernel's Python code, with `tensors` in place of the arguments of their names."""
-    return Call(kernel, arguments, tensors, new_ir=new_ir).trace()
+    def expects_writes(self, parameters: Parameters) -> bool:
+        """Whether an assignment to a parameter's name, which is never read, must be a mistake."""
+        return True
+
+    @property
+    def may_start_over(self) -> bool:
+        """Whether it is worth logging all that the next trace assigns, to be able to undo it."""
+        return False
+
+    def starts_over(self, form: Structured, error: Exception) -> bool:
+        """Whether a trace that has failed is to be followed by another."""
+        return False
 
 
 def _renewed(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from pypto.ir import scalar
@@ -161,9 +161,14 @@ def rms_norm(input: Tensor, gamma: Tensor | None = None, epsilon: float = 1e-6) 
 
     The mean is over the static length of the last axis.
     """
+    floor = check.real("rms_norm", epsilon)
+    return normalised(input, gamma, lambda mean: (mean + floor).map("sqrt"))
+
+
+def normalised(input: Tensor, gamma: Tensor | None, divisor: Callable[[Value], Value]) -> Tensor:
+    """`rms_norm`, given how the divisor of a row follows from its mean square."""
     x = computed("rms_norm", input, FLOATS)
-    mean = (x * x).reduce("add", x.rank - 1) / x.shape[-1]
-    normed = x / (mean + check.real("rms_norm", epsilon)).map("sqrt")
+    normed = x / divisor((x * x).reduce("add", x.rank - 1) / x.shape[-1])
     if gamma is not None:
         gain = computed("rms_norm", gamma, FLOATS)
         if gain.shape[-1] != x.shape[-1] or not check.stretches(gain.shape, x.shape):

@@ -74,7 +74,7 @@ def run(function: ir.Function) -> ir.Function:
         if ref.buffer not in marks:
             needed.remove(declaration)
             extents = [scalar.maximum(stop - start, 0) for start, stop in zip(lows, highs)]
-            early.setdefault(first_use, []).extend(_zero(ref, lows, extents))
+            early.setdefault(first_use, []).extend(zero(ref, lows, extents))
 
     def expand(node: ir.Node) -> list[ir.Node]:
         ref: ir.Ref | None = getattr(node, "ref", None)
@@ -88,6 +88,17 @@ def run(function: ir.Function) -> ir.Function:
         return [node for part in parts for node in part]
 
     return dataclasses.replace(function, body=rebuilt(body))
+
+
+def is_overwritten(body: Sequence[ir.Node], ref: ir.Ref) -> bool:
+    """Whether all of a buffer is written by the end of `body`, and nothing of it is read before."""
+    needed: _Needed = {}
+    start = ir.Declare(ref)
+    written = _flow([start, *body], {}, needed, {})[ref.buffer].written
+    count = scalar.product(ref.shape)
+    layouts = (box.ref for box in written if at_most(count, scalar.product(box.ref.shape)))
+    wholes = [_Box(layout, (ZERO,) * len(layout.shape), layout.shape) for layout in layouts]
+    return start not in needed and any(_contains(box, x) for box in written for x in wholes)
 
 
 def _without_zeros(node: ir.Node) -> ir.Node:
@@ -198,7 +209,7 @@ def _joined(node: ir.Node, a: _State, b: _State) -> _State:
     return joined
 
 
-def _zero(ref: ir.Ref, offsets: Sequence[Expr], valid: Sequence[Expr]) -> list[ir.Node]:
+def zero(ref: ir.Ref, offsets: Sequence[Expr], valid: Sequence[Expr]) -> list[ir.Node]:
     zeros = ir.zeros(ref, valid)
     return [zeros, ir.Store(ref, tuple(offsets), zeros)]
 
@@ -295,5 +306,5 @@ def _zero_lazily(node: ir.Node, ref: ir.Ref, mark: ir.Var) -> list[ir.Node]:
     ready = Sym(mark.name, 0, size.const)
     missing = scalar.clamp((start if _fills(node) else stop) - ready.expr, 0, size)
     offsets = [ready.expr * (ONE if k == axis else ZERO) for k in axes]
-    zeros = _zero(ref, offsets, [missing if k == axis else ref.shape[k] for k in axes])
+    zeros = zero(ref, offsets, [missing if k == axis else ref.shape[k] for k in axes])
     return [ir.GetVar(ready, mark), *zeros, ir.SetVar(mark, scalar.maximum(ready.expr, stop))]

@@ -5,6 +5,7 @@ import reprlib
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from pypto.compat import dialect
 from pypto.frontend.jit.guards.builder import Identity
 from pypto.frontend.jit.guards.plain import MISSING
 from pypto.ir import tile as ir
@@ -61,7 +62,8 @@ class History:
 
 def _facts(tracing: Tracing) -> _Facts:
     facts = {f"argument {name}": _fact(value) for name, value in tracing.parameters.items()}
-    facts |= {f"option {'.'.join(key)}": _fact(value) for key, value in tracing.settings.items()}
+    for key, value in tracing.settings.items():
+        facts |= {} if key[0] == dialect.EVIDENCE else {f"option {'.'.join(key)}": _fact(value)}
     for key, value in options.defaults.items():
         facts[f"the default of {'.'.join(key)}"] = _fact(value)
     return facts | {name: _fact(value) for name, value in tracing.guards.expected.items()}

@@ -8,13 +8,16 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from pypto.frontend.jit.flow import records
 from pypto.frontend.jit.flow.phis import (
     Conflict,
+    Frozen,
     Merge,
     Phi,
     Presence,
     Side,
     alike,
+    blended,
     is_integer,
     sample_of,
 )
@@ -36,6 +39,7 @@ class Lessons:
     samples: dict[Hashable, Any] = field(default_factory=dict)  # what the body assigns
     absences: dict[Hashable, frozenset[Presence]] = field(default_factory=dict)
     plans: dict[Hashable, Plan] = field(default_factory=dict)
+    stale: dict[Hashable, set[str]] = field(default_factory=dict)  # the fields that it replaces
 
 
 @dataclass
@@ -44,7 +48,7 @@ class Header:
 
     tensors: Carries
     lessons: Lessons
-    frozen: dict[int, object]
+    frozen: Frozen
 
 
 class Leftover(Phi):
@@ -76,6 +80,8 @@ class Carried(Phi):
         self.absences |= header.lessons.absences.get(id, frozenset())
         self.hint: Any = header.lessons.samples.get(id)  # for a place that is vacant so far
         self.carry: Carry | None = None
+        self.has_missed_fields = False  # whether the body replaces fields that it could read
+        self._stale = header.lessons.stale.get(id)
         self._is_optional = False  # whether only a side that may never be taken has read it
         self._is_dropped = False  # whether the body leaves what the next trip cannot be given
         self._is_tested = False  # whether anything has asked for its presence
@@ -134,6 +140,8 @@ class Carried(Phi):
                 top = self._register.get()
             now.phi_inputs |= {sym: [to_expr(value)] for sym in top.syms}
             self._settle(SymbolicScalar._of(top, self.name))
+        elif self._stale is not None and records.fields(value) is not None:
+            self._settle(blended(self.name, [value], self._stale, self.header.frozen))
         elif value is not UNBOUND and (value is not None or like is None):
             self._settle(value, source)
 
@@ -164,6 +172,8 @@ class Carried(Phi):
         assert self._final
         final, now, body = self._final, trace.current(), self.header.tensors.body
         last = final.resolved(self.result)
+        if self._connect_record(last.value):
+            return
         if not self._fits(last) and isinstance(merge := final.phi, Merge):
             # What only the last trip assigns is not carried, so it may have another type.
             onward = [x for x in merge.sides if not now.only_in_last_trip(x.point.block, body)]
@@ -184,10 +194,23 @@ class Carried(Phi):
         if self.carry:
             self.carry.connect(None if is_kept else last.source)
 
+    def _connect_record(self, last: Any) -> bool:
+        """Whether the body leaves an object like the one that it got, but for some fields."""
+        if last is self.result or self.is_vacant:
+            return False
+        if (stale := records.differences([self.result, last], alike)) is None:
+            return False
+        self.has_missed_fields = self._stale is None or not stale <= self._stale
+        self._stale = self.header.lessons.stale[self.id] = stale | (self._stale or set())
+        merged = blended(self.name, [last, self.result], self._stale, self.header.frozen)
+        if self.header.tensors.back_edge:  # The loop has ended, so its body has not read this.
+            self._settle(merged)
+        return True
+
     @property
     def is_carried(self) -> bool:
         """Whether a trip reads what the one before has assigned."""
-        if self.result is UNBOUND or self.is_vacant or not self._final:
+        if self.result is UNBOUND or self.is_vacant or not self._final or self._stale is not None:
             return False
         if self.carry:
             return self.carry.needs.varies

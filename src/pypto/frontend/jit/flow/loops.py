@@ -19,17 +19,12 @@ from pypto.frontend.jit.numbers import ConcreteInt
 from pypto.ir.expr import ONE
 from pypto.ir.prover import at_most
 from pypto.language.carrying import BackEdge, Carries
-from pypto.language.cells import PathDependent
 from pypto.language.control import Loop
 from pypto.language.handle import CONFLICT, Retypings
 from pypto.language.trace import Point
 
 if TYPE_CHECKING:
     from pypto.frontend.jit.structured import Structured
-
-
-class NotCarried(PathDependent):
-    """The older dialect gives this loop another meaning, since assignment carries nothing there."""
 
 
 class TracedLoop:
@@ -171,6 +166,8 @@ class TracedLoop:
             phi.finish(finals[phi.id])
         for phi in read:
             phi.connect()
+        if any(phi.has_missed_fields for phi in read):
+            return True
         missed_absences = [phi for phi in phis if phi.learn_absences()]
         self._lessons.plans |= (plans := header.tensors.revised_plans())
         return bool(missed_absences or plans) or self._loop.body in self._form.misjudged
@@ -183,8 +180,8 @@ class TracedLoop:
         header.tensors.close(BackEdge(reads, writes, loop.counter.expr, loop.count))
         for phi in self._phis.values():
             phi.commit()
-            if phi.is_carried and not form.new_ir:
-                raise NotCarried(f"the variable '{phi.name}' is carried round this loop")
+            if phi.is_carried and form.on_carry:
+                form.on_carry(phi.name, loop.position)
         retypings.end_side(loop.close())
         retypings.join(loop.body)
 

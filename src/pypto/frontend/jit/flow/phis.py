@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from pypto.frontend.jit.flow import places, records
 from pypto.frontend.jit.flow.places import UNBOUND, Snapshot
 from pypto.ir.expr import Expr, expr
 from pypto.language import choices, trace
@@ -27,6 +28,8 @@ from pypto.language.symbolic_terms import fold
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Point
 from pypto.language.unknown import Unknown
+
+Frozen = dict[int, object]  # by their ids, objects that stand for others on some paths
 
 ONLY_VARIABLES = "only tensors and integers can differ from path to path"
 
@@ -59,6 +62,30 @@ class Conflict:
         )
 
     __bool__ = refuse
+
+
+class StaleField(PathDependent):
+    """The program reads a field in which the objects of several paths differ."""
+
+
+class Stale(Conflict):
+    """What such a field holds."""
+
+    def refuse(self) -> NoReturn:
+        raise StaleField(self.text)
+
+
+def blended(name: str, values: Sequence[Any], stale: Collection[str], frozen: Frozen) -> Any:
+    """A record that stands for the `values`, which differ at most in the `stale` fields."""
+
+    def conflict(field: str) -> Stale:
+        text = f"{CONFLICT} {name}.{field}: a run-time loop or branch replaces this field"
+        return Stale(f"{text}\nhelp: replace it before it is read, or keep it in a variable")
+
+    made = records.replaced(values[-1], stale, conflict)
+    holders = (x for record in (*values, made) for x in (record, places.attributes(record)))
+    frozen |= {id(holder): holder for holder in holders if holder is not None}
+    return made
 
 
 def _shown(value: object) -> str:
@@ -208,9 +235,7 @@ class Merge(Phi):
 
     _reshapes = False  # whether the earlier sides' tensors may have another shape than the last
 
-    def __init__(
-        self, name: str, sides: Sequence[Side], after: Point, frozen: dict[int, object]
-    ) -> None:
+    def __init__(self, name: str, sides: Sequence[Side], after: Point, frozen: Frozen) -> None:
         super().__init__(name, sides)
         self.sides, self.after, self._frozen = sides, after, frozen
         self._presence: Expr | None = None
@@ -254,6 +279,8 @@ class Merge(Phi):
             self._settle(SymbolicScalar._of(e, self.name))
         elif any(side.source and side.is_vacant for side in sides):
             self._merge([side for side in sides if not side.is_vacant])
+        elif (stale := records.differences(values, alike)) is not None:
+            self._settle(blended(self.name, values, stale, self._frozen))
         else:
             self._settle(Conflict.of(self.name, *values))
 

@@ -16,8 +16,8 @@ from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from pypto.error import FeError
-from pypto.frontend.jit.flow import given, places
-from pypto.frontend.jit.flow.phis import Conflict, Phi, Presence, alike, sample_of
+from pypto.frontend.jit.flow import given, places, records
+from pypto.frontend.jit.flow.phis import Conflict, Frozen, Phi, Presence, Stale, alike, sample_of
 from pypto.frontend.jit.flow.places import (
     UNBOUND,
     WHOLE,
@@ -60,7 +60,8 @@ class Change(NamedTuple):
 class State:
     def __init__(self) -> None:
         self.regions: list[Region] = []
-        self.frozen: dict[int, object] = {}  # containers that stand for others on some paths
+        self.logs_all = False  # whether the first region is the whole trace
+        self.frozen: Frozen = {}
         self.appends: list[tuple[list[Any], int, Any]] = []  # each with its index and its item
         self.samples: dict[Key, Any] = {}  # the latest value that any path has assigned
         self._defined: set[Key] = set()  # like a region's, for what lies outside all of them
@@ -74,7 +75,7 @@ class State:
     @property
     def is_watching(self) -> bool:
         """If not, Python's own reads and writes are right as they are."""
-        return bool(self.regions or self._phis)
+        return bool(self.regions or self._phis or self.frozen)
 
     # Regions
 
@@ -83,6 +84,11 @@ class State:
         self.regions.append(region := Region(next(self._epochs), repeats, frames))
         region.log = {name.id: (name, name.get()) for name in names}
         return region
+
+    def log_all(self) -> None:
+        """Opens a region round the whole trace, so that all of it can be undone."""
+        self.open(False, (), ())
+        self.logs_all = True
 
     def close(self) -> dict[Key, Change]:
         """Leaves the innermost region, undoes what it has changed, and gives those changes.
@@ -166,11 +172,18 @@ class State:
             if phi.presence().value != Presence.PRESENT:
                 Conflict.of(place, "missing", phi.sample).refuse()
 
-    def escape(self, values: Iterable[object], *, deep: bool = True) -> list[Any]:
-        """Lets code that is not rewritten read the values. Gives the objects that it may reach."""
+    def escape(
+        self, values: Iterable[object], *, deep: bool = True, copies: bool = False
+    ) -> list[Any]:
+        """Lets code that is not rewritten read the values. Gives the objects that it may reach.
+
+        Code that only `copies` them looks at no field.
+        """
         found = []
         for holder in given.objects(values, deep=deep) if self.is_watching else ():
             found.append(holder)
+            if self.frozen and not copies:
+                _refuse_stale(holder)
             if isinstance(holder, Place):
                 self.expose(holder.holder, holder.key)
                 self._resolve(holder)
@@ -215,7 +228,7 @@ class State:
         value = place.get()
         if isinstance(value, Phi | Conflict):
             self._put(place, value)
-        elif self.regions and value is not UNBOUND:
+        elif len(self.regions) > self.logs_all and value is not UNBOUND:
             self._note_memo(place.id, old, value)
             self.samples[place.id] = value
             known = self._assigned.get(place.id, (place, sample_of(old)))[1]
@@ -312,10 +325,11 @@ class State:
     def release(self, *, undo: bool) -> None:
         """Leaves plain values in the user's objects, as if each statement had run once.
 
-        With `undo`, the open regions are undone first.
+        The regions that an exception has left open are undone first, and with `undo` all are.
         """
-        if undo and self.regions:
-            while self.regions:
+        kept = self.logs_all and not undo
+        if len(self.regions) > kept:
+            while len(self.regions) > kept:
                 self.close()
             self.appends.clear()
         logs: dict[int, tuple[list[Any], int, list[Any]]] = {}
@@ -334,6 +348,12 @@ class State:
             for place, phi in entries.values():
                 if not isinstance(place, Whole) and place.get() is phi:
                     place.put(phi.sample)
+
+
+def _refuse_stale(holder: object) -> None:
+    for value in (records.fields(holder) or {}).values():
+        if isinstance(value, Stale):
+            value.refuse()
 
 
 def _is_run_time(value: object) -> bool:

@@ -58,6 +58,10 @@ class Outside:
         for path, value in zip(self._parameters, self._roots):
             self.admit(path, value)
 
+    @property
+    def has_written(self) -> bool:
+        return bool(self._changed)
+
     def give_up(self, reason: str) -> None:
         """No guards can vouch for this trace, so it will serve one launch only."""
         if not self.reason:

@@ -47,6 +47,12 @@ class Reads:
             self.escape(scalar)
         return self.outside.finish()
 
+    def can_be_repeated(self) -> bool:
+        """Whether the trace so far has left all that it read as it was. This ends it."""
+        if self.outside.reason:
+            return not self.outside.has_written
+        return self.finish().check is not None
+
     def give_up(self, reason: str) -> None:
         """The trace depends on something that no guard can check."""
         self.outside.give_up(reason)

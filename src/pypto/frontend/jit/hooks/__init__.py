@@ -90,6 +90,13 @@ def rebound(parameter: str, value: object) -> None:
         form.rebound.setdefault(parameter, (value, user_position()))
 
 
+def supplied(role: str, *args: object) -> Any:
+    """Calls one of the functions that a dialect has given the trace for a translated kernel."""
+    form = active()
+    assert form, "only a trace runs a translated kernel"
+    return form.supplied[role](*args)
+
+
 def contains(element: Any, container: Any) -> Any:
     """`element in container`."""
     if method := special(container, "__contains__"):

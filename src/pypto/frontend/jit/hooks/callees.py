@@ -65,7 +65,8 @@ def adapt(callee: Any) -> Any:
     if _is_sink(callee):
         return _silent if form.is_quiet else callee
     if isinstance(callee, BuiltinMethodType | MethodWrapperType | MethodType):
-        if stand_in := METHODS.get((type(callee.__self__), getattr(callee, "__name__", ""))):
+        kind = tuple if isinstance(callee.__self__, tuple) else type(callee.__self__)
+        if stand_in := METHODS.get((kind, getattr(callee, "__name__", ""))):
             return functools.partial(stand_in, callee.__self__)
         return functools.partial(unseen, callee)
     return special(callee, "__call__") or _object(form, callee)
@@ -126,7 +127,7 @@ def _function(form: Structured, function: FunctionType) -> Callee:
     code, closure = function.__code__, function.__closure__ or ()
     if source.is_rewritten(code):
         made = function
-    elif is_users(function) and (found := source.find(function)):
+    elif is_users(function) and (found := form.sources.get(function) or source.find(function)):
         form.reads.function(function)
         named = {HOOKS: _hooks(), **dict(zip(code.co_freevars, closure))}
         cells = [named.get(name) or CellType() for name in found.rewritten.co_freevars]

@@ -232,11 +232,15 @@ def depth() -> int:
     return form.depth if form else 0
 
 
-def jump(keyword: str, target_depth: int) -> None:
-    """Refuses a `break`, `continue` or `return` that would leave a run-time loop or branch."""
+def jump(keyword: str, target_depth: int, is_last: bool = False) -> None:
+    """Refuses a `break`, `continue` or `return` that would leave a run-time loop or branch.
+
+    A kernel returns only by its last statement.
+    """
     form = active()
-    if form and keyword == "return" and sys._getframe(1).f_code is form.kernel:
-        text = "Return statements are not allowed in a kernel: it writes its tensor parameters"
+    is_early = keyword == "return" and not is_last and form is not None and not form.returns_early
+    if form and is_early and sys._getframe(1).f_code is form.kernel:
+        text = "Return statements are not allowed in a kernel, except as its last statement"
         raise FeError(SyntaxError(text))
     if depth() != target_depth:
         text = f"`{keyword}` is not supported in a pypto.loop, nor under a run-time condition"

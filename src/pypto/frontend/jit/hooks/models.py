@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import operator
@@ -15,7 +16,8 @@ import torch
 
 from pypto.error import FeError
 from pypto.frontend.jit import library
-from pypto.frontend.jit.flow import places
+from pypto.frontend.jit.flow import places, records
+from pypto.frontend.jit.flow.phis import Stale
 from pypto.frontend.jit.flow.places import UNBOUND
 from pypto.frontend.jit.hooks import attributes, control, items
 from pypto.frontend.jit.hooks.attributes import Attribute
@@ -120,7 +122,7 @@ def _counted(iterable: Any, start: Any) -> Iterator[Any]:
     for item in control.iterate(iterable, _nothing):
         if form.replays and form.depth > depth:
             raise FeError(
-                SyntaxError("with new_ir=False, enumerate cannot count a generator's trips")
+                SyntaxError("where loops carry nothing, enumerate cannot count a generator's trips")
             )
         yield control.yielded((count.get(), item))
         count[...] = count.get() + 1
@@ -185,12 +187,37 @@ def _get_attributes(getter: Any, owner: Any) -> Any:
     return values if len(values) > 1 else values[0]
 
 
+# Copies of records, which take a stale field along without looking at it.
+
+
+def _stale_fields(record: object) -> dict[str, Stale]:
+    return {k: x for k, x in (records.fields(record) or {}).items() if isinstance(x, Stale)}
+
+
 @_models(dataclasses.replace)
 def _replace(original: Any, /, **changes: Any) -> Any:
-    for field in dataclasses.fields(original):
-        if field.init and field.name not in changes:
-            changes[field.name] = attributes.attribute(original, field.name)
+    stale = _stale_fields(original)
+    for name in (x.name for x in dataclasses.fields(original) if x.init and x.name not in changes):
+        changes[name] = stale[name] if name in stale else attributes.attribute(original, name)
     return adapt(unseen(type, original))(**changes)
+
+
+def _copied(copier: Callable[..., Any], record: Any, /, **changes: Any) -> Any:
+    if not _stale_fields(record):
+        return unseen(copier, record, **changes)
+    _form().state.escape([record], deep=False, copies=True)
+    return _form().state.born(_form().reads.call(copier, [record], changes))
+
+
+_models(copy.copy)(functools.partial(_copied, copy.copy))
+
+
+@_models_method("_replace", tuple)
+def _replace_items(record: Any, /, **changes: Any) -> Any:
+    return _copied(type(record)._replace, record, **changes)
+
+
+# Modules
 
 
 @_models(torch.nn.Module.__call__)

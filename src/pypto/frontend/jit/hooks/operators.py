@@ -120,6 +120,8 @@ def identical(a: Any, b: Any) -> Any:
         return a == b  # a flag that the paths set differently has become a scalar
     if (form := active()) and not (isinstance(a, _ATOMS) or isinstance(b, _ATOMS)):
         form.reads.identity(a, b)
+        if a is not b and type(a) is type(b) and form.state.frozen.keys() & {id(a), id(b)}:
+            Conflict.of("(an operand of `is`)", a, b).refuse()
     return a is b
 
 

@@ -132,9 +132,8 @@ class _Rewriter(ast.NodeTransformer):
         # So are those that an operand may assign, since it moves into a lambda.
         operators = (x for x in nodes if isinstance(x, ast.BoolOp | ast.IfExp | ast.Compare))
         self._shared |= scopes.assigned_by_expressions(operators)
-        # This matters only for a kernel, which returns nothing.
-        returns = any(isinstance(x, ast.Return) for x in scopes.body_of(root))
-        self._unread = {} if returns else scopes.unread_rebindings(root)
+        # These matter only for a kernel.
+        self._unread, self._last = scopes.unread_rebindings(root), scopes.body_of(root)[-1]
         self._scopes: list[_Scope] = []
         self._temporaries = (f"{HOOKS}{number}" for number in itertools.count())
 
@@ -280,7 +279,13 @@ class _Rewriter(ast.NodeTransformer):
         scope, keyword = self._scope, type(node).__name__.lower()
         self.generic_visit(node)
         depths = [scope.depth] if isinstance(node, ast.Return) else scope.loops[-1:]
-        return [*(_do(_hook(node, "jump", keyword, _load(depth))) for depth in depths), node]
+        return [
+            *(
+                _do(_hook(node, "jump", keyword, _load(depth), node is self._last))
+                for depth in depths
+            ),
+            node,
+        ]
 
     visit_Break = visit_Continue = visit_Return = _jump
 
@@ -453,6 +458,10 @@ class _Rewriter(ast.NodeTransformer):
     # Other expressions
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node.func:
+            case ast.Attribute(ast.Name(owner)) if owner == HOOKS:  # A translation has put it here.
+                node.args = [*map(self.visit, node.args)]
+                return node
         self.generic_visit(node)
         node.func = _hook(node.func, "call", node.func)
         return node

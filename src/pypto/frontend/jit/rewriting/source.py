@@ -46,7 +46,7 @@ def is_rewritten(code: CodeType) -> bool:
     return id(code) in _rewritten
 
 
-def prepare(kernel: FunctionType) -> None:
+def prepare(kernel: FunctionType) -> Source | None:
     """Rewrites a kernel as it is defined, and saves the files in which its helpers may be.
 
     They are not known until the first call, and by then their files may have been edited.
@@ -56,6 +56,7 @@ def prepare(kernel: FunctionType) -> None:
             texts.save_nearby(kernel)
         if found := find(kernel):
             _ = found.rewritten
+    return found
 
 
 def find(function: FunctionType) -> Source | None:

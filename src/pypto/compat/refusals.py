@@ -1,4 +1,4 @@
-"""What the older dialect, `new_ir=False`, refuses. The rest runs like any other program."""
+"""What the older parser, which `new_ir=False` selects, refuses, and how it words its errors."""
 
 from __future__ import annotations
 

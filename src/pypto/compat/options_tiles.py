@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pypto.error import FeError
 
@@ -37,6 +37,32 @@ class TileL0Info(_TileInfo):
     tileN: int = 0
 
 
+@dataclasses.dataclass
+class ConvBpTileL1Info(_TileInfo):
+    """The tile of a convolution's gradient in Ascend's L1 buffer."""
+
+    tileML1: int = 0
+    tileKL1: int = 0
+    tileNL1: int = 0
+
+
+@dataclasses.dataclass
+class ConvBpTileL0Info(_TileInfo):
+    """The tile of a convolution's gradient in Ascend's L0 buffers."""
+
+    tileML0: int = 0
+    tileKL0: int = 0
+    tileNL0: int = 0
+
+
+class NamedCubeTile(NamedTuple):
+    m: list[int]
+    k: list[int]
+    n: list[int]
+    enableSplitK: bool
+
+
+GradientTile = tuple[ConvBpTileL1Info, ConvBpTileL0Info]
 CubeTile = tuple[list[int], list[int], list[int], bool]
 ConvTile = tuple[TileL1Info, TileL0Info, bool]
 
@@ -54,27 +80,35 @@ def sizes(what: str, values: Any, *lengths: int) -> list[int]:
     return result
 
 
-def vec(shape: object) -> list[int]:
+def vec(key: str, shape: object) -> list[int]:
     return sizes("a vector tile", shape)
 
 
-def matrix(size: object) -> list[int]:
+def matrix(key: str, size: object) -> list[int]:
     return sizes("the matrix size", size)
 
 
-def cube(shapes: object) -> CubeTile:
-    if not isinstance(shapes, list | tuple) or len(shapes) not in (3, 4):
+def cube(key: str, shapes: object) -> CubeTile:
+    """Of five items, the fourth is a hint for loads."""
+    if not isinstance(shapes, list | tuple) or len(shapes) not in (3, 4, 5):
         raise FeError(ValueError(f"a cube tile is (m, k, n[, enable_split_k]), got {shapes!r}"))
     m = sizes("the cube tile's m", shapes[0], 2)
     k = sizes("the cube tile's k", shapes[1], 2, 3)
     n = sizes("the cube tile's n", shapes[2], 2)
-    return m, [*k[:2], k[-1]], n, any(shapes[3:])
+    return m, [*k[:2], k[-1]], n, len(shapes) > 3 and bool(shapes[-1])
 
 
-def conv(shapes: object) -> ConvTile:
+def conv(key: str, shapes: object) -> ConvTile:
     match shapes:
         case (TileL1Info() as l1) | [TileL1Info() as l1] | [TileL1Info() as l1, None]:
             return dataclasses.replace(l1), TileL0Info(), False
         case [TileL1Info() as l1, TileL0Info() as l0, *given]:
             return dataclasses.replace(l1), dataclasses.replace(l0), all(given)
     raise FeError(TypeError(f"a conv tile is (TileL1Info[, TileL0Info]), got {shapes!r}"))
+
+
+def gradient(key: str, shapes: object) -> GradientTile:
+    match shapes:
+        case [ConvBpTileL1Info() as l1, ConvBpTileL0Info() as l0]:
+            return dataclasses.replace(l1), dataclasses.replace(l0)
+    raise FeError(TypeError(f"{key} takes (ConvBpTileL1Info, ConvBpTileL0Info), got {shapes!r}"))

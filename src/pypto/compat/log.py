@@ -1,15 +1,11 @@
-"""Log messages, and the folder that a run's files go to."""
+"""Log messages."""
 
-import functools
-import os
-import socket
 import sys
 from collections.abc import Callable
-from datetime import datetime
 
-from pypto import _switches
+from pypto.compat import config
 from pypto.error import FeError
-from pypto.language import config
+from pypto.language.calls import public
 from pypto.language.enums import LogLevel
 
 __all__ = [
@@ -42,13 +38,13 @@ def get_log_level() -> LogLevel:
 
 
 def _logger(level: LogLevel) -> Callable[..., None]:
-    def log(*values: object) -> None:
+    def log(message: object = "", *values: object) -> None:
         if level.value >= get_log_level().value:
-            print(f"[{level.name}]", *values, file=sys.stderr)
+            print(f"[{level.name}]", message, *values, file=sys.stderr)
 
     log.__name__ = log.__qualname__ = f"log_{level.name.lower()}"
     log.__doc__ = f"Prints the values to the standard error, if the log level admits `{level}`."
-    return log
+    return public(log)
 
 
 log_debug = _logger(LogLevel.DEBUG)
@@ -57,13 +53,3 @@ log_warn = _logger(LogLevel.WARN)
 log_error = _logger(LogLevel.ERROR)
 log_fatal = _logger(LogLevel.FATAL)
 log_event = _logger(LogLevel.EVENT)
-
-
-def output_folder() -> str:
-    """The folder for this process's logs and traces. Whoever writes there creates it."""
-    return os.path.abspath(_switches.output_dir() / _run_name(os.getpid()))
-
-
-@functools.cache
-def _run_name(pid: int) -> str:
-    return f"output_{datetime.now():%Y%m%d_%H%M%S_%f}_{pid}_{socket.gethostname()}"

@@ -1,5 +1,6 @@
-"""Every option, with its default and the values that it accepts."""
+"""Every option, with its default, the values that it accepts and the releases that have it."""
 
+import copy
 import enum
 import numbers
 import re
@@ -8,20 +9,55 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pypto.error import FeError
-from pypto.ir.expr import INT_MAX
+from pypto.compat.releases import (
+    ALL,
+    FROM_0_3_0,
+    ONLY_0_1_0,
+    ONLY_0_2_0,
+    TO_0_1_1,
+    TO_0_2_0,
+    TO_HEAD,
+    Release,
+    Releases,
+)
+from pypto.error import FeError, FeValueError, suggestion
+from pypto.ir.expr import INT_MAX, INT_MIN
 from pypto.language.enums import CompStage, RunMode
 
 # Takes the dotted key and the user's value, and gives the value to store.
 Check = Callable[[str, Any], Any]
 
 FUNCTION_KEY = re.compile(r"func\d+_\d+")
+_ATOMIC_SCOPE = "sg_set_atomic_scope"
 _MAX_SCOPE_ID = 2**31 - 1
 
 
 class Option(NamedTuple):
     default: Any
     check: Check
+    releases: Releases = ALL
+    # Gives the releases that take a value, if those are fewer than have the key.
+    limited: Callable[[Any], Releases | None] = lambda value: None
+
+    @property
+    def is_in_head(self) -> bool:
+        return self.releases.has(Release.HEAD)
+
+    def releases_of(self, value: object) -> Releases:
+        return self.limited(value) or self.releases
+
+
+def _only(releases: Releases, **options: Option) -> dict[str, Option]:
+    return {key: option._replace(releases=releases) for key, option in options.items()}
+
+
+def _also(option: Option, releases: Releases, admits: Callable[[Any], bool]) -> Option:
+    """`option`, with further values that it takes as they are in some releases."""
+    return Option(
+        option.default,
+        lambda key, value: copy.deepcopy(value) if admits(value) else option.check(key, value),
+        limited=lambda value: releases if admits(value) else None,
+    )
 
 
 def _is_integer(value: object) -> bool:
@@ -46,7 +82,7 @@ def _wrong_type(key: str, expected: str, value: object) -> FeError:
 
 def _out_of_range(key: str, value: object, allowed: str) -> FeError:
     text = f"Option '{key}' is {value!r}, which doesn't within the value range: {allowed}"
-    return FeError(ValueError(text))
+    return FeValueError(ValueError(text))
 
 
 def _integer(default: int, low: int = 0, high: int = INT_MAX) -> Option:
@@ -151,11 +187,36 @@ def _subgraph_scope(key: str, value: Any) -> tuple[int, bool, bool]:
     return int(scope_id), value[1], value[2]
 
 
-def _reordering_scope(key: str, value: Any) -> int:
-    if not _is_integer(value) or not (value == -1 or 1 <= value <= 100000):
-        expected = "Expected -1 or an integer in [1, 100000]."
-        raise ValueError(f"Invalid sg_set_ooo_scope: '{value}'. {expected}")
+def _scope_id(name: str, value: Any, highest: int) -> int:
+    if not _is_integer(value) or not (value == -1 or 1 <= value <= highest):
+        expected = f"Expected -1 or an integer in [1, {highest}]."
+        raise FeValueError(ValueError(f"Invalid {name}: '{value}'. {expected}"))
     return int(value)
+
+
+def _experimental(key: str, value: object) -> dict[str, int]:
+    if not isinstance(value, Mapping):
+        raise _wrong_type(key, "dict", value)
+    for name in value.keys() - {_ATOMIC_SCOPE}:
+        advice = suggestion(str(name), [_ATOMIC_SCOPE])
+        raise FeValueError(ValueError(f"key: {key}.{name} does not exist.{advice}"))
+    return {name: _scope_id(name, scope, 10000) for name, scope in value.items()}
+
+
+def _pool_sizes(key: str, value: Any) -> list[int]:
+    sizes = value if isinstance(value, list | tuple) else ()
+    if len(sizes) != 3 or not all(_is_integer(size) and 0 <= size <= 1024 for size in sizes):
+        raise _out_of_range(key, value, "three ints from 0 to 1024")
+    return list(map(int, sizes))
+
+
+def _has_pairs(names: object) -> bool:
+    """Whether it is a list of names, of which some come in twos."""
+    items = names if isinstance(names, list | tuple) else ()
+    pairs = [item for item in items if not isinstance(item, str)]
+    return bool(pairs) and all(
+        isinstance(pair, list | tuple) and [*map(type, pair)] == [str, str] for pair in pairs
+    )
 
 
 _NAMES = Option([], lambda key, value: _items(key, value, str, str))
@@ -167,24 +228,48 @@ GROUPS: dict[str, dict[str, Option]] = {
         "stitch_function_max_num": _integer(128, 1, 1024),
         "max_workspace_kb": _integer(0),
         "valid_shape_optimize": _integer(0, high=1),
-        "ready_on_host_tensors": _NAMES,
+        "ready_on_host_tensors": _also(_NAMES, FROM_0_3_0, _has_pairs),
         "device_sched_parallelism": _integer(1, 1, 8),
         "launch_sched_aicpu_num": _integer(7, 1, 7),
-        "launch_early_mode": _integer(0, high=2),
+        **_only(TO_HEAD, launch_early_mode=_integer(0, high=2)),
+        **_only(
+            TO_0_2_0,
+            stitch_function_inner_memory=_integer(10),
+            stitch_function_outcast_memory=_integer(50),
+            stitch_function_num_initial=_integer(128),
+            stitch_function_num_step=_integer(0),
+            stitch_function_size=_integer(20000),
+            stitch_cfgcache_size=_integer(0),
+            triple_stream_sched=_flag(False),
+        ),
+        **_only(
+            ONLY_0_1_0,
+            cfgcache_device_task_num=_integer(0),
+            cfgcache_root_task_num=_integer(0),
+            cfgcache_leaf_task_num=_integer(0),
+        ),
+        **_only(FROM_0_3_0, stitch_function_num_per_pool=Option([0, 0, 0], _pool_sizes)),
     },
     "host": {
         "compile_stage": _integer(0, high=len(CompStage) - 1),
-        "compile_monitor_enable": _integer(1, high=2),
+        "compile_monitor_enable": _also(_integer(1, high=2), ONLY_0_2_0, lambda x: type(x) is bool),
         "compile_timeout": _integer(600),
-        "compile_timeout_stage": _integer(0),
+        "compile_timeout_stage": _also(
+            _integer(0),
+            Releases(Release.V0_2_0, Release.V9_1_0),
+            lambda x: _is_integer(x) and x == -1,
+        ),
         "compile_monitor_print_interval": _integer(60),
+        **_only(ONLY_0_1_0, only_codegen=_flag(False)),
     },
     "pass": {
         "vec_nbuffer_setting": _counts({}, lowest_key=-2),
         "cube_l1_reuse_setting": _counts({}, sides=("left", "right", "auto")),
         "cube_nbuffer_setting": _counts({-1: 1}),
         "sg_set_scope": Option((-1, False, False), _subgraph_scope),
-        "sg_set_ooo_scope": Option(-1, _reordering_scope),
+        "sg_set_ooo_scope": Option(
+            -1, lambda _, value: _scope_id("sg_set_ooo_scope", value, 100000)
+        ),
         "ooo_sched_mode": _text("", "GAPMIN", "HLF"),
         "auto_mix_partition": _integer(0, high=1),
         "sg_set_tunevf_mode": _integer(0, high=2),
@@ -197,12 +282,23 @@ GROUPS: dict[str, dict[str, Option]] = {
         "copyout_resolve_coalescing": _integer(0),
         "ooo_sort_mode_aic": _text(),
         "ooo_sort_mode_aiv": _text(),
+        **_only(TO_0_2_0, pg_upper_bound=_integer(10000), pg_skip_partition=_flag(False)),
+        **_only(
+            TO_0_1_1,
+            vec_nbuffer_mode=_integer(1, INT_MIN),
+            cube_nbuffer_mode=_integer(0, INT_MIN),
+            cube_l1_reuse_mode=_integer(1, INT_MIN),
+        ),
+        **_only(ONLY_0_1_0, sg_cube_parallel_num=_integer(1, 1, 24)),
+        **_only(FROM_0_3_0, experimental=Option({}, _experimental)),
     },
     "codegen": {
         "support_dynamic_aligned": _flag(False),
         "soc_version": _text(),
         "enable_pmu_trace": _flag(False),
         "vf_options": _text(),
+        **_only(ONLY_0_1_0, codegen_expression_fusion=_flag(False)),
+        **_only(FROM_0_3_0, vf_compiler=_flag(True)),
     },
     "verify": {
         "enable_pass_verify": _flag(False),
@@ -215,14 +311,37 @@ GROUPS: dict[str, dict[str, Option]] = {
         "compile_debug_mode": _integer(0, high=2),
         "runtime_debug_mode": _integer(0, high=4),
         "dump_pass_graph": _NAMES,
+        **_only(ONLY_0_1_0, profile_enable=_flag(False)),
+        **_only(FROM_0_3_0, simd_printf_fifo_size_per_core=_integer(0)),
     },
-    "operation": {"combine_axis": _flag(True)},
+    "operation": {"combine_axis": _flag(True), **_only(TO_0_2_0, force_combine_axis=_flag(False))},
+    "generic": _only(
+        FROM_0_3_0, experimental_pgo_path=_text(), experimental_pgo_update=_flag(False)
+    ),
 }
+# Programs expect just these in the signature of `set_pass_options`, and from its getter.
+LISTED_PASS_KEYS = [*GROUPS["pass"]][:9]
 
 
-def checked(group: str, key: str, value: object) -> Any:
-    """The value to store for an option, or None to leave it unchanged."""
+def unknown(group: str, key: object) -> FeError:
+    homes = [other for other, entries in GROUPS.items() if key in entries]
+    advice = f"\nhelp: it is one of the {homes[0]}_options" if homes else ""
+    text = f"key: {group}.{key} does not exist.{advice or suggestion(str(key), GROUPS[group])}"
+    return FeValueError(ValueError(text))
+
+
+def entry(group: str, key: str) -> Option:
     if key not in GROUPS[group]:
-        known = ", ".join(GROUPS[group])
-        raise FeError(ValueError(f"key: {group}.{key} does not exist.\nhelp: choose from {known}"))
-    return None if value is None else GROUPS[group][key].check(f"{group}.{key}", value)
+        raise unknown(group, key)
+    return GROUPS[group][key]
+
+
+def check_together(group: str, values: Mapping[str, Any]) -> None:
+    """Refuses options that exclude each other."""
+    if (
+        group == "pass"
+        and values.get("experimental")
+        and values.get("sg_set_ooo_scope") is not None
+    ):
+        text = f"{_ATOMIC_SCOPE} and sg_set_ooo_scope cannot be given together"
+        raise FeValueError(ValueError(text))

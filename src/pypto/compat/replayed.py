@@ -1,4 +1,4 @@
-"""A run-time loop of the older dialect, whose body is run again for each path through it.
+"""A run-time loop of the older releases, whose body is run again for each path through it.
 
 Assignment carries nothing round such a loop. The hooks tell which places a trip reads and then
 changes, and it is an error to use those after the loop, as in the recording form.
@@ -6,22 +6,24 @@ changes, and it is an error to use those after the loop, as in the recording for
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pypto.frontend.jit.flow.phis import Conflict, Phi, Side, alike
+from pypto.compat import dialect
+from pypto.compat.meanings import UNCARRIED
+from pypto.frontend.jit.flow.phis import Conflict, Phi, Side, alike, is_integer
 from pypto.frontend.jit.flow.places import UNBOUND, Key, Local, Place, Whole
+from pypto.frontend.jit.structured import Structured
 from pypto.frontend.recording import uncarried
 from pypto.ir import scalar
 from pypto.ir.expr import Expr
 from pypto.ir.prover import at_most
+from pypto.ir.tile import Position
 from pypto.language.control import Index, Loop
 from pypto.language.handle import CONFLICT
 from pypto.language.tensor import Tensor
-
-if TYPE_CHECKING:
-    from pypto.frontend.jit.structured import Structured
 
 
 class _Watched(Phi):
@@ -51,6 +53,7 @@ class ReplayedLoop:
         self._form, self._state, self._loop = form, form.state, loop
         self._names, self._frames = names, frames
         self._updated: dict[Key, Place] = {}  # These are right only after exactly one trip.
+        self._entries: dict[Key, Any] = {}  # what those held before the loop
         self._replaced: dict[Key, Place] = {}  # These are right unless the loop is empty.
 
     def passes(self) -> Iterator[None]:
@@ -61,6 +64,8 @@ class ReplayedLoop:
             if name.id in outer:
                 name.put(outer[name.id].side.value)
         for _ in self._form.explore(self._loop):
+            for key, entry in self._entries.items():
+                self._state.assign(self._updated[key], entry, defines=False)
             yield from self._path(outer)
         for name in self._names:
             if name.id in outer and name.get() is outer[name.id].side.value:
@@ -95,6 +100,18 @@ class ReplayedLoop:
                 is_updated = is_read and uncarried.is_update(old, new, news)
             if is_updated:
                 self._updated[place.id] = place
+            if is_updated and not isinstance(place, Whole):
+                self._entries.setdefault(place.id, old)
+                if isinstance(new, Tensor | float) or is_integer(new):
+                    dialect.current().departs(UNCARRIED, self._assignment(place))
+
+    def _assignment(self, place: Place) -> Position | None:
+        """The line of the body that assigns a variable, or else that of the loop."""
+        code, start = self._frames[-1].f_code, self._loop.position
+        stores = (x for x in dis.get_instructions(code) if x.opname.startswith("STORE_"))
+        lines = [x.positions.lineno or 0 for x in stores if x.argval == place.name and x.positions]
+        later = [line for line in lines if start and line >= start.line]
+        return Position(code.co_filename, min(later)) if later else start
 
     def _watch(self, name: Local, exposed: set[Key], outer: _Watched | None) -> _Watched | None:
         """No hook reports the read of a local variable, so a stand-in for its value does."""

@@ -1,0 +1,132 @@
+"""The names and keywords that other releases have for what the language does."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from pypto.compat import dialect
+from pypto.compat.options import with_load_hint
+from pypto.compat.releases import (
+    ALL,
+    FROM_0_3_0,
+    ONLY_0_1_0,
+    ONLY_0_1_1,
+    TO_0_2_0,
+    Feature,
+    Releases,
+)
+from pypto.language import ops
+from pypto.language.arithmetic import ceildiv
+from pypto.language.calls import translate
+from pypto.language.element import Element
+from pypto.language.symbolic import SymInt
+from pypto.language.tensor import Tensor
+
+Function = Callable[..., Any]
+
+_PASS_CONFIGS = "set_pass_config get_pass_config get_pass_configs"
+_EXTREMES = "amax amin argmax argmin maximum minimum"
+
+# These functions take another keyword for a parameter, which is given by its name or its position.
+_RENAMED: list[tuple[str, str, str | int, Releases]] = [
+    ("from_torch", "tensor", 0, ALL),
+    (_PASS_CONFIGS, "identifier", "name", ALL),
+    ("get_pass_config get_pass_default_config", "default_value", "default", ALL),
+    ("add sub mul pow sin cos pad fillpad", "input", 0, TO_0_2_0),
+    ("pad", "pad", 1, TO_0_2_0),
+]
+# These functions, or their keywords, are in some releases only.
+_LIMITED: list[tuple[str, str | None, Releases]] = [
+    ("load", None, ONLY_0_1_1),
+    ("digamma conv_backward_input conv_backward_filter assume_divisible", None, FROM_0_3_0),
+    (_EXTREMES, "propagate_nan", FROM_0_3_0),
+]
+
+
+def _note(name: str, releases: Releases) -> None:
+    if releases != ALL:
+        dialect.uses(Feature(name, releases))
+
+
+def alias(name: str, function: Function, releases: Releases) -> Function:
+    """`function` under a name that only some releases have."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _note(name, releases)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _renaming(name: str, keyword: str, parameter: str | int, releases: Releases) -> Function:
+    def translation(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if keyword in kwargs:
+            own = _parameters(function)[parameter] if isinstance(parameter, int) else parameter
+            if own not in kwargs:
+                _note(f"{name}({keyword}=)", releases)
+                kwargs[own] = kwargs.pop(keyword)
+        return function(*args, **kwargs)
+
+    return translation
+
+
+def _noting(name: str, keyword: str | None, releases: Releases) -> Function:
+    def translation(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if keyword is None or keyword in (*kwargs, *_parameters(function)[: len(args)]):
+            _note(f"{name}({keyword}=)" if keyword else name, releases)
+        return function(*args, **kwargs)
+
+    return translation
+
+
+@functools.cache
+def _parameters(function: Function) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _with_alpha(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """`input + alpha * other`, and the same for a difference."""
+    if "alpha" not in kwargs:
+        return function(*args, **kwargs)
+    _note(f"{function.__name__}(alpha=)", TO_0_2_0)
+    alpha = _plain(kwargs.pop("alpha"))
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    input, other = bound.args
+    if isinstance(alpha, int | float) and alpha == 1:
+        return function(input, other)
+    is_tensor = isinstance(other, Tensor)
+    return function(input, ops.mul(other, alpha) if is_tensor else _plain(other) * alpha)
+
+
+def _plain(number: Any) -> Any:
+    return number.value if isinstance(number, Element) else number
+
+
+def _ceil_of_quotient(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) + len(kwargs) != 2 or any(isinstance(x, Tensor) for x in args):
+        return function(*args, **kwargs)
+    _note("ceil of two scalars", ONLY_0_1_0)
+    return ceildiv(*args, **kwargs)
+
+
+def _without_labels(
+    cond: Function, /, scalar: SymInt, file: object = None, lineno: object = None, **others: Any
+) -> Any:
+    return cond(scalar, **others)
+
+
+translate("add", _with_alpha)
+translate("sub", _with_alpha)
+translate("ceil", _ceil_of_quotient)
+translate("cond", _without_labels)
+translate("set_cube_tile_shapes", with_load_hint)
+for _names, _keyword, _parameter, _releases in _RENAMED:
+    for _name in _names.split():
+        translate(_name, _renaming(_name, _keyword, _parameter, _releases))
+for _names, _limited, _releases in _LIMITED:
+    for _name in _names.split():
+        translate(_name, _noting(_name, _limited, _releases))

@@ -1,0 +1,125 @@
+"""Traces a jit kernel in its dialect.
+
+Tracing starts over when the kernel turns out to be for another release than its earlier lines
+assumed. In the releases to 9.1.0, and with `new_ir=False`, assignment carries nothing round a loop
+and each path is traced by itself. Most kernels mean the same either way, so they are traced as
+head's are, and only those that fail there get their paths replayed.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Mapping
+
+from pypto.compat import refusals, translation
+from pypto.compat.definition import Binding, Definition
+from pypto.compat.dialect import Dialect
+from pypto.compat.meanings import UNCARRIED, UNSCALED_FACTOR
+from pypto.compat.releases import TO_0_2_0, Release
+from pypto.compat.replayed import ReplayedLoop
+from pypto.compat.results import Results
+from pypto.frontend.jit import hooks
+from pypto.frontend.jit.flow.phis import StaleField
+from pypto.frontend.jit.guards.builder import Guards
+from pypto.frontend.jit.guards.reads import Reads
+from pypto.frontend.jit.structured import Structured
+from pypto.frontend.jit.tracing import Call
+from pypto.frontend.traced import Traced
+from pypto.ir.tile import Position
+from pypto.language.cells import PathDependent
+from pypto.language.control import Loop
+from pypto.language.parameters import Parameters
+from pypto.language.tensor import Tensor
+
+
+class _Replay(enum.IntEnum):
+    """What is run again for each path through it."""
+
+    NOTHING = 0
+    LOOPS = 1
+    KERNEL = 2
+
+
+class DialectCall(Call):
+    """It is made in the scope of the kernel's options."""
+
+    def __init__(
+        self, definition: Definition, binding: Binding, tensors: Mapping[str, Tensor]
+    ) -> None:
+        super().__init__(definition.function, binding.bound, tensors)
+        self._definition, self._is_old_jit = definition, binding.is_old_jit
+        self._results = [] if binding.is_old_jit else definition.results
+        self._replay, self._dialect = _Replay.NOTHING, Dialect()
+        for feature in definition.features(binding):
+            self._dialect.note(feature, definition.decorator.position)
+        self._has_old_parser = not definition.decorator.new_ir
+        if self._has_old_parser:
+            self._dialect.chosen = {UNCARRIED, UNSCALED_FACTOR}
+        self._names: tuple[str | None, ...] = ()
+        if self.source:
+            if self._has_old_parser:
+                refusals.check(self.source, tensors)
+            self._names = translation.returned_names(self.source, len(self._results))
+            named = tuple(filter(None, self._names))
+            self.source = translation.translated(self.source, tuple(definition.enclosing), named)
+
+    def reads(self, captured: Mapping[str, object] | None = None) -> Reads:
+        return super().reads(self._definition.enclosing)
+
+    def trace(self) -> tuple[Traced, Guards]:
+        try:
+            return super().trace()
+        except Exception as error:
+            if self.source and self._has_old_parser:
+                raise refusals.blame(self.source, error) from None
+            raise
+
+    def invoke(
+        self, form: Structured, bound: inspect.BoundArguments, parameters: Parameters
+    ) -> None:
+        self._dialect.attach(form)
+        results = Results(parameters, self._results, self._names)
+        form.supplied = {
+            "enclosing": self._definition.enclosing.get,
+            "result": results.result,
+            "assign": results.assign,
+        }
+        form.on_carry, form.returns_early = self._on_carry, self._is_old_jit
+        form.replayed_loop = ReplayedLoop if self._replay else None
+        for _ in form.explore(Loop.once(form)) if self._replay is _Replay.KERNEL else [None]:
+            if self._is_old_jit:
+                hooks.call(self.kernel)(*bound.args, **bound.kwargs)
+            else:
+                super().invoke(form, bound, parameters)
+
+    def _on_carry(self, name: str, position: Position | None) -> None:
+        if self._dialect.departs(UNCARRIED, position):
+            raise PathDependent(f"the variable '{name}' is carried round this loop")
+
+    def expects_writes(self, parameters: Parameters) -> bool:
+        """The older releases use a parameter's name as any other, unless that is all they do."""
+        release = self._dialect.release
+        has_effect = any(memory.version for memory in parameters.memories.values())
+        return not (release and TO_0_2_0.has(release) and has_effect)
+
+    @property
+    def may_start_over(self) -> bool:
+        return self._dialect.release is not Release.HEAD or self._has_old_parser
+
+    def starts_over(self, form: Structured, error: Exception) -> bool:
+        if not (form.state.logs_all or form.reads.can_be_repeated()):
+            return False
+        if self._dialect.has_misled:
+            return True
+        is_of_paths = form.has_forked or isinstance(error, PathDependent)
+        if isinstance(error, StaleField) or not (is_of_paths and self._replays):
+            return False
+        self._replay = _Replay(self._replay + 1)
+        return True
+
+    @property
+    def _replays(self) -> bool:
+        """Whether the dialect lets more be replayed."""
+        is_old = self._has_old_parser or any(self._dialect.meanings(UNCARRIED))
+        return is_old and self._replay is not _Replay.KERNEL

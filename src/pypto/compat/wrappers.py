@@ -1,0 +1,89 @@
+"""The `pypto.jit` of releases to 0.1.1, whose tensors are the arguments that `from_torch` wrapped.
+
+    scale(pypto.from_torch(a, dynamic_axis=[0]), 2.0, pypto.from_torch(b))
+
+Such a call gets a signature of its own, which is then bound like any other.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeGuard
+
+from pypto.error import FeError
+from pypto.frontend.signature import Annotation, Signature
+from pypto.language.enums import StatusType
+from pypto.language.tensor import Tensor
+
+_POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+
+
+def is_wrapper(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value._torch is not None
+
+
+def takes_old_path(signature: Signature, args: Sequence[Any]) -> bool:
+    """Whether the call has wrappers, and the annotations do not make it one of the newer form."""
+    if not any(map(is_wrapper, args)):
+        return False
+    names = [x.name for x in signature.python.parameters.values() if x.kind in _POSITIONAL]
+    described = [name for name in signature.tensors if not signature.is_bare(name)]
+    wrapped = [k for k, value in enumerate(args) if is_wrapper(value)]
+    are_described = all(k < len(names) and names[k] in described for k in wrapped)
+    return not (are_described and names[: len(signature.tensors)] == [*signature.tensors])
+
+
+def old_signature(signature: Signature, args: Sequence[Any]) -> Signature:
+    """The one in which each positional argument has a parameter, and only wrappers are tensors."""
+    parameters: list[inspect.Parameter] = []
+    for parameter in signature.python.parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            kind, count = _POSITIONAL[1], len(args) - len(parameters)
+            names = (f"{parameter.name}_{k}" for k in range(count))
+            parameters += [inspect.Parameter(name, kind, default=None) for name in names]
+        else:
+            parameters.append(parameter)
+    positional = (x.name for x in parameters if x.kind in _POSITIONAL)
+    wrapped = (name for name, value in zip(positional, args) if is_wrapper(value))
+    tensors = {name: Annotation.anything(name) for name in wrapped}
+    return signature.replace(inspect.Signature(parameters), tensors)
+
+
+def with_dynamic_axes(signature: Signature, arguments: Mapping[str, Any]) -> Signature:
+    """The signature in which each axis is dynamic that a wrapper has made so."""
+    tensors = dict(signature.tensors)
+    for name, annotation in tensors.items():
+        if is_wrapper(wrapper := arguments[name]) and wrapper._dynamic_axes:
+            axes = list(annotation.axes)
+            axes += [StatusType.STATIC] * (wrapper.dim - len(axes)) * annotation.is_open
+            for k in wrapper._dynamic_axes:
+                if k < len(axes) and not annotation.is_dynamic(k):
+                    axes[k] = StatusType.DYNAMIC
+            tensors[name] = dataclasses.replace(annotation, axes=tuple(axes))
+    return signature.replace(signature.python, tensors)
+
+
+def refuse_strays(signature: Signature, arguments: Mapping[str, Any]) -> None:
+    """A tensor among the compile-time values would be neither read nor written."""
+    for name, value in arguments.items():
+        if name in signature.tensors:
+            continue
+        if isinstance(value, Tensor) and not is_wrapper(value):
+            text = f"argument '{name}' is a pypto.Tensor without data"
+            raise FeError(TypeError(f"{text}\nhelp: wrap a torch tensor with pypto.from_torch"))
+        if _holds_wrapper(value):
+            text = f"argument '{name}' passes a result of from_torch by keyword or in a container"
+            raise FeError(TypeError(f"{text}\nhelp: give each tensor a position of its own"))
+
+
+def _holds_wrapper(value: object) -> bool:
+    pending, seen = [value], set()
+    while pending:
+        if is_wrapper(item := pending.pop()):
+            return True
+        if isinstance(item, list | tuple | set | dict) and id(item) not in seen:
+            seen.add(id(item))
+            pending += item.values() if isinstance(item, dict) else item
+    return False

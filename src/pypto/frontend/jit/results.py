@@ -1,0 +1,44 @@
+"""What a kernel returns. Each tensor is written to a parameter that the launch allocates."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pypto.error import FeError
+from pypto.frontend.jit.hooks import control
+from pypto.ir import scalar
+from pypto.language import trace
+from pypto.language.parameters import Parameters
+from pypto.language.tensor import Tensor
+
+
+def deliver(parameters: Parameters, returned: Any) -> None:
+    """Moves the returned tensors into the results. Unless there are any yet, it adds them."""
+    is_sequence = isinstance(returned, tuple | list)
+    values = [control.read(x) for x in (control.contents(returned) if is_sequence else [returned])]
+    if all(value is None for value in values):
+        return
+    for value in values:
+        if not isinstance(value, Tensor):
+            text = f"a kernel returns a tensor or a tuple of tensors, and not {value!r}"
+            raise FeError(TypeError(text))
+    for position, value in enumerate(values if not parameters.results else ()):
+        name = "result" if len(values) == 1 else f"result{position}"
+        parameters.add_result(name, value.dtype, value._handle.kind.shape)
+    if len(values) != (count := len(parameters.results)):
+        raise FeError(TypeError(f"the kernel has {count} results, but returns {len(values)}"))
+    for result, value in zip(parameters.results, values):
+        _check_fit(result, value)
+        result.move(value)
+
+
+def _check_fit(result: Tensor, value: Tensor) -> None:
+    kind, given, now = result._handle.kind, value._handle.kind, trace.current()
+    text = f"a {given} does not fit the result '{result.name}', a {kind}"
+    if given.dtype is not kind.dtype:
+        raise FeError(TypeError(f"{text}\nhelp: convert it with pypto.cast"))
+    if kind.is_static and given.is_static and kind.count is not given.count:
+        is_partial = scalar.logical_or(*map(scalar.less, value._handle.valid(), given.shape))
+        if is_partial.value == 0 or len(kind.shape) != len(given.shape):
+            raise FeError(ValueError(text))
+        now.require(is_partial, text)
