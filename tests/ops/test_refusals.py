@@ -33,11 +33,11 @@ def conv(weight=KERNEL, strides=(1,), paddings=(0, 0), dilations=(1,), **keyword
 
 TYPE_ERRORS = [
     *(
-        lambda op=op: op(INT, 2.0)
+        lambda op=op: op(INT, 2.5)
         for op in (p.add, p.sub, p.mul, p.div, p.fmod, p.remainder, p.floor_div, p.ceil_div)
     ),
     *(lambda op=op: op(1, 2) for op in (p.remainder, p.maximum, p.minimum, p.bitwise_left_shift)),
-    *(lambda op=op: op(INT, 1.0) for op in (p.bitwise_and, p.bitwise_or, p.bitwise_xor)),
+    *(lambda op=op: op(INT, 1.5) for op in (p.bitwise_and, p.bitwise_or, p.bitwise_xor)),
     lambda: p.bitwise_and(X, 1.0),
     lambda: p.add(1, X),
     lambda: p.exp([1.0]),
@@ -56,8 +56,8 @@ TYPE_ERRORS = [
 VALUE_ERRORS = [
     *(lambda slope=slope: p.lrelu(X, slope) for slope in (-1, math.nan, math.inf)),
     *(lambda divisor=divisor: p.fmod(X, divisor) for divisor in (math.nan, math.inf)),
-    lambda: p.pad(INT, (0, 1), value=1.0),
-    lambda: p.fillpad(INT, value=1.0),
+    lambda: p.pad(INT, (0, 1), value=1.5),
+    lambda: p.fillpad(INT, value=1.5),
     lambda: p.arange(),
     lambda: p.arange(1, 2, 3, 4),
     lambda: p.scatter(X, 0, INT, 1, reduce="max"),

@@ -122,6 +122,11 @@ def storage(dtype: DataType) -> Type:
     return _STORAGE[dtype]
 
 
+def is_float(dtype: DataType) -> bool:
+    """Whether it is a floating-point type, of any width."""
+    return storage(dtype).is_float if dtype in _NATIVE else dtype not in (DT_INT4, DT_BOTTOM)
+
+
 def is_coded(dtype: DataType) -> bool:
     """Whether the IR lacks the type, so that its tiles hold codes and not numbers."""
     return dtype not in _NATIVE

@@ -3,7 +3,7 @@
 import numbers
 
 from pypto.error import FeError
-from pypto.language.dtypes import DataType
+from pypto.language.dtypes import DataType, is_float
 
 __all__ = ["Element", "element"]
 
@@ -19,7 +19,8 @@ class Element:
         if not isinstance(data, numbers.Real):
             raise FeError(TypeError(f"the data of an Element is an int or a float, got {data!r}"))
         self._dtype: DataType = dtype
-        self._value: float = int(data) if isinstance(data, numbers.Integral) else float(data)
+        is_int = isinstance(data, numbers.Integral) and not is_float(dtype)
+        self._value: float = int(data) if is_int else float(data)
 
     @property
     def dtype(self) -> DataType:
@@ -28,7 +29,7 @@ class Element:
 
     @property
     def value(self) -> float:
-        """The number as it was given, before any rounding to the data type."""
+        """The number, before any rounding to the data type. For a float type it is a float."""
         return self._value
 
     def __repr__(self) -> str:

@@ -119,7 +119,10 @@ def pow(
     if check.is_tensor(other):
         dtype = _power_dtype(dtype, check.supported("pow", other.dtype, FLOATS | INTEGERS))
     elif isinstance(exponent, float) and dtype not in FLOATS:
-        dtype = _power_dtype(dtype, DataType.DT_FP32)
+        if dtype == DataType.DT_INT32 or check.is_fraction(exponent):
+            dtype = _power_dtype(dtype, DataType.DT_FP32)
+        else:
+            exponent = int(exponent)
     if dtype not in FLOATS:
         if isinstance(exponent, int) and exponent >= 0:
             return check.result(_repeated_product(x, exponent), dtype)
@@ -169,21 +172,32 @@ def _integer_power(x: Value, exponent: Value) -> Value:
     return (exponent < 0).select(reciprocal, power)
 
 
-def _extreme(op: str, which: str, a: Operand, b: Operand) -> Tensor:
-    operands = integers.bound(op, which, a, b), integers.bound(op, which, b, a)
-    return arithmetic(op, which, *operands, either=True, truncate=True)
+def _extreme(op: str, which: str, a: Operand, b: Operand, propagate_nan: bool = True) -> Tensor:
+    def of_numbers(x: Value, y: Value) -> Value:
+        return ((x > y if which == "max" else x < y) | y.ne(y)).select(x, y)
+
+    check.flag(op, "propagate_nan", propagate_nan)
+    operands = (integers.bound(op, which, *pair, propagate_nan) for pair in ((a, b), (b, a)))
+    formula = which if propagate_nan else of_numbers
+    return arithmetic(op, formula, *operands, either=True, truncate=True)
 
 
 @operation
-def maximum(input: Operand, other: Operand) -> Tensor:
-    """The larger of each pair; NaN propagates. Either operand may be a scalar."""
-    return _extreme("maximum", "max", input, other)
+def maximum(input: Operand, other: Operand, propagate_nan: bool = True) -> Tensor:
+    """The larger of each pair. Either operand may be a scalar.
+
+    A NaN wins, unless `propagate_nan` is False.
+    """
+    return _extreme("maximum", "max", input, other, propagate_nan)
 
 
 @operation
-def minimum(input: Operand, other: Operand) -> Tensor:
-    """The smaller of each pair; NaN propagates. Either operand may be a scalar."""
-    return _extreme("minimum", "min", input, other)
+def minimum(input: Operand, other: Operand, propagate_nan: bool = True) -> Tensor:
+    """The smaller of each pair. Either operand may be a scalar.
+
+    A NaN wins, unless `propagate_nan` is False.
+    """
+    return _extreme("minimum", "min", input, other, propagate_nan)
 
 
 @operation

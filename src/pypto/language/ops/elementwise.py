@@ -33,7 +33,8 @@ def arithmetic(
 ) -> Tensor:
     """An operation that keeps the dtype.
 
-    The first operand is a tensor unless `either` may be. A float meets integers only to `truncate`.
+    The first operand is a tensor unless `either` may be. A fraction meets integers only to
+    `truncate`.
     """
     dtype = common_dtype(op, operands, dtypes, either=either, truncate=truncate)
     return stored(apply(op, formula, [_computable(op, x) for x in operands]), dtype)
@@ -85,7 +86,7 @@ def common_dtype(
     first = check.tensor(op, tensors[0] if either and tensors else operands[0])
     dtype = check.same_dtype(op, first, *tensors)
     for value in (check.number(op, x, dtype) for x in operands if not check.is_tensor(x)):
-        if isinstance(value, float) and not (truncate or dtype in FRACTIONAL):
+        if check.is_fraction(value) and not (truncate or dtype in FRACTIONAL):
             raise check.type_error(f"{op} cannot combine {dtype.name} with the float {value}")
     return check.supported(op, dtype, dtypes)
 

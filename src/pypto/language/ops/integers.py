@@ -50,12 +50,14 @@ def require_fit(op: str, x: Operand, other: Operand) -> None:
         raise RuntimeError(f"{text}\nhelp: cast the tensor to a dtype that holds it")
 
 
-def bound(op: str, which: str, x: Operand, other: Operand) -> Operand:
+def bound(op: str, which: str, x: Operand, other: Operand, nan_wins: bool) -> Operand:
     """An operand of "max" or "min". A number that can never win becomes the end of the range."""
     if not (_meets_integers(x, other) and check.is_tensor(other)):
         return x
     value, (low, high) = check.number(op, x), limits(other.dtype)
-    if not isinstance(value, Expr):
+    if isinstance(value, float) and math.isnan(value) and not nan_wins:
+        x = low if which == "max" else high
+    elif not isinstance(value, Expr):
         x = max(value, low) if which == "max" else min(value, high)
     elif which == "max":
         x = SymbolicScalar._of(scalar.maximum(value, int(low)))

@@ -38,7 +38,7 @@ def _compare(op: str, formula: Formula, input: Tensor, other: Operand) -> Tensor
     x, value = rounded(op, input), check.number(op, other)
     if dtype in FRACTIONAL:
         result = apply(op, formula, [x, decoded(constant(value, dtype, x.rank), dtype)])
-    elif isinstance(value, float) and not value.is_integer():
+    elif check.is_fraction(value):
         result = apply(op, formula, [x.to(Type.F64), value])  # or `2 >= 2.5` would be true
     else:
         result = apply(op, formula, [x, value])
@@ -139,7 +139,8 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     check.tensor("where", condition)
     dtype = _branch_dtype(input, other)
     if condition.dtype == DataType.DT_UINT8:
-        raise check.type_error("where needs a BOOL condition, but got DT_UINT8")
+        advice = "give a BOOL tensor with one flag in each element, as a comparison does"
+        raise check.type_error(f"where needs a BOOL condition, but got DT_UINT8\nhelp: {advice}")
     mask = check.read("where", condition, [DataType.DT_BOOL])
     branches = [unrounded("where", x, dtype) for x in (input, other)]
     carrier = DataType.DT_FP32 if storage(dtype).is_half else dtype
@@ -148,15 +149,28 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
 
 
 def _branch_dtype(*branches: Operand) -> DataType:
+    tensor = next((x for x in branches if check.is_tensor(x)), None)
+
     def declared(x: Operand) -> DataType | None:
-        if check.is_tensor(x) or isinstance(x, Element):
+        """None for a number that suits the other branch."""
+        if check.is_tensor(x):
             return x.dtype
-        return DataType.DT_FP32 if isinstance(check.number("where", x), float) else None
+        value = check.number("where", x)
+        own = DataType.DT_FP32 if isinstance(value, float) else None
+        own = x.dtype if isinstance(x, Element) else own
+        meets_integers = tensor is not None and tensor.dtype not in FRACTIONAL
+        return (
+            None if meets_integers and own in FRACTIONAL and not check.is_fraction(value) else own
+        )
 
     first, second = map(declared, branches)
     if first and second and first != second:
-        raise check.type_error(f"where: data type inconsistent, {first.name} and {second.name}")
-    tensor = next((x for x in branches if check.is_tensor(x)), None)
+        text = f"where: data type inconsistent, {first.name} and {second.name}"
+        for x, wanted in zip(branches, (second, first)):
+            if wanted in FRACTIONAL and not (check.is_tensor(x) or isinstance(x, Element)):
+                text += "\nhelp: a bare float counts as DT_FP32; write "
+                text += f"pypto.Element(pypto.{wanted.name}, {x})"
+        raise check.type_error(text)
     dtype = (first or DataType.DT_FP32) if tensor is None else tensor.dtype
     for x in branches:
         if not check.is_tensor(x):
@@ -165,9 +179,10 @@ def _branch_dtype(*branches: Operand) -> DataType:
 
 
 def _bitwise(op: str, formula: Formula, *operands: Operand, either: bool = False) -> Tensor:
+    has_floats = any(check.is_tensor(x) and x.dtype in FRACTIONAL for x in operands)
     for x in operands:
-        if not check.is_tensor(x) and isinstance(value := check.number(op, x), float):
-            raise check.type_error(f"{op} needs an int as its scalar, but got {value}")
+        if has_floats and not check.is_tensor(x) and isinstance(check.number(op, x), float):
+            raise check.type_error(f"{op} needs an int as its scalar, but got {x}")
     return arithmetic(op, formula, *operands, dtypes=BITS, either=either)
 
 

@@ -88,8 +88,7 @@ def _check_call(
     if not isinstance(dtype, DataType):
         raise check.type_error(f"{op}: out_dtype must be a DataType, but got {dtype!r}")
     for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise check.type_error(f"{op}: {name} must be a bool, but got {flag!r}")
+        check.flag(op, name, flag)
     extras = epilogue.given(op, extend_params)
     if flags["c_matrix_nz"]:
         raise check.value_error(f"{op} cannot give its result in NZ format")

@@ -95,13 +95,13 @@ class TensorMethods:
     trunc = ops.trunc
     concat = staticmethod(ops.concat)
 
-    def argmax(self: Any, dim: int, keepdim: bool = False) -> Tensor:
+    def argmax(self: Any, dim: int, keepdim: bool = False, propagate_nan: bool = True) -> Tensor:
         """The INT32 position of the first largest element along `dim`."""
-        return ops.argmax(self, dim, keepdim)
+        return ops.argmax(self, dim, keepdim, propagate_nan)
 
-    def argmin(self: Any, dim: int, keepdim: bool = False) -> Tensor:
+    def argmin(self: Any, dim: int, keepdim: bool = False, propagate_nan: bool = True) -> Tensor:
         """The INT32 position of the first smallest element along `dim`."""
-        return ops.argmin(self, dim, keepdim)
+        return ops.argmin(self, dim, keepdim, propagate_nan)
 
     def topk(self: Any, k: int, dim: int | None = None, largest: bool = True) -> list[Tensor]:
         """The `k` best valid elements of the last axis, best first, and their INT32 positions."""

@@ -15,7 +15,7 @@ from pypto.error import PyptoError
 from pypto.ir.expr import Expr
 from pypto.ir.tile import UNBOUNDED
 from pypto.language import trace
-from pypto.language.dtypes import DataType
+from pypto.language.dtypes import DataType, is_float
 from pypto.language.element import Element
 from pypto.language.enums import TileOpFormat
 from pypto.language.ops.value import Value
@@ -45,7 +45,7 @@ FP4 = _named("FP4_E2M1 FP4_E2M1X2 FP4_E1M2 FP4_E1M2X2")
 FACTORS = FLOATS | FP8 | FP4 | _named("HF8 INT8")
 MINIFLOATS = FP8 | FP4 | _named("HF8 FP8E8M0")
 ANY = frozenset(DataType) - _named("HF4 BOTTOM")
-FRACTIONAL = ANY - BITS - {DataType.DT_INT4}
+FRACTIONAL = frozenset(filter(is_float, ANY))
 
 
 def type_error(text: str) -> PyptoError:
@@ -153,6 +153,11 @@ def number(op: str, x: object, dtype: DataType | None = None) -> float | Expr:
     return real(op, x)
 
 
+def is_fraction(value: float | Expr) -> bool:
+    """Whether no integer equals the number. Infinities and NaN count."""
+    return isinstance(value, float) and not value.is_integer()
+
+
 def unsigned_fits(op: str, x: object, dtype: DataType) -> None:
     """Refuses a negative scalar that is meant to be unsigned."""
     value = number(op, x)
@@ -179,6 +184,12 @@ def integer(op: str, x: Any) -> int:
         return operator.index(x)
     except (TypeError, ValueError):
         raise type_error(f"{op} needs a constant int, but got {x!r}") from None
+
+
+def flag(op: str, name: str, x: object) -> bool:
+    if not isinstance(x, bool):
+        raise type_error(f"{op}: {name} must be a bool, but got {x!r}")
+    return x
 
 
 def sequence(op: str, items: Any) -> Sequence[Any]:

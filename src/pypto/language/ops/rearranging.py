@@ -81,7 +81,7 @@ def _padded(op: str, x: Tensor, amounts: Sequence[int] | None, mode: str, value:
     source, fill = check.held(op, x), check.number(op, value, x.dtype)
     if mode != "constant":
         raise RuntimeError(f"{op} supports only the mode 'constant', but got {mode!r}")
-    if isinstance(fill, float) and x.dtype in INTEGERS:
+    if check.is_fraction(fill) and x.dtype in INTEGERS:
         raise check.value_error(f"{op} cannot fill {x.dtype.name} with the float {fill}")
     shape = list(source.shape)
     valid: list[Int] = list(source.valid if amounts else shape)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pypto.ir import scalar
+from pypto.ir import primitives, scalar
 from pypto.ir.expr import ZERO, Expr
 from pypto.ir.tile import Combine
 from pypto.ir.types import Type
@@ -31,12 +31,28 @@ def _if_empty(reduced: Value, length: Expr, value: float) -> Value:
     return primitive("select", flag, value, reduced, valid=reduced.valid)
 
 
-def _reduce(op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool) -> Tensor:
+def _skips_nan(op: str, x: Value, propagate_nan: bool) -> bool:
+    return not check.flag(op, "propagate_nan", propagate_nan) and x.type.is_float
+
+
+def _of_numbers(x: Value, combine: Combine, axis: int) -> Value:
+    """The reduction in which a NaN changes nothing."""
+    return x.eq(x).select(x, primitives.identity(combine, x.type)).reduce(combine, axis)
+
+
+def _reduce(
+    op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool, propagate_nan: bool = True
+) -> Tensor:
     x, dtype = computed(op, input), input.dtype
     axis = check.axis(op, dim, x.rank)
     if dtype == DataType.DT_BOOL and combine == "add":
         x, dtype = x.to(Type.I64), DataType.DT_INT64
-    reduced = x.reduce(combine, axis)
+    if _skips_nan(op, x, propagate_nan):
+        # The maximum of no flags is not 0, so an empty reduction keeps its finite value.
+        only_nans = x.eq(x).to(Type.I32).reduce("max", axis).eq(0)
+        reduced = only_nans.select(math.nan, _of_numbers(x, combine, axis))
+    else:
+        reduced = x.reduce(combine, axis)
     if combine in ("min", "max") and limits(dtype) != x.type.limits:
         # The extreme of the wider type would round to an infinity.
         low, high = limits(dtype)
@@ -60,38 +76,62 @@ def prod(self: Tensor, dim: int, keepdim: bool = False) -> Tensor:
 
 
 @operation
-def amax(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
-    """The largest element along `dim`. Of no elements, it is the lowest finite value."""
-    return _reduce("amax", "max", input, dim, keepdim)
+def amax(input: Tensor, dim: int, keepdim: bool = False, propagate_nan: bool = True) -> Tensor:
+    """The largest element along `dim`. Of no elements, it is the lowest finite value.
+
+    A NaN wins, unless `propagate_nan` is False. Only NaNs then give NaN.
+    """
+    return _reduce("amax", "max", input, dim, keepdim, propagate_nan)
 
 
 @operation
-def amin(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
-    """The smallest element along `dim`. Of no elements, it is the highest finite value."""
-    return _reduce("amin", "min", input, dim, keepdim)
+def amin(input: Tensor, dim: int, keepdim: bool = False, propagate_nan: bool = True) -> Tensor:
+    """The smallest element along `dim`. Of no elements, it is the highest finite value.
+
+    A NaN wins, unless `propagate_nan` is False. Only NaNs then give NaN.
+    """
+    return _reduce("amin", "min", input, dim, keepdim, propagate_nan)
 
 
-def _locate(op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool) -> Tensor:
+def _locate(
+    op: str, combine: Combine, input: Tensor, dim: int, keepdim: bool, propagate_nan: bool
+) -> Tensor:
     x = computed(op, input)
     axis = check.axis(op, dim, x.rank)
-    hit = x.eq(x.reduce(combine, axis))
-    if x.type.is_float:
-        hit |= x.ne(x)
-    first = hit.select(x.iota(axis), x.shape[axis]).reduce("min", axis)
-    first = _if_empty(first, x.valid[axis], 0).to(Type.I32)
-    return check.result(first if keepdim else first.squeeze(axis), DataType.DT_INT32)
+
+    def first(hit: Value) -> Value:
+        return hit.select(x.iota(axis), x.shape[axis]).reduce("min", axis)
+
+    if _skips_nan(op, x, propagate_nan):
+        place = first(x.eq(_of_numbers(x, combine, axis)))
+        place = (place < x.shape[axis]).select(place, 0)
+    else:
+        hit = x.eq(x.reduce(combine, axis))
+        place = _if_empty(first(hit | x.ne(x) if x.type.is_float else hit), x.valid[axis], 0)
+    place = place.to(Type.I32)
+    return check.result(place if keepdim else place.squeeze(axis), DataType.DT_INT32)
 
 
 @operation
-def argmax(input: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
-    """The INT32 position of the first largest element along `dim`."""
-    return _locate("argmax", "max", input, dim, keepdim)
+def argmax(
+    input: Tensor, dim: int = -1, keepdim: bool = False, propagate_nan: bool = True
+) -> Tensor:
+    """The INT32 position of the first largest element along `dim`.
+
+    A NaN wins, unless `propagate_nan` is False. Only NaNs then give 0.
+    """
+    return _locate("argmax", "max", input, dim, keepdim, propagate_nan)
 
 
 @operation
-def argmin(input: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
-    """The INT32 position of the first smallest element along `dim`."""
-    return _locate("argmin", "min", input, dim, keepdim)
+def argmin(
+    input: Tensor, dim: int = -1, keepdim: bool = False, propagate_nan: bool = True
+) -> Tensor:
+    """The INT32 position of the first smallest element along `dim`.
+
+    A NaN wins, unless `propagate_nan` is False. Only NaNs then give 0.
+    """
+    return _locate("argmin", "min", input, dim, keepdim, propagate_nan)
 
 
 @operation
