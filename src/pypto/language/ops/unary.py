@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pypto.ir.types import Type
 from pypto.language.enums import PrecisionType
+from pypto.language.ops import gamma
 from pypto.language.ops import operands as check
 from pypto.language.ops.elementwise import arithmetic, floating
 from pypto.language.ops.operands import FLOATS, Scalar
@@ -243,3 +244,12 @@ def erf(self: Tensor) -> Tensor:
 def erfc(input: Tensor) -> Tensor:
     """`1 - erf(x)` for each element, accurate for large `x`."""
     return floating("erfc", "erfc", input)
+
+
+@operation
+def digamma(input: Tensor) -> Tensor:
+    """The derivative of `log(gamma(x))` for each element.
+
+    It is NaN at the negative integers, -inf at 0.0 and inf at -0.0.
+    """
+    return floating("digamma", gamma.digamma, input)
