@@ -54,26 +54,20 @@ def conv(
     """
     extras = epilogue.given("conv", extend_params)
     bias = extras.get("bias_tensor")
-    _check_types(input_conv, weight, bias, out_dtype)
-    if input_conv.dim != weight.dim or not 3 <= weight.dim <= 5:
-        shapes = f"{input_conv.shape} and {weight.shape}"
-        raise check.runtime_error(f"conv needs one rank from 3 to 5, but got {shapes}")
+    _check_types("conv", out_dtype, input_conv, weight, bias)
+    _check_ranks("conv", range(3, 6), input_conv.shape, weight.shape)
     if transposed:
         raise check.runtime_error("conv does not support transposed=True")
     x, w = check.read("conv", input_conv), check.read("conv", weight)
-    groups = check.integer("conv", groups)
-    if groups < 1 or w.shape[0] % groups or x.shape[1] != w.shape[1] * groups:
-        shapes = f"an input of shape {input_conv.shape} and a weight of shape {weight.shape}"
-        raise RuntimeError(f"conv: the channels of {shapes} do not fit {groups} groups")
-    slides = _slides(w.shape[2:], strides, paddings, dilations)
-    sizes = [slide.steps(length).const for slide, length in zip(slides, x.shape[2:])]
-    if not all(sizes):
-        raise RuntimeError(f"conv: the kernel {weight.shape} overhangs {input_conv.shape}")
+    groups = _groups("conv", groups, x.shape, w.shape)
+    slides = _slides("conv", w.shape[2:], strides, paddings, dilations)
+    shape = _output_shape("conv", x.shape, w.shape, slides)
+    sizes = shape[2:]
 
     filters = w.reshape([1, groups, w.shape[0] // groups, math.prod(w.shape[1:])])
     valid = [x.valid[0], w.valid[0], *(slide.steps(n) for slide, n in zip(slides, x.valid[2:]))]
     patches = _patches(x, groups, slides, sizes, valid[2:])
-    out = (filters @ patches).reshape([x.shape[0], w.shape[0], *sizes], valid)
+    out = (filters @ patches).reshape(shape, valid)
     if bias is not None:
         offsets = check.read("conv", bias).widened()
         if offsets.shape != w.shape[:1]:
@@ -82,27 +76,135 @@ def conv(
     return check.result(epilogue.rectified("conv", out, extras).to(storage(out_dtype)), out_dtype)
 
 
-def _check_types(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: DataType) -> None:
-    found = [check.tensor("conv", t).dtype for t in (x, weight, bias) if t is not None]
+@operation
+def conv_backward_input(
+    grad_output: Tensor,
+    input_size: Sequence[int],
+    weight: Tensor,
+    out_dtype: DataType,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    *,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv` for an input of shape `input_size`."""
+    op = "conv_backward_input"
+    _check_types(op, out_dtype, grad_output, weight)
+    shape = check.static_shape(op, input_size)
+    _check_ranks(op, range(3, 6), grad_output.shape, shape, weight.shape)
+    grad, w = check.read(op, grad_output), check.read(op, weight)
+    groups = _groups(op, groups, shape, w.shape)
+    slides = _slides(op, w.shape[2:], strides, paddings, dilations)
+    _check_gradient(op, grad, _output_shape(op, shape, w.shape, slides))
+    out = _input_gradient(grad, w, groups, slides, shape)
+    return check.result(out.to(storage(out_dtype)), out_dtype)
+
+
+def _input_gradient(
+    grad: Value, w: Value, groups: int, slides: Sequence[_Slide], shape: Sequence[int]
+) -> Value:
+    n, sizes = grad.shape[0], grad.shape[2:]
+    filters = w.reshape([1, groups, w.shape[0] // groups, math.prod(w.shape[1:])])
+    rows = grad.reshape([n, groups, filters.shape[2], math.prod(sizes)])
+    cols = (filters.swap(2, 3) @ rows).reshape([n, shape[1], *w.shape[2:], *sizes])
+    box = [*w.shape[2:], *shape]
+    axes = [iota(len(box), k, size) for k, size in enumerate(box)]
+    taps, (batch, channel, *places) = axes[: len(slides)], axes[len(slides) :]
+    steps = []
+    for slide, tap, place in zip(slides, taps, places):
+        reach = place + slide.before - tap * slide.dilation
+        steps.append((reach % slide.stride).eq(0).select(reach // slide.stride, -1))
+    out = cols.gather([batch, channel, *taps, *steps], box)
+    for axis in range(len(slides)):
+        out = out.reduce("add", axis)
+    return out.reshape(shape, [grad.valid[0], *shape[1:]])
+
+
+@operation
+def conv_backward_filter(
+    grad_output: Tensor,
+    input: Tensor,
+    filter_size: Sequence[int],
+    out_dtype: DataType,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    *,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of a 2-D `conv` for a weight of shape `filter_size`, summed over the batch."""
+    op = "conv_backward_filter"
+    _check_types(op, out_dtype, grad_output, input)
+    shape = check.static_shape(op, filter_size)
+    _check_ranks(op, range(4, 5), grad_output.shape, input.shape, shape)
+    grad, x = check.read(op, grad_output), check.read(op, input)
+    groups = _groups(op, groups, x.shape, shape)
+    slides = _slides(op, shape[2:], strides, paddings, dilations)
+    _check_gradient(op, grad, _output_shape(op, x.shape, shape, slides))
+    out = _filter_gradient(grad, x, groups, slides, shape)
+    return check.result(out.to(storage(out_dtype)), out_dtype)
+
+
+def _filter_gradient(
+    grad: Value, x: Value, groups: int, slides: Sequence[_Slide], shape: Sequence[int]
+) -> Value:
+    patches = _patches(x, groups, slides, grad.shape[2:], grad.valid[2:])
+    rows = grad.reshape([grad.shape[0], groups, shape[0] // groups, patches.shape[-1]])
+    return (rows @ patches.swap(2, 3)).reduce("add", 0).reshape(shape)
+
+
+def _check_types(
+    op: str, dtype: DataType, a: Tensor, b: Tensor, bias: Tensor | None = None
+) -> None:
+    found = [check.tensor(op, t).dtype for t in ((a, b) if bias is None else (a, b, bias))]
     if not isinstance(dtype, DataType):
-        raise check.type_error(f"conv: out_dtype must be a DataType, but got {dtype!r}")
+        raise check.type_error(f"{op}: out_dtype must be a DataType, but got {dtype!r}")
     biases = {dtype, DataType.DT_FP32} if dtype == DataType.DT_BF16 else {dtype}
     if dtype not in FLOATS or found[:2] != [dtype, dtype] or not biases.issuperset(found):
         names = ", ".join(other.name for other in found)
-        raise check.value_error(f"conv needs one float dtype, but got {names} for {dtype.name}")
+        raise check.value_error(f"{op} needs one float dtype, but got {names} for {dtype.name}")
 
 
-def _slides(kernel: Sequence[int], *settings: Sequence[int]) -> list[_Slide]:
-    strides, paddings, dilations = (check.integers("conv", items) for items in settings)
+def _check_ranks(op: str, ranks: range, *shapes: Sequence[object]) -> None:
+    if len({len(shape) for shape in shapes}) > 1 or len(shapes[0]) not in ranks:
+        wanted = f"one rank from {ranks[0]} to {ranks[-1]}" if ranks[1:] else f"rank {ranks[0]}"
+        raise check.runtime_error(f"{op} needs {wanted}, but got {' and '.join(map(str, shapes))}")
+
+
+def _groups(op: str, groups: int, image: Sequence[int], weight: Sequence[int]) -> int:
+    groups = check.integer(op, groups)
+    if groups < 1 or weight[0] % groups or image[1] != weight[1] * groups:
+        shapes = f"an input of shape {list(image)} and a weight of shape {list(weight)}"
+        raise RuntimeError(f"{op}: the channels of {shapes} do not fit {groups} groups")
+    return groups
+
+
+def _output_shape(
+    op: str, image: Sequence[int], weight: Sequence[int], slides: Sequence[_Slide]
+) -> list[int]:
+    sizes = [slide.steps(length).const for slide, length in zip(slides, image[2:])]
+    if not all(sizes):
+        raise RuntimeError(f"{op}: the kernel {list(weight)} overhangs {list(image)}")
+    return [image[0], weight[0], *sizes]
+
+
+def _check_gradient(op: str, grad: Value, shape: list[int]) -> None:
+    if list(grad.shape) != shape:
+        raise RuntimeError(f"{op} needs a grad_output of shape {shape}, not {list(grad.shape)}")
+
+
+def _slides(op: str, kernel: Sequence[int], *settings: Sequence[int]) -> list[_Slide]:
+    strides, paddings, dilations = (check.integers(op, items) for items in settings)
     described = f"strides {strides}, paddings {paddings} and dilations {dilations}"
     if not len(strides) == len(dilations) == len(paddings) / 2 == len(kernel):
-        raise RuntimeError(f"conv: {described} do not fit {len(kernel)} spatial axes")
+        raise RuntimeError(f"{op}: {described} do not fit {len(kernel)} spatial axes")
     slides = list(map(_Slide, kernel, strides, dilations, paddings[::2], paddings[1::2]))
     for size, stride, dilation, *widths in slides:
         steps = all(1 <= step <= 63 for step in (stride, dilation))
         if not (steps and all(0 <= width < min(size, 256) for width in widths)):
             raise RuntimeError(
-                "conv needs strides and dilations from 1 to 63, and paddings below both 256 and "
+                f"{op} needs strides and dilations from 1 to 63, and paddings below both 256 and "
                 f"the kernel's size {list(kernel)}, but got {described}"
             )
     return slides
