@@ -1,36 +1,22 @@
-"""Convolution, as a matrix product with the gathered patches."""
+"""Convolution and its gradients. `sliding` has their formulas."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from pypto.ir import scalar
-from pypto.ir.expr import Expr, Int
 from pypto.language.dtypes import DataType, storage
-from pypto.language.ops import epilogue
+from pypto.language.ops import epilogue, sliding
 from pypto.language.ops import operands as check
 from pypto.language.ops.operands import FLOATS
 from pypto.language.ops.registry import operation
-from pypto.language.ops.value import Value, iota
+from pypto.language.ops.sliding import Geometry, Slide
+from pypto.language.ops.value import Value
 
 if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
 
-
-class _Slide(NamedTuple):
-    """How the kernel moves along one spatial axis."""
-
-    kernel: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-
-    def steps(self, length: Int) -> Expr:
-        room = length + self.before + self.after - self.dilation * (self.kernel - 1)
-        return scalar.maximum(scalar.ceil_divide(room, self.stride), 0)
+_RANKS = 3, 4, 5
 
 
 @operation
@@ -54,25 +40,18 @@ def conv(
     """
     extras = epilogue.given("conv", extend_params)
     bias = extras.get("bias_tensor")
-    _check_types("conv", out_dtype, input_conv, weight, bias)
-    _check_ranks("conv", range(3, 6), input_conv.shape, weight.shape)
+    _check_types("conv", out_dtype, input_conv, weight, *([] if bias is None else [bias]))
+    _check_ranks("conv", _RANKS, input_conv.shape, weight.shape)
     if transposed:
         raise check.runtime_error("conv does not support transposed=True")
     x, w = check.read("conv", input_conv), check.read("conv", weight)
-    groups = _groups("conv", groups, x.shape, w.shape)
-    slides = _slides("conv", w.shape[2:], strides, paddings, dilations)
-    shape = _output_shape("conv", x.shape, w.shape, slides)
-    sizes = shape[2:]
-
-    filters = w.reshape([1, groups, w.shape[0] // groups, math.prod(w.shape[1:])])
-    valid = [x.valid[0], w.valid[0], *(slide.steps(n) for slide, n in zip(slides, x.valid[2:]))]
-    patches = _patches(x, groups, slides, sizes, valid[2:])
-    out = (filters @ patches).reshape(shape, valid)
+    geometry = _geometry("conv", x.shape, w.shape, groups, strides, paddings, dilations)
+    out = sliding.convolved(x, w, geometry)
     if bias is not None:
         offsets = check.read("conv", bias).widened()
         if offsets.shape != w.shape[:1]:
             raise RuntimeError(f"conv needs a bias of shape [{w.shape[0]}], but got {bias.shape}")
-        out += offsets.unsqueeze(1, len(sizes))
+        out += offsets.unsqueeze(1, x.rank - 2)
     return check.result(epilogue.rectified("conv", out, extras).to(storage(out_dtype)), out_dtype)
 
 
@@ -88,37 +67,19 @@ def conv_backward_input(
     *,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of `conv` for an input of shape `input_size`."""
+    """The gradient of `conv` for an input of shape `input_size`, in 1 to 3 dimensions.
+
+    Places that no window covers get 0. The FP32 result is rounded once. Its batch is as valid as
+    that of `grad_output`, and its channels as those of `weight`.
+    """
     op = "conv_backward_input"
     _check_types(op, out_dtype, grad_output, weight)
     shape = check.static_shape(op, input_size)
-    _check_ranks(op, range(3, 6), grad_output.shape, shape, weight.shape)
-    grad, w = check.read(op, grad_output), check.read(op, weight)
-    groups = _groups(op, groups, shape, w.shape)
-    slides = _slides(op, w.shape[2:], strides, paddings, dilations)
-    _check_gradient(op, grad, _output_shape(op, shape, w.shape, slides))
-    out = _input_gradient(grad, w, groups, slides, shape)
+    _check_ranks(op, _RANKS, grad_output.shape, shape, weight.shape)
+    w = check.read(op, weight)
+    geometry = _geometry(op, shape, w.shape, groups, strides, paddings, dilations)
+    out = sliding.input_gradient(_gradient(op, grad_output, geometry), w, geometry)
     return check.result(out.to(storage(out_dtype)), out_dtype)
-
-
-def _input_gradient(
-    grad: Value, w: Value, groups: int, slides: Sequence[_Slide], shape: Sequence[int]
-) -> Value:
-    n, sizes = grad.shape[0], grad.shape[2:]
-    filters = w.reshape([1, groups, w.shape[0] // groups, math.prod(w.shape[1:])])
-    rows = grad.reshape([n, groups, filters.shape[2], math.prod(sizes)])
-    cols = (filters.swap(2, 3) @ rows).reshape([n, shape[1], *w.shape[2:], *sizes])
-    box = [*w.shape[2:], *shape]
-    axes = [iota(len(box), k, size) for k, size in enumerate(box)]
-    taps, (batch, channel, *places) = axes[: len(slides)], axes[len(slides) :]
-    steps = []
-    for slide, tap, place in zip(slides, taps, places):
-        reach = place + slide.before - tap * slide.dilation
-        steps.append((reach % slide.stride).eq(0).select(reach // slide.stride, -1))
-    out = cols.gather([batch, channel, *taps, *steps], box)
-    for axis in range(len(slides)):
-        out = out.reduce("add", axis)
-    return out.reshape(shape, [grad.valid[0], *shape[1:]])
 
 
 @operation
@@ -133,31 +94,24 @@ def conv_backward_filter(
     *,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of a 2-D `conv` for a weight of shape `filter_size`, summed over the batch."""
+    """The gradient of a 2-D `conv` for a weight of shape `filter_size`, summed over the batch.
+
+    The FP32 result is rounded once. Its first two axes are as valid as the channels of
+    `grad_output` and of `input`.
+    """
     op = "conv_backward_filter"
     _check_types(op, out_dtype, grad_output, input)
     shape = check.static_shape(op, filter_size)
-    _check_ranks(op, range(4, 5), grad_output.shape, input.shape, shape)
-    grad, x = check.read(op, grad_output), check.read(op, input)
-    groups = _groups(op, groups, x.shape, shape)
-    slides = _slides(op, shape[2:], strides, paddings, dilations)
-    _check_gradient(op, grad, _output_shape(op, x.shape, shape, slides))
-    out = _filter_gradient(grad, x, groups, slides, shape)
+    _check_ranks(op, [4], grad_output.shape, input.shape, shape)
+    x = check.read(op, input)
+    geometry = _geometry(op, x.shape, shape, groups, strides, paddings, dilations)
+    out = sliding.filter_gradient(_gradient(op, grad_output, geometry), x, geometry)
     return check.result(out.to(storage(out_dtype)), out_dtype)
 
 
-def _filter_gradient(
-    grad: Value, x: Value, groups: int, slides: Sequence[_Slide], shape: Sequence[int]
-) -> Value:
-    patches = _patches(x, groups, slides, grad.shape[2:], grad.valid[2:])
-    rows = grad.reshape([grad.shape[0], groups, shape[0] // groups, patches.shape[-1]])
-    return (rows @ patches.swap(2, 3)).reduce("add", 0).reshape(shape)
-
-
-def _check_types(
-    op: str, dtype: DataType, a: Tensor, b: Tensor, bias: Tensor | None = None
-) -> None:
-    found = [check.tensor(op, t).dtype for t in ((a, b) if bias is None else (a, b, bias))]
+def _check_types(op: str, dtype: DataType, *tensors: Tensor) -> None:
+    """Of the two factors, and of a bias if one follows."""
+    found = [check.tensor(op, x).dtype for x in tensors]
     if not isinstance(dtype, DataType):
         raise check.type_error(f"{op}: out_dtype must be a DataType, but got {dtype!r}")
     biases = {dtype, DataType.DT_FP32} if dtype == DataType.DT_BF16 else {dtype}
@@ -166,65 +120,44 @@ def _check_types(
         raise check.value_error(f"{op} needs one float dtype, but got {names} for {dtype.name}")
 
 
-def _check_ranks(op: str, ranks: range, *shapes: Sequence[object]) -> None:
-    if len({len(shape) for shape in shapes}) > 1 or len(shapes[0]) not in ranks:
+def _check_ranks(op: str, ranks: Sequence[int], *shapes: Sequence[object]) -> None:
+    if not any(all(len(shape) == rank for shape in shapes) for rank in ranks):
         wanted = f"one rank from {ranks[0]} to {ranks[-1]}" if ranks[1:] else f"rank {ranks[0]}"
         raise check.runtime_error(f"{op} needs {wanted}, but got {' and '.join(map(str, shapes))}")
 
 
-def _groups(op: str, groups: int, image: Sequence[int], weight: Sequence[int]) -> int:
-    groups = check.integer(op, groups)
-    if groups < 1 or weight[0] % groups or image[1] != weight[1] * groups:
-        shapes = f"an input of shape {list(image)} and a weight of shape {list(weight)}"
+def _geometry(
+    op: str, input: Sequence[int], weight: Sequence[int], groups: int, *settings: Sequence[int]
+) -> Geometry:
+    input, weight, groups = list(input), list(weight), check.integer(op, groups)
+    if groups < 1 or weight[0] % groups or input[1] != weight[1] * groups:
+        shapes = f"an input of shape {input} and a weight of shape {weight}"
         raise RuntimeError(f"{op}: the channels of {shapes} do not fit {groups} groups")
-    return groups
+    geometry = Geometry(input, weight, groups, _slides(op, weight[2:], *settings))
+    if not all(geometry.output[2:]):
+        raise RuntimeError(f"{op}: the kernel {weight} overhangs {input}")
+    return geometry
 
 
-def _output_shape(
-    op: str, image: Sequence[int], weight: Sequence[int], slides: Sequence[_Slide]
-) -> list[int]:
-    sizes = [slide.steps(length).const for slide, length in zip(slides, image[2:])]
-    if not all(sizes):
-        raise RuntimeError(f"{op}: the kernel {list(weight)} overhangs {list(image)}")
-    return [image[0], weight[0], *sizes]
-
-
-def _check_gradient(op: str, grad: Value, shape: list[int]) -> None:
-    if list(grad.shape) != shape:
-        raise RuntimeError(f"{op} needs a grad_output of shape {shape}, not {list(grad.shape)}")
-
-
-def _slides(op: str, kernel: Sequence[int], *settings: Sequence[int]) -> list[_Slide]:
+def _slides(op: str, kernel: Sequence[int], *settings: Sequence[int]) -> list[Slide]:
     strides, paddings, dilations = (check.integers(op, items) for items in settings)
     described = f"strides {strides}, paddings {paddings} and dilations {dilations}"
     if not len(strides) == len(dilations) == len(paddings) / 2 == len(kernel):
         raise RuntimeError(f"{op}: {described} do not fit {len(kernel)} spatial axes")
-    slides = list(map(_Slide, kernel, strides, dilations, paddings[::2], paddings[1::2]))
+    slides = list(map(Slide, kernel, strides, dilations, paddings[::2], paddings[1::2]))
     for size, stride, dilation, *widths in slides:
         steps = all(1 <= step <= 63 for step in (stride, dilation))
         if not (steps and all(0 <= width < min(size, 256) for width in widths)):
             raise RuntimeError(
                 f"{op} needs strides and dilations from 1 to 63, and paddings below both 256 and "
-                f"the kernel's size {list(kernel)}, but got {described}"
+                f"the kernel's size {kernel}, but got {described}"
             )
     return slides
 
 
-def _patches(
-    x: Value, groups: int, slides: Sequence[_Slide], sizes: Sequence[int], valid: Sequence[Expr]
-) -> Value:
-    """`[N, groups, channels * kernel, positions]`. Reading outside `x` gives the padding."""
-    taps = [x.shape[1] // groups, *(slide.kernel for slide in slides)]
-    shape = [x.shape[0], groups, *taps, *sizes]
-    batch, group, channel, *rest = (iota(len(shape), k, n) for k, n in enumerate(shape))
-    places = [
-        step * slide.stride + (tap * slide.dilation - slide.before)
-        for slide, tap, step in zip(slides, rest, rest[len(slides) :])
-    ]
-    indices = [batch, group * taps[0] + channel, *places]
-    patches = x.gather(indices, [x.valid[0], groups, *taps, *valid])
-    inner = [groups, math.prod(taps)]
-    return patches.reshape(
-        [x.shape[0], *inner, math.prod(sizes)],
-        [x.valid[0], *inner, valid[0] * math.prod(sizes[1:])],
-    )
+def _gradient(op: str, grad_output: Tensor, geometry: Geometry) -> Value:
+    grad = check.read(op, grad_output)
+    if list(grad.shape) != geometry.output:
+        shapes = f"{geometry.output}, as conv would give, but got {grad_output.shape}"
+        raise RuntimeError(f"{op} needs a grad_output of shape {shapes}")
+    return grad
