@@ -11,6 +11,7 @@ import os
 import numpy as np
 import torch
 
+import pypto
 from benchmarks.harness.table import Table
 from pypto.backends.cpu import llvm, maths, target
 from pypto.backends.cpu.loop import Routine
@@ -19,12 +20,29 @@ from pypto.ir.primitives import PRIMITIVES
 from pypto.ir.types import Type
 
 CHUNK = 2**16
-NAMES = [name for name in maths.FUNCTIONS if PRIMITIVES[name].types == {Type.F32}]
+NAMES = [name for name in maths.FUNCTIONS if PRIMITIVES[name].types == {Type.F32}] + ["digamma"]
+
+
+def composed(name):
+    """The same for an operation that is no primitive."""
+
+    @pypto.jit
+    def kernel(x: pypto.Tensor(), out: pypto.Tensor()):
+        out[:] = getattr(pypto, name)(x)
+
+    def run(x):
+        kernel(torch.from_numpy(x), out := torch.empty(CHUNK))
+        return out.numpy()
+
+    run(np.zeros(CHUNK, np.float32))  # It compiles for the processor that is chosen now.
+    return run
 
 
 def compiled(name, cpu):
     """The function on arrays of CHUNK elements, as generated under PYPTO_CPU=cpu."""
     os.environ["PYPTO_CPU"] = cpu
+    if name not in PRIMITIVES:
+        return composed(name)
     r = Routine("run", target.current())
     out, *sources = r.parameters(1 + PRIMITIVES[name].arity)
     with r.loop(0, 4 * CHUNK, 4 * r.target.lanes) as offset:
@@ -45,15 +63,22 @@ def compiled(name, cpu):
 
 def reference(name, *operands):
     wide = [x.astype(np.float64) for x in operands]
-    if name in ("erf", "erfc"):
+    if name in ("erf", "erfc", "digamma"):
         return getattr(torch, name)(torch.from_numpy(wide[0])).numpy()
     return getattr(np, name)(*wide)
 
 
-def ulp_errors(got, exact):
+def least_size(name, x, *_):
+    """Below this size a result is the difference of larger terms, and has their errors."""
+    if name != "digamma":
+        return 0
+    return np.where(x < 0, np.abs(reference(name, 1 - x)).clip(min=1), 0)
+
+
+def ulp_errors(got, exact, least=0):
     """Infinite where only one is NaN. An infinity counts as the number after the largest."""
     got, exact = (np.clip(x.astype(np.float64), -(2.0**128), 2.0**128) for x in (got, exact))
-    binade = (exact.view(np.int64) & 0x7FF << 52).view(np.float64)
+    binade = (np.maximum(np.abs(exact), least).view(np.int64) & 0x7FF << 52).view(np.float64)
     errors = np.abs(got - exact) / (np.clip(binade, 2.0**-126, 2.0**127) * 2.0**-23)
     errors[np.isnan(errors)] = np.inf
     errors[np.isnan(got) & np.isnan(exact)] = 0
@@ -84,9 +109,9 @@ def measure(name, cpus, samples):
     functions = [compiled(name, cpu) for cpu in cpus]
     worst = [(0.0, "")] * len(cpus)
     for operands in samples:
-        exact = reference(name, *operands)
+        exact, least = reference(name, *operands), least_size(name, *operands)
         for k, function in enumerate(functions):
-            errors = ulp_errors(function(*operands), exact)
+            errors = ulp_errors(function(*operands), exact, least)
             at = errors.argmax()
             if errors[at] > worst[k][0]:
                 worst[k] = errors[at], ", ".join(str(x[at]) for x in operands)
@@ -110,7 +135,7 @@ def main():
         columns |= {f"{cpu} (ulp)": ".2f", f"{cpu}, at": 28}
     table = Table(columns)
     for name in args.functions:
-        unary = PRIMITIVES[name].arity == 1
+        unary = name not in PRIMITIVES or PRIMITIVES[name].arity == 1
         samples = patterns(args.stride) if unary else pairs(args.pairs)
         table.row(f"`{name}`", *itertools.chain(*measure(name, args.cpu, samples)))
 

@@ -1,5 +1,6 @@
 """The rows of the sweep: each family of operations in a small tiled kernel, with its torch peer."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -115,6 +116,7 @@ for function, interval in {
     "asin": (-1, 1),
     "log1p": (0, 9),
     "rsqrt": (0.01, 9),
+    "digamma": (0.01, 9),
 }.items():
     pair = getattr(pypto, function), getattr(torch, function)
     row(f"{function} f32", unary, *pair, span=interval)
@@ -523,6 +525,42 @@ row("conv2d depthwise 3x3", convolved, (4, 128, 56, 56), (128, 1, 3, 3), 1, 1, 1
 row("conv1d k=3", convolved, (2, 128, 1500), (256, 128, 3), padding=1)
 row("conv1d depthwise k=4", convolved, (2, 1024, 1024), (1024, 1, 4), 1, 3, 1024)
 row("conv3d 3x3x3", convolved, (1, 16, 16, 32, 32), (32, 16, 3, 3, 3), padding=1)
+
+
+def gradient(wanted, shape, filters, stride=1, padding=0, groups=1, dtype=F32) -> Trial:
+    """For the "input" or the "filter", of a whole batch."""
+    settings = DTYPES[dtype], [stride] * 2, [padding] * 4, [1, 1]
+
+    @pypto.jit
+    def kernel(g: pypto.Tensor(), x: pypto.Tensor(), w: pypto.Tensor(), out: pypto.Tensor()):
+        if wanted == "input":
+            out[:] = pypto.conv_backward_input(g, shape, w, *settings, groups=groups)
+        else:
+            out[:] = pypto.conv_backward_filter(g, x, filters, *settings, groups=groups)
+
+    x, w, theirs = sample(shape, dtype), sample(filters, dtype), (stride, padding, 1, groups)
+    g = sample(F.conv2d(x.float(), w.float(), None, *theirs).shape, dtype)
+
+    def peer(operands=(g, x, w)):
+        g, x, w = operands
+        if wanted == "input":
+            return torch.nn.grad.conv2d_input(shape, w, g, *theirs)
+        return torch.nn.grad.conv2d_weight(x, filters, g, *theirs)
+
+    want = peer([y.double() for y in (g, x, w)])
+    out = torch.empty(want.shape, dtype=dtype)
+    return Trial(lambda: kernel(g, x, w, out), out, peer, lambda: compare(out, want))
+
+
+for side, kind in itertools.product(("input", "filter"), (F32, BF16)):
+    for layer, geometry in {
+        "3x3": ((4, 64, 56, 56), (64, 64, 3, 3), 1, 1),
+        "3x3 on 7x7": ((8, 512, 7, 7), (512, 512, 3, 3), 1, 1),
+        "3x3 stride 2": ((4, 128, 56, 56), (128, 128, 3, 3), 2, 1),
+        "1x1": ((4, 256, 28, 28), (128, 256, 1, 1)),
+        "depthwise 3x3": ((4, 128, 56, 56), (128, 1, 3, 3), 1, 1, 128),
+    }.items():
+        row(f"{side} gradient {layer} {NAMES[kind]}", gradient, side, *geometry, dtype=kind)
 
 
 # Random numbers: the generators differ, so only the moments are checked.

@@ -22,6 +22,7 @@ INPUTS = {
     "column": _floats(4),
     "image": _floats(1, 2, 4, 4),
     "filter": _floats(3, 2, 2, 2),
+    "gradient": _floats(1, 3, 3, 3),
     "i": _ints(1, 30, 4, 32),
     "j": _ints(0, 4, 4, 32),
     "picks": torch.tensor([2, 0, 3, 0], dtype=torch.int32),
@@ -51,7 +52,7 @@ CALLS = {
     **_alike("a", "floor isnan log log10 log1p log2 neg reciprocal relu rsqrt sigmoid sign"),
     **_alike("a", "signbit sin sinh sqrt tan tanh trunc pack rms_norm sort32 fillpad round"),
     **_alike("a", "", Assign="clone", Ln="log", IsFinite="isfinite", LReLU="lrelu"),
-    **_alike("a + 1", "acosh"),
+    **_alike("a + 1", "acosh digamma"),
     **_alike("a, b", "add sub mul div pow fmod remainder maximum minimum atan2 hypot logical_and"),
     **_alike("a, b", "", CopySign="copysign"),
     **_alike("i", "bitwise_not logical_not"),
@@ -77,6 +78,8 @@ CALLS = {
     "Mul(Cast(a, DT_BF16), Element(DT_BF16, 3))": "cast(a, DT_BF16) * 3",
     "Div(a, b, PrecisionType::HIGH_PRECISION)": "a / b",
     "a * b - a / b": "a * b - a / b",
+    "Amax(Ln(Sub(a, b)), -1, true, false)": "amax(log(a - b), -1, True, False)",
+    "Minimum(Ln(Sub(a, b)), a, false)": "minimum(log(a - b), a, False)",
     "ExpandExpDif(a, Amax(a, -1, true))": "expand_exp_dif(a, amax(a, -1, True))",
     "PReLU(Neg(a), row)": "prelu(-a, row)",
     "Cast(a * 9, DT_INT32, CAST_CEIL)": "cast(a * 9, DT_INT32, CastMode.CAST_CEIL)",
@@ -126,6 +129,12 @@ CALLS = {
     "std::get<0>(QuantMX(Cat({a, b}, 1)))": "quant_mx(concat([a, b], 1))[0]",
     "Conv(image, filter, DT_FP32, {1, 1}, {0, 0, 0, 0}, {1, 1})": (
         "conv(image, filter, DT_FP32, [1, 1], [0, 0, 0, 0], [1, 1])"
+    ),
+    "ConvBackwardInput(gradient, {1, 2, 4, 4}, filter, DT_FP32, {1, 1}, {0, 0, 0, 0}, {1, 1})": (
+        "conv_backward_input(gradient, [1, 2, 4, 4], filter, DT_FP32, [1, 1], [0] * 4, [1, 1])"
+    ),
+    "ConvBackwardFilter(gradient, image, {3, 2, 2, 2}, DT_FP32, {1, 1}, {0, 0, 0, 0}, {1, 1})": (
+        "conv_backward_filter(gradient, image, [3, 2, 2, 2], DT_FP32, [1, 1], [0] * 4, [1, 1])"
     ),
     "Matrix::Matmul(DT_FP32, a, b, false, true)": "matmul(a, b, DT_FP32, b_trans=True)",
     "Matrix::BatchMatmul(DT_FP32, image, image, true)": "transpose(image, 2, 3) @ image",

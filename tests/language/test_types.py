@@ -41,6 +41,14 @@ def test_element_is_a_read_only_number():
         element.value = 4
 
 
+@pytest.mark.parametrize("dtype", dtypes.DataType)
+def test_an_element_of_a_float_type_holds_a_float(dtype):
+    is_float = dtype.name.startswith(("DT_FP", "DT_BF", "DT_HF", "DT_DOUBLE"))
+    for data in 2, np.int8(2):
+        value = Element(dtype, data).value
+        assert (value, type(value)) == (2, float if is_float else int)
+
+
 @pytest.mark.parametrize(
     "misuse",
     [

@@ -1,5 +1,7 @@
 """The places where implementations of these operations usually go wrong."""
 
+import functools
+import itertools
 import math
 
 import numpy as np
@@ -28,9 +30,11 @@ def test_padding_wins_no_extreme():
 
 
 @pytest.mark.parametrize("dtype", ["FP32", "FP16", "BF16"])
-def test_reductions_over_nothing_are_finite(dtype):
+@pytest.mark.parametrize("propagate_nan", [True, False])
+def test_reductions_over_nothing_are_finite(dtype, propagate_nan):
     def reductions(x):
-        return [x.sum(1), pypto.prod(x, 1), x.argmax(1), x.amax(1), x.amin(1)]
+        extremes = (op(1, propagate_nan=propagate_nan) for op in (x.argmax, x.amax, x.amin))
+        return [x.sum(1), pypto.prod(x, 1), *extremes]
 
     results = run(reductions, data(torch.zeros(2, 0), dtype, (2, 8)))
     limit = torch.finfo(formats.TORCH[dtype]).max
@@ -51,6 +55,62 @@ def test_nan_propagates_through_extremes():
     results = run(extremes, data([NAN, 1, INF]), data([2, NAN, -INF]))
     for result, expected in zip(results, [[NAN, NAN, INF], [NAN, NAN, -INF], [NAN], [NAN] * 3]):
         assert_same(result, expected)
+
+
+SPECIAL = [NAN, -INF, -2, 3, INF]
+
+
+@pytest.mark.parametrize("dtype", ["FP32", "BF16", "DOUBLE", "FP8E5M2"])
+def test_extremes_of_pairs_can_ignore_nan(dtype):
+    def extremes(a, b):
+        pairs = (a, b), (a, NAN), (3, b)
+        return [op(*pair, False) for op in (pypto.maximum, pypto.minimum) for pair in pairs]
+
+    a, b = torch.tensor(list(itertools.product(SPECIAL, repeat=2))).T
+    results = run(extremes, data(a, dtype, (40,)), data(b, dtype, (40,)))
+    pairs = (a, b), (a, torch.tensor(NAN)), (torch.tensor(3.0), b)
+    for result, (op, pair) in zip(results, itertools.product((torch.fmax, torch.fmin), pairs)):
+        assert_same(result, op(*pair))
+
+
+def test_integers_ignore_a_nan_bound():
+    def bounded(x):
+        return [x.maximum(NAN, propagate_nan=False), pypto.minimum(NAN, x, False)]
+
+    for result in run(bounded, data([-128, 5, 127], "INT8")):
+        assert_same(result, [-128, 5, 127])
+
+
+@pytest.mark.parametrize("dtype", ["FP32", "FP16", "DOUBLE", "FP8E5M2"])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_reductions_can_ignore_nan(dtype, dim):
+    def extremes(x):
+        return [op(dim, propagate_nan=False) for op in (x.amax, x.argmax, x.amin, x.argmin)]
+
+    # Each three values lie far apart, with NaNs in between.
+    rows = torch.full([len(SPECIAL) ** 3, 70], NAN)
+    rows[:, [0, 21, 69]] = torch.tensor(list(itertools.product(SPECIAL, repeat=3)))
+    results = run(extremes, data(rows.movedim(1, dim), dtype, (128, 128)))
+    for pick, values, places in (torch.fmax, *results[:2]), (torch.fmin, *results[2:]):
+        expected = functools.reduce(pick, rows.T)
+        assert_same(values, expected)
+        assert_same(places, (rows == expected[:, None]).int().argmax(1))
+
+
+def test_digamma_has_the_poles_of_torch():
+    poles = [0.0, -0.0, -1, -2, -1000, -(2.0**23), -3e38, -INF]
+    x = torch.tensor([*poles, INF, NAN, 1e-40, -1e-40, 3.2e-39, -3.2e-39, 3e38, 0.5 - 2**23])
+    assert_same(run(pypto.digamma, data(x)), x.digamma(), rtol=1e-6)
+
+
+def test_digamma_keeps_its_relative_accuracy_at_the_root_and_beside_the_poles():
+    def neighbours(x):
+        steps = torch.tensor([*range(-40, 0), *range(1, 40)], dtype=torch.int32)
+        return (torch.tensor(x).view(torch.int32) + steps).view(torch.float32)
+
+    sizes = torch.logspace(-38, 38, 500)
+    x = torch.cat([sizes, -sizes[:240], *map(neighbours, (1.4616325, -1.0, -7.0, -300.0))])
+    assert_same(run(pypto.digamma, data(x)), x.double().digamma(), rtol=5e-7)
 
 
 def test_where_does_not_leak_the_other_branch():

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from forms import FORMS, run
+from ops import formats
+from ops.catalogue.matrix import quant_mx
 from torch.nn import functional
 
 import pypto
@@ -180,6 +182,23 @@ def test_4_bit_arguments_count_single_values():
     a, b = (torch.randint(256, [rows, 32], dtype=torch.uint8) for rows in (7, 5))
     kernel(a, b, out := torch.zeros(7, 5))
     assert torch.equal(out, fp4(a) @ fp4(b).T)
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_quantised_tiles_are_stored_to_a_parameter_of_4_bit_floats(axis):
+    @pypto.jit
+    def kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, 128]),
+        q: pypto.Tensor([pypto.DYNAMIC, 128], pypto.DT_FP4_E2M1),
+    ):
+        for i in pypto.loop(0, x.shape[0], 64):
+            for j in range(0, 128, 64):
+                q[i:, j:] = x[i : i + 64, j : j + 64].quant_mx(pypto.DT_FP4_E2M1, axis=axis)[0]
+
+    x = torch.randn(96, 128).bfloat16()
+    kernel(x, q := torch.zeros(96, 64, dtype=torch.uint8))
+    codes, _ = quant_mx(x.double(), pypto.DT_FP4_E2M1, pypto.ROUND_DOWN, axis)
+    assert torch.equal(q.flatten(), formats.to_bytes(codes, "FP4_E2M1"))
 
 
 def test_an_output_of_4_bit_pairs_fills_the_first_half_of_its_buffer():

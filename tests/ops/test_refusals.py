@@ -31,7 +31,34 @@ def conv(weight=KERNEL, strides=(1,), paddings=(0, 0), dilations=(1,), **keyword
     return p.conv(IMAGE, weight, p.DT_FP32, strides, paddings, dilations, **keywords)
 
 
+GRAD, PLANES, FILTERS = bare([1, 2, 3, 3]), bare([1, 4, 5, 5]), bare([2, 4, 3, 3])
+PLAIN = {"out_dtype": p.DT_FP32, "strides": [1, 1], "paddings": [0] * 4, "dilations": [1, 1]}
+
+
+def for_input(grad=GRAD, size=(1, 4, 5, 5), weight=FILTERS, **keywords):
+    return p.conv_backward_input(grad, size, weight, **PLAIN | keywords)
+
+
+def for_filter(grad=GRAD, size=(2, 4, 3, 3), input=PLANES, **keywords):
+    return p.conv_backward_filter(grad, input, size, **PLAIN | keywords)
+
+
+def of_gradients(**keywords):
+    return [lambda op=op: op(**keywords) for op in (for_input, for_filter)]
+
+
 TYPE_ERRORS = [
+    *of_gradients(size=4),
+    *of_gradients(grad=None),
+    *of_gradients(out_dtype="FP32"),
+    *(
+        lambda op=op, x=x, flag=flag: op(x, 0, propagate_nan=flag)
+        for op in (p.amax, p.amin, p.argmax, p.argmin, p.maximum, p.minimum, p.Tensor.argmax)
+        for x, flag in [(X, 0), (INT, None)]
+    ),
+    *(lambda x=x: INT + x for x in (math.inf, math.nan, p.Element(p.DT_FP32, 0.5))),
+    lambda: p.where(MASK, INT, 0.5),
+    lambda: p.where(MASK, INT, p.Element(p.DT_INT16, 1.0)),
     *(
         lambda op=op: op(INT, 2.5)
         for op in (p.add, p.sub, p.mul, p.div, p.fmod, p.remainder, p.floor_div, p.ceil_div)
@@ -54,6 +81,9 @@ TYPE_ERRORS = [
     lambda: p.matmul(X, Y, p.DT_FP32, extend_params=[]),
 ]
 VALUE_ERRORS = [
+    *of_gradients(out_dtype=p.DT_FP16),
+    *of_gradients(grad=bare([1, 2, 3, 3], "BF16")),
+    lambda: for_input(bare([1, 2, 3, 3], "INT8"), weight=bare([2, 4, 3, 3], "INT8")),
     *(lambda slope=slope: p.lrelu(X, slope) for slope in (-1, math.nan, math.inf)),
     *(lambda divisor=divisor: p.fmod(X, divisor) for divisor in (math.nan, math.inf)),
     lambda: p.pad(INT, (0, 1), value=1.5),
@@ -75,6 +105,8 @@ VALUE_ERRORS = [
     lambda: conv(extend_params={"bias_tensor": bare([2], "FP16")}),
 ]
 RUNTIME_ERRORS = [
+    *of_gradients(size=[1, 4, 5]),
+    lambda: for_filter(bare([1, 2, 7]), KERNEL.shape, IMAGE),
     lambda: p.one_hot(INT, -1),
     lambda: p.matmul(ROW, ROW, p.DT_FP32),
     lambda: p.matmul(IMAGE, Y, p.DT_FP32),
@@ -86,6 +118,14 @@ RUNTIME_ERRORS = [
     lambda: conv(transposed=True),
 ]
 REFUSED = [
+    *of_gradients(grad=bare([1, 2, 3, 4])),
+    *of_gradients(grad=bare([2, 2, 3, 3])),
+    *of_gradients(grad=bare([1, 3, 3, 3])),
+    *of_gradients(size=[-1, 4, 5, 5]),
+    *of_gradients(strides=[2, 1]),
+    *of_gradients(paddings=[0, 0]),
+    *of_gradients(dilations=[3, 1]),
+    *of_gradients(groups=2),
     lambda: X + HALF,
     lambda: X + Y,
     lambda: X < HALF,
@@ -191,6 +231,10 @@ def test_other_refusals_are_runtime_errors(call):
     ("call", "text"),
     [
         (lambda: p.where(MASK, HALF, 0.0), "data type inconsistent"),
+        (lambda: p.where(MASK, HALF, 0.0), r"\nhelp: .*pypto.Element\(pypto.DT_FP16, "),
+        (lambda: p.where(MASK, -1.5, bare([8], "BF16")), r"\nhelp: .*Element\(pypto.DT_BF16, "),
+        (lambda: p.where(BYTE, X, X), r"\nhelp: .*BOOL"),
+        (lambda: p.where(MASK, BYTE, -1.0), "negative"),
         (lambda: p.where(BYTE, X, HALF), "data type inconsistent"),
         (lambda: p.where(BYTE, BYTE, -1), "negative"),
         (lambda: extended(bias=None), "did you mean 'bias_tensor'"),
@@ -239,6 +283,8 @@ def test_the_matmul_operator_needs_a_dtype_that_implies_its_result():
         (lambda: p.var(p.zeros(np.array([2, 3])), np.array([0, 1])), "FP32"),
         (lambda: p.pow(INT, 2), "INT32"),
         (lambda: p.pow(INT, 2.0), "FP32"),
+        (lambda: p.pow(INT, p.Element(p.DT_FP32, 2)), "FP32"),
+        (lambda: p.pow(BYTE, 2.0), "UINT8"),
         (lambda: p.pow(INT, HALF), "FP16"),
         (lambda: p.pow(HALF, bare([8], "BF16")), "FP32"),
         (lambda: p.matmul(bare([4, 8], "FP8E5M2"), bare([8, 6], "FP8E4M3"), p.DT_BF16), "BF16"),

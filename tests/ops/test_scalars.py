@@ -3,9 +3,10 @@
 import math
 import operator
 
+import numpy as np
 import pytest
 import torch
-from ops.harness import bare, data, run
+from ops.harness import bare, data, dt, run, run_all
 
 import pypto
 from pypto.error import PyptoError, PyptoRtError
@@ -68,6 +69,8 @@ UNFIT = {
 def test_a_constant_that_would_wrap_into_a_wrong_result_is_refused(op):
     with pytest.raises(RuntimeError, match=f"{op}: -?257 is outside the range of DT_INT8"):
         UNFIT[op](bare([4], "INT8"), 257)
+    with pytest.raises(RuntimeError, match=f"{op}: -?257.0 is outside the range of DT_INT8"):
+        UNFIT[op](bare([4], "INT8"), 257.0)
 
 
 @pytest.mark.parametrize("op", ["maximum", "minimum", "floor_div", "bitwise_right_shift"])
@@ -81,6 +84,50 @@ def test_so_is_a_run_time_scalar(backend, op):
     assert x.tolist() == wanted.get(op, [-3, 2])
     with pytest.raises(PyptoRtError, match=f"{op}: -?257 is outside the range of DT_INT8"):
         kernel(x, torch.tensor([257]))
+
+
+WITH_INTEGERS = [
+    *((op, op) for op in (operator.add, operator.sub, operator.mul, operator.mod)),
+    *((lambda x, n, op=op: op(n, x),) * 2 for op in (operator.add, operator.sub, operator.mul)),
+    *(
+        (getattr(pypto, name), getattr(torch, name))
+        for name in [
+            "fmod",
+            "bitwise_and",
+            "bitwise_or",
+            "bitwise_xor",
+            "bitwise_left_shift",
+            "pow",
+        ]
+    ),
+    (pypto.floor_div, operator.floordiv),
+    (pypto.ceil_div, lambda x, n: -(-x // n)),
+    (pypto.gcd, lambda x, n: x.gcd(x.new_tensor(n))),
+    (lambda x, n: pypto.remainder(n, x), lambda x, n: n % x),
+    (lambda x, n: pypto.bitwise_right_shift(n, x), lambda x, n: n >> x),
+    (lambda x, n: pypto.where(x > 0, x, n), lambda x, n: x.where(x > 0, n)),
+    (lambda x, n: pypto.where(x > 0, n, x), lambda x, n: x.where(x <= 0, n)),
+    (lambda x, n: x.pad((0, 1), value=n), lambda x, n: torch.cat([x, x.new_tensor([n])])),
+    (operator.truediv, operator.truediv),
+    (operator.floordiv, lambda x, n: (x // n).float()),
+]
+
+
+@pytest.mark.parametrize("whole", [3.0, np.float32(3), pypto.Element(pypto.DT_FP16, 3)], ids=repr)
+@pytest.mark.parametrize("dtype", ["INT16", "INT64"])
+def test_a_whole_float_is_that_integer_to_an_integer_tensor(backend, dtype, whole):
+    x = torch.tensor([-7, 1, 9, 100], dtype=getattr(torch, dtype.lower()))
+    results = run_all(lambda t: [op(t, whole) for op, _ in WITH_INTEGERS], data(x, dtype))
+    for result, (_, oracle) in zip(results, WITH_INTEGERS, strict=True):
+        expected = oracle(x, 3)
+        assert dt(result.dtype) == pypto.from_torch(expected).dtype
+        assert result.values.tolist() == expected.tolist()
+
+
+def test_a_whole_float_loses_no_digits_and_wraps_like_an_int(backend):
+    operands = data([2**62 + 1], "INT64"), data([1], "INT8")
+    results = run(lambda a, b: [a - 2.0**62, b + 257.0], *operands)
+    assert lists(results) == [[1], [2]]
 
 
 USES = [

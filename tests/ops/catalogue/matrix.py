@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import torch
-from ops.catalogue.entries import CUBE, FLOAT, FP8, Entry, M, N, Operand, X, given, padded
+from ops.catalogue.entries import CUBE, FLOAT, FP8, Entry, K, M, N, Operand, X, given, padded
 from ops.harness import dt
 from torch.nn import functional
 
@@ -39,13 +39,15 @@ def scaled_mm(a, b, scale_a, scale_b):
     return (a * scale_a[:, k // 64, k // 32 % 2]) @ (b * scale_b[k // 64, :, k // 32 % 2])
 
 
+def convolved(image, filters, bias, strides, paddings, dilations, groups):
+    widths = [width for pair in zip(paddings[-2::-2], paddings[::-2]) for width in pair]
+    conv = getattr(functional, f"conv{len(strides)}d")
+    return conv(functional.pad(image, widths), filters, bias, strides, 0, dilations, groups)
+
+
 def convolution(x, weight, strides, paddings, dilations, groups):
     def oracle(image, filters, bias):
-        widths = [width for pair in zip(paddings[-2::-2], paddings[::-2]) for width in pair]
-        conv = getattr(functional, f"conv{len(strides)}d")
-        return conv(
-            functional.pad(image, widths), filters, bias, strides, 0, dilations, groups
-        ).relu()
+        return convolved(image, filters, bias, strides, paddings, dilations, groups).relu()
 
     def call(image, filters, bias):
         extras = {"bias_tensor": bias, "relu_type": pypto.ConvReLuType.RELU}
@@ -56,6 +58,34 @@ def convolution(x, weight, strides, paddings, dilations, groups):
 
     operands = [Operand(axes, -1, 1) for axes in (x, weight, weight[0])]
     return Entry("conv", FLOAT, operands, oracle, call, error=1e-4)
+
+
+def input_gradient(grad, weight, spatial, *settings, groups=1):
+    def oracle(g, w):
+        x = g.new_zeros(len(g), w.shape[1] * groups, *spatial, requires_grad=True)
+        y = convolved(x, w, None, *settings, groups)
+        return torch.autograd.grad(y, x, padded(g, y.shape))[0]
+
+    def call(g, w):
+        size = g.shape[0], w.shape[1] * groups, *spatial
+        return pypto.conv_backward_input(g, size, w, g.dtype, *settings, groups=groups)
+
+    operands = [Operand(axes, -1, 1) for axes in (grad, weight)]
+    return Entry("conv_backward_input", FLOAT, operands, oracle, call, error=1e-4)
+
+
+def filter_gradient(grad, image, kernel, *settings, groups=1):
+    def oracle(g, x):
+        w = g.new_zeros(g.shape[1], x.shape[1] // groups, *kernel, requires_grad=True)
+        y = convolved(padded(x, [*x.shape[:2], K, N]), w, None, *settings, groups)
+        return torch.autograd.grad(y, w, padded(g, y.shape))[0]
+
+    def call(g, x):
+        size = [g.shape[1], x.shape[1] // groups, *kernel]
+        return pypto.conv_backward_filter(g, x, size, g.dtype, *settings, groups=groups)
+
+    operands = [Operand(axes, -1, 1) for axes in (grad, f"{image}kn")]
+    return Entry("conv_backward_filter", FLOAT, operands, oracle, call, error=1e-4)
 
 
 def quant_mx(x, dtype, mode, axis):
@@ -133,6 +163,12 @@ MATRIX = [
     convolution("b3n", "m33", [2], [1, 2], [3], 1),
     convolution("bMkn", "M323", [1, 2], [1, 0, 2, 1], [2, 1], 2),
     convolution("b2mmk", "m2232", [1, 2, 3], [0, 1, 1, 1, 1, 0], [1, 1, 2], 1),
+    input_gradient("bmk", "mb3", [43], [2], [1, 2], [3]),
+    input_gradient("bMkm", "M323", [21, 12], [1, 2], [1, 0, 1, 1], [2, 1], groups=2),
+    input_gradient("bm2mk", "mb232", [2, 11, 60], [1, 2, 3], [0, 1, 1, 1, 1, 0], [1, 1, 2]),
+    filter_gradient("bmmn", "bb", [3, 2], [3, 1], [0, 0, 0, 1], [2, 1]),
+    filter_gradient("bMkm", "b2", [3, 2], [1, 6], [1, 1, 1, 0], [1, 2], groups=2),
+    filter_gradient("b3kn", "b3", [3, 3], [1, 1], [1, 1, 2, 0], [1, 1], groups=3),
     Entry(
         "quantize",
         ("FP32",),
@@ -169,7 +205,11 @@ MATRIX = [
             gives=(target, "FP8E8M0"),
             exact=True,
         )
-        for dtypes, target in [(FLOAT, "FP8E4M3"), (("FP16", "BF16"), "FP4_E2M1X2")]
+        for dtypes, target in [
+            (FLOAT, "FP8E4M3"),
+            (("FP16", "BF16"), "FP4_E2M1X2"),
+            (FLOAT, "FP4_E2M1"),
+        ]
         for mode in (pypto.ROUND_UP, pypto.ROUND_DOWN)
         for axes, axis in [("mn", -1), ("bmw", -1), ("bwn", -2)]
     ),

@@ -37,6 +37,8 @@ ELEMENT_WISE = [
     *unary("abs neg relu sign ceil floor trunc round", SIGNED),
     *unary("exp exp2 expm1 sin cos tan atan sinh cosh tanh asinh erf erfc sigmoid", FLOAT),
     *unary("log log2 log10 log1p sqrt rsqrt reciprocal acosh", FLOAT, POSITIVE),
+    *unary("digamma", FLOAT, POSITIVE),
+    Entry("digamma", FLOAT, [X], torch.digamma, error=1e-6),
     *unary("asin acos atanh", FLOAT, UNIT),
     *unary("exp2 expm1", INT + BYTE, gives="FP32"),
     *unary("signbit isnan isfinite", SIGNED, gives="BOOL"),
@@ -67,6 +69,10 @@ ELEMENT_WISE = [
     *(given("pow", FLOAT, [X], power) for power in (0, 1, 2, 3, 4, -1, -2, 0.5, -0.5)),
     *binary("maximum", NUMBER, either=True),
     *binary("minimum", NUMBER, either=True),
+    *(
+        given(name, NUMBER, [X, ROW], False, oracle=lambda a, b, _, pick=pick: pick(a, b))
+        for name, pick in [("maximum", torch.fmax), ("minimum", torch.fmin)]
+    ),
     *binary("hypot", FLOAT, scalar=None),
     *binary("atan2", FLOAT, scalar=None),
     *binary("copysign", FLOAT, scalar=None),

@@ -75,8 +75,8 @@ def _to_integer(
     if saturate or target is carrier:
         return clamped
     reach = -carrier.limits[0]
-    # The carrier's lowest number wraps too, and its low bits are zero.
-    beyond = x.eq(-reach).select(0, clamped)
+    # The carrier's lowest number wraps too.
+    beyond = x.eq(-reach).select(-reach, clamped)
     return x.map("inside", reach).select(x.to(carrier).to(target), beyond)
 
 

@@ -135,6 +135,7 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     """`input` where the BOOL `condition` holds, and `other` elsewhere.
 
     The result has the dtype of a tensor branch, or else of `input`; a bare number counts as FP32.
+    Beside an integer tensor, a whole float counts as that integer.
     """
     check.tensor("where", condition)
     dtype = _branch_dtype(input, other)
@@ -150,26 +151,26 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
 
 def _branch_dtype(*branches: Operand) -> DataType:
     tensor = next((x for x in branches if check.is_tensor(x)), None)
+    meets_integers = tensor is not None and tensor.dtype not in FRACTIONAL
 
     def declared(x: Operand) -> DataType | None:
         """None for a number that suits the other branch."""
         if check.is_tensor(x):
             return x.dtype
         value = check.number("where", x)
-        own = DataType.DT_FP32 if isinstance(value, float) else None
-        own = x.dtype if isinstance(x, Element) else own
-        meets_integers = tensor is not None and tensor.dtype not in FRACTIONAL
-        return (
-            None if meets_integers and own in FRACTIONAL and not check.is_fraction(value) else own
-        )
+        if meets_integers and isinstance(value, float) and value.is_integer():
+            return None
+        if isinstance(x, Element):
+            return x.dtype
+        return DataType.DT_FP32 if isinstance(value, float) else None
 
     first, second = map(declared, branches)
     if first and second and first != second:
         text = f"where: data type inconsistent, {first.name} and {second.name}"
         for x, wanted in zip(branches, (second, first)):
             if wanted in FRACTIONAL and not (check.is_tensor(x) or isinstance(x, Element)):
-                text += "\nhelp: a bare float counts as DT_FP32; write "
-                text += f"pypto.Element(pypto.{wanted.name}, {x})"
+                typed = f"pypto.Element(pypto.{wanted.name}, ...)"
+                text += f"\nhelp: a bare float counts as DT_FP32; write {typed}"
         raise check.type_error(text)
     dtype = (first or DataType.DT_FP32) if tensor is None else tensor.dtype
     for x in branches:

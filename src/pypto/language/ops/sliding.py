@@ -66,14 +66,15 @@ def filter_gradient(grad: Value, x: Value, conv: Geometry) -> Value:
         count = math.prod(sizes)
         rows = grad.reshape([grad.shape[0], *channels, count], [batch, *channels, count])
         a, b = (y.transpose([1, 2, 0, 3]).merge(2) for y in (rows, _matrices(patches)))
-        sums = a @ b.swap(1, 2)
+        # The second factor lies along K, and has to be turned. The gradient is usually smaller.
+        sums = (b @ a.swap(1, 2)).swap(1, 2)
     return sums.reshape(conv.weight, [grad.valid[1], x.valid[1], *conv.weight[2:]])
 
 
 class _Phases(NamedTuple):
-    """Neighbouring places within a stride, whose gradients sum the same elements of the output's."""
+    """Neighbouring places within a stride of the input, which the same positions read."""
 
-    count: int
+    places: int
     taps: range  # of the first place. Each further one has the taps after those.
     slide: Slide  # over the output's gradient
 
@@ -119,7 +120,7 @@ def _phase_gradient(
     grad: Value, w: Value, conv: Geometry, chosen: Sequence[_Phases], sizes: Sequence[int]
 ) -> Value:
     """`[N, Cin, strides, places, strides, places, ...]`, for some phases of each spatial axis."""
-    rank, counts = len(sizes), [phases.count for phases in chosen]
+    rank, counts = len(sizes), [phases.places for phases in chosen]
     shape = [*conv.input[:2], *counts, *sizes]
     rows = [w.shape[1], *counts]
     depth = [conv.filters, *(len(phases.taps) for phases in chosen)]

@@ -123,6 +123,13 @@ Tensor Reshape(const Tensor &x, const pto_::Scalars &shape, Bool inplace, OPENPT
 #define OPENPTO_BINARY(Name, name)                                                                                     \
     inline Tensor Name(const Tensor &a, const pto_::Operand &b, OPENPTO_SITE) { return pto_::Op(site, #name, a, b); }  \
     inline Tensor Name(const Element &a, const Tensor &b, OPENPTO_SITE) { return pto_::Op(site, #name, a, b); }
+#define OPENPTO_BINARY_EXTREME(Name, name)                                                                             \
+    inline Tensor Name(const Tensor &a, const pto_::Operand &b, bool propagateNan = true, OPENPTO_SITE) {              \
+        return pto_::Op(site, #name, a, b, propagateNan);                                                              \
+    }                                                                                                                  \
+    inline Tensor Name(const Element &a, const Tensor &b, bool propagateNan = true, OPENPTO_SITE) {                    \
+        return pto_::Op(site, #name, a, b, propagateNan);                                                              \
+    }
 #define OPENPTO_PRECISE_BINARY(Name, name)                                                                             \
     inline Tensor Name(const Tensor &a, const pto_::Operand &b, PrecisionType precision = PrecisionType::INTRINSIC,    \
                        OPENPTO_SITE) {                                                                                 \
@@ -146,6 +153,7 @@ OPENPTO_UNARY(Ceil, ceil)
 OPENPTO_UNARY(Assign, clone)
 OPENPTO_UNARY(Cos, cos)
 OPENPTO_UNARY(Cosh, cosh)
+OPENPTO_UNARY(Digamma, digamma)
 OPENPTO_UNARY(Erf, erf)
 OPENPTO_UNARY(Erfc, erfc)
 OPENPTO_UNARY(Exp2, exp2)
@@ -190,8 +198,8 @@ OPENPTO_BINARY(FloorDiv, floor_div)
 OPENPTO_BINARY(Gcd, gcd)
 OPENPTO_BINARY(Hypot, hypot)
 OPENPTO_BINARY(LogicalAnd, logical_and)
-OPENPTO_BINARY(Maximum, maximum)
-OPENPTO_BINARY(Minimum, minimum)
+OPENPTO_BINARY_EXTREME(Maximum, maximum)
+OPENPTO_BINARY_EXTREME(Minimum, minimum)
 OPENPTO_BINARY(Mul, mul)
 OPENPTO_BINARY(PReLU, prelu)
 OPENPTO_BINARY(Sub, sub)
@@ -254,13 +262,17 @@ inline Tensor Normal(const pto_::Scalars &shape, const std::vector<uint64_t> &ke
     inline Tensor Name(const Tensor &x, int axis = -1, bool keepDim = false, OPENPTO_SITE) {                           \
         return pto_::Op(site, #name, x, axis, keepDim);                                                                \
     }
+#define OPENPTO_EXTREME(Name, name)                                                                                    \
+    inline Tensor Name(const Tensor &x, int axis = -1, bool keepDim = false, bool propagateNan = true, OPENPTO_SITE) { \
+        return pto_::Op(site, #name, x, axis, keepDim, propagateNan);                                                  \
+    }
 #define OPENPTO_ALONG(Name, name)                                                                                      \
     inline Tensor Name(const Tensor &x, int axis = -1, OPENPTO_SITE) { return pto_::Op(site, #name, x, axis); }
 
-OPENPTO_REDUCTION(Amax, amax)
-OPENPTO_REDUCTION(Amin, amin)
-OPENPTO_REDUCTION(ArgMax, argmax)
-OPENPTO_REDUCTION(ArgMin, argmin)
+OPENPTO_EXTREME(Amax, amax)
+OPENPTO_EXTREME(Amin, amin)
+OPENPTO_EXTREME(ArgMax, argmax)
+OPENPTO_EXTREME(ArgMin, argmin)
 OPENPTO_REDUCTION(Prod, prod)
 OPENPTO_REDUCTION(Sum, sum)
 OPENPTO_ALONG(CumProd, cumprod)
@@ -393,6 +405,18 @@ inline Tensor Conv(const Tensor &x, const Tensor &weight, DataType dtype, const 
     return pto_::Op(site, "conv", x, weight, dtype, strides, paddings, dilations, pto_::Keyword("groups", groups),
                     pto_::Keyword("transposed", transposed), pto_::Keyword("output_paddings", outputPaddings), extra);
 }
+inline Tensor ConvBackwardInput(const Tensor &grad, const pto_::Scalars &inputSize, const Tensor &weight,
+                                DataType dtype, const pto_::Scalars &strides, const pto_::Scalars &paddings,
+                                const pto_::Scalars &dilations, int groups = 1, OPENPTO_SITE) {
+    return pto_::Op(site, "conv_backward_input", grad, inputSize, weight, dtype, strides, paddings, dilations,
+                    pto_::Keyword("groups", groups));
+}
+inline Tensor ConvBackwardFilter(const Tensor &grad, const Tensor &x, const pto_::Scalars &filterSize, DataType dtype,
+                                 const pto_::Scalars &strides, const pto_::Scalars &paddings,
+                                 const pto_::Scalars &dilations, int groups = 1, OPENPTO_SITE) {
+    return pto_::Op(site, "conv_backward_filter", grad, x, filterSize, dtype, strides, paddings, dilations,
+                    pto_::Keyword("groups", groups));
+}
 
 namespace Matrix {
 
@@ -446,8 +470,10 @@ inline std::tuple<Tensor, Tensor, Tensor> OnlineSoftmaxUpdate(const Tensor &prev
 #undef OPENPTO_UNARY
 #undef OPENPTO_PRECISE_UNARY
 #undef OPENPTO_BINARY
+#undef OPENPTO_BINARY_EXTREME
 #undef OPENPTO_PRECISE_BINARY
 #undef OPENPTO_REDUCTION
+#undef OPENPTO_EXTREME
 #undef OPENPTO_ALONG
 #undef OPENPTO_INDEX_ADD
 
