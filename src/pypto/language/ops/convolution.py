@@ -1,36 +1,22 @@
-"""Convolution, as a matrix product with the gathered patches."""
+"""Convolution and its gradients. `sliding` has their formulas."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from pypto.ir import scalar
-from pypto.ir.expr import Expr, Int
 from pypto.language.dtypes import DataType, storage
-from pypto.language.ops import epilogue
+from pypto.language.ops import epilogue, sliding
 from pypto.language.ops import operands as check
 from pypto.language.ops.operands import FLOATS
 from pypto.language.ops.registry import operation
-from pypto.language.ops.value import Value, iota
+from pypto.language.ops.sliding import Geometry, Slide
+from pypto.language.ops.value import Value
 
 if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
 
-
-class _Slide(NamedTuple):
-    """How the kernel moves along one spatial axis."""
-
-    kernel: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-
-    def steps(self, length: Int) -> Expr:
-        room = length + self.before + self.after - self.dilation * (self.kernel - 1)
-        return scalar.maximum(scalar.ceil_divide(room, self.stride), 0)
+_RANKS = 3, 4, 5
 
 
 @operation
@@ -54,75 +40,124 @@ def conv(
     """
     extras = epilogue.given("conv", extend_params)
     bias = extras.get("bias_tensor")
-    _check_types(input_conv, weight, bias, out_dtype)
-    if input_conv.dim != weight.dim or not 3 <= weight.dim <= 5:
-        shapes = f"{input_conv.shape} and {weight.shape}"
-        raise check.runtime_error(f"conv needs one rank from 3 to 5, but got {shapes}")
+    _check_types("conv", out_dtype, input_conv, weight, *([] if bias is None else [bias]))
+    _check_ranks("conv", _RANKS, input_conv.shape, weight.shape)
     if transposed:
         raise check.runtime_error("conv does not support transposed=True")
     x, w = check.read("conv", input_conv), check.read("conv", weight)
-    groups = check.integer("conv", groups)
-    if groups < 1 or w.shape[0] % groups or x.shape[1] != w.shape[1] * groups:
-        shapes = f"an input of shape {input_conv.shape} and a weight of shape {weight.shape}"
-        raise RuntimeError(f"conv: the channels of {shapes} do not fit {groups} groups")
-    slides = _slides(w.shape[2:], strides, paddings, dilations)
-    sizes = [slide.steps(length).const for slide, length in zip(slides, x.shape[2:])]
-    if not all(sizes):
-        raise RuntimeError(f"conv: the kernel {weight.shape} overhangs {input_conv.shape}")
-
-    filters = w.reshape([1, groups, w.shape[0] // groups, math.prod(w.shape[1:])])
-    valid = [x.valid[0], w.valid[0], *(slide.steps(n) for slide, n in zip(slides, x.valid[2:]))]
-    patches = _patches(x, groups, slides, sizes, valid[2:])
-    out = (filters @ patches).reshape([x.shape[0], w.shape[0], *sizes], valid)
+    geometry = _geometry("conv", x.shape, w.shape, groups, strides, paddings, dilations)
+    out = sliding.convolved(x, w, geometry)
     if bias is not None:
         offsets = check.read("conv", bias).widened()
         if offsets.shape != w.shape[:1]:
             raise RuntimeError(f"conv needs a bias of shape [{w.shape[0]}], but got {bias.shape}")
-        out += offsets.unsqueeze(1, len(sizes))
+        out += offsets.unsqueeze(1, x.rank - 2)
     return check.result(epilogue.rectified("conv", out, extras).to(storage(out_dtype)), out_dtype)
 
 
-def _check_types(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: DataType) -> None:
-    found = [check.tensor("conv", t).dtype for t in (x, weight, bias) if t is not None]
+@operation
+def conv_backward_input(
+    grad_output: Tensor,
+    input_size: Sequence[int],
+    weight: Tensor,
+    out_dtype: DataType,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    *,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv` for an input of shape `input_size`, in 1 to 3 dimensions.
+
+    Places that no window covers get 0. The FP32 result is rounded once. Its batch is as valid as
+    that of `grad_output`, and its channels as those of `weight`.
+    """
+    op = "conv_backward_input"
+    _check_types(op, out_dtype, grad_output, weight)
+    shape = check.static_shape(op, input_size)
+    _check_ranks(op, _RANKS, grad_output.shape, shape, weight.shape)
+    w = check.read(op, weight)
+    geometry = _geometry(op, shape, w.shape, groups, strides, paddings, dilations)
+    out = sliding.input_gradient(_gradient(op, grad_output, geometry), w, geometry)
+    return check.result(out.to(storage(out_dtype)), out_dtype)
+
+
+@operation
+def conv_backward_filter(
+    grad_output: Tensor,
+    input: Tensor,
+    filter_size: Sequence[int],
+    out_dtype: DataType,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    *,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of a 2-D `conv` for a weight of shape `filter_size`, summed over the batch.
+
+    The FP32 result is rounded once. Its first two axes are as valid as the channels of
+    `grad_output` and of `input`.
+    """
+    op = "conv_backward_filter"
+    _check_types(op, out_dtype, grad_output, input)
+    shape = check.static_shape(op, filter_size)
+    _check_ranks(op, [4], grad_output.shape, input.shape, shape)
+    x = check.read(op, input)
+    geometry = _geometry(op, x.shape, shape, groups, strides, paddings, dilations)
+    out = sliding.filter_gradient(_gradient(op, grad_output, geometry), x, geometry)
+    return check.result(out.to(storage(out_dtype)), out_dtype)
+
+
+def _check_types(op: str, dtype: DataType, *tensors: Tensor) -> None:
+    """Of the two factors, and of a bias if one follows."""
+    found = [check.tensor(op, x).dtype for x in tensors]
     if not isinstance(dtype, DataType):
-        raise check.type_error(f"conv: out_dtype must be a DataType, but got {dtype!r}")
+        raise check.type_error(f"{op}: out_dtype must be a DataType, but got {dtype!r}")
     biases = {dtype, DataType.DT_FP32} if dtype == DataType.DT_BF16 else {dtype}
     if dtype not in FLOATS or found[:2] != [dtype, dtype] or not biases.issuperset(found):
         names = ", ".join(other.name for other in found)
-        raise check.value_error(f"conv needs one float dtype, but got {names} for {dtype.name}")
+        raise check.value_error(f"{op} needs one float dtype, but got {names} for {dtype.name}")
 
 
-def _slides(kernel: Sequence[int], *settings: Sequence[int]) -> list[_Slide]:
-    strides, paddings, dilations = (check.integers("conv", items) for items in settings)
+def _check_ranks(op: str, ranks: Sequence[int], *shapes: Sequence[object]) -> None:
+    if not any(all(len(shape) == rank for shape in shapes) for rank in ranks):
+        wanted = f"one rank from {ranks[0]} to {ranks[-1]}" if ranks[1:] else f"rank {ranks[0]}"
+        raise check.runtime_error(f"{op} needs {wanted}, but got {' and '.join(map(str, shapes))}")
+
+
+def _geometry(
+    op: str, input: Sequence[int], weight: Sequence[int], groups: int, *settings: Sequence[int]
+) -> Geometry:
+    input, weight, groups = list(input), list(weight), check.integer(op, groups)
+    if groups < 1 or weight[0] % groups or input[1] != weight[1] * groups:
+        shapes = f"an input of shape {input} and a weight of shape {weight}"
+        raise RuntimeError(f"{op}: the channels of {shapes} do not fit {groups} groups")
+    geometry = Geometry(input, weight, groups, _slides(op, weight[2:], *settings))
+    if not all(geometry.output[2:]):
+        raise RuntimeError(f"{op}: the kernel {weight} overhangs {input}")
+    return geometry
+
+
+def _slides(op: str, kernel: Sequence[int], *settings: Sequence[int]) -> list[Slide]:
+    strides, paddings, dilations = (check.integers(op, items) for items in settings)
     described = f"strides {strides}, paddings {paddings} and dilations {dilations}"
     if not len(strides) == len(dilations) == len(paddings) / 2 == len(kernel):
-        raise RuntimeError(f"conv: {described} do not fit {len(kernel)} spatial axes")
-    slides = list(map(_Slide, kernel, strides, dilations, paddings[::2], paddings[1::2]))
+        raise RuntimeError(f"{op}: {described} do not fit {len(kernel)} spatial axes")
+    slides = list(map(Slide, kernel, strides, dilations, paddings[::2], paddings[1::2]))
     for size, stride, dilation, *widths in slides:
         steps = all(1 <= step <= 63 for step in (stride, dilation))
         if not (steps and all(0 <= width < min(size, 256) for width in widths)):
             raise RuntimeError(
-                "conv needs strides and dilations from 1 to 63, and paddings below both 256 and "
-                f"the kernel's size {list(kernel)}, but got {described}"
+                f"{op} needs strides and dilations from 1 to 63, and paddings below both 256 and "
+                f"the kernel's size {kernel}, but got {described}"
             )
     return slides
 
 
-def _patches(
-    x: Value, groups: int, slides: Sequence[_Slide], sizes: Sequence[int], valid: Sequence[Expr]
-) -> Value:
-    """`[N, groups, channels * kernel, positions]`. Reading outside `x` gives the padding."""
-    taps = [x.shape[1] // groups, *(slide.kernel for slide in slides)]
-    shape = [x.shape[0], groups, *taps, *sizes]
-    batch, group, channel, *rest = (iota(len(shape), k, n) for k, n in enumerate(shape))
-    places = [
-        step * slide.stride + (tap * slide.dilation - slide.before)
-        for slide, tap, step in zip(slides, rest, rest[len(slides) :])
-    ]
-    indices = [batch, group * taps[0] + channel, *places]
-    patches = x.gather(indices, [x.valid[0], groups, *taps, *valid])
-    inner = [groups, math.prod(taps)]
-    return patches.reshape(
-        [x.shape[0], *inner, math.prod(sizes)],
-        [x.valid[0], *inner, valid[0] * math.prod(sizes[1:])],
-    )
+def _gradient(op: str, grad_output: Tensor, geometry: Geometry) -> Value:
+    grad = check.read(op, grad_output)
+    if list(grad.shape) != geometry.output:
+        shapes = f"{geometry.output}, as conv would give, but got {grad_output.shape}"
+        raise RuntimeError(f"{op} needs a grad_output of shape {shapes}")
+    return grad
