@@ -34,6 +34,8 @@ def run(options: argparse.Namespace) -> int:
             terminal.progress(report._summary),
         ):
             status = script.run(options)
+        if status and not (report.launches or report.findings):
+            terminal.spare(out)
         if is_json:
             print(json.dumps([x.as_json() for x in report.findings], indent=2), file=out)
         else:

@@ -43,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
             module.add_arguments(command)
     options = parser.parse_args(words or ["--help"])
+    options.owns_process = argv is None
     try:
         status: int = options.run(options)
     except terminal.CommandError as error:

@@ -32,6 +32,8 @@ def run(options: argparse.Namespace) -> int:
             terminal.progress(lambda: terminal.counted(len(profiler.profiles), "kernel")),
         ):
             status = script.run(options)
+        if status and not profiler.profiles:
+            terminal.spare(out)
         print(*_report(profiler.profiles), sep="\n")
         if timeline and out:
             timeline.write(profiler.names, out)

@@ -49,20 +49,33 @@ def duration(nanoseconds: float) -> str:
     return f"{nanoseconds / 1e3:.2f} us"
 
 
+class _Draft(io.StringIO):
+    is_void = False
+
+
 @contextmanager
 def output(path: str | None, default: T) -> Iterator[TextIO | T]:
-    """A bad path is refused before the work, and an old file is replaced only after it."""
+    """A bad path is refused before the work. An old file is replaced after it, unless `spare`d."""
     if path is None:
         yield default
         return
     file = Path(path).absolute()  # the program may change folder
     if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
         raise CommandError(f"cannot write {path!r}")
-    yield (text := io.StringIO())
+    yield (draft := _Draft())
+    if draft.is_void and file.is_file():
+        print(f"openpto: there is nothing to report, so {path!r} is left as it was", file=sys.stderr)
+        return
     try:
-        file.write_text(text.getvalue(), encoding="utf-8")
+        file.write_text(draft.getvalue(), encoding="utf-8")
     except OSError as error:
         raise CommandError(f"cannot write {path!r}: {error.strerror}") from None
+
+
+def spare(out: TextIO | None) -> None:
+    """Keeps the earlier report of this `output`, for a run that failed before it learnt anything."""
+    if isinstance(out, _Draft):
+        out.is_void = True
 
 
 @contextmanager
