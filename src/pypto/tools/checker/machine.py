@@ -144,7 +144,8 @@ class Checked(Machine):
         """Makes a fault of the elements that come from outside an operand's valid box."""
         if found.min() > NOTHING:
             return found
-        self.sources[node], op, outside = Source.PADDED, op_of(node), found == NOTHING
+        op, outside = op_of(node), found == NOTHING
+        self.sources[node] = Source.FILLED if op and op in _FILLING else Source.PADDED
         if op in _FILLING:
             return np.maximum(found, CLEAN)
         assert isinstance(node.position, Site)

@@ -22,13 +22,16 @@ from pypto.tools.checker.races import Place, Races, same_memory
 from pypto.tools.checker.sites import op_of
 from pypto.tools.checker.subscripts import Axes
 
+_TAIL_ADVICE = "narrow the tail with a view that has a valid_shape: Ascend does not clip"
+
 
 class Source(enum.IntEnum):
     """What a tile is made of, which tells whether dropping part of it loses anything."""
 
     CONSTANT = 0
     DATA = 1
-    PADDED = 2  # a tail that has been made fully valid
+    FILLED = 2  # data, and the values that an operation has put round them
+    PADDED = 3  # a tail that has lost its valid shape
 
 
 class Memory:
@@ -213,14 +216,18 @@ class Memory:
         dropped = found == CLEAN
         dropped[here] = False
         is_astray = min(offsets) < 0 or (not found[here].size and source is Source.CONSTANT)
-        loses = dropped.any() and (is_astray or source is Source.DATA)
+        # Real kernels let padding overhang. But past a parameter lies the caller's memory, so
+        # values that the kernel has chosen must not go there.
+        trespasses = node.ref.buffer in self._same and source is not Source.PADDED
+        loses = is_astray or source is Source.DATA
+        is_error = dropped.any() and (loses or trespasses)
         where = self._program.subscripted(node.ref.buffer) + marks.subscript(offsets, found.shape)
         self._faults.report._add(
             "store-out-of-bounds",
-            "error" if loses else "warning",
+            "error" if is_error else "warning",
             node.position,
             f"{where} is written, but its shape is {list(shape)}{self._faults.where()}",
-            "check the offsets" if loses else "keep the tail's valid shape: Ascend does not clip",
+            "check the offsets" if loses and is_error else _TAIL_ADVICE,
         )
 
     def scatter(self, node: ir.Scatter, found: Sequence[Marks]) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pypto.backends.interpreter.machine import Machine
 from pypto.ir import tile as ir
+from pypto.ir.expr import Call, Expr
 from pypto.ir.types import Array
 from pypto.tools.checker import marks
 from pypto.tools.checker.faults import Faults
@@ -143,6 +144,32 @@ class Outputs:
                 tail = np.moveaxis(laid_out, axis, 0)[shape[axis] - rest :]
                 if rest and tail.size == holes.sum() and tail.all():
                     for loop in (loops[sym] for sym in offset.syms if sym in loops):
-                        if not loop.count.wild:  # a length from data may well be shorter
+                        lengths = self._lengths(loop)
+                        if any(n % by and n // by == shape[axis] // tile for n, by in lengths if by):
                             return store, loop
         return None
+
+    def _lengths(self, loop: ir.For) -> Iterator[tuple[int, ...]]:
+        """The lengths, each with its tile, whose quotient rounded down may be the loop's count."""
+        ints, dims = self._machine.ints, set(self._program.function.dims)
+        if loop.count.terms:
+            # A length from data may well be shorter, and rounding up adds a constant.
+            for length, tile in _quotients(loop.count):
+                if length.syms | tile.syms <= dims and not length.const:
+                    yield ints([length, tile])
+            return
+        # Python has worked the count out, so only what the loop reads can tell.
+        for load in ir.walk(loop.body):
+            if isinstance(load, ir.Load):
+                for size, offset, extent in zip(load.ref.shape, load.offsets, load.shape):
+                    if loop.index in offset.syms and size.syms <= dims:
+                        yield *ints([size]), extent
+
+
+def _quotients(e: Expr) -> Iterator[tuple[Expr, ...]]:
+    """The operands of each division in an expression."""
+    for call in (atom for atoms, _ in e.terms for atom in atoms if isinstance(atom, Call)):
+        if call.op == "div":
+            yield call.args
+        for argument in call.args:
+            yield from _quotients(argument)
