@@ -25,17 +25,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         choices=["ascend910b", "ascend950"],
         help="check, with this chip's rules",
     )
+    group.addoption(
+        "--openpto-release",
+        choices=["0.1.0", "0.1.1", "0.2.0", "9.1.0", "head", "0.3.0"],
+        help="check, and judge by this release of PyPTO",
+    )
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     """Fixtures are checked along with the test."""
     option = item.config.option
-    if not (option.openpto_check or option.openpto_strict or option.openpto_target):
+    target, release, strict = option.openpto_target, option.openpto_release, option.openpto_strict
+    if not (option.openpto_check or strict or target or release):
         return (yield)
     from pypto.tools.checker import check
 
-    with check(option.openpto_target, strict=option.openpto_strict, raises=False) as found:
+    with check(target, strict=strict, raises=False, release=release) as found:
         item.stash[_FOUND] = found
         return (yield)
 

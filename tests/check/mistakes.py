@@ -212,6 +212,12 @@ def tile_count_is_rounded_down(x, out):
         out[i * 4 :, :] = x[i * 4 : i * 4 + 4] * 2.0  # output-partly-written
 
 
+@planted((8, 4), (10, 4))
+def output_has_spare_rows(x, out):
+    for i in loop(x.shape[0] // 4):
+        out[i * 4 :, :] = x[i * 4 : i * 4 + 4]  # output-partly-written?
+
+
 @planted((8, 4), (8, 4))
 def every_tile_goes_to_the_same_place(x, out):
     for i in loop(2):
@@ -279,6 +285,37 @@ def local_is_too_small(x, out):
     staged = pypto.tensor([6, 4], DT_FP32)
     staged[0:, :] = x  # store-out-of-bounds
     out[:] = pypto.pad(staged, [0, 0, 0, 2])
+
+
+@planted((6, 4), (6, 4))
+def filled_tail_is_stored_whole(x, out):
+    for row in loop(0, 6, 4):
+        out[row:, :] = pypto.fillpad(x[row : row + 4]) + 1.0  # store-out-of-bounds
+
+
+@planted((3, 4), (3, 4))
+def padded_tile_is_stored_whole(x, out):
+    out[0:, :] = pypto.pad(x, [0, 0, 0, 1])  # store-out-of-bounds
+
+
+@planted((6, 4))
+def constant_tile_overhangs(out):
+    for row in loop(0, 6, 4):
+        out[row:, :] = pypto.zeros(4, 4)  # store-out-of-bounds
+
+
+@planted((6, 4), (6, 4))
+def filled_tail_overhangs_a_local(x, out):
+    staged = pypto.tensor([6, 4], DT_FP32)
+    for row in loop(0, 6, 4):
+        staged[row:, :] = pypto.fillpad(x[row : row + 4])  # store-out-of-bounds?
+    out[:] = staged
+
+
+@planted((6, 4), (6, 2, 2))
+def only_padding_overhangs(x, out):
+    for row in loop(0, 6, 4):
+        out[row:, :, :] = pypto.reshape(x[row : row + 4], [4, 2, 2]) + 1.0  # store-out-of-bounds?
 
 
 @planted((8, 4), ints(0, 4), (2, 4))

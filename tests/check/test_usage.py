@@ -5,12 +5,16 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import pypto
+import pytest_openpto
+from pypto.compat.releases import Release
 from pypto.tools import checker, cli
+from pypto.tools.checker.ascend.chips import CHIPS
 
 PROGRAM = """\
 import pypto, sys, torch
@@ -103,6 +107,40 @@ def test_the_pytest_option(program):
     out = subprocess.run(command, cwd=program.parent, capture_output=True, text=True).stdout
     assert re.findall(r"^FAILED \S+::(\w+)", out, re.M) == ["test_wrong", "test_wrong_fixture"]
     assert "1 passed" in out and "warning[unknown-loop-keyword]" in out.split("= openpto check")[1]
+
+
+SUM = """\
+import pypto, torch
+
+@pypto.jit
+def kernel(x: pypto.Tensor(), out: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(4, 16)
+    out[:] = pypto.sum(x, -1, True)
+
+def test_sum():
+    kernel(torch.ones(4, 16).half(), torch.empty(4, 1).half())
+
+if __name__ == "__main__":
+    test_sum()
+"""
+
+
+@pytest.mark.parametrize("release, status", [("0.2.0", 0), ("9.1.0", 1)])
+def test_the_release_on_the_command_line_and_under_pytest(program, release, status):
+    program.write_text(SUM)
+    assert cli.main(["check", "--target=ascend910b", "--release", release, str(program)]) == status
+    options = ["--openpto-target=ascend910b", f"--openpto-release={release}"]
+    command = [sys.executable, "-m", "pytest", "-p", "pytest_openpto", *options, program.name]
+    done = subprocess.run(command, cwd=program.parent, capture_output=True, text=True)
+    assert done.returncode == status and f"in release {release}" in done.stdout
+
+
+def test_pytest_offers_every_chip_and_release():
+    parser = mock.Mock()
+    pytest_openpto.pytest_addoption(parser)
+    options = parser.getgroup().addoption.call_args_list
+    offered = [call.kwargs["choices"] for call in options if "choices" in call.kwargs]
+    assert offered == [list(CHIPS), [release.value for release in Release]]
 
 
 def test_the_npu_devices_own_kernels_are_left_alone():

@@ -1,4 +1,5 @@
 import argparse
+import subprocess
 import sys
 
 import pytest
@@ -63,3 +64,90 @@ def test_a_failing_program_shows_only_its_own_frames(tmp_path, capsys):
 def test_a_missing_program_is_a_message(words):
     with pytest.raises(terminal.CommandError):
         run(*words)
+
+
+RUNNERS = ["check", "profile", "explain"]
+
+
+@pytest.mark.parametrize("tool", RUNNERS)
+@pytest.mark.parametrize(
+    "output, program",
+    [
+        ("job", ["job"]),
+        ("app/../job", ["./job"]),
+        ("soft", ["job"]),
+        ("job", ["soft"]),
+        ("hard", ["job"]),
+        ("helper.py", ["job"]),
+        ("entry", ["app"]),
+        ("entry", ["-m", "app"]),
+    ],
+    ids=str,
+)
+def test_no_report_replaces_the_program(tool, output, program, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "app").mkdir()
+    for name in "job", "helper.py", "app/__main__.py":
+        (tmp_path / name).write_text("print('ran')")
+    (tmp_path / "soft").symlink_to("job")
+    (tmp_path / "hard").hardlink_to("job")
+    (tmp_path / "entry").hardlink_to("app/__main__.py")
+    assert cli.main([tool, "-o", output, *program]) == 2
+    assert (tmp_path / output).read_text() == "print('ran')"
+    out, err = capsys.readouterr()
+    assert not out and "would replace the source file" in err
+
+
+KERNEL = """\
+import concurrent.futures, multiprocessing, threading, time, torch, pypto
+
+@pypto.jit
+def root(x: pypto.Tensor()):
+    x[:] = pypto.sqrt(x)
+
+def launch():
+    root(-torch.ones(4))
+
+def later():
+    time.sleep(0.3)
+    launch()
+"""
+
+
+@pytest.mark.parametrize("tool", ["check", "profile"])
+@pytest.mark.parametrize(
+    "ending, is_kept", [("1 / 0", True), ("launch(); 1 / 0", False), ("", False)]
+)
+def test_a_run_that_fails_before_any_kernel_keeps_the_old_report(tool, ending, is_kept, tmp_path):
+    (program := tmp_path / "k.py").write_text(KERNEL + ending)
+    (report := tmp_path / "report").write_text("earlier")
+    assert cli.main([tool, "-o", str(report), str(program)]) == bool(ending)
+    assert (report.read_text() == "earlier") == is_kept
+
+
+@pytest.mark.parametrize("tool", RUNNERS)
+def test_a_tool_waits_for_threads_that_are_no_daemons(tool, tmp_path, capsys):
+    (program := tmp_path / "k.py").write_text(
+        KERNEL
+        + "(idle := concurrent.futures.ThreadPoolExecutor()).submit(int)\n"
+        + "threading.Timer(0.1, threading.Thread(target=later).start).start()"
+    )
+    cli.main([tool, str(program)])
+    assert "sqrt" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "threading.Thread(target=lambda: (threading.main_thread().join(), launch())).start()",
+        "pypto.pool = concurrent.futures.ThreadPoolExecutor(); pypto.pool.submit(later)",
+        "multiprocessing.get_context('fork').Process(target=later).start()",
+        "threading.Thread(target=threading.Event().wait, daemon=True).start(); launch()",
+    ],
+    ids=["waits for main", "idle executor", "child", "daemon"],
+)
+def test_the_command_ends_when_python_would(ending, tmp_path):
+    (program := tmp_path / "k.py").write_text(KERNEL + ending)
+    command = [sys.executable, "-m", "pypto.tools", "check", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and "error[nan]" in done.stdout, done.stderr

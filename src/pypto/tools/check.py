@@ -13,10 +13,16 @@ import sys
 from pypto.tools import script, terminal
 from pypto.tools.checker import check
 from pypto.tools.checker.ascend.chips import CHIPS
+from pypto.tools.checker.session import RELEASES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", choices=CHIPS, help="apply this chip's rules too")
+    parser.add_argument(
+        "--release",
+        choices=RELEASES,
+        help="judge by this release of PyPTO, not by each kernel's own",
+    )
     parser.add_argument("--strict", action="store_true", help="give status 1 for warnings too")
     parser.add_argument("--format", choices=["text", "json"], default="text", help="of the report")
     parser.add_argument("-o", "--output", metavar="FILE", help="write the report to FILE")
@@ -27,9 +33,10 @@ def run(options: argparse.Namespace) -> int:
     is_json = options.format == "json"
     # With JSON on standard output, the program's own printing must not get into it.
     diverted = sys.stderr if is_json and not options.output else sys.stdout
+    checking = check(options.target, strict=options.strict, raises=False, release=options.release)
     with terminal.output(options.output, sys.stdout) as out:
         with (
-            check(options.target, strict=options.strict, raises=False) as report,
+            checking as report,
             contextlib.redirect_stdout(diverted),
             terminal.progress(report._summary),
         ):

@@ -88,8 +88,15 @@ def _wind_down() -> None:
 
 def _join_all_but(others: set[threading.Thread]) -> None:
     """What can be done of `_wind_down` in a process that goes on afterwards."""
-    while threads := [x for x in threading.enumerate() if not (x.daemon or x in others)]:
-        threads[0].join()
+
+    def ends(thread: threading.Thread) -> bool:
+        """An executor's threads wait for work until Python itself ends."""
+        code = getattr(thread, "_target", None) or thread
+        is_executor = str(getattr(code, "__module__", "")).startswith("concurrent.futures")
+        return not (thread.daemon or is_executor or thread in others)
+
+    while thread := next(filter(ends, threading.enumerate()), None):
+        thread.join()
 
 
 def _status(name: str, is_module: bool) -> int:

@@ -64,7 +64,9 @@ def output(path: str | None, default: T) -> Iterator[TextIO | T]:
         raise CommandError(f"cannot write {path!r}")
     yield (draft := _Draft())
     if draft.is_void and file.is_file():
-        print(f"openpto: there is nothing to report, so {path!r} is left as it was", file=sys.stderr)
+        print(
+            f"openpto: there is nothing to report, so {path!r} is left as it was", file=sys.stderr
+        )
         return
     try:
         file.write_text(draft.getvalue(), encoding="utf-8")
@@ -73,7 +75,7 @@ def output(path: str | None, default: T) -> Iterator[TextIO | T]:
 
 
 def spare(out: TextIO | None) -> None:
-    """Keeps the earlier report of this `output`, for a run that failed before it learnt anything."""
+    """Keeps the earlier report of an `output`, for a run that failed before any kernel."""
     if isinstance(out, _Draft):
         out.is_void = True
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,8 +30,8 @@ class Fault:
 
 
 class Faults:
-    def __init__(self, report: Report) -> None:
-        self.report = report
+    def __init__(self, report: Report, excuses: Mapping[str, str]) -> None:
+        self.report, self._excuses = report, excuses
         self.trips: list[Trip] = []
         self.has_nan = False
         self._faults: list[Fault] = []
@@ -52,6 +52,10 @@ class Faults:
         return self._faults[mark - FIRST_FAULT]
 
     def tell(self, mark: int | np.integer, severity: Severity, *notes: Note) -> None:
-        fault = self[mark]
+        self.add(self[mark], severity, *notes)
+
+    def add(self, fault: Fault, severity: Severity, *notes: Note) -> None:
         all_notes = [*fault.notes, *notes]
+        if excuse := self._excuses.get(fault.name):
+            severity, all_notes = "warning", [*all_notes, (None, excuse)]
         self.report._add(fault.name, severity, fault.at, fault.message, fault.help, all_notes)

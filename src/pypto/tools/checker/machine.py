@@ -24,7 +24,9 @@ from pypto.tools.checker.sites import LoopIndex, Site, op_of
 from pypto.tools.checker.subscripts import Subscripts
 
 # These define what stands for padding, and so do the nodes that no call of the user's made.
-_FILLING = frozenset(["", "pad", "fillpad", "conv", "topk", "sort32", "quant_mx"])
+_FILLING = frozenset(["", "pad", "fillpad", "topk", "sort32", "quant_mx"]).union(
+    ["conv", "conv_backward_input", "conv_backward_filter"]
+)
 _INDEXING = frozenset(["gather", "index_select", "gather_in_ub", "gather_in_l1"])
 _PADDING_ADVICE = {
     "reshape": "give the reshape a valid_shape, or call pypto.fillpad first",
@@ -61,7 +63,7 @@ class Checked(Machine):
         self, program: Program, memory: Sequence[Array], dims: Sequence[int], report: Report
     ) -> None:
         super().__init__(program.function, memory, dims)
-        self.program, self.faults = program, Faults(report)
+        self.program, self.faults = program, Faults(report, program.excuses)
         self.memory = Memory(program, self, self.faults, memory)
         self.subscripts = Subscripts(self.faults)
         self.marks: dict[ir.Tile, Marks] = {}

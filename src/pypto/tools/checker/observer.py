@@ -13,6 +13,8 @@ from weakref import WeakKeyDictionary
 
 from pypto import error
 from pypto.backends import interpreter
+from pypto.compat import dialect
+from pypto.compat.releases import TO_0_2_0, Release
 from pypto.frontend.jit.flow.phis import Phi
 from pypto.frontend.recording.paths import user_frame
 from pypto.frontend.traced import Traced
@@ -30,6 +32,7 @@ from pypto.tools.checker.carrying import Carrying
 from pypto.tools.checker.findings import Report
 from pypto.tools.checker.program import Program
 from pypto.tools.checker.sites import LoopIndex, Site, statement
+from pypto.tools.checker.verdicts import Verdicts
 from pypto.tools.checker.view_stores import ViewStores
 
 _SUBSCRIPTS = ("read", "write")  # the calls that these make count as the user's own
@@ -38,8 +41,8 @@ _SUBSCRIPTS = ("read", "write")  # the calls that these make count as the user's
 class Observer:
     interprets = True
 
-    def __init__(self, report: Report, chip: Chip | None) -> None:
-        self.report, self.chip, self.is_active = report, chip, True
+    def __init__(self, report: Report, chip: Chip | None, release: Release | None) -> None:
+        self.report, self.chip, self.release, self.is_active = report, chip, release, True
         self._watch: _Watch | None = None  # one kernel is traced at a time
 
     def _watching(self, now: trace.Trace) -> _Watch:
@@ -54,7 +57,7 @@ class Observer:
         return watch.call(function, args, kwargs)
 
     def finish(self, traced: Traced) -> None:
-        program, self._watch = self._watching(trace.current()).finish(traced), None
+        program, self._watch = self._watching(trace.current()).finish(traced, self.release), None
 
         def run(function: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
             if self.is_active:
@@ -76,7 +79,7 @@ class _Watch:
         self.trace, self.is_inside_call, self._report = now, False, report
         self._names: WeakKeyDictionary[ir.Buffer, str] = WeakKeyDictionary()
         self._carrying, self._view_stores = Carrying(now), ViewStores()
-        self._ascend = Ascend(chip, report) if chip else None
+        self._ascend = Ascend(chip) if chip else None
         self._code = user_frame().f_code  # that makes the first call
         for name, value in user_frame().f_locals.items():
             if isinstance(value, Tensor):
@@ -151,7 +154,7 @@ class _Watch:
         if self._ascend:
             self._ascend.close_loop(loops)
 
-    def finish(self, traced: Traced) -> Program:
+    def finish(self, traced: Traced, release: Release | None) -> Program:
         function = traced.function
         code = getattr(self.trace, "kernel", None)
         if code:
@@ -168,6 +171,11 @@ class _Watch:
         program = Program(function, dict(self._names), self._carrying.suspects)
         program.packed = self.trace.packed
         program.is_for_ascend = self._ascend is not None
+        verdicts = Verdicts(release, dialect.current())
+        verdicts.tell(self._ascend.found if self._ascend else (), at, self._report)
+        if TO_0_2_0.has(verdicts.release):
+            excuse = f"release {verdicts.release} ignores parallel=True; from 9.1.0 on it counts"
+            program.excuses["race"] = excuse
         for ref, parameter in zip(function.params, traced.interface.parameters):
             if parameter.format is TileOpFormat.TILEOP_NZ:
                 program.padded.add(ref.buffer)

@@ -145,7 +145,9 @@ class Outputs:
                 if rest and tail.size == holes.sum() and tail.all():
                     for loop in (loops[sym] for sym in offset.syms if sym in loops):
                         lengths = self._lengths(loop)
-                        if any(n % by and n // by == shape[axis] // tile for n, by in lengths if by):
+                        if any(
+                            n % by and n // by == shape[axis] // tile for n, by in lengths if by
+                        ):
                             return store, loop
         return None
 

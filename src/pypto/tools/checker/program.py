@@ -34,6 +34,7 @@ class Program:
     unused: dict[ir.Buffer, Pending] = field(default_factory=dict)
     padded: set[ir.Buffer] = field(default_factory=set)  # parameters that a launch pads
     packed: set[ir.Buffer] = field(default_factory=set)  # with two 4-bit codes in each byte
+    excuses: dict[str, str] = field(default_factory=dict)  # why a finding is just a warning
     is_for_ascend: bool = False
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from pypto.ir import tile as ir
 from pypto.ir.types import Array
 from pypto.tools.checker import marks
-from pypto.tools.checker.faults import Faults
+from pypto.tools.checker.faults import Fault, Faults
 from pypto.tools.checker.program import Program, writes_in
 from pypto.tools.checker.sites import op_of
 
@@ -135,14 +135,10 @@ class Races:
         is_scratch = buffer not in self._program.parameters and buffer in self.loops[-1].read
         what = place.describe(self._program.subscripted(buffer), clash)
         text = f"{what} is written in one iteration of a parallel loop, and another {verb} it"
-        self._faults.report._add(
-            "race",
-            "error" if differs and not is_scratch else "warning",
-            node.position,
-            text + self._faults.where(),
-            "declare it inside the loop" if is_scratch else _ADVICE,
-            [self._note(int(events[clash][0]), verb)],
-        )
+        advice = "declare it inside the loop" if is_scratch else _ADVICE
+        note = self._note(int(events[clash][0]), verb)
+        fault = Fault("race", node.position, text + self._faults.where(), advice, [note])
+        self._faults.add(fault, "error" if differs and not is_scratch else "warning")
 
     def set_variable(self, node: ir.SetVar, old: int) -> None:
         event, first = self._set_at.get(node.var, (0, old))

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from pypto.compat.releases import ALL, FROM_0_3_0, TO_0_2_0, Release, Releases
 from pypto.language.dtypes import DataType
 from pypto.language.enums import TopKAlgo
 from pypto.tools.checker.ascend.chips import Chip
-from pypto.tools.checker.ascend.problems import Problem, Problems, short
+from pypto.tools.checker.ascend.problems import FROM_9_1_0, Problems, short
 from pypto.tools.checker.calls import Call
+from pypto.tools.checker.verdicts import Problem
 
 _GROUPS = {
     "F": "FP16 BF16 FP32",
@@ -22,15 +26,16 @@ _OPERATIONS = {
     "asinh acosh atanh erf erfc sigmoid lrelu isnan fmod hypot atan2 expand_exp_dif prelu argmax "
     "argmin var cumprod softmax rms_norm",
     "F + INT8 I": "abs",
-    "F I": "neg relu ceil floor trunc round expm1 mul div remainder copysign clip cumsum "
+    "F I": "neg relu ceil floor trunc round expm1 mul remainder copysign clip cumsum "
     "index_add_ub index_add__ub",
     "F I INT8": "sign signbit index_add index_add_",
     "F I B": "exp2 pow scatter scatter_",
-    "FP16 FP32": "sin cos argsort axpy_",
+    "FP16 FP32": "sin cos digamma argsort axpy_",
+    "FP16 BF16": "conv_backward_input conv_backward_filter",
     "F I U B L": "isfinite concat pack index_put_",
     "F I U B BOOL": "logical_not full zeros ones expand_clone",
     "I U B BOOL": "bitwise_not",
-    "F I + B": "add sub where amax amin",
+    "F I + B": "add sub where",
     "F INT32 B": "floor_div",
     "INT32": "ceil_div",
     "F I + U B": "maximum minimum",
@@ -38,10 +43,7 @@ _OPERATIONS = {
     "I U B": "bitwise_and bitwise_or bitwise_xor",
     "INT16 UINT16 + INT32 UINT32 B": "bitwise_left_shift bitwise_right_shift",
     "F I B BOOL": "logical_and",
-    "FP16 FP32 + INT16": "eq ne lt le gt ge greater",
-    "FP32 BF16 I": "sum",
     "FP32 I": "prod",
-    "FP32": "topk",
     "INT8 I INT64": "one_hot",
     "F I U B + F8": "transpose",
     "F I U B L BOOL + F8": "permute",
@@ -52,7 +54,33 @@ _OPERATIONS = {
     "+ F I U B": "interleave deinterleave",
     "+ F": "uniform normal",
 }
-_TAKES = {op: spelling for spelling, ops in _OPERATIONS.items() for op in ops.split()}
+
+
+class _Takes(NamedTuple):
+    documented: str
+    releases: Releases = ALL
+    tolerated: str = ""  # neither documented nor known to be refused
+
+
+_ANY = " ".join(map(short, DataType))
+_ONLY_9_1_0 = Releases(Release.V9_1_0, Release.V9_1_0)
+_FROM_HEAD = Releases(first=Release.HEAD)
+_BY_RELEASE = {
+    "sum": [
+        _Takes("FP32", TO_0_2_0, _ANY),
+        _Takes("FP32 BF16 I", Releases(Release.V9_1_0, Release.HEAD)),
+        _Takes("FP32 BF16 I + L", FROM_0_3_0),
+    ],
+    "amax amin": [_Takes("F", TO_0_2_0, _ANY), _Takes("F I + B", FROM_9_1_0)],
+    "div": [_Takes("F", TO_0_2_0, "I U B L"), _Takes("F", _ONLY_9_1_0), _Takes("F I", _FROM_HEAD)],
+    "eq ne lt le gt ge greater": [
+        _Takes("F + INT16", TO_0_2_0),
+        _Takes("FP16 FP32 + INT16", FROM_9_1_0, "BF16"),
+    ],
+    "topk": [_Takes("FP32", TO_0_2_0), _Takes("F", _ONLY_9_1_0), _Takes("FP32", _FROM_HEAD)],
+}
+_TAKES = {op: [_Takes(spelling)] for spelling, ops in _OPERATIONS.items() for op in ops.split()}
+_TAKES |= {op: rows for ops, rows in _BY_RELEASE.items() for op in ops.split()}
 _CASTS = {
     "FP32": "FP16 BF16 I INT64 + FP8 FP8E4M3 FP8E5M2 HF8",
     "FP16": "FP32 I B INT4 + HF8",
@@ -75,21 +103,27 @@ def _named(spelling: str, chip: Chip) -> list[str]:
 
 
 def problems(call: Call, chip: Chip) -> Problems:
-    op, spelling = call.op, _TAKES.get(call.op)
+    op, rows = call.op, _TAKES.get(call.op, [])
     if op == "cast":
         yield from _cast(call[0].dtype, call.result.dtype, chip)
     elif op == "topk" and call.arguments["algo"] is TopKAlgo.RADIX_SELECT:
-        op, spelling = "topk with RADIX_SELECT", "+ F I U B"
+        op, rows = "topk with RADIX_SELECT", [_Takes("+ F I U B")]
     elif op == "index_put_" and call.arguments["accumulate"]:
-        op, spelling = "index_put_ with accumulate", "F I INT8"
-    if spelling is None:
-        return
+        op, rows = "index_put_ with accumulate", [_Takes("F I INT8")]
     dtype = short((call.results if op == "where" else call.operands or call.results)[0].dtype)
-    if not (allowed := _named(spelling, chip)):
-        yield Problem("ascend-dtype", f"{chip.name} has no {op}", "it needs an Ascend 950")
-    elif dtype not in allowed:
-        text = f"{op} does not take {dtype} on {chip.name}"
-        yield Problem("ascend-dtype", text, f"cast to one of {', '.join(allowed)}")
+    for documented, releases, tolerated in rows:
+        allowed = _named(documented, chip)
+        advice = f"cast to one of {', '.join(allowed)}"
+        if not allowed:
+            yield Problem("ascend-dtype", f"{chip.name} has no {op}", "it needs an Ascend 950")
+        elif dtype in allowed:
+            continue
+        elif dtype in _named(tolerated, chip):
+            text = f"{op} is not documented for {dtype} on {chip.name}"
+            yield Problem("ascend-dtype", text, advice, "warning", releases)
+        else:
+            text = f"{op} does not take {dtype} on {chip.name}"
+            yield Problem("ascend-dtype", text, advice, "error", releases)
 
 
 def _targets(source: str, chip: Chip) -> list[str]:

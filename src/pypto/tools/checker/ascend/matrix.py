@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from pypto.compat.releases import TO_0_2_0
 from pypto.language.dtypes import DataType
 from pypto.language.enums import TileOpFormat
 from pypto.language.ops import epilogue
@@ -13,7 +14,6 @@ from pypto.language.tensor import Tensor
 from pypto.tools.checker.ascend.chips import Chip
 from pypto.tools.checker.ascend.problems import (
     BLOCK,
-    Problem,
     Problems,
     amount,
     item_size,
@@ -23,6 +23,7 @@ from pypto.tools.checker.ascend.problems import (
     times,
 )
 from pypto.tools.checker.calls import Call
+from pypto.tools.checker.verdicts import Problem
 
 _SMALLER = "use a smaller cube tile"
 _MAX_ROW = 65535
@@ -30,6 +31,7 @@ _MAX_ROW = 65535
 
 def problems(call: Call, chip: Chip, reshaped: Collection[int]) -> Problems:
     yield from _operands(call, chip, reshaped)
+    yield from _old_limits(call)
     m, k, n, splits = option("hint", "cube_tile_shapes")
     if min(*m, *k, *n) <= 0:
         text = f"the cube tile is {m}, {k}, {n}" if any([*m, *k, *n]) else "no cube tile is set"
@@ -65,6 +67,26 @@ def _operands(call: Call, chip: Chip, reshaped: Collection[int]) -> Problems:
         yield Problem("ascend-matmul-operand", text, "give both the same valid_shape along K")
 
 
+def _old_limits(call: Call) -> Problems:
+    op, rank, (_, k, _) = call.op, call.result.dim, _sizes(call)
+    breaches = []
+    if rank > 2 and op == "scaled_mm":
+        breaches.append((f"{op} does not take {rank} axes", "loop over the batch"))
+    elif rank > 2 and epilogue.given(op, call.arguments.get("extend_params")):
+        breaches.append((f"{op} of {rank} axes takes no extend_params", "apply them afterwards"))
+    if op == "scaled_mm" and k % 64:
+        breaches.append((f"K is {k}, and {op} needs a multiple of 64", "pad the operands"))
+    for text, advice in breaches:
+        yield Problem("ascend-operation", text, advice, releases=TO_0_2_0)
+
+
+def _sizes(call: Call) -> tuple[int, int, int]:
+    """M, K and N."""
+    shape = call.result.shape
+    m = shape[0 if call.op == "transposed_batchmatmul" else -2]
+    return m, call.operands[0].shape[-2 if call.arguments.get("a_trans") else -1], shape[-1]
+
+
 def _is_nz(x: Tensor) -> bool:
     return x.format is TileOpFormat.TILEOP_NZ
 
@@ -91,6 +113,8 @@ def _capacity(
     call: Call, chip: Chip, m: Sequence[int], k: Sequence[int], n: Sequence[int]
 ) -> Problems:
     a, b = (item_size(x.dtype) for x in call.operands[:2])
+    # Ascend cuts each extent to the operand's size before it allocates the buffers.
+    m, k, n = ([min(x, size) for x in axis] for axis, size in zip((m, k, n), _sizes(call)))
     (m0, m1), (k0, k1, k2), (n0, n1) = (
         [round_up(extent, 32 if a <= 1 else 16) for extent in axis] for axis in (m, k, n)
     )
@@ -125,4 +149,8 @@ def _split(call: Call) -> Problems:
     }
     if found := [what for what, holds in obstacles.items() if holds]:
         text = f"enable_split_k does not go with {' or '.join(found)}"
-        yield Problem("ascend-split-k", text, "turn it off, or apply that after the product")
+        problem = Problem("ascend-split-k", text, "turn it off, or apply that after the product")
+        if option("hint", "split_k_by_position"):
+            note = None, "it was set by the fourth argument, which up to 0.1.1 is a hint for loads"
+            problem = problem._replace(severity="warning", notes=(note,))
+        yield problem

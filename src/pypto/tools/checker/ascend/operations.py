@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from pypto.language.element import Element
@@ -12,7 +13,6 @@ from pypto.language.options import option
 from pypto.language.tensor import Tensor
 from pypto.tools.checker.ascend.chips import KIB
 from pypto.tools.checker.ascend.problems import (
-    Problem,
     Problems,
     amount,
     item_size,
@@ -20,17 +20,20 @@ from pypto.tools.checker.ascend.problems import (
 )
 from pypto.tools.checker.ascend.vector import tile_of
 from pypto.tools.checker.calls import Call
+from pypto.tools.checker.findings import Severity
+from pypto.tools.checker.verdicts import Problem
 
 Breaches = Iterator[tuple[str, str]]
 Rule = Callable[[Call, Sequence[int]], Breaches]
 
-_RULES: dict[str, Rule] = {}
+_RULES: dict[str, list[tuple[Rule, Severity]]] = defaultdict(list)
 _RETILE = "change the vector tile"
 
 
-def _rule(*ops: str) -> Callable[[Rule], Rule]:
+def _rule(*ops: str, severity: Severity = "error") -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(ops, rule))
+        for op in ops:
+            _RULES[op].append((rule, severity))
         return rule
 
     return register
@@ -47,13 +50,14 @@ def problems(call: Call, source: Call | None) -> Problems:
         elif op == "cumsum":
             text = "cumsum adds integers in 32 bits on Ascend"
             yield Problem("ascend-precision", text, "keep the sums below 2^31", "warning")
-    breaches = list(_RULES[op](call, tile)) if op in _RULES and tile and min(tile) > 0 else []
+    for rule, severity in _RULES.get(op, ()) if tile and min(tile) > 0 else ():
+        for text, advice in rule(call, tile):
+            yield Problem("ascend-operation", f"{op}: {text}", advice, severity)
     if op == "gathermask" and source and source.op == "view":
         width = source[0].shape[-1]
         if not isinstance(width, int) or main.shape[-1] < width:
-            breaches.append(("its operand is a view that shortens the last axis", "clone it"))
-    for text, advice in breaches:
-        yield Problem("ascend-operation", f"{op}: {text}", advice)
+            text = f"{op}: its operand is a view that shortens the last axis"
+            yield Problem("ascend-operation", text, "clone it")
 
 
 def _covers(tile: Sequence[int], x: Tensor, dim: int) -> Breaches:
@@ -90,16 +94,6 @@ def _isfinite(call: Call, tile: Sequence[int]) -> Breaches:
     yield from _multiple("the operand's last extent", call[0].shape[-1], 32)
 
 
-@_rule("var")
-def _var(call: Call, tile: Sequence[int]) -> Breaches:
-    x, dim = call[0], call.arguments["dim"]
-    axes = [dim] if isinstance(dim, int) else dim or range(x.dim)
-    for axis in axes:
-        if (valid := known_valid(x)[axis]) not in (None, x.shape[axis]):
-            text = f"axis {axis % x.dim} must be fully valid, but has {valid} of {x.shape[axis]}"
-            yield text, "compute the variance from sums"
-
-
 @_rule("topk")
 def _topk(call: Call, tile: Sequence[int]) -> Breaches:
     x, k = call[0], int(call.arguments["k"])
@@ -133,19 +127,10 @@ def _transpose(call: Call, tile: Sequence[int]) -> Breaches:
         yield f"the axes {axes} of {rank} cannot be swapped", "use pypto.permute"
 
 
-@_rule("concat")
+@_rule("concat", severity="warning")
 def _concat(call: Call, tile: Sequence[int]) -> Breaches:
-    pieces, axis = call.operands, call.arguments["dim"] % call.result.dim
-    if not 2 <= len(pieces) <= 128:
-        yield f"there are {len(pieces)} pieces, and Ascend takes 2 to 128", "regroup them"
-    valids = [known_valid(x) for x in pieces]
-    for x, valid in zip(pieces, valids):
-        if valid[axis] not in (None, x.shape[axis]):
-            text = f"a piece has {valid[axis]} of {x.shape[axis]} valid along axis {axis}"
-            yield text, "call pypto.fillpad on it, or assemble the pieces into a local"
-    for k, extents in enumerate(zip(*valids)):
-        if k != axis and len(known := {n for n in extents if n is not None}) > 1:
-            yield f"the valid extents {sorted(known)} differ on axis {k}", "make them equal"
+    if not 2 <= (count := len(call.operands)) <= 128:
+        yield f"there are {count} pieces, and Ascend is documented for 2 to 128", "regroup them"
 
 
 @_rule("one_hot")
@@ -215,9 +200,7 @@ def _interleave(call: Call, tile: Sequence[int]) -> Breaches:
 
 @_rule("unpack")
 def _unpack(call: Call, tile: Sequence[int]) -> Breaches:
-    size = int(item_size(call.result.dtype))
-    yield from _multiple("the tile", tile[-1], size)
-    yield from _multiple("the valid length", known_valid(call[0])[0] or 0, size)
+    yield from _multiple("the tile", tile[-1], int(item_size(call.result.dtype)))
 
 
 @_rule("uniform", "normal")
@@ -225,3 +208,35 @@ def _random(call: Call, tile: Sequence[int]) -> Breaches:
     yield from _multiple("the last tile extent", tile[-1], 4)
     for axis in range(call.result.dim) if call.op == "normal" else ():
         yield from _covers(tile, call.result, axis)
+
+
+# Valid extents are run-time values, so Ascend cannot be counted on to refuse these.
+
+
+@_rule("var", severity="warning")
+def _valid_var(call: Call, tile: Sequence[int]) -> Breaches:
+    x, dim = call[0], call.arguments["dim"]
+    axes = [dim] if isinstance(dim, int) else dim or range(x.dim)
+    for axis in axes:
+        if (valid := known_valid(x)[axis]) not in (None, x.shape[axis]):
+            text = f"axis {axis % x.dim} must be fully valid, but has {valid} of {x.shape[axis]}"
+            yield text, "compute the variance from sums"
+
+
+@_rule("concat", severity="warning")
+def _valid_concat(call: Call, tile: Sequence[int]) -> Breaches:
+    pieces, axis = call.operands, call.arguments["dim"] % call.result.dim
+    valids = [known_valid(x) for x in pieces]
+    for x, valid in zip(pieces, valids):
+        if valid[axis] not in (None, x.shape[axis]):
+            text = f"a piece has {valid[axis]} of {x.shape[axis]} valid along axis {axis}"
+            yield text, "call pypto.fillpad on it, or assemble the pieces into a local"
+    for k, extents in enumerate(zip(*valids)):
+        if k != axis and len(known := {n for n in extents if n is not None}) > 1:
+            yield f"the valid extents {sorted(known)} differ on axis {k}", "make them equal"
+
+
+@_rule("unpack", severity="warning")
+def _valid_unpack(call: Call, tile: Sequence[int]) -> Breaches:
+    size = int(item_size(call.result.dtype))
+    yield from _multiple("the valid length", known_valid(call[0])[0] or 0, size)

@@ -1,26 +1,19 @@
-"""What a rule gives, and the arithmetic that the rules share."""
+"""The arithmetic that the rules share."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
+from pypto.compat.releases import Release, Releases
 from pypto.language import dtypes
 from pypto.language.dtypes import DataType
 from pypto.language.tensor import Tensor
 from pypto.language.views import NIBBLES
-from pypto.tools.checker.findings import Severity
+from pypto.tools.checker.verdicts import Problem
 
 BLOCK = 32  # bytes, the unit in which Ascend moves data
 MAX_ELEMENTS = 2**31 - 1
-
-
-class Problem(NamedTuple):
-    name: str
-    message: str
-    help: str
-    severity: Severity = "error"
-
+FROM_9_1_0 = Releases(first=Release.V9_1_0)
 
 Problems = Iterator[Problem]
 

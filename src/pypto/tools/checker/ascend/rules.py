@@ -6,26 +6,30 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pypto.compat.releases import ALL, ONLY_0_2_0
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr
+from pypto.language.dtypes import DataType
 from pypto.language.enums import TileOpFormat
 from pypto.language.ops.operands import FP4
 from pypto.language.options import option
 from pypto.language.tensor import Tensor
-from pypto.tools.checker.ascend import dtypes, matrix, operations, vector
+from pypto.tools.checker.ascend import dtypes, gradients, matrix, operations, vector
 from pypto.tools.checker.ascend.chips import Chip
 from pypto.tools.checker.ascend.problems import (
     BLOCK,
+    FROM_9_1_0,
     MAX_ELEMENTS,
-    Problem,
     Problems,
     is_static,
     item_size,
     known_valid,
+    short,
 )
 from pypto.tools.checker.calls import Call
-from pypto.tools.checker.findings import Note, Report
+from pypto.tools.checker.findings import Note
 from pypto.tools.checker.sites import Site
+from pypto.tools.checker.verdicts import Placed, Problem
 
 _MATRIX = ("matmul", "scaled_mm", "transposed_batchmatmul")
 # These need no vector tile.
@@ -41,21 +45,23 @@ class _Loop:
 
 
 class Ascend:
-    """For one kernel."""
+    """For one trace of a kernel. `found` has the problems of every release."""
 
-    def __init__(self, chip: Chip, report: Report) -> None:
-        self._chip, self._report = chip, report
+    def __init__(self, chip: Chip) -> None:
+        self.found: list[Placed] = []
+        self._chip = chip
         self._loops: list[_Loop] = []
         self._made_by: dict[int, Call] = {}
         self._edges: set[Expr] = set()  # the tests for a first or last iteration
 
     def _tell(self, site: Site, problem: Problem, *notes: Note) -> None:
-        name, text, advice, severity = problem
-        self._report._add(name, severity, site, text, advice, notes)
+        self.found.append((site, problem._replace(notes=problem.notes + notes)))
 
     def see(self, call: Call) -> None:
         if call.op in ("is_loop_begin", "is_loop_end"):
             self._edges |= {call.result._expr, 1 - call.result._expr}
+            return
+        if not (call.operands or call.results):  # every other rule is about tensors
             return
         for problem in self._problems(call):
             self._tell(call.site, problem)
@@ -72,6 +78,9 @@ class Ascend:
             yield from matrix.problems(call, self._chip, reshaped)
         elif call.op in _MOVES:
             yield from self._move_problems(call)
+        elif call.op in gradients.OPERATIONS:
+            yield from dtypes.problems(call, self._chip)
+            yield from gradients.problems(call, self._chip)
         elif call.op not in _OTHERS:
             yield from dtypes.problems(call, self._chip)
             yield from vector.problems(call, self._chip)
@@ -80,14 +89,11 @@ class Ascend:
 
     def _move_problems(self, call: Call) -> Problems:
         op, arguments = call.op, call.arguments
-        if not call.operands:
-            return
         first = call.operands[0]
         maker = self._made_by.get(first.id)
         is_view = maker is not None and maker.op == "view"
-        if op == "read" and not call.results and first.dim > 4:
-            text = f"an element is read from {first.dim} axes, and Ascend takes up to 4"
-            yield Problem("ascend-rank", text, "read it through an in-place reshape")
+        if op == "read" and not call.results:
+            yield from _element(first)
         if op == "reshape" and arguments["inplace"] and is_view:
             text = "this reshapes a view in place, which Ascend may get wrong"
             advice = "reshape the source in place and view that, or drop inplace=True"
@@ -121,7 +127,11 @@ class Ascend:
             note = outer.call.site, "the outer loop is here"
             if call.arguments["parallel"] and outer.call.arguments["parallel"]:
                 text = "this parallel loop is inside another"
-                problem = Problem("ascend-nested-parallel", text, "keep parallel=True on one")
+                advice = "keep parallel=True on one"
+                problem = Problem("ascend-nested-parallel", text, advice, releases=FROM_9_1_0)
+                if option("runtime", "device_sched_parallelism") == 1:
+                    text += ", which matters once device_sched_parallelism is above 1"
+                    problem = problem._replace(message=text, severity="warning")
                 self._tell(call.site, problem, note)
             if name and name == outer.call.arguments["idx_name"]:
                 text = f"nested loops share the idx_name {name!r}"
@@ -149,6 +159,16 @@ class Ascend:
             text = f"{count} condition(s) unrolled {factor} times make 2^{count * factor} paths"
             advice = "unroll less, or test only is_loop_begin and is_loop_end"
             self._tell(call.site, Problem("ascend-unroll", text, advice, "warning"))
+
+
+def _element(x: Tensor) -> Problems:
+    if x.dim > 4:
+        text = f"an element is read from {x.dim} axes, and Ascend takes up to 4"
+        yield Problem("ascend-rank", text, "read it through an in-place reshape")
+    if x.dtype is not DataType.DT_INT32:
+        what, releases = ("a parameter", ONLY_0_2_0) if x._handle.is_parameter else ("a tile", ALL)
+        text = f"an element cannot be read from {what} of {short(x.dtype)}"
+        yield Problem("ascend-dtype", text, "make it INT32", releases=releases)
 
 
 def _is_partial(view: Tensor) -> bool:

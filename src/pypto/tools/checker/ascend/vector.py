@@ -12,7 +12,6 @@ from pypto.language.tensor import Tensor
 from pypto.tools.checker.ascend.chips import KIB, Chip
 from pypto.tools.checker.ascend.problems import (
     BLOCK,
-    Problem,
     Problems,
     amount,
     is_static,
@@ -23,6 +22,7 @@ from pypto.tools.checker.ascend.problems import (
 )
 from pypto.tools.checker.calls import Call
 from pypto.tools.checker.findings import Severity
+from pypto.tools.checker.verdicts import Problem
 
 _RANKS = {
     **dict.fromkeys(["transpose", "permute", "gather"], (1, 5)),
@@ -37,7 +37,7 @@ _ALIGNED = ("clone", "concat", "argmax", "argmin")
 _TABLES = ("scatter_update", "index_put_", "index_add_", "index_select", "gather_in_ub")
 _TRANSCENDENTAL = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "pow"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "digamma"),
 )
 _SCRATCH_COPIES = 7
 _MAX_TILES = 18000
@@ -113,7 +113,8 @@ def _capacity(call: Call, tile: Sequence[int], tensors: Sequence[Tensor], chip: 
     largest = max(each, key=math.prod)
     needs = f"this tile needs {times(largest)} B = {amount(math.prod(largest))}"
     if op in _REDUCTIONS and math.prod(largest) > 64 * KIB:
-        yield Problem("ascend-reduction-tile", f"{needs}, and {op} takes at most 64 KiB", smaller)
+        text = f"{needs}, and {op} is documented for at most 64 KiB"
+        yield Problem("ascend-reduction-tile", text, smaller, "warning")
     buffer = f"the {amount(chip.ub)} vector buffer (UB)"
     sizes = [math.prod(factors) for factors in each]
     if op in _TRANSCENDENTAL:
