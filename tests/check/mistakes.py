@@ -301,7 +301,7 @@ def padded_tile_is_stored_whole(x, out):
 @planted((6, 4))
 def constant_tile_overhangs(out):
     for row in loop(0, 6, 4):
-        out[row:, :] = pypto.zeros(4, 4)  # store-out-of-bounds
+        out[row:, :] = pypto.zeros(4, 4)  # store-out-of-bounds?
 
 
 @planted((6, 4), (6, 4))

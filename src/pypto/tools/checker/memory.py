@@ -216,9 +216,9 @@ class Memory:
         dropped = found == CLEAN
         dropped[here] = False
         is_astray = min(offsets) < 0 or (not found[here].size and source is Source.CONSTANT)
-        # Real kernels let padding overhang. But past a parameter lies the caller's memory, so
-        # values that the kernel has chosen must not go there.
-        trespasses = node.ref.buffer in self._same and source is not Source.PADDED
+        # Real kernels let padding overhang, and the constants that clear a tail. A tile that was
+        # filled on purpose is a result, and past a parameter it lands in the caller's memory.
+        trespasses = source is Source.FILLED and node.ref.buffer in self._same
         loses = is_astray or source is Source.DATA
         is_error = dropped.any() and (loses or trespasses)
         where = self._program.subscripted(node.ref.buffer) + marks.subscript(offsets, found.shape)
