@@ -77,10 +77,12 @@ def test_paths_that_differ_before_reading_their_condition_are_refused():
 
 def test_an_unnamed_tensor_from_one_of_several_paths_is_refused_after_the_loop():
     x, kept = pypto.tensor([2], DT_FP32), collections.deque()
-    with pytest.raises(FeError, match="used after that loop"), pypto.function("k", x):
+    with pypto.function("k", x):
         for i in loop(2):
             kept.append(x + 1.0 if cond(i == 0) else x)
         x[:] = kept.pop()
+    with pytest.raises(FeError, match="used after that loop"):
+        launch(torch.zeros(2))
 
 
 def test_the_number_of_paths_is_limited():

@@ -6,6 +6,7 @@ the guesses that the program has relied on when the trace is complete.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pypto.error import FeError, Span
@@ -48,17 +49,20 @@ class Guesses(dict[Sym, Guess]):
             e = scalar.substitute(e, {sym: self[sym].value for sym in syms})
         return e
 
-    def check(self) -> None:
+    def _is_refuted(self, sym: Sym) -> bool:
+        """Whether the writes so far contradict its guess, or one that this rests on."""
+        pending, seen = [sym], set()
+        while pending:
+            if (sym := pending.pop()) not in seen:
+                seen.add(sym)
+                guess = self[sym]
+                if len({self._guessed(e, pending) for e in (guess.value, *guess.reaching())}) > 1:
+                    return True
+        return False
+
+    def check(self, refuse: Callable[[FeError], None]) -> None:
         for sym, position in self._relied.items():
-            pending, seen = [sym], set()
-            while pending:
-                if (next_sym := pending.pop()) not in seen:
-                    seen.add(next_sym)
-                    guess = self[next_sym]
-                    if (
-                        len({self._guessed(e, pending) for e in (guess.value, *guess.reaching())})
-                        > 1
-                    ):
-                        text = f"{sym.name} is needed as a constant here, but changes at run time"
-                        error = FeError(ValueError(text))
-                        raise error.at(Span(*position)) if position else error
+            if self._is_refuted(sym):
+                text = f"{sym.name} is needed as a constant here, but changes at run time"
+                error = FeError(ValueError(text))
+                refuse(error.at(Span(*position)) if position else error)

@@ -34,7 +34,7 @@ class Handle:
     def kind(self) -> Kind:
         """The type, for a read."""
         if self.type.conflict and self._cell and self._cell.trace is trace.active():
-            raise PathDependent(self.type.conflict)
+            self._cell.trace.refuse(PathDependent(self.type.conflict))
         return self.type
 
     @property
@@ -131,7 +131,10 @@ class Handle:
         is_carried = loop and loop.encloses(cell.last_reader)
         if not kind.is_static or (is_carried and cell.memory.extents):
             text = f"this {kind} refers to other memory, and cannot be changed in a loop or branch"
-            raise FeError(ValueError(f"{text}\nhelp: use a clone of it, or of a view of it"))
+            advice = "use a clone of it, or of a view of it"
+            cell.trace.refuse(FeError(ValueError(f"{text}\nhelp: {advice}")))
+            self._cell = Cell(cell.trace, kind, cell.home)
+            return
         self._cell = Joined(cell.trace, kind, cell.home, [(at, cell, kind) for at in cell.points])
         if is_carried:
             self._cell.keep_in(slot := cell.memory.duplicate(cell.home))
@@ -204,8 +207,9 @@ class Handle:
             self._detach()
         if not kind.is_static and not kind.matches(self.type):
             text = f"a {kind} cannot be moved into a {self.type} from inside a loop or branch"
-            raise FeError(ValueError(f"{text}, since its shape is dynamic"))
-        self._variable(kind).assign(value)
+            cell.trace.refuse(FeError(ValueError(f"{text}, since its shape is dynamic")))
+        else:
+            self._variable(kind).assign(value)
         self.retype(kind, [cell.trace.block])
 
     def retype(self, kind: Kind, causes: Sequence[Block]) -> None:
@@ -238,6 +242,8 @@ def common_kind(name: str, handles: Sequence[Handle], *, reshape: bool = False) 
 def joined(kind: Kind, sides: Sequence[tuple[Point, Handle]], home: Point) -> Handle:
     """A new variable of type `kind`, which is assigned at each of the points."""
     now, sources, wide_sources, is_unrounded = trace.current(), [], [], False
+    if kind.conflict:
+        return Handle(kind, Cell(now, kind, home))
     for point, handle in sides:
         with now.at(point):
             unchanged, wide = now.follows(handle.cell.home.block), handle.cell.wide_cell
@@ -298,7 +304,7 @@ class Retypings:
             if kind.conflict or not kind.reshapes_to(old):
                 other = "value of another type" if kind.conflict else kind
                 text = f"a loop reads a tensor as {old}, and moves a {other} into it"
-                raise FeError(TypeError(f"{text} for the next iteration"))
-            if kind.shape != old.shape:
+                now.refuse(FeError(TypeError(f"{text} for the next iteration")))
+            elif kind.shape != old.shape:
                 with now.at(end):
                     slot.set_valid(old.shape)

@@ -141,7 +141,8 @@ class Storage:
             point = trace.opened[point.block]
         if not all(trace.builder.home[sym].encloses(point.block) for sym in self.size.syms):
             text = f"a tensor of shape {list(self.ref.shape)} is used outside the loop or branch"
-            raise FeError(ValueError(f"{text} that its size comes from"))
+            trace.refuse(FeError(ValueError(f"{text} that its size comes from")))
+            return
         with trace.at(point):
             trace.builder.declare(self.ref)
         self._scope = point.block

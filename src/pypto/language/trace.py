@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from pypto.error import FeError
+from pypto.error import FeError, user_span
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Block, Builder, user_position
@@ -108,6 +108,15 @@ class Trace:
         self._origins: dict[Sym, Origin] = {}
         self._alike: dict[Hashable, Expr] = {}
 
+    def refuse(self, error: FeError) -> None:
+        """Rejects what Ascend can trace but has no meaning. In a recording, this returns."""
+        raise error
+
+    def refuse_launch(self, error: FeError) -> None:
+        """Lets the trace go on, but has its launch raise the first such error, at this line."""
+        if self.refusal is None:
+            self.refusal = error.at(span) if (span := user_span(error)) else error
+
     # Points
 
     @property
@@ -162,7 +171,7 @@ class Trace:
             if block in self.forks:
                 text = f"{what} was made in a loop that has conditions, and is used after that loop"
                 advice = "keep it in a tensor that is declared before the loop"
-                raise FeError(ValueError(f"{text}\nhelp: {advice}"))
+                self.refuse(FeError(ValueError(f"{text}\nhelp: {advice}")))
             block = block.parent
 
     # Loops and branches
@@ -319,7 +328,7 @@ class Trace:
     def finish(self, name: str) -> ir.Function:
         if self._constructs:
             raise self._left_early()
-        self.guesses.check()
+        self.guesses.check(self.refuse)
         function = self.builder.finish(name)
         function.body = self._spliced(function.body)
         return function

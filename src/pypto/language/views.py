@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pypto.error import FeError, Span
+from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir.builder import Block, user_position
 from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, exprs
@@ -204,9 +204,9 @@ def _write_parameter(source: Handle, target: Slot, kind: Kind) -> None:
     same_count = now.visible(scalar.equal(source.kind.count, kind.count))
     if len(shape) != len(kind.shape):
         if same_count is ZERO or not shape:
-            error = FeError(ValueError(f"a {source.kind} does not fit the parameter, a {kind}"))
-            position = user_position()
-            now.refusal = now.refusal or (error.at(Span(*position)) if position else error)
+            now.refuse_launch(
+                FeError(ValueError(f"a {source.kind} does not fit the parameter, a {kind}"))
+            )
         else:
             _write_flat(source, target, kind)
     elif same_count is ZERO or shape[1:] == kind.shape[1:]:

@@ -34,6 +34,13 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class Recording(Explorer):
+    """The trace of a `with` block."""
+
+    def refuse(self, error: FeError) -> None:
+        self.refuse_launch(error)  # Many programs record what they never run.
+
+
 class Function:
     """A kernel that is recorded by running the block of a `with` statement."""
 
@@ -49,7 +56,7 @@ class Function:
 
     @boundary(FeError)
     def __enter__(self) -> Self:
-        explorer = Explorer()
+        explorer = Recording()
         self._leave = explorer.enter()
         self._parameters = Parameters(explorer)
         Controller.in_function, Controller.current = True, self
