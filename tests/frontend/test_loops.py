@@ -384,4 +384,5 @@ def test_a_whole_store_of_another_size_must_not_be_the_last_use(form, use):
             run(form, body, *tensors)
     else:
         run(form, body, *tensors)
-        assert tensors[1].sum() == (3 if use == "partly valid" else 4)
+        assert tensors[1].sum() == (3 if use == "partly valid" else 0)
+        assert tensors[2].sum() == (4 if use == "read again" else 0)

@@ -193,7 +193,7 @@ def test_a_move_that_cannot_fit_is_recorded_but_not_run():
     x, out = pypto.tensor([2, 3], DT_FP32), pypto.tensor([4], DT_FP32)
     with pypto.function("k", x, out):
         out[:] = x
-    with pytest.raises(FeError, match="does not fit"):
+    with pytest.raises(PyptoRtError, match="does not fit"):
         launch(torch.zeros(2, 3), torch.zeros(4))
 
 

@@ -73,9 +73,20 @@ class Statements(Values):
             # Signs keep the sums small however often they are added to.
             self.line(f"p.atomic_add(p.clip({x.name}, -1, 1), {offsets}, {target.name})")
         elif self.chance(0.08) and target in self.params:
-            self.line(f"{target.name}[:] = {x.name}")
+            self.store_whole(x, target)
         else:
             self.line(f"p.assemble({x.name}, {offsets}, {target.name})")
+
+    def store_whole(self, x, target):
+        """A value of another size may take the parameter's place, until one that fits follows."""
+        if target.dynamic or math.prod(x.shape) == math.prod(target.shape):
+            self.line(f"{target.name}[:] = {x.name}")
+            return
+        kept = self.fresh("k")
+        self.line(f"{kept} = p.clone({target.name})")
+        self.line(f"{target.name}[:] = {x.name}")
+        self.line(f"p.assemble({target.name}, {[0] * len(x.shape)}, {kept})")
+        self.line(f"{target.name}[:] = {kept}")
 
     def local(self):
         shape, name = self.shape(), self.fresh("m")

@@ -202,7 +202,7 @@ def test_a_move_to_a_parameter_reshapes_clips_or_converts(backend, shape, dtype,
     is_misfit = wanted.numel() != X.numel() and not dynamic
     with pytest.raises(PyptoRtError, match="does not fit") if is_misfit else nullcontext():
         run("recording", body, X, out := torch.full(shape, -1, dtype=dtype), dynamic=dynamic)
-    assert torch.equal(out, wanted)
+    assert torch.equal(out, torch.full_like(out, -1) if is_misfit else wanted)
 
 
 def test_a_moved_dynamic_tensor_shares_no_memory(backend):

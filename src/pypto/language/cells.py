@@ -98,6 +98,7 @@ class Cell:
 
     is_result = False  # whether its value means nothing in another trace
     name = "local"  # of its memory, for reports
+    stand_in: Cell | None = None  # keeps what has been moved into a parameter, and does not fit it
     on_read: Callable[[], None] | None = None  # is called at each read, until the next write
 
     def __init__(self, trace: Trace, kind: Kind, home: Point) -> None:

@@ -159,7 +159,7 @@ class Choice(Cell):
         """`option` with the type that the choice has."""
         own = option._handle.type
         if own.conflict and self.is_retyped:
-            return holding(kind, option._handle.cell)
+            return holding(kind, option._handle.owner)
         if own.conflict or own.resembles(kind):
             return option
         if own.reshapes_to(kind):

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir.builder import Block
-from pypto.ir.expr import Expr, Int
+from pypto.ir.expr import ONE, Expr, Int
+from pypto.ir.prover import at_most
 from pypto.ir.tile import Tile
 from pypto.language import cells, trace
 from pypto.language.cells import Alias, Cell, Joined, Kind, PathDependent, Reference, Value
@@ -39,7 +40,13 @@ class Handle:
 
     @property
     def cell(self) -> Cell:
-        """The cell. A tensor from outside the current trace acts as a new local."""
+        """The cell that has the value. A parameter of another type than its own is a local."""
+        cell = self.owner
+        return cell.stand_in if cell.stand_in and not self.type.matches(cell.kind) else cell
+
+    @property
+    def owner(self) -> Cell:
+        """The cell for all types. A tensor from outside the current trace acts as a new local."""
         now = trace.current()
         if self._cell is None or self._cell.trace is not now:
             is_lost = self._is_result and now.refuses_foreign_results
@@ -52,7 +59,7 @@ class Handle:
 
     def twin(self) -> Handle:
         """A handle to the present cell, which stays with it when this one moves on."""
-        cell = self.cell
+        cell = self.owner
         return Handle(self.type, cell)
 
     def denote(self, kind: Kind, cell: Cell) -> None:
@@ -67,8 +74,8 @@ class Handle:
 
     @property
     def is_parameter(self) -> bool:
-        """Whether a `move` writes the caller's memory."""
-        cell = self.cell
+        """Whether a `move` that fits writes the caller's memory."""
+        cell = self.owner
         return type(cell) is Alias and cell.in_parameter
 
     @property
@@ -89,7 +96,7 @@ class Handle:
             return (
                 cell.initial.valid if isinstance(cell, Value) and not cell.written else kind.shape
             )
-        cell = cell.readable(kind)
+        cell = self.cell.readable(kind)
         if isinstance(cell, Value) and not cell.written and cell.trace.follows(cell.home.block):
             return cell.initial.valid
         if not kind.shape or (cell.is_blank and cell.trace.follows(cell.home.block)):
@@ -178,6 +185,18 @@ class Handle:
                 self._variable(kind).assign(value)
         else:
             self._assign(kind, value)
+
+    def displace(self, source: Handle) -> None:
+        """Makes a parameter denote a value that does not fit it, and leaves its memory alone."""
+        owner, kind, value = self.owner, source.kind, source.read()
+        owner.stand_in = owner.stand_in or Cell(owner.trace, kind, owner.home)
+        self.retype(kind, [owner.trace.block])
+        self._variable(kind).assign(value)
+
+    def reinstate(self) -> None:
+        """Makes a parameter denote its own memory again."""
+        self.retype(self.owner.kind, [self.owner.trace.block])
+        self.writes[-1].note()
 
     def _refer_to(self, source: Handle, anew: bool) -> None:
         old, kind = self.cell, source.kind
@@ -277,25 +296,29 @@ class Retypings:
         del self._trace.retyped[self._start :]
         self._sides.append((end, left))
 
-    def join(self, body: Block | None = None) -> None:
-        """Sets the types that hold afterwards. `body` is given for a loop."""
+    def join(self, body: Block | None = None, trips: Expr = ONE) -> None:
+        """Sets the types that hold afterwards. `body` and `trips` are given for a loop."""
         now = self._trace
         for handle, old in self._entry.items():
             kinds = [left.get(handle, old) for _, left in self._sides]
+            if handle.is_parameter and not at_most(1, trips):
+                kinds.insert(0, old)  # A loop that does not run leaves the value in another cell.
             new = next((kind for kind in kinds if kind.conflict), kinds[-1])
             if not new.conflict and not all(kind.matches(new) for kind in kinds):
                 new = conflict("(the target of a move)", kinds)
             if body and not old.conflict:
-                self._carry(handle, old, new, body)
+                self._carry(handle, old, body)
             handle.retype(new, self._causes[handle])
             if body and not new.conflict and old.shape != new.shape and old.reshapes_to(new):
                 with now.at(self._before):  # in case the loop does not run
                     handle.cell.slot(new).set_valid(new.shape)
 
-    def _carry(self, handle: Handle, old: Kind, new: Kind, body: Block) -> None:
+    def _carry(self, handle: Handle, old: Kind, body: Block) -> None:
         """Lets the next trip read the handle with the type that this one began with."""
         now, slot = self._trace, handle.cell.slot(old)
-        if not body.repeats or body not in slot.carried_round:
+        # The memory of a parameter is also read in other layouts, which have slots of their own.
+        is_read = slot.storage.home is None and body.encloses(slot.storage.last_reader)
+        if not (body.repeats and (is_read or body in slot.carried_round)):
             return
         if all(now.only_in_last_trip(block, body) for block in self._causes[handle]):
             return

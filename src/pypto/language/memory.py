@@ -80,8 +80,9 @@ class Storage:
         self.size = scalar.product(ref.shape)
         self.version = 0  # counts the writes traced so far
         self.number = 0  # that a selector holds for it, once it has one
+        self.reads = 0  # counts those traced so far
         self.last_reader: Block | None = None
-        self.unless_read: list[Callable[[], None]] = []  # due if nothing reads it from now on
+        self.unless_read: list[Callable[[], None]] = []  # checks of misfits, due at the end
         self.loads: WeakSet[ir.Load] = WeakSet()
         self.assigned_only = home is not None  # it has one layout, and is only written whole
         self._scope = home.block if home and ref.buffer.size is None else trace.start.block
@@ -187,7 +188,7 @@ class Slot:
         promise = inside and storage.assigned_only
         tile, load = storage.load(self.ref(), offsets, shape, valid, assigned=promise)
         storage.loads.add(load)
-        storage.last_reader, storage.unless_read = trace.block, []
+        storage.last_reader, storage.reads = trace.block, storage.reads + 1
         self.loads.add(load)
         block: Block | None = trace.block
         while block is not None and block is not self._assigned:

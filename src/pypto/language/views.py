@@ -13,7 +13,7 @@ from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, exprs
 from pypto.ir.tile import Combine, Tile
 from pypto.ir.types import Type
 from pypto.language import bounds, choices, dtypes, ops, trace
-from pypto.language.cells import Alias, Kind, Reference, Value
+from pypto.language.cells import Alias, Cell, Kind, Reference, Value
 from pypto.language.choices import per_option
 from pypto.language.dtypes import DataType
 from pypto.language.enums import TileOpFormat
@@ -171,31 +171,62 @@ def _move(source: Tensor, target: Tensor) -> None:
 
 @per_option("source", only_reads=True)
 def _move_to_parameter(source: Tensor, target: Tensor) -> None:
-    if target._handle.storage is not source._handle.storage:
-        converted = source if source.dtype is target.dtype else ops.cast(source, target.dtype)
-        slot, kind = target._target().slot(), target._handle.kind
-        _write_parameter(converted._handle, slot, kind)
-        _refuse_misfit(converted._handle, slot.storage, kind)
+    handle, parameter, value = target._handle, target._handle.owner, source._handle
+    now, kind, given = parameter.trace, parameter.kind, value.kind
+    storage, is_displaced = parameter.slot(kind).storage, handle.type != kind
+    if value.storage is storage:
+        if is_displaced:
+            target._target().reinstate()
+        return
+    is_misfit = _is_misfit(given, kind)
+    is_partial = ZERO
+    if is_misfit:
+        is_partial = scalar.logical_or(*map(scalar.less, value.valid(), given.shape))
+        # What a loop accumulates may yet turn out to be a tail, which is meant for the caller.
+        if now.guesses.assume_zero(is_partial, None if is_displaced else now.block):
+            target._target().displace(value)
+            _refuse_unless_read(given, kind, ZERO, storage, handle.cell)
+            return
+    converted = source if source.dtype is kind.dtype else ops.cast(source, kind.dtype)
+    target._target().reinstate()
+    _write_parameter(converted._handle, handle.slot(), kind)
+    loop = now.loop_inside(now.start.block)
+    if is_misfit and not (loop and loop.encloses(storage.last_reader)):
+        _refuse_unless_read(given, kind, is_partial, storage, parameter)
 
 
-def _refuse_misfit(source: Handle, storage: Storage, kind: Kind) -> None:
+def _is_misfit(given: Kind, kind: Kind) -> bool:
+    """Whether the element counts are known to differ, and not just by the padding of NZ."""
+    if not (given.shape and given.is_static and kind.is_static) or given.count is kind.count:
+        return False
+    padded = next((x for x in (kind, given) if x.format is TileOpFormat.TILEOP_NZ), None)
+    if padded is None or len(given.shape) != len(kind.shape):
+        return True
+    # A block has 16 rows of 32 bytes.
+    columns = 64 if padded.dtype in NIBBLES else 32 // dtypes.bytes_of(padded.dtype)
+    axes = zip(given.capacity[::-1], kind.capacity[::-1], [columns, 16, *[1] * len(kind.shape)])
+    return any(abs(a - b) >= block for a, b, block in axes)
+
+
+def _refuse_unless_read(
+    given: Kind, kind: Kind, is_partial: Expr, parameter: Storage, holder: Cell
+) -> None:
     """A whole store of another size is a mistake, unless it only lends its value to the name."""
-    now, given = trace.current(), source.kind
-    is_padded = TileOpFormat.TILEOP_NZ in (kind.format, given.format)
-    if is_padded or not (kind.is_static and given.is_static) or given.count is kind.count:
-        return
-    if (loop := now.loop_inside(now.start.block)) and loop.encloses(storage.last_reader):
-        return
-    is_partial = scalar.logical_or(*map(scalar.less, source.valid(), given.shape))
-    point, position = now.mark(), user_position()
+
+    def reads() -> int:
+        return sum(slot.storage.reads for slot in holder.slots.values())
+
+    now = trace.current()
+    point, position, before = now.mark(), user_position(), reads()
     advice = "use expand_clone to broadcast it, or give offsets, as in `out[0:, :] = v`"
 
     def refuse() -> None:
-        with now.at(point):
-            text = f"a {given} does not fit the parameter, a {kind}\nhelp: {advice}"
-            now.require(is_partial, text, position)
+        if reads() == before:
+            with now.at(point):
+                text = f"a {given} does not fit the parameter, a {kind}\nhelp: {advice}"
+                now.require(is_partial, text, position)
 
-    storage.unless_read.append(refuse)
+    parameter.unless_read.append(refuse)
 
 
 def _write_parameter(source: Handle, target: Slot, kind: Kind) -> None:

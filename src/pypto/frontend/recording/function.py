@@ -82,6 +82,9 @@ class Function:
     def _end(self) -> None:
         if self._leave:
             Controller.in_function, Controller.current = False, None
+            for tensor in self._tensors:
+                if tensor.id in self._parameters.memories:
+                    tensor._handle.type = tensor._handle.owner.kind  # for the next recording
             self._leave()
             self._leave = None
 

@@ -75,7 +75,7 @@ class Explorer(Form):
         tracings = [Tracing(path.decisions, deque(path.block.nodes)) for path in paths]
         loop.body.nodes += self._merger.merge(tracings)
         loop.close()
-        retypings.join(loop.body)
+        retypings.join(loop.body, loop.count)
         survivors.end_loop(self.here())
         if len(paths) > 1:
             self.forks.update(path.block for path in paths)

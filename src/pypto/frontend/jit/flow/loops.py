@@ -186,7 +186,7 @@ class TracedLoop:
             if phi.is_carried and not form.new_ir:
                 raise NotCarried(f"the variable '{phi.name}' is carried round this loop")
         retypings.end_side(loop.close())
-        retypings.join(loop.body)
+        retypings.join(loop.body, loop.count)
 
     def _leave(self, change: Change, before: Point, final: Side) -> None:
         """Gives a place its value after the loop."""
