@@ -92,14 +92,12 @@ def test_the_number_of_paths_is_limited():
                 bool(cond(i == k))
 
 
-def test_a_bare_condition_and_one_outside_loops_are_refused():
+def test_a_bare_condition_is_refused():
     x = pypto.tensor([-1], DT_FP32)
     with pypto.function("k", x):
         for i in loop(2):
             with pytest.raises(ValueError, match="cond"):
                 bool(i == 0)
-        with pytest.raises(FeError, match=r"loop\(1\)"):
-            bool(cond(x.shape[0] > 1))
 
 
 def test_an_exception_discards_the_recording():

@@ -25,10 +25,10 @@ _FOREIGN = (
 
 
 class Handle:
-    __slots__ = ("_cell", "_is_result", "_writes", "type")
+    __slots__ = ("_cell", "_writes", "is_result", "type")
 
     def __init__(self, kind: Kind, cell: Cell | None = None) -> None:
-        self.type, self._cell, self._is_result = kind, cell, bool(cell and cell.is_result)
+        self.type, self._cell, self.is_result = kind, cell, bool(cell and cell.is_result)
         self._writes: Writes | None = None
 
     @property
@@ -49,8 +49,7 @@ class Handle:
         """The cell for all types. A tensor from outside the current trace acts as a new local."""
         now = trace.current()
         if self._cell is None or self._cell.trace is not now:
-            is_lost = self._is_result and now.refuses_foreign_results
-            self.type = dataclasses.replace(self.type, conflict=_FOREIGN if is_lost else "")
+            self.type = dataclasses.replace(self.type, conflict=_FOREIGN if now.adopt(self) else "")
             self._cell = Cell(now, self.type, now.start)
         return self._cell
 

@@ -108,6 +108,10 @@ class Trace:
         self._origins: dict[Sym, Origin] = {}
         self._alike: dict[Hashable, Expr] = {}
 
+    def adopt(self, handle: Any) -> bool:
+        """Meets a tensor from outside. Says whether it is an error to read its value."""
+        return self.refuses_foreign_results and handle.is_result
+
     def refuse(self, error: FeError) -> None:
         """Rejects what Ascend can trace but has no meaning. In a recording, this returns."""
         raise error

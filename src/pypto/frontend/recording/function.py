@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Self
 
 from pypto.error import FeError, boundary
-from pypto.frontend.recording.paths import Explorer
+from pypto.frontend.recording.blocks import BlockRun
+from pypto.frontend.recording.paths import user_frame
 from pypto.frontend.traced import Traced
 from pypto.ir import printer
 from pypto.language import control, trace
-from pypto.language.parameters import Parameters
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 
@@ -34,18 +34,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class Recording(Explorer):
-    """The trace of a `with` block."""
-
-    def refuse(self, error: FeError) -> None:
-        self.refuse_launch(error)  # Many programs record what they never run.
-
-
 class Function:
     """A kernel that is recorded by running the block of a `with` statement."""
 
     _traced: Traced | None = None
-    _leave: Callable[[], None] | None = None
+    _block: BlockRun | None = None
 
     def __init__(self, name: str, tensors: list[Tensor]) -> None:
         self.raw_name, self._tensors = name, tensors
@@ -56,16 +49,8 @@ class Function:
 
     @boundary(FeError)
     def __enter__(self) -> Self:
-        explorer = Recording()
-        self._leave = explorer.enter()
-        self._parameters = Parameters(explorer)
+        self._block = BlockRun(user_frame(), self._tensors)
         Controller.in_function, Controller.current = True, self
-        try:
-            for tensor in self._tensors:
-                self._parameters.add(tensor)
-        except BaseException:
-            self._end()
-            raise
         return self
 
     @boundary(FeError)
@@ -73,20 +58,17 @@ class Function:
         try:
             if isinstance(error, Exception):
                 raise error
-            if error is None and self._leave:
-                self._traced = Traced.finish(trace.current(), self.raw_name, self._parameters)
+            if error is None and self._block:
+                self._traced = self._block.finish(self.raw_name)
                 Controller.last = _thread.last = self
         finally:
             self._end()
 
     def _end(self) -> None:
-        if self._leave:
+        if self._block:
             Controller.in_function, Controller.current = False, None
-            for tensor in self._tensors:
-                if tensor.id in self._parameters.memories:
-                    tensor._handle.type = tensor._handle.owner.kind  # for the next recording
-            self._leave()
-            self._leave = None
+            self._block.close()
+            self._block = None
 
     def __iter__(self) -> Iterator[SymbolicScalar]:
         return iter(control.loop(1))

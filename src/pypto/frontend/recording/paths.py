@@ -89,13 +89,15 @@ class Explorer(Form):
         """Whether a condition here can have the body of a loop run again."""
         return bool(self._open_paths) and self._open_paths[-1].block is self.block
 
+    def begin_path_outside_loops(self) -> None:
+        raise needs_loop()
+
     def decide(self, condition: Expr) -> bool:
         condition = scalar.truth(condition)
         if not self.is_on_path:
             if condition.value is not None:
                 return condition.value != 0
-            text = "pypto.cond on a run-time value must be inside a loop"
-            raise FeError(RuntimeError(f"{text}\nhelp: put it in `for _ in pypto.loop(1):`"))
+            self.begin_path_outside_loops()
         path = self._open_paths[-1]
         spelling = self.spelling(condition, versions=True)
         # An inner loop may change what an outer one has read, so there the spelling is not enough.
@@ -119,6 +121,15 @@ class Explorer(Form):
         function = super().finish(name)
         function.body = self._merger.rename(function.body)
         return function
+
+
+def needs_loop(*notes: str) -> FeError:
+    lines = [
+        "pypto.cond on a run-time value must be inside a loop",
+        *(f"note: {note}" for note in notes),
+        "help: put it in `for _ in pypto.loop(1):`",
+    ]
+    return FeError(RuntimeError("\n".join(lines)))
 
 
 def user_frame() -> FrameType:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
+from pypto.frontend.recording.frames import variables
 from pypto.ir.expr import Expr, Sym
 from pypto.ir.prover import at_most
 from pypto.language import trace
@@ -44,13 +45,13 @@ class Survivors:
 
     def __init__(self, now: Trace, frame: FrameType, trips: Expr) -> None:
         self._trace, self._frame = now, frame
-        self._top = {name: x for name, x in frame.f_locals.items() if isinstance(x, Tensor)}
+        self._top = {name: x for name, x in variables(frame).items() if isinstance(x, Tensor)}
         self._before = None if at_most(1, trips) else now.mark()  # if the loop may not run
         self._tensors: dict[str, list[tuple[Tensor, Point, Handle]]] = {}
         self._integers: dict[str, list[tuple[Point, Any]]] = {}
 
     def end_path(self, end: Point, is_only: bool) -> None:
-        made, values = {}, self._frame.f_locals
+        made, values = {}, variables(self._frame)
         rebound = ((name, values.get(name)) for name in self._top if self._before)
         for name, value in rebound if is_only else _named(values):
             if isinstance(value, SymbolicScalar | int) and not is_only:

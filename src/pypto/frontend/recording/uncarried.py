@@ -11,11 +11,9 @@ place after the loop has expected a total. The launch then fails, unless the loo
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import inspect
 import itertools
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, ModuleType
@@ -23,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pypto.frontend.recording import bytecode
+from pypto.frontend.recording import bytecode, frames
 from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
@@ -158,7 +156,7 @@ class _Scope:
         frame, named = self._frame, self._body.names
         variables = {name: frame.f_globals[name] for name in named if name in frame.f_globals}
         found: dict[str, _Held] = {}
-        for name, value in (variables | dict(frame.f_locals)).items():
+        for name, value in (variables | dict(frames.variables(frame))).items():
             if name in named or isinstance(value, Tensor):
                 held = _Held(value, (name,), functools.partial(_rebind, frame, name))
                 found.update(_within(name, held, named))
@@ -223,7 +221,7 @@ def _set_item(holder: Any, key: object, value: object) -> None:
 
 
 def _rebind(frame: FrameType, name: str, value: object) -> None:
-    variables = frame.f_locals
-    (variables if name in variables else frame.f_globals)[name] = value
-    if sys.version_info < (3, 13):  # Until then, `f_locals` is only a copy.
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+    if name in frames.variables(frame):
+        frames.rebind(frame, {name: value})
+    else:
+        frame.f_globals[name] = value
