@@ -77,10 +77,12 @@ def test_paths_that_differ_before_reading_their_condition_are_refused():
 
 def test_an_unnamed_tensor_from_one_of_several_paths_is_refused_after_the_loop():
     x, kept = pypto.tensor([2], DT_FP32), collections.deque()
-    with pytest.raises(FeError, match="used after that loop"), pypto.function("k", x):
+    with pypto.function("k", x):
         for i in loop(2):
             kept.append(x + 1.0 if cond(i == 0) else x)
         x[:] = kept.pop()
+    with pytest.raises(FeError, match="used after that loop"):
+        launch(torch.zeros(2))
 
 
 def test_the_number_of_paths_is_limited():
@@ -90,14 +92,12 @@ def test_the_number_of_paths_is_limited():
                 bool(cond(i == k))
 
 
-def test_a_bare_condition_and_one_outside_loops_are_refused():
+def test_a_bare_condition_is_refused():
     x = pypto.tensor([-1], DT_FP32)
     with pypto.function("k", x):
         for i in loop(2):
             with pytest.raises(ValueError, match="cond"):
                 bool(i == 0)
-        with pytest.raises(FeError, match=r"loop\(1\)"):
-            bool(cond(x.shape[0] > 1))
 
 
 def test_an_exception_discards_the_recording():
@@ -191,7 +191,7 @@ def test_a_move_that_cannot_fit_is_recorded_but_not_run():
     x, out = pypto.tensor([2, 3], DT_FP32), pypto.tensor([4], DT_FP32)
     with pypto.function("k", x, out):
         out[:] = x
-    with pytest.raises(FeError, match="does not fit"):
+    with pytest.raises(PyptoRtError, match="does not fit"):
         launch(torch.zeros(2, 3), torch.zeros(4))
 
 

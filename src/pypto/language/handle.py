@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir.builder import Block
-from pypto.ir.expr import Expr, Int
+from pypto.ir.expr import ONE, Expr, Int
+from pypto.ir.prover import at_most
 from pypto.ir.tile import Tile
 from pypto.language import cells, trace
 from pypto.language.cells import Alias, Cell, Joined, Kind, PathDependent, Reference, Value
@@ -24,26 +25,31 @@ _FOREIGN = (
 
 
 class Handle:
-    __slots__ = ("_cell", "_is_result", "_writes", "type")
+    __slots__ = ("_cell", "_writes", "is_result", "type")
 
     def __init__(self, kind: Kind, cell: Cell | None = None) -> None:
-        self.type, self._cell, self._is_result = kind, cell, bool(cell and cell.is_result)
+        self.type, self._cell, self.is_result = kind, cell, bool(cell and cell.is_result)
         self._writes: Writes | None = None
 
     @property
     def kind(self) -> Kind:
         """The type, for a read."""
         if self.type.conflict and self._cell and self._cell.trace is trace.active():
-            raise PathDependent(self.type.conflict)
+            self._cell.trace.refuse(PathDependent(self.type.conflict))
         return self.type
 
     @property
     def cell(self) -> Cell:
-        """The cell. A tensor from outside the current trace acts as a new local."""
+        """The cell that has the value. A parameter of another type than its own is a local."""
+        cell = self.owner
+        return cell.stand_in if cell.stand_in and not self.type.matches(cell.kind) else cell
+
+    @property
+    def owner(self) -> Cell:
+        """The cell for all types. A tensor from outside the current trace acts as a new local."""
         now = trace.current()
         if self._cell is None or self._cell.trace is not now:
-            is_lost = self._is_result and now.refuses_foreign_results
-            self.type = dataclasses.replace(self.type, conflict=_FOREIGN if is_lost else "")
+            self.type = dataclasses.replace(self.type, conflict=_FOREIGN if now.adopt(self) else "")
             self._cell = Cell(now, self.type, now.start)
         return self._cell
 
@@ -52,7 +58,7 @@ class Handle:
 
     def twin(self) -> Handle:
         """A handle to the present cell, which stays with it when this one moves on."""
-        cell = self.cell
+        cell = self.owner
         return Handle(self.type, cell)
 
     def denote(self, kind: Kind, cell: Cell) -> None:
@@ -67,8 +73,8 @@ class Handle:
 
     @property
     def is_parameter(self) -> bool:
-        """Whether a `move` writes the caller's memory."""
-        cell = self.cell
+        """Whether a `move` that fits writes the caller's memory."""
+        cell = self.owner
         return type(cell) is Alias and cell.in_parameter
 
     @property
@@ -89,7 +95,7 @@ class Handle:
             return (
                 cell.initial.valid if isinstance(cell, Value) and not cell.written else kind.shape
             )
-        cell = cell.readable(kind)
+        cell = self.cell.readable(kind)
         if isinstance(cell, Value) and not cell.written and cell.trace.follows(cell.home.block):
             return cell.initial.valid
         if not kind.shape or (cell.is_blank and cell.trace.follows(cell.home.block)):
@@ -131,7 +137,10 @@ class Handle:
         is_carried = loop and loop.encloses(cell.last_reader)
         if not kind.is_static or (is_carried and cell.memory.extents):
             text = f"this {kind} refers to other memory, and cannot be changed in a loop or branch"
-            raise FeError(ValueError(f"{text}\nhelp: use a clone of it, or of a view of it"))
+            advice = "use a clone of it, or of a view of it"
+            cell.trace.refuse(FeError(ValueError(f"{text}\nhelp: {advice}")))
+            self._cell = Cell(cell.trace, kind, cell.home)
+            return
         self._cell = Joined(cell.trace, kind, cell.home, [(at, cell, kind) for at in cell.points])
         if is_carried:
             self._cell.keep_in(slot := cell.memory.duplicate(cell.home))
@@ -176,6 +185,18 @@ class Handle:
         else:
             self._assign(kind, value)
 
+    def displace(self, source: Handle) -> None:
+        """Makes a parameter denote a value that does not fit it, and leaves its memory alone."""
+        owner, kind, value = self.owner, source.kind, source.read()
+        owner.stand_in = owner.stand_in or Cell(owner.trace, kind, owner.home)
+        self.retype(kind, [owner.trace.block])
+        self._variable(kind).assign(value)
+
+    def reinstate(self) -> None:
+        """Makes a parameter denote its own memory again."""
+        self.retype(self.owner.kind, [self.owner.trace.block])
+        self.writes[-1].note()
+
     def _refer_to(self, source: Handle, anew: bool) -> None:
         old, kind = self.cell, source.kind
         now = old.trace
@@ -204,8 +225,9 @@ class Handle:
             self._detach()
         if not kind.is_static and not kind.matches(self.type):
             text = f"a {kind} cannot be moved into a {self.type} from inside a loop or branch"
-            raise FeError(ValueError(f"{text}, since its shape is dynamic"))
-        self._variable(kind).assign(value)
+            cell.trace.refuse(FeError(ValueError(f"{text}, since its shape is dynamic")))
+        else:
+            self._variable(kind).assign(value)
         self.retype(kind, [cell.trace.block])
 
     def retype(self, kind: Kind, causes: Sequence[Block]) -> None:
@@ -238,6 +260,8 @@ def common_kind(name: str, handles: Sequence[Handle], *, reshape: bool = False) 
 def joined(kind: Kind, sides: Sequence[tuple[Point, Handle]], home: Point) -> Handle:
     """A new variable of type `kind`, which is assigned at each of the points."""
     now, sources, wide_sources, is_unrounded = trace.current(), [], [], False
+    if kind.conflict:
+        return Handle(kind, Cell(now, kind, home))
     for point, handle in sides:
         with now.at(point):
             unchanged, wide = now.follows(handle.cell.home.block), handle.cell.wide_cell
@@ -271,25 +295,29 @@ class Retypings:
         del self._trace.retyped[self._start :]
         self._sides.append((end, left))
 
-    def join(self, body: Block | None = None) -> None:
-        """Sets the types that hold afterwards. `body` is given for a loop."""
+    def join(self, body: Block | None = None, trips: Expr = ONE) -> None:
+        """Sets the types that hold afterwards. `body` and `trips` are given for a loop."""
         now = self._trace
         for handle, old in self._entry.items():
             kinds = [left.get(handle, old) for _, left in self._sides]
+            if handle.is_parameter and not at_most(1, trips):
+                kinds.insert(0, old)  # A loop that does not run leaves the value in another cell.
             new = next((kind for kind in kinds if kind.conflict), kinds[-1])
             if not new.conflict and not all(kind.matches(new) for kind in kinds):
                 new = conflict("(the target of a move)", kinds)
             if body and not old.conflict:
-                self._carry(handle, old, new, body)
+                self._carry(handle, old, body)
             handle.retype(new, self._causes[handle])
             if body and not new.conflict and old.shape != new.shape and old.reshapes_to(new):
                 with now.at(self._before):  # in case the loop does not run
                     handle.cell.slot(new).set_valid(new.shape)
 
-    def _carry(self, handle: Handle, old: Kind, new: Kind, body: Block) -> None:
+    def _carry(self, handle: Handle, old: Kind, body: Block) -> None:
         """Lets the next trip read the handle with the type that this one began with."""
         now, slot = self._trace, handle.cell.slot(old)
-        if not body.repeats or body not in slot.carried_round:
+        # The memory of a parameter is also read in other layouts, which have slots of their own.
+        is_read = slot.storage.home is None and body.encloses(slot.storage.last_reader)
+        if not (body.repeats and (is_read or body in slot.carried_round)):
             return
         if all(now.only_in_last_trip(block, body) for block in self._causes[handle]):
             return
@@ -298,7 +326,7 @@ class Retypings:
             if kind.conflict or not kind.reshapes_to(old):
                 other = "value of another type" if kind.conflict else kind
                 text = f"a loop reads a tensor as {old}, and moves a {other} into it"
-                raise FeError(TypeError(f"{text} for the next iteration"))
-            if kind.shape != old.shape:
+                now.refuse(FeError(TypeError(f"{text} for the next iteration")))
+            elif kind.shape != old.shape:
                 with now.at(end):
                     slot.set_valid(old.shape)

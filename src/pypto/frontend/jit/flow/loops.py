@@ -183,7 +183,7 @@ class TracedLoop:
             if phi.is_carried and form.on_carry:
                 form.on_carry(phi.name, loop.position)
         retypings.end_side(loop.close())
-        retypings.join(loop.body)
+        retypings.join(loop.body, loop.count)
 
     def _leave(self, change: Change, before: Point, final: Side) -> None:
         """Gives a place its value after the loop."""
