@@ -5,9 +5,9 @@ import inspect
 
 import pytest
 import torch
+from forms import run
 
 import pypto
-from forms import run
 from pypto import DT_FP32, DT_INT32, cond, loop, view
 from pypto.error import FeError
 

@@ -4,10 +4,10 @@ import warnings
 
 import pytest
 import torch
+from forms import FORMS, run
 from torch.testing import assert_close
 
 import pypto
-from forms import FORMS, run
 from pypto import DT_FP32, cond, loop, matmul, reshape, view
 from pypto.error import PyptoError
 from pypto.tools.checker import check

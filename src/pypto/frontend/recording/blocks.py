@@ -83,7 +83,9 @@ class BlockRun:
         self._frame, self._offset, self._tensors = frame, frame.f_lasti, tensors
         self._values = dict(frames.variables(frame))
         self._settings, self._depth = options.settings(), len(options.scopes.stack)
-        self._first_effect: int | None = None  # the frame's offset, when a tensor could first change
+        self._first_effect: int | None = (
+            None  # the frame's offset, when a tensor could first change
+        )
         self._repeater: frames.Repeater | None = None
         self._passes: Iterator[bool] = iter(())
         self._unfinished: FeError | None = None  # what to raise unless all paths get their turn
