@@ -34,11 +34,15 @@ class Difference(NamedTuple):
 class Dialect:
     """`evidence` has each feature that the kernel uses, with the first line that does."""
 
-    def __init__(self) -> None:
+    def __init__(self, kernel: Position | None) -> None:
         self.evidence: dict[Feature, Position | None] = {}
         self.chosen: set[Difference] = set()  # departures that the kernel asks for by a keyword
         self._answers: dict[tuple[Difference, Position | None], bool] = {}
-        self.note_settings(options.settings())
+        # What another file has set for the whole process says nothing of this kernel.
+        for (group, name), value in options.settings().items():
+            is_global = options.scopes.stack[0].settings.get((group, name)) is value
+            if group == EVIDENCE and (not is_global or _share_file(value[1], kernel)):
+                self.note(*value)
 
     def note(self, feature: Feature, position: Position | None) -> None:
         self.evidence.setdefault(feature, position)
@@ -129,15 +133,19 @@ class Dialect:
         return f"{text}, and only a later line shows that the kernel is for {self}"
 
 
+def _share_file(a: Position | None, b: Position | None) -> bool:
+    return bool(a and b and a.file == b.file)
+
+
 _dialects: WeakKeyDictionary[trace.Trace, Dialect] = WeakKeyDictionary()
 
 
 def current() -> Dialect:
     """The dialect of the kernel that is being traced. It is final once the trace has finished."""
     if (now := trace.active()) is None:
-        return Dialect()
+        return Dialect(user_position())
     if now not in _dialects:
-        Dialect().attach(now)
+        Dialect(user_position()).attach(now)
     return _dialects[now]
 
 

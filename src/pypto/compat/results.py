@@ -20,6 +20,7 @@ from pypto.language.enums import StatusType
 from pypto.language.parameters import Parameters
 from pypto.language.symbolic import to_expr
 from pypto.language.tensor import Axis, Tensor
+from pypto.language.views import clone
 
 
 class Declared(NamedTuple):
@@ -63,11 +64,20 @@ class Results:
     def result(self, name: str) -> Tensor:
         return self._results[name]
 
-    def assign(self, name: str, value: object) -> object:
-        """Gives what the name denotes after `name = value`.
+    def assign(self, names: Sequence[str], *values: object) -> list[object]:
+        """Gives what the names denote after one statement has assigned the values to them."""
+        # In `a, b = b, a`, writing the first would change the second.
+        held = [self._detached(x, names[:k]) for k, x in enumerate(values)]
+        return list(map(self._assign, names, held))
 
-        A value of another type is only an interim one, which the `return` moves or refuses.
-        """
+    def _detached(self, value: object, names: Sequence[str]) -> object:
+        written = [self._results[name]._handle.storage for name in names]
+        if isinstance(value, Tensor) and value._handle.storage in written:
+            return clone(value)
+        return value
+
+    def _assign(self, name: str, value: object) -> object:
+        """A value of another type is only an interim one, which the `return` moves or refuses."""
         result, now = self._results[name], trace.current()
         if not isinstance(value, Tensor) or value._handle.storage is result._handle.storage:
             return value

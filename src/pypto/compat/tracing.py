@@ -50,7 +50,7 @@ class DialectCall(Call):
         super().__init__(definition.function, binding.bound, tensors)
         self._definition, self._is_old_jit = definition, binding.is_old_jit
         self._results = [] if binding.is_old_jit else definition.results
-        self._replay, self._dialect = _Replay.NOTHING, Dialect()
+        self._replay, self._dialect = _Replay.NOTHING, Dialect(definition.decorator.position)
         for feature in definition.features(binding):
             self._dialect.note(feature, definition.decorator.position)
         self._has_old_parser = not definition.decorator.new_ir

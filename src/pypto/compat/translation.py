@@ -5,7 +5,7 @@
         y = x * scale            =>          y = supplied("result", "y")
         return y                             scale = scale * 2
                                              y = x * scale
-                                             y = supplied("assign", "y", y)
+                                             [y] = supplied("assign", ["y"], y)
                                              return y
 
 A name that is read before it is assigned begins with its value outside the kernel. A name that is
@@ -38,7 +38,6 @@ except NameError:
 """
 _FROM_ENCLOSING = "{name} = {hooks}.supplied('enclosing', '{name}')"
 _FROM_RESULT = "{name} = {hooks}.supplied('result', '{name}')"
-_ASSIGNED = "{name} = {hooks}.supplied('assign', '{name}', {name})"
 
 
 @functools.lru_cache(maxsize=256)
@@ -130,13 +129,13 @@ def translated(source: Source, enclosing: tuple[str, ...], results: tuple[str, .
         return source
     definition = copy.deepcopy(source.definition)
     _Assignments(results).generic_visit(definition)
-    first = definition.body[0]
-    definition.body[:0] = [x for name in prologue for x in _filled(prologue[name], name, first)]
+    text = "\n".join(template.format(hooks=HOOKS, name=x) for x, template in prologue.items())
+    definition.body[:0] = _parsed(text, definition.body[0])
     return Source(definition, source.original)
 
 
-def _filled(template: str, name: str, place: ast.stmt) -> list[ast.stmt]:
-    statements = ast.parse(template.format(hooks=HOOKS, name=name)).body
+def _parsed(text: str, place: ast.stmt) -> list[ast.stmt]:
+    statements = ast.parse(text).body
     for statement in statements:
         for node in ast.walk(statement):
             ast.copy_location(node, place)
@@ -148,8 +147,10 @@ class _Assignments(ast.NodeTransformer):
         self._results = results
 
     def _assignment(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign) -> list[ast.stmt]:
-        names = (name for name in self._results if name in scopes.assigned([node]))
-        return [node, *(x for name in names for x in _filled(_ASSIGNED, name, node))]
+        if not (names := [name for name in self._results if name in scopes.assigned([node])]):
+            return [node]
+        listed = ", ".join(names)
+        return [node, *_parsed(f"[{listed}] = {HOOKS}.supplied('assign', {names}, {listed})", node)]
 
     def _other_scope(self, node: Any) -> Any:
         return node

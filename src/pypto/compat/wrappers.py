@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from pypto.error import FeError
@@ -68,22 +68,21 @@ def with_dynamic_axes(signature: Signature, arguments: Mapping[str, Any]) -> Sig
 def refuse_strays(signature: Signature, arguments: Mapping[str, Any]) -> None:
     """A tensor among the compile-time values would be neither read nor written."""
     for name, value in arguments.items():
-        if name in signature.tensors:
-            continue
-        if isinstance(value, Tensor) and not is_wrapper(value):
-            text = f"argument '{name}' is a pypto.Tensor without data"
-            raise FeError(TypeError(f"{text}\nhelp: wrap a torch tensor with pypto.from_torch"))
-        if _holds_wrapper(value):
-            text = f"argument '{name}' passes a result of from_torch by keyword or in a container"
-            raise FeError(TypeError(f"{text}\nhelp: give each tensor a position of its own"))
+        for tensor in () if name in signature.tensors else _tensors_in(value):
+            if is_wrapper(tensor):
+                text = "a result of from_torch by keyword or in a container"
+                advice = "give each tensor a position of its own"
+            else:
+                text = "a pypto.Tensor without data"
+                advice = "wrap a torch tensor with pypto.from_torch"
+            raise FeError(TypeError(f"argument '{name}' passes {text}\nhelp: {advice}"))
 
 
-def _holds_wrapper(value: object) -> bool:
+def _tensors_in(value: object) -> Iterator[Tensor]:
     pending, seen = [value], set()
     while pending:
-        if is_wrapper(item := pending.pop()):
-            return True
-        if isinstance(item, list | tuple | set | dict) and id(item) not in seen:
+        if isinstance(item := pending.pop(), Tensor):
+            yield item
+        elif isinstance(item, list | tuple | set | dict) and id(item) not in seen:
             seen.add(id(item))
             pending += item.values() if isinstance(item, dict) else item
-    return False

@@ -75,8 +75,6 @@ class _Builder(Builder):
 class Trace:
     """One run of a kernel's Python code. Each front end is a subclass."""
 
-    refuses_foreign_results = False  # whether it is an error to read what another has computed
-
     def __init__(self) -> None:
         self.builder: Builder = _Builder()
         self.start = self.here()
@@ -111,7 +109,7 @@ class Trace:
 
     def adopt(self, handle: Any) -> bool:
         """Meets a tensor from outside. Says whether it is an error to read its value."""
-        return self.refuses_foreign_results and handle.is_result
+        return False
 
     def refuse(self, error: FeError) -> None:
         """Rejects what Ascend can trace but has no meaning. In a recording, this returns."""

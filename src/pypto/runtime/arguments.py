@@ -143,6 +143,7 @@ def from_torch(
     address = None if isinstance(t, Prepacked) else t.data_ptr()
     wrapped = Tensor(shape, dtype, name, format, address, t.device, list(t.shape))
     wrapped._torch, wrapped._dynamic_axes = t, tuple(k for k, n in enumerate(shape) if n == -1)
+    wrapped._handle.wraps_data, wrapped._handle._cell = True, None
     return wrapped
 
 

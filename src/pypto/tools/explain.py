@@ -50,6 +50,8 @@ def run(options: argparse.Namespace) -> int:
             terminal.progress(lambda: terminal.counted(len(explainer.reports), "kernel")),
         ):
             status = script.run(options)
+        if status and not explainer.reports:
+            terminal.spare(out)
         named = f" named {options.kernel!r}" if options.kernel else ""
         nothing = f"No kernel{named} was compiled for the CPU or a GPU."
         print("\n\n".join(explainer.reports) or nothing, file=out)

@@ -23,6 +23,7 @@ from pypto.ir.expr import Expr
 from pypto.ir.tile import Position
 from pypto.language import trace
 from pypto.language.control import Index, Loop
+from pypto.language.handle import Handle
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 
@@ -52,7 +53,7 @@ class LoopTracer(Protocol):
 class Structured(Explorer):
     """The trace to which the hooks report. `state` follows assignments, and `reads` the guards."""
 
-    refuses_foreign_results = scales_factors = True
+    scales_factors = True
     is_quiet = False  # whether the kernel's prints and breakpoints are skipped
     has_forked = False  # whether there has been a run-time condition
     # A dialect may set these.
@@ -75,6 +76,12 @@ class Structured(Explorer):
         self.carried_places: dict[Position | None, dict[Key, Place]] = {}  # for each open nest
         self.rebound: dict[str, tuple[Tensor, Position | None]] = {}  # parameters, never read again
         self.tests_for_none = False  # whether the operand of an `is None` is being evaluated
+
+    def adopt(self, handle: Handle) -> bool:
+        if handle.wraps_data:
+            text = "the kernel cannot reach the data of this result of from_torch"
+            raise FeError(TypeError(f"{text}\nhelp: pass it as an argument, in its own position"))
+        return handle.is_result
 
     def passes(self, loop: Loop) -> Iterator[None]:
         if not (self.drivers and self.drivers[-1].is_loop and self.drivers[-1].is_statement):

@@ -192,11 +192,18 @@ def _swept(box: _Box, loop: ir.For) -> _Box | None:
         moved = (tuple(scalar.substitute(e, {loop.index: index}) for e in part) for part in box[1:])
         return _Box(box.ref, *moved)
 
-    union = _Box(box.ref, at(ZERO).starts, at(loop.count - 1).stops)
-    moving = [(a, b) for a, b in zip(box.starts, box.stops) if loop.index in a.syms | b.syms]
-    steady = len(moving) == 1 and ((moving[0][1] - moving[0][0]).value or 0) > 0
-    tiles = steady and _extended(box, at(loop.index.expr + 1))
-    return union if tiles and _outlives(union, syms_defined([loop])) else None
+    moving = [k for k, ends in enumerate(zip(*box[1:])) if any(loop.index in e.syms for e in ends)]
+    if len(moving) != 1:
+        return None
+    (axis,) = moving
+    start, following = box.starts[axis], at(loop.index.expr + 1).starts[axis]
+    # The last tile is often cut off where the buffer ends.
+    reached = scalar.minimum(following, box.ref.shape[axis])
+    if ((following - start).value or 0) <= 0 or not at_most(reached, box.stops[axis]):
+        return None
+    stops = (*box.stops[:axis], at(loop.count).starts[axis], *box.stops[axis + 1 :])
+    union = _Box(box.ref, at(ZERO).starts, stops)
+    return union if _outlives(union, syms_defined([loop])) else None
 
 
 def _joined(node: ir.Node, a: _State, b: _State) -> _State:
