@@ -27,10 +27,10 @@ _FOREIGN = (
 class Handle:
     __slots__ = ("_cell", "_writes", "is_result", "type", "wraps_data")
 
-    def __init__(self, kind: Kind, cell: Cell | None = None) -> None:
+    def __init__(self, kind: Kind, cell: Cell | None = None, *, wraps_data: bool = False) -> None:
         self.type, self._cell, self.is_result = kind, cell, bool(cell and cell.is_result)
         self._writes: Writes | None = None
-        self.wraps_data = False  # whether it is a result of `from_torch`
+        self.wraps_data = wraps_data  # whether it is a result of `from_torch`
 
     @property
     def kind(self) -> Kind:

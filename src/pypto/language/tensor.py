@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -59,18 +60,31 @@ class Tensor(TensorMethods):
         ori_shape: Sequence[int] | None = None,
     ) -> None:
         axes = [] if shape is None else sequence("the shape of a tensor", shape)
+        self._declare(axes, dtype, name, format)
+        self.data_ptr, self.device, self.ori_shape = data_ptr, device, ori_shape
+        kind, now = self._declared_kind(), trace.active()
+        self._handle = Handle(kind, Cell(now, kind, now.here()) if now else None)
+
+    def _declare(
+        self, axes: Sequence[Axis], dtype: DataType | None, name: str, format: TileOpFormat | None
+    ) -> None:
         dtypes.storage(dtypes.DT_FP32 if dtype is None else dtype)
-        if not isinstance(format, TileOpFormat | None):
+        if not (format is None or isinstance(format, TileOpFormat)):
             raise FeError(TypeError(f"format must be a TileOpFormat, got {format!r}"))
-        sizes = tuple(_size(axis, name, k) for k, axis in enumerate(axes))
+        self._declared, self._id, self.name = (axes, dtype, format), next(_ids), name
+
+    def _declared_kind(self) -> Kind:
+        axes, dtype, format = self._declared
+        sizes = tuple(_size(axis, self.name, k) for k, axis in enumerate(axes))
         kind = Kind(dtype or dtypes.DT_FP32, sizes, format or TileOpFormat.TILEOP_ND)
         if kind.is_static and kind.count.const > MAX_EXTENT:
             raise FeError(ValueError(f"a tensor of shape {axes} is too large"))
-        now = trace.active()
-        self._handle = Handle(kind, Cell(now, kind, now.here()) if now else None)
-        self._declared = (axes, dtype, format)
-        self._id, self.name = next(_ids), name
-        self.data_ptr, self.device, self.ori_shape = data_ptr, device, ori_shape
+        return kind
+
+    @functools.cached_property
+    def _handle(self) -> Handle:
+        """Only `from_torch` leaves this unset, since most of its results are merely launched."""
+        return Handle(self._declared_kind(), wraps_data=True)
 
     def __class_getitem__(cls, items: Any) -> Tensor:
         """`Tensor[[DYNAMIC, 8], DT_FP32]`: the constructor's arguments, told apart by type."""

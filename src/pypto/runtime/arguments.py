@@ -80,7 +80,7 @@ def _in_memory(tensor: torch.Tensor, what: str) -> torch.Tensor:
 
 def _is_stand_in(tensor: torch.Tensor) -> bool:
     is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return is_transformed or isinstance(tensor, FakeTensor | FunctionalTensor)
+    return is_transformed or isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
 def gpu_of(tensors: Sequence[torch.Tensor]) -> int:
@@ -101,7 +101,7 @@ def tagged_format(tensor: Argument) -> TileOpFormat:
 
 def stored_shape(tensor: torch.Tensor, format: TileOpFormat) -> list[int]:
     """The torch shape, which NZ rounds up to blocks of 16 rows of 32 bytes."""
-    shape = list(tensor.shape) or [1]
+    shape = [*tensor.shape] or [1]
     if format is NZ:
         for axis, block in zip(reversed(range(len(shape))), (32 // tensor.element_size(), 16)):
             shape[axis] += -shape[axis] % block
@@ -110,8 +110,9 @@ def stored_shape(tensor: torch.Tensor, format: TileOpFormat) -> list[int]:
 
 def seen_shape(tensor: torch.Tensor, dtype: DataType, format: TileOpFormat) -> list[int]:
     """The shape that a kernel sees."""
-    *outer, last = stored_shape(tensor, format)
-    return [*outer, last * last_axis_factor(dtype)]
+    shape = stored_shape(tensor, format)
+    shape[-1] *= last_axis_factor(dtype)
+    return shape
 
 
 def last_axis_factor(dtype: DataType) -> int:
@@ -135,15 +136,16 @@ def from_torch(
     t = t if isinstance(t, Prepacked) else _contiguous(t, "the argument of from_torch")
     dtype, format = dtype or dtypes.from_torch_dtype(t.dtype), tensor_format or tagged_format(t)
     shape = seen_shape(outline(t), dtype, format)
-    for axis in map(operator.index, () if dynamic_axis is None else dynamic_axis):
-        if not -len(shape) <= axis < len(shape):
-            raise FeError(IndexError(f"a tensor of shape {list(t.shape)} has no axis {axis}"))
-        shape[axis] = -1
-    name = name or f"TENSOR_{next(_numbers)}"
-    address = None if isinstance(t, Prepacked) else t.data_ptr()
-    wrapped = Tensor(shape, dtype, name, format, address, t.device, list(t.shape))
-    wrapped._torch, wrapped._dynamic_axes = t, tuple(k for k, n in enumerate(shape) if n == -1)
-    wrapped._handle.wraps_data, wrapped._handle._cell = True, None
+    wrapped = object.__new__(Tensor)
+    if dynamic_axis is not None:
+        for axis in map(operator.index, dynamic_axis):
+            if not -len(shape) <= axis < len(shape):
+                raise FeError(IndexError(f"a tensor of shape {list(t.shape)} has no axis {axis}"))
+            shape[axis] = -1
+        wrapped._dynamic_axes = tuple([k for k, n in enumerate(shape) if n == -1])
+    wrapped._declare(shape, dtype, name or f"TENSOR_{next(_numbers)}", format)
+    wrapped._torch, wrapped.device, wrapped.ori_shape = t, t.device, [*t.shape]
+    wrapped.data_ptr = None if isinstance(t, Prepacked) else t.data_ptr()
     return wrapped
 
 
