@@ -89,6 +89,31 @@ def test_a_recording_with_names_that_c_lacks(tmp_path):
     assert re.search(r"int _1_kernel\(\s+const float \*___x,.*\s+float \*int_,", header.read_text())
 
 
+def test_results_come_after_the_parameters(tmp_path):
+    rows = pypto.Tensor([n := pypto.frontend.dynamic("n"), 8], pypto.DT_FP32)
+
+    @pypto.jit
+    def twice(x: rows) -> rows:
+        y = pypto.tensor([n, 8], pypto.DT_FP32)
+        for i in pypto.loop(n):
+            y[i:, :] = x[i : i + 1, :] * 2
+        return y
+
+    _, header = export(twice, tmp_path / "twice")
+    assert re.search(r"(?s)int twice\(.*const float \*x,.* float \*y,", header.read_text())
+
+
+def test_wrappers_describe_a_kernel_without_annotations(tmp_path):
+    @pypto.jit
+    def fill(value, out):
+        for i in pypto.loop(out.shape[0]):
+            out[i:] = pypto.full([1], value, pypto.DT_FP32)
+
+    wrapper = pypto.from_torch(torch.empty(3), dynamic_axis=[0])
+    _, header = export(fill, tmp_path / "fill", [2.0, wrapper])
+    assert re.search(r"(?s)int fill\(\s*float \*out,\s*int64_t", header.read_text())
+
+
 def test_no_object_needs_amx(monkeypatch):
     features = ("+avx2", "+avx512f", "+amx-tile", "+amx-bf16", "+amx-int8")
     intel = dataclasses.replace(target.current(), triple="x86_64-linux-gnu", features=features)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pypto.compat import wrappers
 from pypto.compat.definition import Binding
 from pypto.compat.tracing import DialectCall
 from pypto.frontend.recording.function import Function
@@ -33,13 +34,17 @@ def trace(kernel: object, given: Mapping[str, Any] | Sequence[Any]) -> tuple[Tra
     positional, named = ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {})
     for name in list(signature.tensors)[len(positional) :]:
         named.setdefault(name, None)
-    bound = signature.bind(positional, named)
-    signature.check_constants(bound, arguments.is_tensor, unpacks=definition.decorator.new_ir)
+    if wrappers.takes_old_path(signature, positional):
+        binding = definition.bind(positional, {}, arguments.is_tensor)
+    else:
+        binding = Binding(signature, bound := signature.bind(positional, named))
+        signature.check_constants(bound, arguments.is_tensor, unpacks=definition.decorator.new_ir)
+    signature, bound, _ = binding
     tensors = signature.declare(
         {name: _parameter(x, bound.arguments[name]) for name, x in signature.tensors.items()}
     )
     with definition.scope():
-        traced, _ = DialectCall(definition, Binding(signature, bound), tensors).trace()
+        traced, _ = DialectCall(definition, binding, tensors).trace()
     prepare_results(traced)
     return traced, [ref.buffer.name for ref in traced.function.params]
 
