@@ -16,6 +16,7 @@ FAMILIES = {
     "views": "Views, stores and reshapes",
     "creation": "Creation",
     "unary": "Element-wise functions",
+    "gamma": "Element-wise functions",
     "binary": "Element-wise arithmetic",
     "logic": "Comparisons, selection and bits",
     "casting": "Casts",
@@ -30,6 +31,7 @@ FAMILIES = {
     "sampling": "Random numbers",
     "operations": "Communication",
     "experimental": "Experimental",
+    "extras": "Experimental",
 }
 
 INTRODUCTION = """\
@@ -64,7 +66,7 @@ def families() -> dict[str, list[Callable[..., object]]]:
     for module in (views, ops, distributed, experimental):
         for name in sorted(module.__all__):
             function = getattr(module, name)
-            if inspect.isfunction(function) and not name.endswith("_options"):
+            if inspect.isfunction(function) and not function.__module__.endswith(".options"):
                 grouped[FAMILIES[function.__module__.rpartition(".")[2]]].append(function)
     return grouped
 

@@ -15,8 +15,9 @@ MODULES = """pypto pypto.frontend pypto.frontend.parser.entry pypto.runtime pypt
     pypto.converter pypto.tensor pypto.symbolic_scalar pypto._controller pypto.pypto_impl
     pypto.error pypto.experimental pypto.distributed pypto.export pypto.tools.checker torch_npu
     torch_npu.npu torch_npu.profiler torch_npu.testing.testcase torch_npu.testing.common_utils
-    torchair torchair.configs.compiler_config"""
+    torchair torchair.configs.compiler_config pypto.op pypto.operator"""
 PRIVATE = "Finding.as_json", "Finding.render", "Prepacked.__init__", "npu_fusion_attention"
+PRIVATE += ("JitCallableWrapper.__init__",)
 _MARKS = {
     inspect.Parameter.VAR_POSITIONAL: "*",
     inspect.Parameter.VAR_KEYWORD: "**",

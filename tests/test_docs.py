@@ -14,6 +14,7 @@ from pypto.compat import options_schema
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+REFERENCE = "api.md", "ascend.md", "language.md", "operations.md"
 
 
 def program(page):
@@ -50,9 +51,7 @@ def test_the_reference_has_every_public_name():
         if isinstance(value, enum.EnumType):
             names |= set(value.__members__)
     names.update(*options_schema.GROUPS.values())
-    text = "".join(
-        (DOCS / page).read_text("utf-8") for page in ("api.md", "language.md", "operations.md")
-    )
+    text = "".join((DOCS / page).read_text("utf-8") for page in REFERENCE)
     code = re.findall(r"`([^`\n]+)`", text)
     listed = set(re.findall(r"\w+", " ".join(code)))
     assert sorted(name for name in names - listed if not name.startswith("_")) == []

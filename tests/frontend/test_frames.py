@@ -90,7 +90,10 @@ def test_each_pass_starts_from_the_same_variables():
                     continue  # These cannot see the variables of a class.
                 text = f"n = 0\n{header}\n{textwrap.indent(body, '    ')}\nlog.append(-n)"
                 text = place.format(textwrap.indent(text, "" if place == "{}" else "    "))
-                assert execute(text) == [1, 1, 1, -1], text
+                # Python 3.14 keeps more on the stack for a `with`, and cannot jump in deep ones.
+                is_too_deep = sys.version_info >= (3, 14) and "other" in place
+                log = execute(text)
+                assert log == [1, 1, 1, -1] or (is_too_deep and log == [1, -1]), text
 
 
 def test_a_target_keeps_its_new_value():
