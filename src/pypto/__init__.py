@@ -25,6 +25,7 @@ from pypto.compat.config import *
 from pypto.compat.extras import quant_hif4
 from pypto.compat.log import *
 from pypto.compat.options import *
+from pypto.compat.platform import *
 from pypto.converter import from_torch
 from pypto.frontend import jit
 from pypto.frontend.recording.function import *
@@ -35,7 +36,6 @@ from pypto.language.dtypes import *
 from pypto.language.element import *
 from pypto.language.enums import *
 from pypto.language.ops import *
-from pypto.language.platform import *
 from pypto.language.symbolic import *
 from pypto.language.tensor import Tensor
 from pypto.language.verification import *

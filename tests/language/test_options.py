@@ -9,10 +9,10 @@ import pytest
 from pypto.compat import config, log
 from pypto.compat import options as o
 from pypto.compat.options_tiles import TileL0Info, TileL1Info
+from pypto.compat.platform import platform
 from pypto.error import FeError, PassError
 from pypto.language.enums import CompStage, LogLevel, PassConfigKey, RunMode
 from pypto.language.options import defaults
-from pypto.language.platform import platform
 from pypto.language.symbolic import SymbolicScalar
 from pypto.pypto_impl import LogTopFolder
 

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pypto.compat.platform import platform
 from pypto.compat.releases import Release
 from pypto.distributed import session as communication
 from pypto.language import observing
-from pypto.language.platform import platform
 from pypto.runtime.jit import JitCallableWrapper
 from pypto.tools.checker import children, remote
 from pypto.tools.checker.ascend.chips import CHIPS
