@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import copy
 import difflib
+import dis
 import enum
 import functools
 import itertools
@@ -177,18 +178,41 @@ class VerifyError(PyptoGeneralError):
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A line of help that names what is nearest to an unknown name, or nothing."""
     names = [x for x in known if not x.startswith("_") or name.startswith("_")]
-    nearest = difflib.get_close_matches(name, names, 1, 0)
+    # The case of the letters only decides between names that differ in nothing else.
+    folded = difflib.get_close_matches(name.lower(), map(str.lower, names), 1, 0)
+    nearest = difflib.get_close_matches(name, [x for x in names if x.lower() in folded], 1, 0)
     return f"\nhelp: did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def unknown_keyword(function: str, keyword: str, known: Iterable[str]) -> TypeError:
+    """Python's own error for such a call, with a `suggestion`."""
+    text = f"{function}() got an unexpected keyword argument {keyword!r}"
+    return TypeError(text + suggestion(keyword, known))
 
 
 def unknown_names(module: str) -> Callable[[str], NoReturn]:
     """A `__getattr__` for the module of this name, whose error has a `suggestion`."""
 
     def __getattr__(name: str) -> NoReturn:
-        advice = "" if name.startswith("__") else suggestion(name, vars(sys.modules[module]))
+        names = vars(sys.modules[module])
+        advice = "" if name.startswith("__") else suggestion(name, names.get("__all__", names))
+        # An import would replace an AttributeError with its own text, or else find a submodule.
+        if _is_importing() and f"{module}.{name}" not in sys.modules:
+            raise ImportError(f"cannot import name {name!r} from {module!r}{advice}", name=module)
         raise AttributeError(f"module {module!r} has no attribute {name!r}{advice}")
 
     return __getattr__
+
+
+def _is_importing() -> bool:
+    """Whether `from ... import` is what has called a module's `__getattr__`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name == "__getattr__":
+        frame = frame.f_back
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "IMPORT_FROM"
+
+
+__getattr__ = unknown_names(__name__)
 
 
 _warned: dict[str, dict[Any, Any]] = {}  # for each file, so that a line warns once
@@ -210,7 +234,8 @@ def for_user(caught: Exception, wrapper: Wrapper) -> PyptoError:
     """
     error = copy.copy(caught) if isinstance(caught, PyptoError) else wrapper(caught)
     if isinstance(caught, AttributeError) and caught.name and _is_our_object(caught.obj):
-        error.args = (f"{error}{suggestion(caught.name, dir(caught.obj))}",)
+        advice = "" if "\nhelp: " in str(caught) else suggestion(caught.name, dir(caught.obj))
+        error.args = (f"{error}{advice}",)
     if span := user_span(caught):
         error.at(span)
     if sys.flags.dev_mode:

@@ -7,6 +7,7 @@ from pypto.compat import config
 from pypto.compat.options_tiles import ConvBpTileL0Info, ConvBpTileL1Info, TileL0Info, TileL1Info
 from pypto.error import ExternalError, unknown_names
 from pypto.language import ops
+from pypto.language.calls import public
 from pypto.language.element import Element
 from pypto.language.enums import ConvReLuType, LogBaseType
 from pypto.language.tensor import Tensor
@@ -30,6 +31,7 @@ __all__ = [
 __getattr__ = unknown_names(__name__)
 
 
+@public
 def ScalarDivS(tensor: Tensor, element: Element, reverse: bool = False) -> Tensor:
     """`tensor / element`, or `element / tensor` if `reverse`."""
     if not reverse:

@@ -52,7 +52,7 @@ def test_a_finding_comes_once_with_its_line_indices_and_fix(program, capsys):
     out, err = capsys.readouterr()
     assert out.count("error[") == 1 and "\x1b" not in out
     assert f"{program}:6: error[nan]: log makes NaN in [0, 0:8] of its result: log(-1) (i=0)" in out
-    assert "pypto.log(x[i : i + 1])" in out and "help: did you mean parallel?" in out
+    assert "pypto.log(x[i : i + 1])" in out and "help: did you mean 'parallel'?" in out
     assert err == "openpto check: 1 error, 1 warning in 1 launch\n"
 
 

@@ -20,6 +20,7 @@ from pypto.language.tensor import Tensor
 class TensorAnnotation(Tensor):
     """Takes the arguments of `Tensor`, and annotates a parameter as that does."""
 
+    @public
     def to_tensor(self, name: str = "") -> Tensor:
         """The tensor that this describes."""
         shape, dtype, format = self._declared

@@ -24,6 +24,7 @@ _LEVEL = "log.level"
 config.set_global_config(_LEVEL, LogLevel.WARN)
 
 
+@public
 def set_log_level(level: LogLevel) -> None:
     """Shows only the messages of at least this severity."""
     if not isinstance(level, LogLevel):

@@ -16,8 +16,6 @@ from pypto.compat.options_tiles import (
     ConvTile,
     CubeTile,
     GradientTile,
-    TileL0Info,
-    TileL1Info,
 )
 from pypto.compat.releases import ALL, FROM_0_3_0, ONLY_0_1_0, TO_0_1_1, TO_HEAD, Feature, Releases
 from pypto.error import FeError, FeValueError, suggestion
@@ -43,17 +41,30 @@ __all__ = [
 
 Group = Mapping[str, Any] | None
 
+TileL1Info = tiles.exported(tiles.TileL1Info, __name__)
+TileL0Info = tiles.exported(tiles.TileL0Info, __name__)
+
+
+def _exported_tile(given: object) -> Feature | None:
+    items = given if isinstance(given, list | tuple) else [given]
+    names = (f"pypto.{type(x).__name__}" for x in items if isinstance(x, tiles.Exported))
+    return next((Feature(name, FROM_0_3_0) for name in names), None)
+
+
 # Tile shapes and other hints are settings of the group "hint".
 _HINTS: dict[str, schema.Option] = {
     "vec_tile_shapes": schema.Option([], tiles.vec),
     "cube_tile_shapes": schema.Option(([0, 0], [0, 0, 0], [0, 0], False), tiles.cube),
-    "conv_tile_shapes": schema.Option((TileL1Info(), TileL0Info(), False), tiles.conv),
+    "conv_tile_shapes": schema.Option(
+        (tiles.TileL1Info(), tiles.TileL0Info(), False), tiles.conv, limited=_exported_tile
+    ),
     "matrix_size": schema.Option([], tiles.matrix),
     **dict.fromkeys(
         ["convbp_input_tile_shapes", "convbp_filter_tile_shapes"],
         schema.Option((ConvBpTileL1Info(), ConvBpTileL0Info()), tiles.gradient, FROM_0_3_0),
     ),
 }
+LOAD_HINT_KEYWORDS = {"enable_multi_data_load": TO_0_1_1, "set_l1_tile": ONLY_0_1_0}
 _LOAD_HINT = Feature("a cube tile of five items", TO_0_1_1)
 # The group's setter takes these keys in some releases only.
 _SETTER_KEYS = {("pass", "auto_mix_partition"): TO_HEAD}
@@ -95,7 +106,7 @@ def _checked(overrides: Mapping[str, Any], position: Position | None = None) -> 
         if value is not None:
             name = key if group == "hint" else f"{group}.{key}"
             changes[group, key] = entry.check(name, value)
-            changes |= _evidence(Feature(name, entry.releases_of(value)), position)
+            changes |= _evidence(entry.feature(name, value), position)
     if (cube := overrides.get("cube_tile_shapes")) is not None:
         changes["hint", "split_k_by_position"] = len(cube) == 4
         changes |= _evidence(_LOAD_HINT, position) if len(cube) == 5 else {}
@@ -185,6 +196,7 @@ def _read(group: str, key: str) -> Any:
 class CurrentScope:
     """A view of the settings in force."""
 
+    @public
     def get_options_prefix(self, key: str) -> Any:
         """The value of a hint or of a dotted key. The name of a group gives a dict."""
         group, _, name = key.partition(".")
@@ -192,10 +204,13 @@ class CurrentScope:
             return tiles.NamedCubeTile(*get_cube_tile_shapes())
         if key in _HINTS:
             return _read("hint", key)
-        if group not in schema.GROUPS:
-            advice = suggestion(group, [*schema.GROUPS, *_HINTS])
-            raise FeError(ValueError(f"key: {key} does not exist.{advice}"))
-        return _Group(group, [])[name] if name else _Group(group, [*schema.GROUPS[group]])
+        if key in schema.GROUPS:
+            return _Group(key, [*schema.GROUPS[key]])
+        if (group, name) not in scopes.defaults:
+            dotted = (".".join(x) for x in scopes.defaults if x[0] != "hint")
+            advice = suggestion(key, [*dotted, *_HINTS, *schema.GROUPS])
+            raise FeValueError(ValueError(f"key: {key} does not exist.{advice}"))
+        return _read(group, name)
 
 
 def get_current_scope() -> CurrentScope:
@@ -238,18 +253,22 @@ def _published(function: Any, name: str, doc: str) -> Any:
 def _setter(
     group: str, name: str = "", releases: Releases = ALL, listed: Sequence[str] = ()
 ) -> Callable[..., None]:
-    """It takes every key of the group, though its signature may have only those `listed`."""
+    """It takes every key of the group, though its signature has only those of its release."""
     name = name or f"set_{group}_options"
 
     def set_group(**keys: Any) -> None:
         changes = _checked({f"{group}_options": keys}) | _evidence(Feature(name, releases))
+        if keys.keys() == schema.GROUPS[group].keys():
+            # The program restores what a getter gave it, so these keys say nothing about it.
+            for key in keys.keys() - schema.listed(group, releases):
+                changes.pop((dialect.EVIDENCE, f"{group}.{key}"), None)
         for key in keys:
             if keys[key] is not None and (limited := _SETTER_KEYS.get((group, key))):
                 changes |= _evidence(Feature(f"{name}({key}=)", limited))
         _update(changes)
 
     setter = _published(set_group, name, f"Sets `{group}` options. None leaves one as it is.")
-    kind, keys = inspect.Parameter.KEYWORD_ONLY, listed or schema.GROUPS[group]
+    kind, keys = inspect.Parameter.KEYWORD_ONLY, listed or schema.listed(group, releases)
     setter.__signature__ = inspect.Signature(
         [inspect.Parameter(x, kind, default=None) for x in keys]
     )
@@ -265,25 +284,22 @@ def _getter(
     def get_group() -> dict[str, Any]:
         if releases != ALL:
             dialect.uses(Feature(name, releases))
-        shown = [
-            key
-            for key, entry in schema.GROUPS[group].items()
-            if releases != ALL or entry.is_in_head or (group, key) in scopes.settings()
-        ]
-        return _Group(group, listed or shown)
+        given = (key for key in schema.GROUPS[group] if (group, key) in scopes.settings())
+        return _Group(group, listed or [*schema.listed(group, releases), *given])
 
     return _published(get_group, name, f"The `{group}` options.")  # type: ignore[no-any-return]
 
 
-set_pass_options = _setter("pass", listed=schema.LISTED_PASS_KEYS)
-get_pass_options = _getter("pass", listed=schema.LISTED_PASS_KEYS)
+set_pass_options = _setter("pass")
+get_pass_options = _getter("pass", listed=schema.listed("pass"))
 set_host_options, get_host_options = _setter("host"), _getter("host")
 set_codegen_options, get_codegen_options = _setter("codegen"), _getter("codegen")
 set_verify_options, get_verify_options = _setter("verify"), _getter("verify")
 set_debug_options, get_debug_options = _setter("debug"), _getter("debug")
-set_generic_options, get_generic_options = _setter("generic"), _getter("generic", FROM_0_3_0)
+set_generic_options = _setter("generic", releases=FROM_0_3_0)
+get_generic_options = _getter("generic", FROM_0_3_0)
 set_runtime_options = _setter("runtime", releases=TO_0_1_1)
-get_runtime_options = _getter("runtime", TO_0_1_1)
+get_runtime_options = _getter("runtime", TO_0_1_1, [*schema.GROUPS["runtime"]])
 
 # These are names of `pypto.experimental`.
 set_operation_options, get_operation_options = _setter("operation"), _getter("operation")
@@ -327,7 +343,7 @@ def set_cube_tile_shapes(
 
 def with_load_hint(function: Callable[..., None], /, *args: Any, **keywords: Any) -> None:
     """Translates `set_cube_tile_shapes`, which to 0.1.1 has another flag before the last."""
-    hints = {"enable_multi_data_load": TO_0_1_1, "set_l1_tile": ONLY_0_1_0}
+    hints = LOAD_HINT_KEYWORDS
     used = [Feature(f"the keyword {x}", hints[x]) for x in hints if x in keywords]
     if len(args) + ("enable_split_k" in keywords) >= 5:
         args, used = (*args[:3], *args[4:]), [*used, _LOAD_HINT]
@@ -345,7 +361,9 @@ def get_cube_tile_shapes() -> CubeTile:
 
 
 @public
-def set_conv_tile_shapes(tile_l1_info: TileL1Info, tile_l0_info: TileL0Info | None = None) -> None:
+def set_conv_tile_shapes(
+    tile_l1_info: tiles.TileL1Info, tile_l0_info: tiles.TileL0Info | None = None
+) -> None:
     """Sets the tiles of convolutions."""
     set_options(conv_tile_shapes=(tile_l1_info, tile_l0_info))
 
@@ -366,8 +384,7 @@ def set_convbp_input_tile_shapes(
 
 def get_convbp_input_tile_shapes() -> GradientTile:
     """The L1 and L0 tiles of `conv_backward_input`."""
-    l1, l0 = _read("hint", "convbp_input_tile_shapes")
-    return l1, l0
+    return _gradient_tile("convbp_input_tile_shapes")
 
 
 @public
@@ -380,7 +397,12 @@ def set_convbp_filter_tile_shapes(
 
 def get_convbp_filter_tile_shapes() -> GradientTile:
     """The L1 and L0 tiles of `conv_backward_filter`."""
-    l1, l0 = _read("hint", "convbp_filter_tile_shapes")
+    return _gradient_tile("convbp_filter_tile_shapes")
+
+
+def _gradient_tile(key: str) -> GradientTile:
+    dialect.uses(Feature(f"get_{key}", FROM_0_3_0))
+    l1, l0 = _read("hint", key)
     return l1, l0
 
 

@@ -17,6 +17,7 @@ from pypto.compat.releases import (
     TO_0_1_1,
     TO_0_2_0,
     TO_HEAD,
+    Feature,
     Release,
     Releases,
 )
@@ -36,27 +37,26 @@ class Option(NamedTuple):
     default: Any
     check: Check
     releases: Releases = ALL
-    # Gives the releases that take a value, if those are fewer than have the key.
-    limited: Callable[[Any], Releases | None] = lambda value: None
+    # Describes a value that fewer releases take than have the key.
+    limited: Callable[[Any], Feature | None] = lambda value: None
 
-    @property
-    def is_in_head(self) -> bool:
-        return self.releases.has(Release.HEAD)
-
-    def releases_of(self, value: object) -> Releases:
-        return self.limited(value) or self.releases
+    def feature(self, key: str, value: object) -> Feature:
+        """What a program uses by giving this value."""
+        if kind := self.limited(value):
+            return Feature(f"{kind.name} in {key}", kind.releases)
+        return Feature(key, self.releases)
 
 
 def _only(releases: Releases, **options: Option) -> dict[str, Option]:
     return {key: option._replace(releases=releases) for key, option in options.items()}
 
 
-def _also(option: Option, releases: Releases, admits: Callable[[Any], bool]) -> Option:
+def _also(option: Option, kind: Feature, admits: Callable[[Any], bool]) -> Option:
     """`option`, with further values that it takes as they are in some releases."""
     return Option(
         option.default,
         lambda key, value: copy.deepcopy(value) if admits(value) else option.check(key, value),
-        limited=lambda value: releases if admits(value) else None,
+        limited=lambda value: kind if admits(value) else None,
     )
 
 
@@ -228,7 +228,7 @@ GROUPS: dict[str, dict[str, Option]] = {
         "stitch_function_max_num": _integer(128, 1, 1024),
         "max_workspace_kb": _integer(0),
         "valid_shape_optimize": _integer(0, high=1),
-        "ready_on_host_tensors": _also(_NAMES, FROM_0_3_0, _has_pairs),
+        "ready_on_host_tensors": _also(_NAMES, Feature("a pair", FROM_0_3_0), _has_pairs),
         "device_sched_parallelism": _integer(1, 1, 8),
         "launch_sched_aicpu_num": _integer(7, 1, 7),
         **_only(TO_HEAD, launch_early_mode=_integer(0, high=2)),
@@ -252,11 +252,13 @@ GROUPS: dict[str, dict[str, Option]] = {
     },
     "host": {
         "compile_stage": _integer(0, high=len(CompStage) - 1),
-        "compile_monitor_enable": _also(_integer(1, high=2), ONLY_0_2_0, lambda x: type(x) is bool),
+        "compile_monitor_enable": _also(
+            _integer(1, high=2), Feature("a bool", ONLY_0_2_0), lambda x: type(x) is bool
+        ),
         "compile_timeout": _integer(600),
         "compile_timeout_stage": _also(
             _integer(0),
-            Releases(Release.V0_2_0, Release.V9_1_0),
+            Feature("-1", Releases(Release.V0_2_0, Release.V9_1_0)),
             lambda x: _is_integer(x) and x == -1,
         ),
         "compile_monitor_print_interval": _integer(60),
@@ -319,8 +321,13 @@ GROUPS: dict[str, dict[str, Option]] = {
         FROM_0_3_0, experimental_pgo_path=_text(), experimental_pgo_update=_flag(False)
     ),
 }
-# Programs expect just these in the signature of `set_pass_options`, and from its getter.
-LISTED_PASS_KEYS = [*GROUPS["pass"]][:9]
+
+
+def listed(group: str, releases: Releases = ALL) -> list[str]:
+    """The keys that a function of these releases shows: those of the release nearest to head."""
+    if group == "pass":
+        return [*GROUPS[group]][:9]  # Programs expect just these.
+    return [key for key, entry in GROUPS[group].items() if entry.releases.has(releases.nearest)]
 
 
 def unknown(group: str, key: object) -> FeError:

@@ -2,18 +2,34 @@
 
 import dataclasses
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
-from pypto.error import FeError
+from pypto.error import FeError, suggestion
+from pypto.language.calls import public
+
+T = TypeVar("T")
 
 
-@dataclasses.dataclass
+@dataclass_transform()
+def _record(cls: type[T]) -> type[T]:
+    made: Any = dataclasses.dataclass(eq=False)(cls)
+    made.__init__ = public(made.__init__)
+    return cls
+
+
+@dataclasses.dataclass(eq=False)
 class _TileInfo:
     def __setattr__(self, name: str, value: object) -> None:
+        if name not in (known := self.__dataclass_fields__):
+            text = f"{type(self).__name__} has no field {name!r}"
+            raise AttributeError(text + suggestion(name, known))
         super().__setattr__(name, sizes(name, [value])[0])
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _TileInfo) and vars(self) == vars(other)
 
-@dataclasses.dataclass
+
+@_record
 class TileL1Info(_TileInfo):
     """The tile of a convolution in Ascend's L1 buffer."""
 
@@ -27,7 +43,7 @@ class TileL1Info(_TileInfo):
     tileBatch: int = 0
 
 
-@dataclasses.dataclass
+@_record
 class TileL0Info(_TileInfo):
     """The tile of a convolution in Ascend's L0 buffers."""
 
@@ -37,7 +53,7 @@ class TileL0Info(_TileInfo):
     tileN: int = 0
 
 
-@dataclasses.dataclass
+@_record
 class ConvBpTileL1Info(_TileInfo):
     """The tile of a convolution's gradient in Ascend's L1 buffer."""
 
@@ -46,13 +62,22 @@ class ConvBpTileL1Info(_TileInfo):
     tileNL1: int = 0
 
 
-@dataclasses.dataclass
+@_record
 class ConvBpTileL0Info(_TileInfo):
     """The tile of a convolution's gradient in Ascend's L0 buffers."""
 
     tileML0: int = 0
     tileKL0: int = 0
     tileNL0: int = 0
+
+
+class Exported:
+    """Marks a tile that was made under the name that its class has in `pypto` itself."""
+
+
+def exported(base: type[T], module: str) -> type[T]:
+    """`base`, for the name that only the newest release has. Its tiles tell of that release."""
+    return type(base.__name__, (base, Exported), {"__doc__": base.__doc__, "__module__": module})
 
 
 class NamedCubeTile(NamedTuple):

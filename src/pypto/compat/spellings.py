@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pypto.compat import dialect
-from pypto.compat.options import with_load_hint
+from pypto.compat.options import LOAD_HINT_KEYWORDS, with_load_hint
 from pypto.compat.releases import (
     ALL,
     FROM_0_3_0,
@@ -18,17 +18,20 @@ from pypto.compat.releases import (
     Feature,
     Releases,
 )
-from pypto.language import ops
+from pypto.ir import tile as ir
+from pypto.language import observing, ops, trace
 from pypto.language.arithmetic import ceildiv
 from pypto.language.calls import translate
+from pypto.language.control import Form
+from pypto.language.dtypes import DataType
 from pypto.language.element import Element
-from pypto.language.symbolic import SymInt
 from pypto.language.tensor import Tensor
 
 Function = Callable[..., Any]
 
 _PASS_CONFIGS = "set_pass_config get_pass_config get_pass_configs"
-_EXTREMES = "amax amin argmax argmin maximum minimum"
+_LABELS = "file", "lineno"
+_EXTREMES = "amax amin argmax argmin maximum minimum Tensor.argmax Tensor.argmin"
 
 # These functions take another keyword for a parameter, which is given by its name or its position.
 _RENAMED: list[tuple[str, str, str | int, Releases]] = [
@@ -94,8 +97,10 @@ def _with_alpha(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     _note(f"{function.__name__}(alpha=)", TO_0_2_0)
     alpha = _plain(kwargs.pop("alpha"))
-    bound = inspect.signature(function).bind(*args, **kwargs)
-    input, other = bound.args
+    try:
+        input, other = inspect.signature(function).bind(*args, **kwargs).args
+    except TypeError:
+        return function(*args, **kwargs)  # It has the better words for a wrong call.
     if isinstance(alpha, int | float) and alpha == 1:
         return function(input, other)
     is_tensor = isinstance(other, Tensor)
@@ -107,26 +112,54 @@ def _plain(number: Any) -> Any:
 
 
 def _ceil_of_quotient(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) + len(kwargs) != 2 or any(isinstance(x, Tensor) for x in args):
+    given = [*args, *kwargs.values()]
+    if len(given) != 2 or any(isinstance(x, Tensor) for x in given):
         return function(*args, **kwargs)
     _note("ceil of two scalars", ONLY_0_1_0)
     return ceildiv(*args, **kwargs)
 
 
-def _without_labels(
-    cond: Function, /, scalar: SymInt, file: object = None, lineno: object = None, **others: Any
-) -> Any:
-    return cond(scalar, **others)
+def _without_labels(cond: Function, /, *args: Any, **kwargs: Any) -> Any:
+    others = {key: value for key, value in kwargs.items() if key not in _LABELS}
+    return cond(*args[:1], *args[1 + len(_LABELS) :], **others)
 
 
-translate("add", _with_alpha)
-translate("sub", _with_alpha)
+def _quant_mx(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if (args[1] if args[1:] else kwargs.get("quant_dtype")) is DataType.DT_FP4_E2M1:
+        _note("quant_mx to DT_FP4_E2M1", FROM_0_3_0)
+    return function(*args, **kwargs)
+
+
+def _parallel_by_release(loop: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Up to 0.2.0 `parallel` promises nothing. Only the end of a trace shows the release."""
+    iterations = loop(*args, **kwargs)
+    # The checker runs every loop in order, and needs the marks to tell of races.
+    if kwargs.get("parallel") and not (observing.observer and observing.observer.interprets):
+        now = trace.current()
+        assert isinstance(now, Form)
+        now.final_checks.append(functools.partial(_withdraw_promises, now, dialect.current()))
+    return iterations
+
+
+def _withdraw_promises(now: Form, found: dialect.Dialect) -> None:
+    if any(TO_0_2_0.has(feature.releases.last) for feature in found.evidence):
+        for nodes in now.builder.root.nodes, *now.late.values():
+            for node in ir.walk(nodes):
+                if isinstance(node, ir.For) and node.index in now.counted:
+                    node.parallel = False
+
+
+translate("add", _with_alpha, ["alpha"])
+translate("sub", _with_alpha, ["alpha"])
 translate("ceil", _ceil_of_quotient)
-translate("cond", _without_labels)
-translate("set_cube_tile_shapes", with_load_hint)
+translate("cond", _without_labels, _LABELS)
+translate("quant_mx", _quant_mx)
+translate("loop", _parallel_by_release)
+translate("loop_unroll", _parallel_by_release)
+translate("set_cube_tile_shapes", with_load_hint, LOAD_HINT_KEYWORDS)
 for _names, _keyword, _parameter, _releases in _RENAMED:
     for _name in _names.split():
-        translate(_name, _renaming(_name, _keyword, _parameter, _releases))
+        translate(_name, _renaming(_name, _keyword, _parameter, _releases), [_keyword])
 for _names, _limited, _releases in _LIMITED:
     for _name in _names.split():
         translate(_name, _noting(_name, _limited, _releases))

@@ -20,6 +20,7 @@ from pypto._locks import cached_property
 from pypto.error import FeError, FeRuntimeError, FeValueError, suggestion
 from pypto.ir.expr import Expr, Sym
 from pypto.language import symbolic, trace
+from pypto.language.calls import public
 from pypto.language.dtypes import DataType
 from pypto.language.enums import StatusType, TileOpFormat
 from pypto.language.interface import Parameter
@@ -47,7 +48,7 @@ class Annotation:
     @staticmethod
     def of(name: str, annotation: object) -> Annotation | None:
         if not isinstance(annotation, Tensor):
-            return Annotation.anything(name) if annotation is Tensor else None
+            return Annotation.anything(name) if _is_tensor_class(annotation) else None
         declared, dtype, format = annotation._declared
         axes = [axis for axis in declared if axis is not ...]
         if any(axis is ... for axis in declared[:-1]):
@@ -140,7 +141,7 @@ class Signature:
 
     def is_bare(self, name: str) -> bool:
         """Whether the parameter's annotation is the class `Tensor` itself."""
-        return self._annotations[name] is Tensor
+        return _is_tensor_class(self._annotations[name])
 
     @cached_property
     def tensors(self) -> dict[str, Annotation]:
@@ -199,6 +200,10 @@ class Signature:
         return trace.current().axes.inlining(names)
 
 
+def _is_tensor_class(annotation: object) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Tensor)
+
+
 def _evaluated(annotation: object, function: Any) -> object:
     """The value of an annotation that may be a string, or the exception that evaluating it gave."""
     if not isinstance(annotation, str) or not hasattr(function, "__code__"):
@@ -220,6 +225,7 @@ def _evaluated(annotation: object, function: Any) -> object:
         return error.with_traceback(None)  # the frames would keep the caller's locals alive
 
 
+@public
 def dynamic(name: str) -> SymbolicScalar:
     """A dynamic axis for annotations. Axes of one name must have one size, which is its value."""
     if not isinstance(name, str):
@@ -231,6 +237,7 @@ def dynamic(name: str) -> SymbolicScalar:
 def function(func: F) -> F: ...
 @overload
 def function(func: None = None) -> Callable[[F], F]: ...
+@public
 def function(func: Any = None) -> Any:
     """Marks a function that kernels call, so that its tensor annotations are checked."""
     if func is None:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
-from pypto.error import suggestion
+from pypto.error import unknown_keyword
 
 F = TypeVar("F", bound=Callable[..., object])
 
 Function = Callable[..., Any]
 
 _translations: dict[str, list[Function]] = {}  # by the qualified name of the function
+_keywords: dict[str, list[str]] = {}  # those that only its translations take
 
 
-def translate(name: str, translation: Function) -> None:
+def translate(name: str, translation: Function, keywords: Iterable[str] = ()) -> None:
     """Puts a translation before the public function of this name, and before its earlier ones.
 
-    It gets the function to call, followed by the program's arguments.
+    It gets the function to call, followed by the program's arguments, which may have `keywords`.
     """
     _translations.setdefault(name, []).append(translation)
+    _keywords.setdefault(name, []).extend(keywords)
 
 
 def public(function: F) -> F:
@@ -37,8 +39,10 @@ def public(function: F) -> F:
             if any(x.kind is x.VAR_KEYWORD for x in known.values()) or kwargs.keys() <= {*known}:
                 raise
         keyword = next(keyword for keyword in kwargs if keyword not in known)
-        text = f"{name}() got an unexpected keyword argument {keyword!r}"
-        raise TypeError(text + suggestion(keyword, known))
+        given = [x.name for x in known.values() if x.kind is x.POSITIONAL_OR_KEYWORD][: len(args)]
+        free = [x.name for x in known.values() if x.kind is not x.VAR_POSITIONAL]
+        meant = [x for x in (*free, *_keywords.get(name, ())) if x not in (*given, *kwargs)]
+        raise unknown_keyword(name, keyword, meant or [x for x in free if x != "self"])
 
     @functools.cache
     def route() -> Function:

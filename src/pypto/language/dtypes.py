@@ -4,6 +4,7 @@ import torch
 
 from pypto.error import FeError
 from pypto.ir.types import Type
+from pypto.language.calls import public
 from pypto.language.enums import Enum
 
 __all__ = [
@@ -132,6 +133,7 @@ def is_coded(dtype: DataType) -> bool:
     return dtype not in _NATIVE
 
 
+@public
 def bytes_of(dtype: DataType) -> int:
     """The size of an element in bytes, rounded up to a whole byte."""
     return storage(dtype).size

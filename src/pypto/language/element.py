@@ -3,6 +3,7 @@
 import numbers
 
 from pypto.error import FeError
+from pypto.language.calls import public
 from pypto.language.dtypes import DataType, is_float
 
 __all__ = ["Element", "element"]
@@ -13,6 +14,7 @@ class Element:
 
     __slots__ = ("_dtype", "_value")
 
+    @public
     def __init__(self, dtype: DataType, data: float) -> None:
         if not isinstance(dtype, DataType):
             raise FeError(TypeError(f"the dtype of an Element is a DataType, got {dtype!r}"))

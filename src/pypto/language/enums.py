@@ -1,7 +1,9 @@
 """The enumerations that operations and options take."""
 
 import enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pypto.error import suggestion
 
 __all__ = [
     "DYN", "DYNAMIC", "ROUND_DOWN", "ROUND_UP", "STATIC", "AtomicRMWMode", "AtomicType",
@@ -12,7 +14,18 @@ __all__ = [
 ]  # fmt: skip
 
 
-class Enum(enum.Enum):
+class _EnumType(enum.EnumType):
+    if not TYPE_CHECKING:  # A type checker would accept any member.
+
+        def __getattr__(cls, name):
+            members = vars(cls).get("_member_map_", {})
+            if name in members:
+                return members[name]
+            advice = "" if name.startswith("_") else suggestion(name, members)
+            raise AttributeError(f"{cls.__name__} has no member {name!r}{advice}")
+
+
+class Enum(enum.Enum, metaclass=_EnumType):
     """Members print as `Class.NAME`, convert with `int`, and are true even at 0."""
 
     # Launches hash dtypes and formats, and the inherited hash is written in Python.
@@ -164,7 +177,7 @@ class SatStatus(Enum):
     UNKNOWN = 2
 
 
-class RunMode(enum.IntEnum):
+class RunMode(enum.IntEnum, metaclass=_EnumType):
     """Where Ascend would run a kernel. Here both compute real results."""
 
     NPU = 0

@@ -121,10 +121,12 @@ class Tensor(TensorMethods):
         """A number that no other tensor has."""
         return self._id
 
+    @public
     def set_cache_policy(self, policy: CachePolicy, value: bool) -> None:
         """Stores a hint for Ascend's caches."""
         self._policies = self._policies | {policy} if value else self._policies - {policy}
 
+    @public
     def get_cache_policy(self, policy: CachePolicy) -> bool:
         """The stored hint, which is False at first."""
         return policy in self._policies
@@ -138,10 +140,12 @@ class Tensor(TensorMethods):
         """A new, unwritten tensor of the same shape, dtype and format."""
         return Tensor(self.shape, self.dtype, name, self.format)
 
+    @public
     def move(self, other: Tensor) -> None:
         """Writes `other` to a parameter's memory, or makes any other tensor denote it."""
         language.views.move(other, self)
 
+    @public
     def assemble(self, src: Tensor, offsets: Sequence[SymInt]) -> None:
         """Writes the valid region of `src` into this tensor at `offsets`."""
         language.views.assemble(src, offsets, self)
@@ -174,6 +178,7 @@ class Tensor(TensorMethods):
         """An independent copy."""
         return language.views.clone(self)
 
+    @public
     def unsqueeze(self, dim: int) -> Tensor:
         """Inserts an axis of length 1 at `dim`."""
         return language.views.unsqueeze(self, dim)

@@ -14,6 +14,7 @@ from pypto._switches import output_folder
 from pypto.error import PyptoRtError, VerifyError
 from pypto.ir.types import Array
 from pypto.language import dtypes, options, trace
+from pypto.language.calls import public
 from pypto.language.dtypes import DataType
 from pypto.language.ops import operands as check
 from pypto.language.symbolic import SymbolicScalar, SymInt
@@ -27,6 +28,7 @@ Goldens = Sequence[torch.Tensor | None]
 _pending: list[Goldens] = []
 
 
+@public
 def set_verify_golden_data(
     in_out_tensors: Sequence[Any] | None = None, goldens: Sequence[Any] | None = None
 ) -> None:
@@ -72,6 +74,7 @@ def _as_torch(array: Array, dtype: DataType) -> torch.Tensor:
     )
 
 
+@public
 def pass_verify_print(*values: object, cond: SymInt = 1) -> None:
     """Prints tensors, scalars and text at run time, if verification is on and `cond` is not 0."""
     tensors = [x for x in values if isinstance(x, Tensor)]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pypto.error import FeError
+from pypto.error import FeError, PyptoError, unknown_keyword
 from pypto.ir import scalar
 from pypto.ir.builder import Block, user_position
 from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, exprs
@@ -125,8 +125,11 @@ def assemble(*args: Any, parallel: bool = False, **named: Any) -> None:
     `assemble([(src, offsets), ...], dst)` does so for each pair in turn. What overhangs `dst` is
     dropped, but starting past its end is an error. `parallel` promises that writes do not overlap.
     """
-    given = [*args, *(named.pop(key) for key in ("src", "srcs", "offsets", "dst") if key in named)]
-    if named or len(given) not in (2, 3):
+    keywords = "src", "srcs", "offsets", "dst"
+    given = [*args, *(named.pop(key) for key in keywords if key in named)]
+    if named:
+        raise PyptoError.of(unknown_keyword("assemble", min(named), [*keywords, "parallel"]))
+    if len(given) not in (2, 3):
         raise check.type_error("assemble takes (src, offsets, dst) or ([(src, offsets), ...], dst)")
     for src, offsets in [given[:2]] if len(given) == 3 else sequence("the pieces", given[0]):
         _store("assemble", src, offsets, given[-1], None)

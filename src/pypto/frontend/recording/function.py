@@ -13,6 +13,7 @@ from pypto.frontend.recording.paths import user_frame
 from pypto.frontend.traced import Traced
 from pypto.ir import printer
 from pypto.language import control, trace
+from pypto.language.calls import public
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 
@@ -74,6 +75,7 @@ class Function:
         return iter(control.loop(1))
 
 
+@public
 def function(name: str, *args: object) -> Function:
     """Records the block of a `with` statement as a kernel, whose parameters are the tensors given.
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from pypto.error import suggestion
 from pypto.ir.types import Type
 from pypto.language.dtypes import DataType
 from pypto.language.enums import CastMode, TileOpFormat
@@ -40,9 +40,8 @@ def given(op: str, extend_params: object) -> Extras:
     if not isinstance(extend_params, dict):
         raise check.type_error(f"{op}: extend_params is a dict, not {type(extend_params).__name__}")
     if unknown := [key for key in extend_params if key not in _KEYS]:
-        (nearest,) = difflib.get_close_matches(str(unknown[0]).lower(), _KEYS, n=1, cutoff=0)
-        advice = f"did you mean {nearest!r}? Its keys are {', '.join(_KEYS)}"
-        raise check.value_error(f"{op}: extend_params has no key {unknown[0]!r}\nhelp: {advice}")
+        advice = f"{suggestion(str(unknown[0]), _KEYS)} Its keys are {', '.join(_KEYS)}"
+        raise check.value_error(f"{op}: extend_params has no key {unknown[0]!r}{advice}")
     return {
         key: value
         for key, value in extend_params.items()

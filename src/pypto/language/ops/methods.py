@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from pypto.error import FeError
+from pypto.error import FeError, suggestion
 from pypto.language import ops
+from pypto.language.calls import F, public
 from pypto.language.dtypes import DT_BOOL, DataType
 from pypto.language.ops import operands as check
 from pypto.language.ops.operands import FLOATS, Operand, Scalar
@@ -24,6 +25,17 @@ def _equality(compare: Callable[[Tensor, Operand], Tensor]) -> Callable[[Any, An
         return compare(self, other) if comparable else NotImplemented
 
     return method
+
+
+def _method(function: F) -> F:
+    """Makes it public under the name by which programs know it."""
+    function.__qualname__ = f"Tensor.{function.__name__}"
+    return public(function)
+
+
+def _unless_default(propagate_nan: bool) -> list[bool]:
+    """An argument that the program did not give must not count as a sign of its release."""
+    return [] if propagate_nan is True else [propagate_nan]
 
 
 class TensorMethods:
@@ -95,18 +107,22 @@ class TensorMethods:
     trunc = ops.trunc
     concat = staticmethod(ops.concat)
 
+    @_method
     def argmax(self: Any, dim: int, keepdim: bool = False, propagate_nan: bool = True) -> Tensor:
         """The INT32 position of the first largest element along `dim`."""
-        return ops.argmax(self, dim, keepdim, propagate_nan)
+        return ops.argmax(self, dim, keepdim, *_unless_default(propagate_nan))
 
+    @_method
     def argmin(self: Any, dim: int, keepdim: bool = False, propagate_nan: bool = True) -> Tensor:
         """The INT32 position of the first smallest element along `dim`."""
-        return ops.argmin(self, dim, keepdim, propagate_nan)
+        return ops.argmin(self, dim, keepdim, *_unless_default(propagate_nan))
 
+    @_method
     def topk(self: Any, k: int, dim: int | None = None, largest: bool = True) -> list[Tensor]:
         """The `k` best valid elements of the last axis, best first, and their INT32 positions."""
         return ops.topk(self, k, dim, largest)
 
+    @_method
     def var(
         self: Any,
         dim: int | Sequence[int] | None = None,
@@ -117,29 +133,44 @@ class TensorMethods:
         """The variance along `dim`, or over all axes."""
         return ops.var(self, dim, correction, keepdim)
 
+    @_method
     def permute(self: Any, perm: Sequence[int]) -> Tensor:
         """Reorders the axes: axis `k` of the result is axis `perm[k]` of this tensor."""
         return ops.permute(self, perm)
 
+    @_method
     def pad(self: Any, pad: Sequence[int], mode: str = "constant", value: Scalar = 0) -> Tensor:
         """Grows the last axes by `pad`, which is `(0, right)` or `(0, right, 0, bottom)`."""
         return ops.pad(self, pad, mode, value)
 
+    @_method
     def where(self: Any, condition: Tensor, y: Operand) -> Tensor:
         """This tensor where `condition` holds, and `y` elsewhere."""
         return ops.where(condition, self, y)
 
+    @_method
     def triu_(self: Any, diagonal: SymInt = 0) -> Tensor:
         """Moves the result of `triu` into this tensor, and returns it."""
         return check.moved(ops.triu(self, diagonal), self)
 
+    @_method
     def tril_(self: Any, diagonal: SymInt = 0) -> Tensor:
         """Moves the result of `tril` into this tensor, and returns it."""
         return check.moved(ops.tril(self, diagonal), self)
 
+    @_method
     def fill_(self: Any, other: Scalar) -> Tensor:
         """Sets every element to `other`, and returns this tensor."""
         return check.moved(ops.full(check.read("fill_", self).shape, other, self.dtype), self)
+
+    if not TYPE_CHECKING:  # A type checker would accept any attribute.
+
+        def __getattr__(self, name):
+            if name in ops.NAMES:
+                advice = f"\nhelp: did you mean the function 'pypto.{name}'?"
+            else:
+                advice = "" if name.startswith("_") else suggestion(name, dir(self))
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}{advice}")
 
     def __bool__(self: Any) -> bool:
         """True, as for an optional argument that is given, unless its data could be meant."""

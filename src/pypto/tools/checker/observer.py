@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import difflib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -121,8 +120,7 @@ class _Watch:
     def _check_keywords(self, call: Call) -> None:
         for keyword in call.arguments.get("hints", ()):
             if keyword not in KEYWORDS:
-                close = difflib.get_close_matches(keyword, KEYWORDS, 1, 0.5)
-                advice = f"did you mean {close[0]}?" if close else "remove it"
+                advice = error.suggestion(keyword, KEYWORDS).removeprefix("\nhelp: ")
                 text = f"{call.op} has no keyword {keyword!r}, and ignores it"
                 note = None, f"its keywords are {', '.join(KEYWORDS)}"
                 self._report._add(

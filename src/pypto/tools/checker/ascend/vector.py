@@ -34,7 +34,7 @@ _RANKS = {
 _REDUCTIONS = ("sum", "prod", "amax", "amin", "argmax", "argmin")
 _ALIGNED = ("clone", "concat", "argmax", "argmin")
 # The first operand of these stays in global memory, and only rows of it are touched.
-_TABLES = ("scatter_update", "index_put_", "index_add_", "index_select", "gather_in_ub")
+_TABLES = ("scatter_update", "index_put_", "index_add_", "index_select", "gather_in_ub", "load")
 _TRANSCENDENTAL = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "pow"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "digamma"),
