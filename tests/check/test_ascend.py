@@ -113,6 +113,9 @@ rule("cube-alignment", 24, 32, lambda v: product(k=v))
 rule(
     "cube-alignment", 16, 32, lambda v: product(32, 32, v, a=t(64, 64, dtype=DT_INT8), out=DT_INT32)
 )
+# The operands are smaller than these tiles, which count here as they were set.
+rule("cube-alignment", 72, 80, lambda v: product(k=v))
+rule("cube-tile", 192, 256, lambda v: product(m=[128, v]))
 rule("cube-alignment?", 8, 16, lambda v: product(m=v))
 rule("cube-alignment", 8, 16, lambda v: product(m=v, a_trans=True))
 rule("cube-alignment", 8, 16, lambda v: product(m=v, a=t(64, 64, dtype=DT_FP16, format=NZ)))

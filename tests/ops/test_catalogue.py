@@ -73,4 +73,5 @@ def test_operation_matches_its_oracle(backend, exhaustive, name):
 def test_every_operation_is_in_the_catalogue():
     operations = {*ops.__all__, *experimental.__all__}
     elsewhere = {name for name in operations if name.endswith("_options") or "shmem" in name}
+    elsewhere |= {"assume_divisible", "auto_mix_partition", "set_operation_config"}  # no tensors
     assert operations - elsewhere == set(NAMES)

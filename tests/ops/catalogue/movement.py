@@ -137,6 +137,10 @@ def scatter_update(cache, dim, slots, src):
     return cache
 
 
+def take(x, offsets):
+    return x.flatten()[offsets.long()]
+
+
 def paged_rows(table, tokens, pages):
     return table[pages[0, tokens[0] // 4] * 4 + tokens[0] % 4]
 
@@ -204,6 +208,10 @@ INDEXING = [
         [Operand("KM1n"), Operand("bm", -9, 119, "INT64"), Operand("bm1n")],
         -2,
         scatter_update,
+    ),
+    *(
+        moves("load", ANY, [Operand("BMN"), index("mk", 3 * M * N, d)], take, experimental.load)
+        for d in ("INT32", "INT64")
     ),
     moves("gather_in_ub", ANY, PAGED, paged_rows, lambda *x: experimental.gather_in_ub(*x, 4, -2)),
     moves(
