@@ -150,8 +150,6 @@ def test_a_key_implies_its_release(key):
         (lambda: pypto.set_cube_tile_shapes(M, K, N, set_l1_tile=True), "0.1.0"),
         (lambda: pypto.set_options(cube_tile_shapes=[M, K, N, True, False]), "0.1.1"),
         (lambda: pypto.set_conv_tile_shapes(pypto_impl.TileL1Info()), "head"),
-        (lambda: pypto.set_conv_tile_shapes(pypto.TileL1Info()), "0.3.0"),
-        (lambda: pypto.set_conv_tile_shapes(pypto_impl.TileL1Info(), pypto.TileL0Info()), "0.3.0"),
         (lambda: pypto.set_convbp_input_tile_shapes(*gradient_tile()), "0.3.0"),
         (pypto.get_convbp_filter_tile_shapes, "0.3.0"),
         (lambda: experimental.set_runtime_options(run_mode=0), "0.3.0"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from pypto.compat import dialect
 from pypto.compat.dialect import Difference
 from pypto.compat.releases import FROM_0_3_0, TO_0_1_1, TO_0_2_0, TO_9_1_0
+from pypto.ir import tile as ir
 from pypto.ir.builder import user_position
-from pypto.language import indexing, trace
+from pypto.language import indexing, observing, trace
 from pypto.language.calls import translate
-from pypto.language.control import Index, Iterations
+from pypto.language.control import Form, Index, Iterations
 from pypto.language.dtypes import DataType
 from pypto.language.enums import SaturationMode
 from pypto.language.observing import shown
@@ -141,8 +143,29 @@ def _index_add(index_add: Function, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _parallel_by_release(loop: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Up to 0.2.0 `parallel` promises nothing. Only the end of a trace shows the release."""
+    iterations = loop(*args, **kwargs)
+    # The checker runs every loop in order, and needs the marks to tell of races.
+    if kwargs.get("parallel") and not (observing.observer and observing.observer.interprets):
+        now = trace.current()
+        assert isinstance(now, Form)
+        now.final_checks.append(functools.partial(_withdraw_promises, now, dialect.current()))
+    return iterations
+
+
+def _withdraw_promises(now: Form, found: dialect.Dialect) -> None:
+    if any(TO_0_2_0.has(feature.releases.last) for feature in found.evidence):
+        for nodes in now.builder.root.nodes, *now.late.values():
+            for node in ir.walk(nodes):
+                if isinstance(node, ir.For) and node.index in now.counted:
+                    node.parallel = False
+
+
 translate("cast", _cast)
 translate("rms_norm", _rms_norm)
 translate("read", _subscript)
 translate("loop_unroll", _loop_unroll)
 translate("index_add", _index_add)
+translate("loop", _parallel_by_release)
+translate("loop_unroll", _parallel_by_release)

@@ -16,6 +16,8 @@ from pypto.compat.options_tiles import (
     ConvTile,
     CubeTile,
     GradientTile,
+    TileL0Info,
+    TileL1Info,
 )
 from pypto.compat.releases import ALL, FROM_0_3_0, ONLY_0_1_0, TO_0_1_1, TO_HEAD, Feature, Releases
 from pypto.error import FeError, FeValueError, suggestion
@@ -41,23 +43,11 @@ __all__ = [
 
 Group = Mapping[str, Any] | None
 
-TileL1Info = tiles.exported(tiles.TileL1Info, __name__)
-TileL0Info = tiles.exported(tiles.TileL0Info, __name__)
-
-
-def _exported_tile(given: object) -> Feature | None:
-    items = given if isinstance(given, list | tuple) else [given]
-    names = (f"pypto.{type(x).__name__}" for x in items if isinstance(x, tiles.Exported))
-    return next((Feature(name, FROM_0_3_0) for name in names), None)
-
-
 # Tile shapes and other hints are settings of the group "hint".
 _HINTS: dict[str, schema.Option] = {
     "vec_tile_shapes": schema.Option([], tiles.vec),
     "cube_tile_shapes": schema.Option(([0, 0], [0, 0, 0], [0, 0], False), tiles.cube),
-    "conv_tile_shapes": schema.Option(
-        (tiles.TileL1Info(), tiles.TileL0Info(), False), tiles.conv, limited=_exported_tile
-    ),
+    "conv_tile_shapes": schema.Option((TileL1Info(), TileL0Info(), False), tiles.conv),
     "matrix_size": schema.Option([], tiles.matrix),
     **dict.fromkeys(
         ["convbp_input_tile_shapes", "convbp_filter_tile_shapes"],
@@ -361,9 +351,7 @@ def get_cube_tile_shapes() -> CubeTile:
 
 
 @public
-def set_conv_tile_shapes(
-    tile_l1_info: tiles.TileL1Info, tile_l0_info: tiles.TileL0Info | None = None
-) -> None:
+def set_conv_tile_shapes(tile_l1_info: TileL1Info, tile_l0_info: TileL0Info | None = None) -> None:
     """Sets the tiles of convolutions."""
     set_options(conv_tile_shapes=(tile_l1_info, tile_l0_info))
 

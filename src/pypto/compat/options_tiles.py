@@ -12,21 +12,18 @@ T = TypeVar("T")
 
 @dataclass_transform()
 def _record(cls: type[T]) -> type[T]:
-    made: Any = dataclasses.dataclass(eq=False)(cls)
+    made: Any = dataclasses.dataclass(cls)
     made.__init__ = public(made.__init__)
     return cls
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass
 class _TileInfo:
     def __setattr__(self, name: str, value: object) -> None:
         if name not in (known := self.__dataclass_fields__):
             text = f"{type(self).__name__} has no field {name!r}"
             raise AttributeError(text + suggestion(name, known))
         super().__setattr__(name, sizes(name, [value])[0])
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _TileInfo) and vars(self) == vars(other)
 
 
 @_record
@@ -69,15 +66,6 @@ class ConvBpTileL0Info(_TileInfo):
     tileML0: int = 0
     tileKL0: int = 0
     tileNL0: int = 0
-
-
-class Exported:
-    """Marks a tile that was made under the name that its class has in `pypto` itself."""
-
-
-def exported(base: type[T], module: str) -> type[T]:
-    """`base`, for the name that only the newest release has. Its tiles tell of that release."""
-    return type(base.__name__, (base, Exported), {"__doc__": base.__doc__, "__module__": module})
 
 
 class NamedCubeTile(NamedTuple):

@@ -18,11 +18,9 @@ from pypto.compat.releases import (
     Feature,
     Releases,
 )
-from pypto.ir import tile as ir
-from pypto.language import observing, ops, trace
+from pypto.language import ops
 from pypto.language.arithmetic import ceildiv
 from pypto.language.calls import translate
-from pypto.language.control import Form
 from pypto.language.dtypes import DataType
 from pypto.language.element import Element
 from pypto.language.tensor import Tensor
@@ -130,32 +128,11 @@ def _quant_mx(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _parallel_by_release(loop: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Up to 0.2.0 `parallel` promises nothing. Only the end of a trace shows the release."""
-    iterations = loop(*args, **kwargs)
-    # The checker runs every loop in order, and needs the marks to tell of races.
-    if kwargs.get("parallel") and not (observing.observer and observing.observer.interprets):
-        now = trace.current()
-        assert isinstance(now, Form)
-        now.final_checks.append(functools.partial(_withdraw_promises, now, dialect.current()))
-    return iterations
-
-
-def _withdraw_promises(now: Form, found: dialect.Dialect) -> None:
-    if any(TO_0_2_0.has(feature.releases.last) for feature in found.evidence):
-        for nodes in now.builder.root.nodes, *now.late.values():
-            for node in ir.walk(nodes):
-                if isinstance(node, ir.For) and node.index in now.counted:
-                    node.parallel = False
-
-
 translate("add", _with_alpha, ["alpha"])
 translate("sub", _with_alpha, ["alpha"])
 translate("ceil", _ceil_of_quotient)
 translate("cond", _without_labels, _LABELS)
 translate("quant_mx", _quant_mx)
-translate("loop", _parallel_by_release)
-translate("loop_unroll", _parallel_by_release)
 translate("set_cube_tile_shapes", with_load_hint, LOAD_HINT_KEYWORDS)
 for _names, _keyword, _parameter, _releases in _RENAMED:
     for _name in _names.split():
