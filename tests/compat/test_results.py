@@ -1,5 +1,7 @@
 """Kernels that return tensors, as most of those for release 0.1.1 do."""
 
+import random
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -405,3 +407,32 @@ def test_a_result_that_is_wholly_written_is_neither_zeroed_nor_copied(traces, is
     assert_close(jit(kernel)(x := torch.randn(6, 8)), x + 1)
     body = traces[0].traced.function.body
     assert sum(isinstance(x, ir.Store) for x in ir.walk(body)) == 1
+
+
+@pytest.mark.parametrize("mode", ["compiled"], indirect=True)
+def test_random_tilings_leave_zeros_in_their_gaps(exhaustive, monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+
+    def axis(rng):
+        """The start, the distance of the stop from the end, the step and the tile's length."""
+        step = rng.choice([1, 2, 4])
+        exact = 0, 0, step, step
+        return [rng.choice([x] * 6 + [x + 1, max(x - 1, k // 2)]) for k, x in enumerate(exact)]
+
+    @jit
+    def kernel(x: Tensor((n, m), DT_FP32), a, b, rounds_down) -> Tensor((n, m), DT_FP32):
+        y = pypto.tensor((n, m), DT_FP32)
+        for i in loop(a[0], n // a[2] * a[2] if rounds_down else n - a[1], a[2]):
+            for j in loop(b[0], m - b[1], b[2]):
+                y[i:, j:] = x[i : i + a[3], j : j + b[3]]
+        return y
+
+    for seed in range(600 if exhaustive else 40):
+        rng = random.Random(seed)
+        a, b, rounds_down = axis(rng), axis(rng), rng.random() < 0.2
+        for rows, columns in (1, 1), (8, 4), (7, 9):
+            x, expected = torch.randn(rows, columns), torch.zeros(rows, columns)
+            for i in range(a[0], rows // a[2] * a[2] if rounds_down else rows - a[1], a[2]):
+                for j in range(b[0], columns - b[1], b[2]):
+                    expected[i : i + a[3], j : j + b[3]] = x[i : i + a[3], j : j + b[3]]
+            assert torch.equal(kernel(x, a, b, rounds_down), expected), seed
