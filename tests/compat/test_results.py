@@ -395,18 +395,27 @@ def test_a_kernel_that_another_calls_gives_its_value():
 
 
 @pytest.mark.parametrize("is_declared", [True, False])
+@pytest.mark.parametrize(
+    ("chunks", "stores"),
+    [
+        (lambda *bounds: map(lambda i: (i, 4), loop(*bounds, 4)), 1),  # noqa: C417
+        (lambda *bounds: pypto.loop_unroll(*bounds, unroll_list=[4, 2]), 3),
+    ],
+)
 @pytest.mark.parametrize("mode", ["compiled"], indirect=True)
-def test_a_result_that_is_wholly_written_is_neither_zeroed_nor_copied(traces, is_declared):
+def test_a_result_that_is_wholly_written_is_neither_zeroed_nor_copied(
+    traces, is_declared, chunks, stores
+):
     def kernel(x: ROWS):
         y = pypto.tensor((n, 8), DT_FP32)
-        for i in loop(0, n, 4):
-            y[i:, :] = pypto.view(x, [4, 8], [i, 0], valid_shape=[(n - i).min(4), 8]) + 1
+        for i, k in chunks(0, n):
+            y[i:, :] = pypto.view(x, [k, 8], [i, 0], valid_shape=[(n - i).min(k), 8]) + 1
         return y
 
     kernel.__annotations__["return"] = ROWS if is_declared else None
     assert_close(jit(kernel)(x := torch.randn(6, 8)), x + 1)
     body = traces[0].traced.function.body
-    assert sum(isinstance(x, ir.Store) for x in ir.walk(body)) == 1
+    assert sum(isinstance(x, ir.Store) for x in ir.walk(body)) == stores
 
 
 @pytest.mark.parametrize("mode", ["compiled"], indirect=True)

@@ -24,9 +24,9 @@ def run(function: ir.Function, count: int) -> ir.Function:
     results = function.params[len(function.params) - count :]
     for result in results:
         function = _in_place(function, result)
-    # The analysis needs to see through variables.
-    forwarded = dead_code.run(forwarding.run(function)).body
-    unwritten = (ref for ref in results if not zeroing.is_overwritten(forwarded, ref))
+    # Forwarding sees through variables, but turns the tails of an unrolled loop into branches.
+    bodies = function.body, dead_code.run(forwarding.run(function)).body
+    unwritten = (ref for ref in results if not any(zeroing.is_overwritten(x, ref) for x in bodies))
     zeros = [x for ref in unwritten for x in zeroing.zero(ref, [ZERO] * len(ref.shape), ref.shape)]
     return dataclasses.replace(function, body=[*zeros, *function.body])
 

@@ -40,6 +40,11 @@ class _Unwritten(NamedTuple):
     origins: frozenset[ir.Node]
     written: tuple[_Box, ...] = ()
 
+    def after(self, box: _Box) -> "_Unwritten":
+        for earlier in self.written:
+            box = _extended(earlier, box) or box
+        return self._replace(written=(*self.written, box)[-_MAX_BOXES:])
+
 
 class _Reach(NamedTuple):
     """A box around all that is read of a declaration's zeros, known before `first_use`."""
@@ -131,10 +136,10 @@ def _flow(
                 again = _joined(node, state, carried[node])
                 after = _flow(node.body, dict(again), needed, carried)
                 state = _joined(node, again, after)
-                for buffer, (origins, written) in state.items():
-                    if buffer in after and origins.isdisjoint(ir.walk(node.body)):
-                        swept = (_swept(box, node) for box in after[buffer].written)
-                        state[buffer] = _Unwritten(origins, (*written, *filter(None, swept)))
+                for buffer, before in state.items():
+                    if buffer in after and before.origins.isdisjoint(ir.walk(node.body)):
+                        swept = filter(None, (_swept(box, node) for box in after[buffer].written))
+                        state[buffer] = functools.reduce(_Unwritten.after, swept, before)
     return state
 
 
@@ -152,11 +157,7 @@ def _access(
         return state
     for origin in state.origins - declarations:  # the valid box may grow over the padding
         needed.setdefault(origin, []).append(node)
-    if node.combine:
-        return state
-    for written in state.written:
-        box = _extended(written, box) or box
-    return state._replace(written=(*state.written, box)[-_MAX_BOXES:])
+    return state if node.combine else state.after(box)
 
 
 def _touched(node: ir.Load | ir.Store) -> _Box:
