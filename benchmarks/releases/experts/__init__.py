@@ -1,0 +1,1 @@
+"""A mixture-of-experts layer with five results, for the `frontend.jit` that returns tensors."""
