@@ -56,6 +56,26 @@ def test_members_stay_readable_after_recording():
     assert tail.shape == [4, 4] and [extent.concrete() for extent in tail.valid_shape] == [2, 4]
 
 
+def test_passing_a_wrapper_builds_no_symbolic_shape():
+    """Programs wrap every argument of every launch, and that shape costs more than a launch."""
+
+    @pypto.jit
+    def copy(x, out):
+        out[:] = x
+
+    for _ in range(2):
+        wrappers = [pypto.from_torch(x) for x in (torch.ones(2, 3), torch.empty(2, 3))]
+        copy(*wrappers)
+    assert not any("_handle" in vars(wrapper) for wrapper in wrappers)
+
+
+def test_a_wrapper_describes_its_tensor_as_it_was_when_wrapped():
+    t = pypto.from_torch(data := torch.zeros(2, 3), "first", dynamic_axis=[0])
+    t.ori_shape[1] = 7
+    data.resize_(6)
+    assert list(map(str, t.shape)) == ["RUNTIME_GetInputShapeDim(ARG_first,0)", "3"]
+
+
 def test_from_torch_describes_its_tensor():
     data = torch.zeros(2, 3, dtype=torch.uint8)
     t = pypto.from_torch(data, dynamic_axis=[0], dtype=pypto.DT_HF8)
@@ -261,6 +281,8 @@ N = pypto.SymbolicScalar("n")
         (lambda t, d: pypto.tensor([2**30, 2**30]), FeError, "too large"),
         (lambda t, d: pypto.tensor() + 1.0, FeError, "empty"),
         (lambda t, d: pypto.from_torch(X.T), FeError, "not all tensors are contiguous"),
+        (lambda t, d: pypto.from_torch(X, dtype=torch.int8), FeError, "expected a data type"),
+        (lambda t, d: pypto.from_torch(X, tensor_format="NZ"), FeError, "must be a TileOpFormat"),
         (lambda t, d: pypto.loop(2), FeError, "only in a kernel"),
     ],
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from types import EllipsisType
 from typing import Any, NoReturn, TypeAlias
 
 from pypto import language
+from pypto._locks import cached_property
 from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, exprs
@@ -81,7 +81,7 @@ class Tensor(TensorMethods):
             raise FeError(ValueError(f"a tensor of shape {axes} is too large"))
         return kind
 
-    @functools.cached_property
+    @cached_property
     def _handle(self) -> Handle:
         """Only `from_torch` leaves this unset, since most of its results are merely launched."""
         return Handle(self._declared_kind(), wraps_data=True)
