@@ -10,21 +10,11 @@ import math
 import sys
 import warnings
 
-import torch
-
 from benchmarks.harness import comparison, machine, timing
 from benchmarks.harness.table import Table
 from benchmarks.releases import launch
-from benchmarks.releases.attention import oracle as attention
-from benchmarks.releases.experts import oracle as experts
-from benchmarks.releases.problem import SIZES, SPELLINGS, Problem
-
-LAYERS = {"attention": attention.make, "experts": experts.make}
-
-
-def problem(layer: str, size: str, small: bool) -> Problem:
-    torch.manual_seed(0)
-    return LAYERS[layer](size, small)
+from benchmarks.releases.layers import LAYERS, problem
+from benchmarks.releases.problem import SIZES, SPELLINGS
 
 
 def check(args: argparse.Namespace) -> None:

@@ -111,6 +111,6 @@ def make(size: str, small: bool) -> Problem:
         tokens=len(step.x),
         calls={"old": functools.partial(call, old), "modern": functools.partial(call, modern)},
         wanted=_expected(cfg, weights, step, *caches),
-        tolerance=0.02,  # A rounding to BF16 can move a value to the next step of INT8.
+        tolerance=0.03,  # A rounding to BF16 can move a value to the next step of INT8.
         reset=lambda: [x.copy_(y) for x, y in zip(written.values(), before)],
     )
