@@ -143,6 +143,30 @@ def test_but_not_from_the_old_value_of_a_field_that_it_replaces(options, refused
         kernel(torch.ones(4, 3), torch.empty(4, 3))
 
 
+@pytest.mark.filterwarnings("ignore:each iteration of this loop", "ignore:without PYPTO_DEBUG")
+@pytest.mark.parametrize("reads_replaced_field", [False, True])
+def test_such_an_object_outlasts_a_loop_that_is_replayed(reads_replaced_field):
+    @pypto.jit(**OLD)
+    def kernel(x: Tensor([DYNAMIC, 3]), gain: Tensor(), out: Tensor([DYNAMIC, 3])):
+        ctx = Context(x, out)
+        for i in loop(x.shape[0]):
+            ctx = dataclasses.replace(ctx, i=i)
+            gain = gain * 2.0
+            ctx.out[ctx.i :, :] = ctx.x[ctx.i : ctx.i + 1, :] * gain
+        for j in loop(x.shape[0]):
+            ctx = dataclasses.replace(ctx, j=j)
+            row = ctx.i if reads_replaced_field else ctx.j
+            ctx.out[row:, :] = ctx.out[row : row + 1, :] + 1.0
+
+    arguments = x, _, out = torch.randn(4, 3), torch.ones(1, 3), torch.empty(4, 3)
+    if reads_replaced_field:
+        with pytest.raises(PyptoError, match=r"ctx\.i"):
+            kernel(*arguments)
+    else:
+        kernel(*arguments)
+        assert_close(out, x * 2 + 1)
+
+
 def test_an_integer_tensor_takes_whole_floats_only():
     @pypto.jit
     def kernel(x: Tensor(), factor):

@@ -13,7 +13,8 @@ from typing import Any
 
 from pypto.compat import dialect
 from pypto.compat.meanings import UNCARRIED
-from pypto.frontend.jit.flow.phis import Conflict, Phi, Side, alike, is_integer
+from pypto.frontend.jit.flow import records
+from pypto.frontend.jit.flow.phis import Conflict, Phi, Side, alike, blended, is_integer
 from pypto.frontend.jit.flow.places import UNBOUND, Key, Local, Place, Whole
 from pypto.frontend.jit.structured import Structured
 from pypto.frontend.recording import uncarried
@@ -54,6 +55,7 @@ class ReplayedLoop:
         self._names, self._frames = names, frames
         self._updated: dict[Key, Place] = {}  # These are right only after exactly one trip.
         self._entries: dict[Key, Any] = {}  # what those held before the loop
+        self._exits: dict[Key, list[Any]] = {}  # and after each path that updated them
         self._replaced: dict[Key, Place] = {}  # These are right unless the loop is empty.
 
     def passes(self) -> Iterator[None]:
@@ -102,6 +104,7 @@ class ReplayedLoop:
                 self._updated[place.id] = place
             if is_updated and not isinstance(place, Whole):
                 self._entries.setdefault(place.id, old)
+                self._exits.setdefault(place.id, []).append(new)
                 if isinstance(new, Tensor | float) or is_integer(new):
                     dialect.current().departs(UNCARRIED, self._assignment(place))
 
@@ -133,6 +136,10 @@ class ReplayedLoop:
         if value is UNBOUND or isinstance(value, Conflict):
             return value
         if place.id in self._updated:
+            versions = [self._entries[place.id], *self._exits[place.id], value]
+            if (stale := records.differences(versions, alike)) is not None:
+                # The other fields hold after any number of trips.
+                return blended(name, versions, stale, {})
             is_right = uncarried.as_traced(self._loop, value, is_variable=isinstance(place, Local))
         else:
             is_right = scalar.less_equal(1, self._loop.count)
