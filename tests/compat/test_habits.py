@@ -167,6 +167,25 @@ def test_such_an_object_outlasts_a_loop_that_is_replayed(reads_replaced_field):
         assert_close(out, x * 2 + 1)
 
 
+def test_such_an_object_may_be_changed_after_the_loop():
+    @dataclasses.dataclass
+    class Cursor:
+        row: int = 0
+
+    @pypto.jit(**OLD)
+    def kernel(x: Tensor([DYNAMIC, 3])):
+        at = Cursor()
+        for i in loop(x.shape[0]):
+            at = dataclasses.replace(at, row=i)
+            x[at.row :, :] = x[at.row : at.row + 1, :] + 1.0
+        for j in loop(x.shape[0]):
+            at.row = j
+            x[at.row :, :] = x[at.row : at.row + 1, :] * 3.0
+
+    kernel(x := torch.ones(4, 3))
+    assert_close(x, torch.full((4, 3), 6.0))
+
+
 def test_an_integer_tensor_takes_whole_floats_only():
     @pypto.jit
     def kernel(x: Tensor(), factor):

@@ -28,6 +28,7 @@ from pypto.frontend.jit.flow.places import (
     Snapshot,
     Whole,
 )
+from pypto.language.cells import PathDependent
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.unknown import Unknown
 
@@ -216,9 +217,8 @@ class State:
     def wrote(self, place: Place, old: Any, *, defines: bool = True) -> None:
         """Notes that Python itself has just assigned to a place."""
         if place.id[0] in self.frozen:
-            kind = type(place.holder).__name__
-            text = f"this {kind} stands for another on some paths, so it cannot be changed"
-            raise FeError(TypeError(f"{text}\nhelp: change a copy of it"))
+            text = "this object stands for another on some paths, so it cannot be changed"
+            raise PathDependent(f"{text}\nhelp: change a copy of it")
         self._log(place, old, defines)
         if isinstance(place, Whole):
             if defines:
