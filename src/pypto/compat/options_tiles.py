@@ -2,18 +2,31 @@
 
 import dataclasses
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
-from pypto.error import FeError
+from pypto.error import FeError, suggestion
+from pypto.language.calls import public
+
+T = TypeVar("T")
+
+
+@dataclass_transform()
+def _record(cls: type[T]) -> type[T]:
+    made: Any = dataclasses.dataclass(cls)
+    made.__init__ = public(made.__init__)
+    return cls
 
 
 @dataclasses.dataclass
 class _TileInfo:
     def __setattr__(self, name: str, value: object) -> None:
+        if name not in (known := self.__dataclass_fields__):
+            text = f"{type(self).__name__} has no field {name!r}"
+            raise AttributeError(text + suggestion(name, known))
         super().__setattr__(name, sizes(name, [value])[0])
 
 
-@dataclasses.dataclass
+@_record
 class TileL1Info(_TileInfo):
     """The tile of a convolution in Ascend's L1 buffer."""
 
@@ -27,7 +40,7 @@ class TileL1Info(_TileInfo):
     tileBatch: int = 0
 
 
-@dataclasses.dataclass
+@_record
 class TileL0Info(_TileInfo):
     """The tile of a convolution in Ascend's L0 buffers."""
 
@@ -37,7 +50,7 @@ class TileL0Info(_TileInfo):
     tileN: int = 0
 
 
-@dataclasses.dataclass
+@_record
 class ConvBpTileL1Info(_TileInfo):
     """The tile of a convolution's gradient in Ascend's L1 buffer."""
 
@@ -46,7 +59,7 @@ class ConvBpTileL1Info(_TileInfo):
     tileNL1: int = 0
 
 
-@dataclasses.dataclass
+@_record
 class ConvBpTileL0Info(_TileInfo):
     """The tile of a convolution's gradient in Ascend's L0 buffers."""
 
