@@ -103,8 +103,12 @@ def test_without_a_return_the_results_stay_unwritten():
 
 
 @pytest.mark.parametrize(("run_mode", "device"), [("SIM", "cpu"), ("NPU", "npu")])
-def test_a_kernel_without_tensors_takes_its_device_from_the_run_mode(run_mode, device):
+def test_a_kernel_without_tensors_takes_its_device_from_the_run_mode(
+    run_mode, device, tmp_path, monkeypatch
+):
     import torch_npu  # noqa: F401
+
+    monkeypatch.setenv("TILE_FWK_OUTPUT_DIR", str(tmp_path))
 
     @jit(runtime_options={"run_mode": getattr(pypto.RunMode, run_mode)})
     def kernel() -> Tensor((4,), DT_INT32):
