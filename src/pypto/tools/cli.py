@@ -6,6 +6,7 @@ module's docstring is its help, and it has `add_arguments(parser)` and `run(opti
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -46,9 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.owns_process = argv is None
     try:
         status: int = options.run(options)
+        sys.stdout.flush()
     except terminal.CommandError as error:
         print(f"openpto: {terminal.paint('error', 'red', sys.stderr)}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # A reader such as `head` has gone, and Python would fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return status
