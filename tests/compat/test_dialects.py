@@ -268,6 +268,18 @@ def by_an_inferred_result(x, out):
     out.copy_(kernel(x))
 
 
+def by_an_inlined_kernel(x, out):
+    @pypto.jit
+    def inner(x: Tensor()) -> Tensor([5], DT_INT8):
+        return pypto.cast(x, DT_INT8)
+
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor()):
+        out[:] = inner(x)
+
+    kernel(x, out)
+
+
 def by_a_later_line(x, out):
     @pypto.jit
     def kernel(x: Tensor(), out: Tensor()):
@@ -325,6 +337,7 @@ def by_a_recording(x, out):
         (by_wrappers, CLAMPED),
         (by_a_return_annotation, CLAMPED),
         (by_an_inferred_result, WRAPPED),
+        (by_an_inlined_kernel, CLAMPED),
         (by_a_later_line, CLAMPED),
         (by_an_option_that_was_set_outside, CLAMPED),
         (by_an_option_that_is_no_longer_set, WRAPPED),

@@ -38,7 +38,9 @@ def test_a_kernel_may_read_an_outer_name_and_then_assign_it():
 def test_such_a_kernel_sees_a_global_change(monkeypatch):
     @pypto.frontend.jit
     def kernel(x: Tensor()):
-        shift = shift  # noqa: F823
+        for _ in range(1):
+            if x.dim == 1:
+                shift = shift  # noqa: F823
         x[:] = x + shift
 
     for value in 1.0, 1.0, 2.0:

@@ -247,3 +247,40 @@ def test_a_wrapper_that_is_no_argument_is_an_error(writes):
 
     with pytest.raises(PyptoError, match="pass it as an argument"):
         kernel(from_torch(torch.zeros(4)))
+
+
+def test_the_dynamic_size_of_a_wrapper_is_no_compile_time_value(refused):
+    @pypto.jit
+    def kernel(x, count):
+        for i in loop(count):
+            x[i:] = x[i : i + 1] + 1
+
+    x = rows(torch.zeros(4))
+    with refused("has no size in a kernel"):
+        kernel(x, x.shape[0])
+
+
+def test_continue_ends_a_path():
+    @pypto.jit
+    def kernel(x, out):
+        for i in loop(x.shape[0]):
+            if cond(i % 2 == 1):
+                continue
+            out[i:] = x[i : i + 1]
+
+    kernel(rows(torch.ones(4)), rows(out := torch.zeros(4)))
+    assert out.tolist() == [1, 0, 1, 0]
+
+
+def test_a_branch_may_choose_an_object():
+    large, small = (types.SimpleNamespace(rows=count) for count in (8, 2))
+
+    @pypto.jit
+    def kernel(x):
+        tile = large if cond(x.shape[0] > 8) else small
+        for i in loop(0, x.shape[0], tile.rows):
+            x[i:] = x[i : i + tile.rows] + tile.rows
+
+    for count, expected in (5, 2), (9, 8):
+        kernel(rows(x := torch.zeros(count)))
+        assert x.tolist() == [expected] * count

@@ -197,6 +197,33 @@ def test_a_returned_name_carries_through_loops_and_branches(backend):
     assert_close(kernel(x), x[::2].sum(0, True) - x[1::2].sum(0, True))
 
 
+@pytest.mark.parametrize(
+    "declared", [([4, 8], DT_FP32), ([-1, 8], DT_FP32), ([6, 4], DT_BF16), ([], DT_FP32)]
+)
+def test_a_declaration_leaves_the_result_as_it_is(declared):
+    @jit
+    def kernel(x: ROWS) -> ROWS:
+        y = pypto.tensor(*declared)
+        for i in loop(n):
+            y[i:, :] = x[i : i + 1, :]
+        return y
+
+    assert_close(kernel(x := torch.randn(6, 8)), x)
+
+
+def test_a_returned_name_keeps_the_valid_shape_of_a_view():
+    @jit
+    def kernel(x: ROWS) -> TILE:
+        y = pypto.view(x, [4, 8], [0, 0])
+        for _ in loop(2):
+            y = y - 5
+        y = y - pypto.amax(y, 0, True)
+        return y  # noqa: RET504
+
+    x = torch.randn(2, 8)
+    assert_close(kernel(x), torch.cat([x - x.amax(0), torch.zeros(2, 8)]))
+
+
 def fills(x: TILE) -> TILE:
     y = pypto.full((4, 8), 3.0, DT_FP32)
     pypto.assemble(x[1:2, :], [2, 0], y)
@@ -370,7 +397,7 @@ def test_a_mismatch_is_an_error_at_a_line_of_the_kernel(function, text, mode):
         pytest.skip("A debugged kernel is plain Python, where it only draws a warning.")
     with pytest.raises(PyptoError, match=text) as caught:
         jit(function)(torch.ones(4, 8))
-    assert __file__ in str(caught.value)
+    assert "return" in str(caught.value).rpartition(__file__)[2]
 
 
 def test_the_older_parser_still_refuses_to_return():

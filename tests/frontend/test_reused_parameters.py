@@ -232,15 +232,25 @@ def test_what_has_no_one_shape_or_is_lost_is_an_error(form, body, text):
 
 
 @pytest.mark.parametrize("rows", [1, 2])
-def test_a_value_that_may_be_a_tail_is_stored(form, rows):
+def test_a_value_that_may_be_partly_valid_is_stored_and_lent(form, rows):
     def body(x, w, n, out):
         w[:] = view(x, [2, 4], [0, 0], valid_shape=[n[0], 4])
-        out[:] = w
+        out[:] = pypto.sum(w, 0, True) + w.shape[0]
 
     x, w = small(2, 8), small(8, 4)
     wanted = torch.cat([x[:rows, :4], w[rows:]])
-    run(form, body, x, w, flag(rows), out := torch.zeros(8, 4))
-    assert_close((w, out), (wanted, wanted))
+    run(form, body, x, w, flag(rows), out := torch.zeros(1, 4))
+    assert_close((w, out), (wanted, x[:rows, :4].sum(0, True) + 2))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_later_store_into_such_a_value_is_not_lost_silently(form):
+    def body(x, n, out):
+        out[:] = view(x, [2, 4], [0, 0], valid_shape=[n[0], 4])
+        out[1:, :] = x[1:2, 0:4]
+
+    with pytest.raises(PyptoError, match="does not fit the parameter"):
+        run(form, body, small(2, 8), flag(1), torch.zeros(8, 4))
 
 
 def test_a_tail_that_a_loop_accumulates_is_stored(form):

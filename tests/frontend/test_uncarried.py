@@ -180,3 +180,32 @@ def test_the_older_dialect_refuses_an_iterator_that_a_loop_advances():
 
     with pytest.raises(PyptoError, match="its next iteration reads it"):
         run("old jit", body, torch.ones(4), torch.zeros(4))
+
+
+@pytest.mark.parametrize("form", ["old jit", "recording"])
+@pytest.mark.parametrize("rows", [1, 3, 4, 9])
+def test_each_factor_of_an_unrolled_loop_casts_the_first_value(form, rows):
+    def body(x, gain, out):
+        g = gain
+        for i, k in pypto.loop_unroll(x.shape[0], unroll_list=[4, 2]):
+            g = pypto.cast(pypto.reshape(g, [1, 8]), pypto.DT_FP32)
+            out[i:, :] = x[i : i + k, :] * g
+
+    x, gain, out = torch.randn(rows, 8), torch.randn(8).half(), torch.empty(rows, 8)
+    run(form, body, x, gain, out, dynamic=[0, 2])
+    assert torch.equal(out, x * gain)
+
+
+@pytest.mark.parametrize("form", ["old jit", "recording"])
+def test_what_an_empty_loop_would_have_converted_cannot_be_read(form):
+    def body(n, x, out):
+        g = x
+        for _ in pypto.loop(n[0]):
+            g = pypto.cast(g, pypto.DT_FP32)
+        out[:] = g + 1.0
+
+    x, out = torch.ones(4).half(), torch.empty(4)
+    run(form, body, torch.tensor([2]), x, out)
+    assert out.tolist() == [2] * 4
+    with pytest.raises(PyptoError, match="has not run"):
+        run(form, body, torch.tensor([0]), x, out)

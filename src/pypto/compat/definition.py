@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from pypto.compat import options, results, translation, wrappers
+from pypto.compat import dialect, options, results, translation, wrappers
 from pypto.compat.releases import ONLY_0_1_1, TO_0_1_1, TO_0_2_0, TO_HEAD, Feature
 from pypto.error import FeError, suggestion
 from pypto.frontend.jit.rewriting import source
@@ -97,6 +97,11 @@ class Definition:
         """Those that are evident before the kernel is traced, besides its options."""
         form = [_WRAPPERS] if binding.is_old_jit else [_RETURN_ANNOTATION] * bool(self.results)
         return form + self.decorator.features
+
+    def note_inlined(self) -> None:
+        """A kernel that calls this one uses what it does, so its lines keep their meaning."""
+        if self.results:
+            dialect.current().note(_RETURN_ANNOTATION, self.decorator.position)
 
     def key(self, binding: Binding) -> list[object]:
         """What a trace depends on, besides its tensors, its options and its guards."""

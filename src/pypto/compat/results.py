@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir.expr import Expr
+from pypto.ir.prover import at_most
 from pypto.language import trace
 from pypto.language.cells import Alias, Kind
 from pypto.language.dtypes import DT_FP32, DataType
@@ -84,25 +85,34 @@ class Results:
         kind, cell = _resolved(value), value._handle.cell
         is_nested = now.block is not now.start.block
         wanted, interim = result._handle.kind, self._interim.get(name)
-        is_as_large = kind.dtype is wanted.dtype and kind.count is wanted.count
-        if cell.is_blank and (is_as_large or value.is_empty()):
-            is_same = value.is_empty() or kind.matches(wanted)
-            alias = result if is_same else result.reshape(value.shape, inplace=True)
-            value._handle = alias._handle  # The declaration may have another name too.
-            return alias
-        if cell.is_blank or (isinstance(cell, Alias) and not (cell.in_parameter or is_nested)):
+        if cell.is_blank:
+            if kind.dtype is wanted.dtype and kind.count is wanted.count:
+                # The declaration may have another name too.
+                is_same = kind.matches(wanted)
+                alias = result if is_same else result.reshape(value.shape, inplace=True)
+                value._handle = alias._handle
+            self._interim.pop(name, None)
+            return result
+        if isinstance(cell, Alias) and not (cell.in_parameter or is_nested):
             self._interim[name] = value  # It may yet be filled under another name.
             return value
-        if kind.matches(wanted):
-            target = result
-        elif is_nested and interim is not None and _can_carry(interim, kind):
+        if is_nested and interim is not None and _can_carry(interim, kind):
             target = interim
         elif is_nested and kind.dtype is wanted.dtype and _may_be_equal(kind.count, wanted.count):
             target = result
+        elif kind.matches(wanted) and _is_full(value):
+            target = result
+            self._interim.pop(name, None)
         else:
             target = self._interim[name] = Tensor()
         target.move(value)
         return target
+
+
+def _is_full(tensor: Tensor) -> bool:
+    """A result has no valid shape, so padding would count as data there."""
+    axes = trace.current().axes
+    return all(map(at_most, _resolved(tensor).shape, map(axes.resolved, tensor._handle.valid())))
 
 
 def _resolved(tensor: Tensor) -> Kind:

@@ -112,7 +112,7 @@ class DialectCall(Call):
             return False
         if self._dialect.has_misled:
             return True
-        is_of_paths = form.has_forked or isinstance(error, PathDependent)
+        is_of_paths = form.has_paths or isinstance(error, PathDependent)
         if isinstance(error, StaleField) or not (is_of_paths and self._replays):
             return False
         self._replay = _Replay(self._replay + 1)

@@ -58,8 +58,8 @@ def _mentions(
 ) -> Iterator[tuple[str, bool]]:
     """Each name in the order of evaluation, and whether it must have a value by then.
 
-    The loops around assign the names in `repeated`. Under a condition in those loops, such a name
-    is `carried`: it may be read only once an earlier iteration has assigned it.
+    The loops around give first values to the names in `repeated`. Under a condition there, such a
+    name is `carried`: it may be read only once an earlier iteration has assigned it.
     """
     for node in nodes:
         if isinstance(node, ast.Name):
@@ -70,9 +70,7 @@ def _mentions(
         elif isinstance(node, ast.For | ast.While):
             head = [node.iter, node.target] if isinstance(node, ast.For) else [node.test]
             yield from _mentions(head, repeated, carried)
-            yield from _mentions(
-                node.body + node.orelse, repeated | scopes.assigned([node]), carried
-            )
+            yield from _mentions(node.body + node.orelse, repeated | _started(node), carried)
         elif isinstance(node, ast.If | ast.IfExp):
             test, *sides = ast.iter_child_nodes(node)
             yield from _mentions([test], repeated, carried)
@@ -87,6 +85,16 @@ def _mentions(
             parts = list(ast.iter_child_nodes(node))
             binds = isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr)
             yield from _mentions(parts[::-1] if binds else parts, repeated, carried)
+
+
+def _started(loop: ast.stmt) -> set[str]:
+    """The names that a statement in the loop assigns without reading them."""
+    found = set()
+    for node in ast.walk(loop):
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr):
+            names = [x for x in ast.walk(node) if isinstance(x, ast.Name)]
+            found |= scopes.assigned([node]) - {x.id for x in names if isinstance(x.ctx, ast.Load)}
+    return found
 
 
 def enclosing_values(code: CodeType, names: Sequence[str]) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from numbers import Integral
 from types import EllipsisType
 from typing import Any, NoReturn, TypeAlias
+from weakref import WeakSet
 
 from pypto import language
 from pypto._locks import cached_property
 from pypto.error import FeError
 from pypto.ir import scalar
-from pypto.ir.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, exprs
+from pypto.ir.expr import MAX_EXTENT, ONE, ZERO, Expr, Sym, expr, exprs
 from pypto.ir.tile import Ref, Tile
 from pypto.language import dtypes, trace
 from pypto.language.calls import public
@@ -28,6 +29,7 @@ from pypto.language.symbolic import SymbolicScalar, SymInt
 Axis: TypeAlias = SymInt | StatusType | EllipsisType
 
 _ids = itertools.count()
+wrapped_axes: WeakSet[Sym] = WeakSet()  # the dynamic axes of the results of `from_torch`
 
 
 class Tensor(TensorMethods):
@@ -84,7 +86,9 @@ class Tensor(TensorMethods):
     @cached_property
     def _handle(self) -> Handle:
         """Only `from_torch` leaves this unset, since most of its results are merely launched."""
-        return Handle(self._declared_kind(), wraps_data=True)
+        kind = self._declared_kind()
+        wrapped_axes.update(sym for size in kind.shape for sym in size.syms)
+        return Handle(kind, wraps_data=True)
 
     def __class_getitem__(cls, items: Any) -> Tensor:
         """`Tensor[[DYNAMIC, 8], DT_FP32]`: the constructor's arguments, told apart by type."""

@@ -194,8 +194,13 @@ def _move_to_parameter(source: Tensor, target: Tensor) -> None:
     target._target().reinstate()
     _write_parameter(converted._handle, handle.slot(), kind)
     loop = now.loop_inside(now.start.block)
-    if is_misfit and not (loop and loop.encloses(storage.last_reader)):
-        _refuse_unless_read(given, kind, is_partial, storage, parameter)
+    if not is_misfit or (loop and loop.encloses(storage.last_reader)):
+        return
+    is_tail = all(a >= b for a, b in zip(given.capacity, kind.capacity))
+    if now.block is now.start.block and not is_tail:
+        # It may be meant for the caller or for the name, so both get it.
+        target._target().displace(value)
+    _refuse_unless_read(given, kind, is_partial, storage, handle.cell)
 
 
 def _is_misfit(given: Kind, kind: Kind) -> bool:
@@ -219,15 +224,20 @@ def _refuse_unless_read(
     def reads() -> int:
         return sum(slot.storage.reads for slot in holder.slots.values())
 
+    def writes() -> int:
+        """Those to a parameter's stand-in, which are lost."""
+        storages = (slot.storage for slot in holder.slots.values())
+        return sum(storage.version for storage in storages if storage is not parameter)
+
     now = trace.current()
-    point, position, before = now.mark(), user_position(), reads()
+    point, position, before, written = now.mark(), user_position(), reads(), writes()
     advice = "use expand_clone to broadcast it, or give offsets, as in `out[0:, :] = v`"
 
     def refuse() -> None:
         if reads() == before:
             with now.at(point):
                 text = f"a {given} does not fit the parameter, a {kind}\nhelp: {advice}"
-                now.require(is_partial, text, position)
+                now.require(is_partial if writes() == written else ZERO, text, position)
 
     parameter.unless_read.append(refuse)
 

@@ -71,6 +71,7 @@ class JitCallableWrapper:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         definition = self._definition
         if trace.active() and any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+            definition.note_inlined()
             with definition.signature.inlining(args, kwargs):
                 return inlined(definition.function)(*args, **kwargs)
         binding = definition.bind(args, kwargs, arguments.is_tensor)

@@ -19,13 +19,13 @@ from pypto.frontend.jit.guards.reads import Reads
 from pypto.frontend.jit.rewriting import source
 from pypto.frontend.recording.paths import Explorer, user_frame
 from pypto.ir.builder import Block
-from pypto.ir.expr import Expr
+from pypto.ir.expr import Expr, Sym
 from pypto.ir.tile import Position
 from pypto.language import trace
 from pypto.language.control import Index, Loop
 from pypto.language.handle import Handle
 from pypto.language.symbolic import SymbolicScalar
-from pypto.language.tensor import Tensor
+from pypto.language.tensor import Tensor, wrapped_axes
 
 
 class Driver(NamedTuple):
@@ -55,7 +55,7 @@ class Structured(Explorer):
 
     scales_factors = True
     is_quiet = False  # whether the kernel's prints and breakpoints are skipped
-    has_forked = False  # whether there has been a run-time condition
+    has_paths = False  # whether there has been a run-time condition, or a `continue`
     # A dialect may set these.
     replayed_loop: type[LoopTracer] | None = None  # runs a body again for each path through it
     on_carry: Callable[[str, Position | None], None] | None = None  # gets a variable and its loop
@@ -83,6 +83,12 @@ class Structured(Explorer):
             raise FeError(TypeError(f"{text}\nhelp: pass it as an argument, in its own position"))
         return handle.is_result
 
+    def _unbound(self, sym: Sym) -> Expr:
+        if sym in wrapped_axes:
+            text = f"{sym.name} is an axis of a result of from_torch, which has no size in a kernel"
+            raise FeError(ValueError(f"{text}\nhelp: use the shape of the kernel's own parameter"))
+        return super()._unbound(sym)
+
     def passes(self, loop: Loop) -> Iterator[None]:
         if not (self.drivers and self.drivers[-1].is_loop and self.drivers[-1].is_statement):
             return self._unrewritten(loop)
@@ -95,11 +101,11 @@ class Structured(Explorer):
         return self.replayed_loop is not None
 
     def decide(self, condition: Expr) -> bool:
-        self.has_forked = True
+        self.has_paths = True
         return super().decide(condition)
 
     def branch(self, condition: Expr, names: Sequence[Local], frame: FrameType) -> Decided:
-        self.has_forked = True
+        self.has_paths = True
         frames = [frame, *(driver.frame for driver in self.drivers)]
         return Branch(self, condition, self.driven(names), frames)
 

@@ -52,7 +52,7 @@ class Explorer(Form):
 
     def explore(self, loop: Loop) -> Iterator[None]:
         """Yields once for each path through the loop's body, and then merges the paths."""
-        survivors, retypings = Survivors(self, user_frame(), loop.count), Retypings(self)
+        survivors, retypings = Survivors(self, user_frame(), loop), Retypings(self)
         loop.open()
         paths: list[Path] = []
         script: list[bool] = []

@@ -13,9 +13,12 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from pypto.frontend.recording.frames import variables
+from pypto.frontend.recording.uncarried import is_same_data
+from pypto.ir import scalar
 from pypto.ir.expr import Expr, Sym
 from pypto.ir.prover import at_most
 from pypto.language import trace
+from pypto.language.control import Loop
 from pypto.language.handle import Handle, common_kind, conflict, joined
 from pypto.language.memory import merged
 from pypto.language.symbolic import SymbolicScalar
@@ -43,11 +46,12 @@ def _named(
 class Survivors:
     """The variables of the function that holds a loop."""
 
-    def __init__(self, now: Trace, frame: FrameType, trips: Expr) -> None:
-        self._trace, self._frame = now, frame
+    def __init__(self, now: Trace, frame: FrameType, loop: Loop) -> None:
+        self._trace, self._frame, self._loop = now, frame, loop
         self._top = {name: x for name, x in variables(frame).items() if isinstance(x, Tensor)}
-        self._before = None if at_most(1, trips) else now.mark()  # if the loop may not run
+        self._before = None if at_most(1, loop.count) else now.mark()  # if the loop may not run
         self._tensors: dict[str, list[tuple[Tensor, Point, Handle]]] = {}
+        self._computed: set[str] = set()  # names that got more than a cast or reshape of their own
         self._integers: dict[str, list[tuple[Point, Any]]] = {}
 
     def end_path(self, end: Point, is_only: bool) -> None:
@@ -61,6 +65,8 @@ class Survivors:
                 self._tensors.setdefault(name, []).append((value, end, value._handle.twin()))
         for name, tensor in made.items():
             if name in self._top:  # the next path begins with what the name meant at the top
+                if not is_same_data(tensor, self._top[name]):
+                    self._computed.add(name)
                 tensor._handle = self._top[name]._handle
 
     def end_loop(self, after: Point) -> None:
@@ -92,7 +98,25 @@ class Survivors:
                 handle = _join(name, [(self._before, first), *sides], after, reshape=True)
                 if not handle.type.conflict:
                     return handle
+            if self._loop.chunk.factor > 1 and name not in self._computed:
+                return self._top[name]._handle  # The next factor's body converts it again.
+            if not first.cell.is_blank:
+                return self._needing_a_trip(name, _join(name, sides, after) if sides[1:] else last)
         return _join(name, sides, after) if len(sides) > 1 else last
+
+    def _needing_a_trip(self, name: str, handle: Handle) -> Handle:
+        """The earlier value has another type, so it cannot stand in for that of an empty loop."""
+        now, loop = self._trace, self._loop
+        has_run = scalar.less_equal(1, loop.count)
+        text = f"'{name}' is read after this loop, which assigns it but has not run"
+        advice = "give the new value another name, or assign it before the loop"
+
+        def check() -> None:
+            if trace.active() is now:
+                now.require(has_run, f"{text}\nhelp: {advice}", loop.position)
+
+        handle.cell.on_read = handle.cell.on_read or check
+        return handle
 
     def _is_local(self, e: Expr, end: Point) -> bool:
         """Whether it depends on what only this path has defined."""

@@ -41,7 +41,7 @@ def on_use(name: str, is_right: Expr, position: ir.Position | None) -> Callable[
     """Gives a function that makes the launch fail where it is called, unless `is_right` holds."""
     now = trace.current()
     text = f"'{name}' is read after this loop, but assignment carries nothing round it"
-    advice = f"write `{name}[:] = ...` on a tensor, or use @pypto.jit with new_ir=True"
+    advice = f"write `{name}[:] = ...` on a tensor, which carries in every form and release"
 
     def check() -> None:
         if trace.active() is now:
@@ -85,7 +85,7 @@ def is_update(old: Any, new: Any, news: Sequence[Any]) -> bool:
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         is_read = trace.current().block.encloses(old._handle.cell.last_reader)
         is_used = is_read or any(x is old for x in news) or _is_older(new)
-        return is_used and not _is_same_data(new, old)
+        return is_used and not is_same_data(new, old)
     if isinstance(old, SymbolicScalar) and isinstance(new, SymbolicScalar):
         return old._expr is not new._expr
     return not (type(old) is type(new) and isinstance(old, _Number | str) and old == new)
@@ -95,7 +95,7 @@ def _is_older(tensor: Tensor) -> bool:
     return not tensor._handle.made_in(trace.current().block)
 
 
-def _is_same_data(new: Tensor, old: Tensor) -> bool:
+def is_same_data(new: Tensor, old: Tensor) -> bool:
     """A reshape or a cast gives the same when it is repeated, so it needs no carrying."""
     cell, buffers = new._handle.cell, _buffers(old)
     if not isinstance(cell, Value):

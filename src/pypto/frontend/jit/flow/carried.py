@@ -141,7 +141,8 @@ class Carried(Phi):
             now.phi_inputs |= {sym: [to_expr(value)] for sym in top.syms}
             self._settle(SymbolicScalar._of(top, self.name))
         elif self._stale is not None and records.fields(value) is not None:
-            self._settle(blended(self.name, [value], self._stale, self.header.frozen))
+            frozen = self.header.frozen
+            self._settle(blended(self.name, [value], self._stale, frozen, is_carried=True))
         elif value is not UNBOUND and (value is not None or like is None):
             self._settle(value, source)
 

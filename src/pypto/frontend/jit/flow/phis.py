@@ -65,22 +65,33 @@ class Conflict:
 
 
 class StaleField(PathDependent):
-    """The program reads a field in which the objects of several paths differ."""
+    """A loop's body reads a field that the trip before has replaced."""
 
 
+@dataclass(frozen=True)
 class Stale(Conflict):
-    """What such a field holds."""
+    """What a field holds in which the objects of several paths differ."""
+
+    is_carried: bool = False  # whether those paths are the trips of a loop that is still open
 
     def refuse(self) -> NoReturn:
-        raise StaleField(self.text)
+        raise (StaleField if self.is_carried else PathDependent)(self.text)
 
 
-def blended(name: str, values: Sequence[Any], stale: Collection[str], frozen: Frozen) -> Any:
+def blended(
+    name: str,
+    values: Sequence[Any],
+    stale: Collection[str],
+    frozen: Frozen,
+    *,
+    is_carried: bool = False,
+) -> Any:
     """A record that stands for the `values`, which differ at most in the `stale` fields."""
 
     def conflict(field: str) -> Stale:
         text = f"{CONFLICT} {name}.{field}: a run-time loop or branch replaces this field"
-        return Stale(f"{text}\nhelp: replace it before it is read, or keep it in a variable")
+        advice = "keep it in a variable" + ", or replace it before it is read" * is_carried
+        return Stale(f"{text}\nhelp: {advice}", is_carried=is_carried)
 
     made = records.replaced(values[-1], stale, conflict)
     holders = (x for record in (*values, made) for x in (record, places.attributes(record)))

@@ -16,7 +16,7 @@ from pypto.frontend.jit.flow.places import Element, Local
 from pypto.frontend.jit.hooks.callees import special
 from pypto.frontend.jit.structured import Driver, Structured, active
 from pypto.ir import scalar
-from pypto.language.control import Iterations
+from pypto.language.control import Condition, Iterations
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
 from pypto.language.tensor import Tensor
 from pypto.language.unknown import Unknown
@@ -73,6 +73,8 @@ def choose(test: Any, first: Thunk, second: Thunk) -> Any:
     form, test = active(), truth(test)
     if form is None or not isinstance(test, SymbolicScalar):
         return first() if test else second()
+    if isinstance(test, Condition) and form.replays and form.is_on_path:
+        return first() if form.decide(test._expr) else second()
     result, values = Local(CellType(None), "(a conditional expression)"), []
     fork = form.branch(test._expr, [result], sys._getframe(1))
     for enters, side in (fork.then, first), (fork.otherwise, second):
@@ -242,6 +244,10 @@ def jump(keyword: str, target_depth: int, is_last: bool = False) -> None:
     if form and is_early and sys._getframe(1).f_code is form.kernel:
         text = "Return statements are not allowed in a kernel, except as its last statement"
         raise FeError(SyntaxError(text))
+    if form and keyword == "continue" and depth() != target_depth:
+        form.has_paths = True
+        if form.replays:  # It only ends the path.
+            return
     if depth() != target_depth:
         text = f"`{keyword}` is not supported in a pypto.loop, nor under a run-time condition"
         raise FeError(SyntaxError(text))
