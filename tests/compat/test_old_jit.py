@@ -284,3 +284,15 @@ def test_a_branch_may_choose_an_object():
     for count, expected in (5, 2), (9, 8):
         kernel(rows(x := torch.zeros(count)))
         assert x.tolist() == [expected] * count
+
+
+def test_an_annotated_kernel_may_leave_a_local_in_an_argument():
+    @pypto.jit
+    def kernel(x: Tensor(), state):
+        state["sum"] = x + x
+        x[:] = state["sum"]
+
+    x, state = torch.ones(1), {}
+    kernel(x, state)
+    kernel(x, state)
+    assert x.item() == 4

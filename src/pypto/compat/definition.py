@@ -87,7 +87,7 @@ class Definition:
         if is_old_jit := wrappers.takes_old_path(signature, args):
             signature = wrappers.old_signature(signature, args)
         bound = signature.bind(args, kwargs)
-        wrappers.refuse_strays(signature, bound.arguments)
+        wrappers.refuse_strays(signature, bound.arguments, is_old_jit)
         if not is_old_jit:
             # The older parser has an error of its own for `*args`.
             signature.check_constants(bound, is_tensor, unpacks=self.decorator.new_ir)

@@ -65,13 +65,19 @@ def with_dynamic_axes(signature: Signature, arguments: Mapping[str, Any]) -> Sig
     return signature.replace(signature.python, tensors)
 
 
-def refuse_strays(signature: Signature, arguments: Mapping[str, Any]) -> None:
-    """A tensor among the compile-time values would be neither read nor written."""
+def refuse_strays(signature: Signature, arguments: Mapping[str, Any], is_old_jit: bool) -> None:
+    """A tensor among the compile-time values would be neither read nor written.
+
+    A kernel with annotations may keep its own locals in a container that it is given.
+    """
+    has_annotations = bool(signature.tensors) and not is_old_jit
     for name, value in arguments.items():
         for tensor in () if name in signature.tensors else _tensors_in(value):
             if is_wrapper(tensor):
                 text = "a result of from_torch by keyword or in a container"
                 advice = "give each tensor a position of its own"
+            elif has_annotations and tensor is not value:
+                continue
             else:
                 text = "a pypto.Tensor without data"
                 advice = "wrap a torch tensor with pypto.from_torch"
