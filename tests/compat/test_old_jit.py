@@ -296,3 +296,20 @@ def test_an_annotated_kernel_may_leave_a_local_in_an_argument():
     kernel(x, state)
     kernel(x, state)
     assert x.item() == 4
+
+
+@pytest.mark.filterwarnings("ignore:each iteration")
+def test_a_loop_carries_writes_to_a_tensor_that_a_branch_has_chosen():
+    @pypto.jit
+    def kernel(x, out):
+        step, total = x[0:1] * 1.0, x[0:1] * 2.0
+        if cond(x.shape[0] > 2):
+            total = x[0:1] * 3.0
+        for i in loop(x.shape[0]):
+            step = step + 1  # This is not carried, so the paths are replayed.
+            total[:] = total + step
+            out[i:] = total
+
+    for expected in [4, 6], [5, 7, 9]:
+        kernel(rows(torch.ones(len(expected))), rows(out := torch.zeros(len(expected))))
+        assert out.tolist() == expected

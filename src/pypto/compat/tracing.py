@@ -8,7 +8,6 @@ head's are, and only those that fail there get their paths replayed.
 
 from __future__ import annotations
 
-import enum
 import inspect
 from collections.abc import Mapping
 
@@ -33,14 +32,6 @@ from pypto.language.parameters import Parameters
 from pypto.language.tensor import Tensor
 
 
-class _Replay(enum.IntEnum):
-    """What is run again for each path through it."""
-
-    NOTHING = 0
-    LOOPS = 1
-    KERNEL = 2
-
-
 class DialectCall(Call):
     """It is made in the scope of the kernel's options."""
 
@@ -50,7 +41,7 @@ class DialectCall(Call):
         super().__init__(definition.function, binding.bound, tensors)
         self._definition, self._is_old_jit = definition, binding.is_old_jit
         self._results = [] if binding.is_old_jit else definition.results
-        self._replay, self._dialect = _Replay.NOTHING, Dialect(definition.decorator.position)
+        self._replays, self._dialect = False, Dialect(definition.decorator.position)
         for feature in definition.features(binding):
             self._dialect.note(feature, definition.decorator.position)
         self._has_old_parser = not definition.decorator.new_ir
@@ -86,8 +77,8 @@ class DialectCall(Call):
             "assign": results.assign,
         }
         form.on_carry, form.returns_early = self._on_carry, self._is_old_jit
-        form.replayed_loop = ReplayedLoop if self._replay else None
-        for _ in form.explore(Loop.once(form)) if self._replay is _Replay.KERNEL else [None]:
+        form.replayed_loop = ReplayedLoop if self._replays else None
+        for _ in form.explore(Loop.once(form)) if self._replays else [None]:
             if self._is_old_jit:
                 hooks.call(self.kernel)(*bound.args, **bound.kwargs)
             else:
@@ -113,13 +104,8 @@ class DialectCall(Call):
         if self._dialect.has_misled:
             return True
         is_of_paths = form.has_paths or isinstance(error, PathDependent)
-        if isinstance(error, StaleField) or not (is_of_paths and self._replays):
-            return False
-        self._replay = _Replay(self._replay + 1)
-        return True
-
-    @property
-    def _replays(self) -> bool:
-        """Whether the dialect lets more be replayed."""
         is_old = self._has_old_parser or any(self._dialect.meanings(UNCARRIED))
-        return is_old and self._replay is not _Replay.KERNEL
+        if self._replays or isinstance(error, StaleField) or not (is_of_paths and is_old):
+            return False
+        self._replays = True
+        return True
