@@ -136,7 +136,10 @@ def test_an_object_may_be_rebound_from_itself_in_a_loop(options):
 def test_but_not_from_the_old_value_of_a_field_that_it_replaces(options, refused):
     @pypto.jit(**options)
     def kernel(x: Tensor([DYNAMIC, 3]), out: Tensor([DYNAMIC, 3])):
-        ctx = Context(x, out)
+        ctx, row = Context(x, out), x[0:1, :]
+        for i in loop(x.shape[0]):
+            row = row + 1  # In an older dialect, this alone would have the paths replayed.
+            out[i:, :] = row
         for i in loop(x.shape[0]):
             ctx = dataclasses.replace(ctx, i=ctx.i + 1)
             out[i:, :] = x[i : i + 1, :] + ctx.i

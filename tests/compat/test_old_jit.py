@@ -313,3 +313,20 @@ def test_a_loop_carries_writes_to_a_tensor_that_a_branch_has_chosen():
     for expected in [4, 6], [5, 7, 9]:
         kernel(rows(torch.ones(len(expected))), rows(out := torch.zeros(len(expected))))
         assert out.tolist() == expected
+
+
+@pytest.mark.filterwarnings("ignore:each iteration")
+def test_a_loop_may_move_into_a_name_on_one_path_and_rebind_it_on_another():
+    @pypto.jit
+    def kernel(flags, x):
+        held = x * 1.0
+        for i in loop(flags.shape[0]):
+            if cond(flags[i] > 0):
+                held[:] = held * 2.0
+            else:
+                held = x + 10.0
+        x[:] = held
+
+    for flags, expected in ([1, 1], 4), ([1, 0], 11), ([], 1):
+        kernel(rows(torch.tensor(flags, dtype=torch.int32)), from_torch(x := torch.ones(1)))
+        assert x.item() == expected

@@ -8,6 +8,7 @@ head's are, and only those that fail there get their paths replayed.
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Mapping
 
@@ -76,17 +77,24 @@ class DialectCall(Call):
             "result": results.result,
             "assign": results.assign,
         }
-        form.on_carry, form.returns_early = self._on_carry, self._is_old_jit
+        carried: list[str] = []
+        form.on_carry = functools.partial(self._on_carry, form, carried)
+        form.returns_early = self._is_old_jit
         form.replayed_loop = ReplayedLoop if self._replays else None
         for _ in form.explore(Loop.once(form)) if self._replays else [None]:
             if self._is_old_jit:
                 hooks.call(self.kernel)(*bound.args, **bound.kwargs)
             else:
                 super().invoke(form, bound, parameters)
+        if carried:  # Only now, so that the rest of the kernel has had its chance to be refused.
+            raise PathDependent(f"the variable '{carried[0]}' is carried round a loop")
 
-    def _on_carry(self, name: str, position: Position | None) -> None:
+    def _on_carry(
+        self, form: Structured, carried: list[str], name: str, position: Position | None
+    ) -> None:
         if self._dialect.departs(UNCARRIED, position):
-            raise PathDependent(f"the variable '{name}' is carried round this loop")
+            form.has_paths = True
+            carried.append(name)
 
     def expects_writes(self, parameters: Parameters) -> bool:
         """The older releases use a parameter's name as any other, unless that is all they do."""

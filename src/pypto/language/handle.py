@@ -85,6 +85,10 @@ class Handle:
         # Arguments may overlap, so a write to any memory with several names counts for all of it.
         return [self._writes, self.cell.trace.shared_writes] if self.storage else [self._writes]
 
+    def is_written_since(self, time: int) -> bool:
+        """Whether it has been written through this very handle."""
+        return self._writes is not None and self._writes.latest > time
+
     # Reading
 
     def read(self, *, wide: bool = False) -> Tile:

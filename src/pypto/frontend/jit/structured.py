@@ -55,7 +55,7 @@ class Structured(Explorer):
 
     scales_factors = True
     is_quiet = False  # whether the kernel's prints and breakpoints are skipped
-    has_paths = False  # whether there has been a run-time condition, or a `continue`
+    has_paths = False  # whether it has met what replaying would treat otherwise, such as a branch
     # A dialect may set these.
     replayed_loop: type[LoopTracer] | None = None  # runs a body again for each path through it
     on_carry: Callable[[str, Position | None], None] | None = None  # gets a variable and its loop

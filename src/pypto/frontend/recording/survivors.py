@@ -24,6 +24,7 @@ from pypto.language.memory import merged
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Point, Trace
+from pypto.language.writes import clock
 
 _DEPTH = 2  # how deep in containers to look. To read a tensor that lies deeper is an error.
 
@@ -52,6 +53,8 @@ class Survivors:
         self._before = None if at_most(1, loop.count) else now.mark()  # if the loop may not run
         self._tensors: dict[str, list[tuple[Tensor, Point, Handle]]] = {}
         self._computed: set[str] = set()  # names that got more than a cast or reshape of their own
+        self._written: dict[str, list[tuple[Point, Handle]]] = {}  # in place, and not rebound
+        self._began = clock()  # when the present path did
         self._integers: dict[str, list[tuple[Point, Any]]] = {}
 
     def end_path(self, end: Point, is_only: bool) -> None:
@@ -63,6 +66,11 @@ class Survivors:
             elif isinstance(value, Tensor) and value._handle.made_in(end.block):
                 made[name] = value
                 self._tensors.setdefault(name, []).append((value, end, value._handle.twin()))
+        for name, tensor in () if is_only else self._top.items():
+            handle = tensor._handle
+            if name not in made and handle.is_written_since(self._began):
+                self._written.setdefault(name, []).append((end, handle.twin()))
+        self._began = clock()
         for name, tensor in made.items():
             if name in self._top:  # the next path begins with what the name meant at the top
                 if not is_same_data(tensor, self._top[name]):
@@ -75,7 +83,7 @@ class Survivors:
             tensor, _, latest = made[-1]
             lineage = [other.id for other, _, _ in made]
             if seen.setdefault(tensor.id, lineage) == lineage:
-                sides = [(end, handle) for _, end, handle in made]
+                sides = [*self._written.get(name, ()), *((end, handle) for _, end, handle in made)]
                 tensor._handle = self._joined(name, sides, after)
             else:
                 tensor._handle = latest  # it has two names that differ on another path
