@@ -187,6 +187,9 @@ def test_workers_follow_the_pinning_of_the_process_only(pinned):
 
     def child():
         if pinned == "process":
+            # As `taskset` does, pin every thread: torch may have started one in the child.
+            for thread in os.listdir("/proc/self/task"):
+                os.sched_setaffinity(int(thread), one)
             assert launch() == one
         else:
             assert ThreadPoolExecutor(1).submit(launch).result() == allowed
