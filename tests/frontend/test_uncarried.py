@@ -120,20 +120,163 @@ def counts_its_traces(x, loop):
     return a
 
 
+def attribute_replaced(x, loop):
+    state = SimpleNamespace(a=x * 2)
+    for _ in loop():
+        state.a = x * 3
+    return state.a
+
+
+def global_replaced(x, loop):
+    global total
+    total = x * 2
+    for _ in loop():
+        total = x * 3
+    return total
+
+
+def replaced_by_a_helper(x, loop):
+    def closure(a):
+        def put(value):
+            nonlocal a
+            a = value
+
+        return put, lambda: a
+
+    put, get = closure(x * 2)
+    for _ in loop():
+        put(x * 3)
+    return get()
+
+
+def replaced_through_a_temporary(x, loop):
+    a = x * 2
+    for _ in loop():
+        temporary = x * 3
+        a = temporary
+    return a
+
+
+def replaced_by_an_older_tensor(x, loop):
+    a, b = x * 2, x * 3
+    for _ in loop():
+        a = b
+    a[:] = a + x
+    return a + b
+
+
+def replaced_on_the_first_path(x, loop):
+    a = x * 2
+    for i in loop():
+        if not pypto.cond(i == 1):
+            a = x * 3
+    return a
+
+
+def replaced_by_an_inner_loop(x, loop):
+    a = x * 2
+    for i in loop():
+        for _ in loop(1 - i):
+            a = x * 3
+    return a
+
+
+def updated_on_the_first_path(x, loop):
+    a = x * 2
+    for i in loop():
+        if not pypto.cond(i == 5):
+            a = a + x
+    return a
+
+
+def written_in_part_afterwards(x, loop):
+    a = x * 1
+    for _ in loop():
+        a = a + x
+    a[0:2] = x[0:2]
+    return a
+
+
+def written_on_no_path_afterwards(x, loop):
+    a = x * 1
+    for _ in loop():
+        a = a + x
+    for i in loop():
+        if pypto.cond(i == 9):
+            a[:] = x * 5
+    return a
+
+
 def check(form, function, trips):
     def body(x, count, out):
-        out[:] = function(x, lambda: loop(count[0]))
+        out[:] = function(x, lambda n=count[0]: loop(n))
 
     x, out = torch.arange(1.0, 5.0), torch.zeros(4)
     run(form, body, x, torch.tensor([trips], dtype=torch.int32), out)
-    assert torch.equal(out, function(x.clone(), lambda: range(trips)))
+    assert torch.equal(out, function(x.clone(), lambda n=trips: range(n)))
 
 
+REPLACEMENTS = [
+    attribute_replaced,
+    global_replaced,
+    replaced_through_a_temporary,
+    replaced_by_an_older_tensor,
+    replaced_on_the_first_path,
+    replaced_by_an_inner_loop,
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("function", REPLACEMENTS)
+def test_a_place_has_its_last_assignment_or_else_its_old_tensor(form, function, backend):
+    for trips in 0, 1, 2:
+        check(form, function, trips)
+
+
+@pytest.mark.parametrize("trips", [0, 2])
+def test_the_older_dialect_follows_a_place_that_no_frame_leads_to(trips):
+    def function(x, loop):
+        updated_on_the_first_path(x, loop)  # Only a kernel that would carry something is replayed.
+        return replaced_by_a_helper(x, loop)
+
+    check("old jit", function, trips)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_update_in_the_last_trip_needs_no_carrying(form):
+    def body(x, out):
+        a = x * 0
+        for i, k in pypto.loop_unroll(7, unroll_list=[2]):
+            a[:] = a + x * k
+            if pypto.cond(pypto.is_loop_end(i)):
+                a = a / 2
+        out[:] = a
+
+    run(form, body, torch.ones(4), out := torch.zeros(4))
+    assert out.tolist() == [3.5] * 4
+
+
+@pytest.mark.parametrize("form", ["old jit", "recording"])
+def test_a_counter_that_only_some_paths_update_is_refused(form):
+    def function(x, loop):
+        count = 1
+        for i in loop():
+            if not pypto.cond(i == 0):
+                count += 1
+            else:
+                count += 2
+        return x * count
+
+    with pytest.raises(PyptoError, match="is read after this loop"):
+        check(form, function, 1)
+
+
+LATER = [updated_on_the_first_path, written_in_part_afterwards, written_on_no_path_afterwards]
 UPDATES = [attribute, item, counter_in_an_item, global_name, generator, two_names, numpy_counter]
 
 
 @pytest.mark.parametrize("form", ["old jit", "recording"])
-@pytest.mark.parametrize("function", [*UPDATES, through_memory, first_none])
+@pytest.mark.parametrize("function", [*UPDATES, *LATER, through_memory, first_none])
 def test_an_update_is_right_after_one_trip_and_refused_after_several(form, function):
     check(form, function, 1)
     with pytest.raises(PyptoError, match=r"is read after this loop(.|\n)*test_uncarried.py"):

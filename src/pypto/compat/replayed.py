@@ -7,6 +7,7 @@ changes, and it is an error to use those after the loop, as in the recording for
 from __future__ import annotations
 
 import dis
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -18,8 +19,9 @@ from pypto.frontend.jit.flow.phis import Conflict, Phi, Side, alike, blended, is
 from pypto.frontend.jit.flow.places import UNBOUND, Key, Local, Place, Whole
 from pypto.frontend.jit.structured import Structured
 from pypto.frontend.recording import uncarried
+from pypto.frontend.recording.places import Reported
 from pypto.ir import scalar
-from pypto.ir.expr import Expr
+from pypto.ir.expr import ZERO, Expr
 from pypto.ir.prover import at_most
 from pypto.ir.tile import Position
 from pypto.language.control import Index, Loop
@@ -57,6 +59,8 @@ class ReplayedLoop:
         self._entries: dict[Key, Any] = {}  # what those held before the loop
         self._exits: dict[Key, list[Any]] = {}  # and after each path that updated them
         self._replaced: dict[Key, Place] = {}  # These are right unless the loop is empty.
+        self._tensors: dict[Key, Reported] = {}  # The form restores and merges these itself.
+        self._paths = 0
 
     def passes(self) -> Iterator[None]:
         """Yields whenever Python is to run through the body."""
@@ -65,9 +69,10 @@ class ReplayedLoop:
         for name in self._names:
             if name.id in outer:
                 name.put(outer[name.id].side.value)
-        for _ in self._form.explore(self._loop):
-            for key, entry in self._entries.items():
-                self._state.assign(self._updated[key], entry, defines=False)
+        for _ in self._form.explore(self._loop, self._tensors.values()):
+            self._paths += 1
+            for key in self._entries.keys() - self._tensors.keys():
+                self._state.assign(self._updated[key], self._entries[key], defines=False)
             yield from self._path(outer)
         for name in self._names:
             if name.id in outer and name.get() is outer[name.id].side.value:
@@ -85,13 +90,17 @@ class ReplayedLoop:
             if stand_in is not None and name.get() is stand_in:
                 name.put(stand_in.side.value)
         changes = state.close().values()
-        news = [change.new for change in changes if change.new is not change.old]
+        changed = [(change.old, change.new) for change in changes if change.new is not change.old]
         for place, old, new, is_defined in changes:
             state.assign(place, new, defines=is_defined)  # Python's effects outlast the path.
             if alike(old, new, []):
                 continue
             if not (old is UNBOUND or isinstance(new, Tensor | Index)):
                 self._replaced[place.id] = place
+            if isinstance(old, Tensor) and isinstance(new, Tensor):
+                get = functools.partial(state.get, place)
+                put = functools.partial(state.assign, place, defines=False)
+                self._tensors.setdefault(place.id, Reported(str(place), old, get, put))
             is_read = repeats and place.id in region.exposed
             if isinstance(place, Whole) and is_read:
                 text = "a run-time loop changes it, and its next iteration reads it"
@@ -99,7 +108,7 @@ class ReplayedLoop:
             if isinstance(place, Whole):
                 is_updated = repeats and not is_defined
             else:
-                is_updated = is_read and uncarried.is_update(old, new, news)
+                is_updated = is_read and uncarried.is_update(self._loop, old, new, changed)
             if is_updated:
                 self._updated[place.id] = place
             if is_updated and not isinstance(place, Whole):
@@ -140,7 +149,10 @@ class ReplayedLoop:
             if (stale := records.differences(versions, alike)) is not None:
                 # The other fields hold after any number of trips.
                 return blended(name, versions, stale, {})
-            is_right = uncarried.as_traced(self._loop, value, is_variable=isinstance(place, Local))
+            exits = self._exits[place.id]
+            agree = len(exits) == self._paths and all(alike(x, value, []) for x in exits)
+            is_known = agree or isinstance(value, Tensor)
+            is_right = uncarried.as_traced(self._loop, value) if is_known else ZERO
         else:
             is_right = scalar.less_equal(1, self._loop.count)
         check = uncarried.on_use(name, is_right, self._loop.position)

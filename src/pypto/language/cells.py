@@ -93,6 +93,19 @@ class Unrounded(NamedTuple):
     version: int = 0
 
 
+class UntilMoved:
+    """An `on_read` that is left out only where a move is sure to have replaced the whole value."""
+
+    def __init__(self, cell: Cell, check: Callable[[], None]) -> None:
+        self._trace, self._checks = cell.trace, [cell.on_read, check] if cell.on_read else [check]
+        self.moves: list[Block] = []
+
+    def __call__(self) -> None:
+        if not any(block.encloses(self._trace.block) for block in self.moves):
+            for check in self._checks:
+                check()
+
+
 class Cell:
     """A variable that starts unwritten at `home`. Each type assigned to it has a slot."""
 
@@ -113,6 +126,13 @@ class Cell:
         self.last_reader = self.trace.block
         if self.on_read:
             self.on_read()
+
+    def note_write(self, *, is_whole: bool) -> None:
+        self.written, self.unrounded = True, None
+        if not isinstance(self.on_read, UntilMoved):
+            self.on_read = None
+        elif is_whole:
+            self.on_read.moves.append(self.trace.block)
 
     def readable(self, kind: Kind) -> Cell:
         """The cell that has this one's value here. Only a choice keeps its value elsewhere."""

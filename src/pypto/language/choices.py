@@ -70,6 +70,7 @@ class Choice(Cell):
         super().__init__(trace.current(), kind, home)
         self.sources = list(sources)
         self.copy: Cell | None = None  # None once it is out of date
+        self.has_copy_in_loops = True  # whether loops after it may read the copy
         self.is_retyped = False  # whether a move through the choice has changed its options' type
         self.is_shared = any(_is_shared(source.tensor) for source in sources)
         self.is_selected = False
@@ -116,9 +117,11 @@ class Choice(Cell):
         now = self.trace
         # A whole read in the block of the choice moves as much data as the copy does.
         if self.copy and (now.revisited or now.block is self.home.block or not self.is_costly):
-            if loop := now.loop_inside(self.home.block):
+            if not (loop := now.loop_inside(self.home.block)):
+                return self.copy
+            if self.has_copy_in_loops:
                 self._reading_loops.add(loop)
-            return self.copy
+                return self.copy
         if len(options := self.options()) == 1:
             return self.adapted(options[0], kind)._handle.cell
         gathered = Cell(now, kind, now.revisited or now.here())
@@ -140,6 +143,10 @@ class Choice(Cell):
 
     def _select(self) -> None:
         if not self.is_selected:
+            for source in self.sources:  # No read of an option passes through these choices.
+                if isinstance(cell := source.handle.cell, Choice):
+                    with self.trace.at(source.point):
+                        cell.note_read()
             numbers = [(source.point, selector(source.tensor)) for source in self.sources]
             if not self.is_selected:  # unless a loop's back edge has come round to it
                 self._selector = merged(self.trace, "choice", numbers, self.home)
@@ -316,6 +323,8 @@ def per_option(
             choice = tensor._handle.cell if isinstance(tensor, language.tensor.Tensor) else None
             if not isinstance(choice, Choice) or takes_copy(cast("Tensor", tensor), choice):
                 return operation(*args, **kwargs)
+            if only_reads:
+                choice.note_read()
 
             def on(option: Tensor) -> Any:
                 if position < len(args):

@@ -65,6 +65,11 @@ class Loop:
         ends = scalar.less_equal(self.chunk.steps_after, 0)
         return scalar.logical_and(scalar.equal(trip, self.count - 1), ends)
 
+    @property
+    def is_ending(self) -> bool:
+        """Whether what is being traced runs only in the last trip."""
+        return self._trace.is_in_last_trip(self)
+
     def open(self) -> None:
         self._trace.builder.home[self.counter] = self._trace.open(self.body)
         self._trace.homes[self.counter] = self._trace.here()
@@ -94,12 +99,19 @@ class Form(Trace, abc.ABC):
     def __init__(self) -> None:
         super().__init__()
         self.counted: dict[Sym, Loop] = {}  # each loop, by its counter
+        self._conditions: dict[Block, set[Expr]] = {}  # that hold in each block
 
     def note(self, condition: Expr, block: Block) -> None:
         """Learns that `block` runs only where `condition` holds."""
+        self._conditions.setdefault(block, set()).add(condition)
         for loop in (self.counted[sym] for sym in condition.syms if sym in self.counted):
             if condition is loop.is_last(loop.counter.expr):
                 self.last_trips[block] = loop.body
+
+    def is_in_last_trip(self, loop: Loop) -> bool:
+        """Whether the present block runs in no trip of `loop` but the last."""
+        conditions = self._conditions.get(self.block, set())
+        return not conditions.isdisjoint([ZERO, loop.is_last(loop.counter.expr)])
 
     def trip_of_pass(self, loop: Loop) -> Expr:
         """The number of the trip, for the pass through `loop` that has just begun."""

@@ -127,11 +127,11 @@ class Handle:
         """The memory to write part of the value in."""
         if isinstance(cell := self.cell, Reference) and self.kind.is_static and not cell.is_reshape:
             self._detach()
-        return self._variable(self.kind)
+        return self._variable(self.kind, is_whole=False)
 
-    def _variable(self, kind: Kind) -> Slot:
+    def _variable(self, kind: Kind, *, is_whole: bool = True) -> Slot:
         slot = self.cell.slot(kind)
-        self.cell.written, self.cell.unrounded, self.cell.on_read = True, None, None
+        self.cell.note_write(is_whole=is_whole)
         return slot
 
     def _detach(self) -> None:

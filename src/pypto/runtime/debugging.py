@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -26,6 +26,7 @@ from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.jit.guards.reads import Reads
 from pypto.frontend.jit.numbers import ConcreteInt
 from pypto.frontend.jit.structured import Structured
+from pypto.frontend.recording.places import Reported
 from pypto.frontend.traced import Traced
 from pypto.ir import scalar
 from pypto.ir import tile as ir
@@ -42,7 +43,9 @@ from pypto.language.ops.conversion import decoded
 from pypto.language.ops.value import Value
 from pypto.language.parameters import Parameters
 from pypto.language.symbolic import SymbolicScalar, to_expr
+from pypto.language.tensor import Tensor
 from pypto.language.trace import Mark, Origin, Point
+from pypto.language.writes import clock
 
 
 def defer_kernel(call: tracing.Call) -> tuple[Traced, Guards]:
@@ -227,9 +230,21 @@ class Eager(Structured):
     def passes(self, loop: Loop) -> Iterator[None]:
         return super().passes(loop) if self.replays else self._trips(loop, self.driven())
 
-    def explore(self, loop: Loop) -> Iterator[None]:
-        """Each trip takes one path, and the caller sees to it that nothing is carried."""
-        return self._trips(loop, [])
+    def explore(self, loop: Loop, reported: Collection[Reported] = ()) -> Iterator[None]:
+        """Each trip takes one path, and starts from the tensors that were there before the loop."""
+        left: dict[Reported, Tensor] = {}
+        for _ in self._trips(loop, []):
+            began = clock()
+            yield
+            for place in reported:
+                if place.get() is not place.entry or place.entry._handle.is_written_since(began):
+                    left[place] = place.get()
+                place.put(place.entry)
+        for place, tensor in left.items():
+            place.put(tensor)
+
+    def is_in_last_trip(self, loop: Loop) -> bool:
+        return self.value(loop.counter.expr) == self.value(loop.count) - 1
 
     def _trips(self, loop: Loop, variables: Sequence[Local]) -> Iterator[None]:
         for trip in range(self.value(loop.count)):

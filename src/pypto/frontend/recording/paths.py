@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 
 from pypto.error import FeError
 from pypto.frontend.recording.merging import Decision, Merger, Tracing, diverged
+from pypto.frontend.recording.phis import Phis
+from pypto.frontend.recording.places import Reported
 from pypto.frontend.recording.survivors import Survivors
 from pypto.frontend.recording.uncarried import Uncarried
 from pypto.ir import scalar
@@ -41,7 +43,7 @@ class Path:
 class Explorer(Form):
     def __init__(self) -> None:
         super().__init__()
-        self._merger = Merger(self)
+        self._merger, self._phis = Merger(self), Phis()
         self._open_paths: list[Path] = []
 
     def passes(self, loop: Loop) -> Iterator[None]:
@@ -51,9 +53,9 @@ class Explorer(Form):
             uncarried.end_path()
         uncarried.end_loop()
 
-    def explore(self, loop: Loop) -> Iterator[None]:
+    def explore(self, loop: Loop, reported: Collection[Reported] = ()) -> Iterator[None]:
         """Yields once for each path through the loop's body, and then merges the paths."""
-        survivors, retypings = Survivors(self, user_frame(), loop), Retypings(self)
+        survivors, retypings = Survivors(self._phis, user_frame(), loop, reported), Retypings(self)
         loop.open()
         paths: list[Path] = []
         script: list[bool] = []

@@ -1,93 +1,166 @@
-"""What is left in Python's variables after a loop of the recording form.
+"""What is left in Python's places after a loop whose body runs once for each path.
 
-Each path through the body makes its own tensors and scalars, and Python keeps only the latest.
-Their names tell which of them belong together, and the latest are made to stand for all.
+    a = x * 1                       a' = a              # in case no trip assigns it
+    for i in loop(n):               for i in loop(n):
+        if cond(i == k):                if i == k:
+            a = x * 2                       a' = x * 2
+    out[:] = a                      out[:] = a'
+
+Each path makes its own tensors and scalars, and Python keeps only the latest. So a place gets its
+old tensor back when a path ends, and a phi of all that it has held when the loop ends.
 """
 
 from __future__ import annotations
 
 import functools
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType, ModuleType
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from types import FrameType
 from typing import Any
 
-from pypto.frontend.recording.frames import variables
+from pypto.frontend.recording import places
+from pypto.frontend.recording.phis import Joiner, Phis
+from pypto.frontend.recording.places import Held, Reported
 from pypto.frontend.recording.uncarried import is_same_data
 from pypto.ir import scalar
-from pypto.ir.expr import Expr, Sym
+from pypto.ir.expr import ONE, ZERO, Expr, Sym
 from pypto.ir.prover import at_most
 from pypto.language import trace
+from pypto.language.choices import Source
 from pypto.language.control import Loop
-from pypto.language.handle import Handle, common_kind, conflict, joined
 from pypto.language.memory import merged
 from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
-from pypto.language.trace import Point, Trace
+from pypto.language.trace import Point
 from pypto.language.writes import clock
 
-_DEPTH = 2  # how deep in containers to look. To read a tensor that lies deeper is an error.
+_Key = tuple[int, str]  # a number that tells equal names apart, and the name of a place
 
 
-def _named(
-    values: Mapping[Any, Any], depth: int = 0, prefix: str = ""
-) -> Iterator[tuple[str, Any]]:
-    """The tensors and integers among the values, and in the containers and objects among them."""
-    for key, value in values.items():
-        name = f"{prefix}[{key!r}]" if prefix else key
-        if isinstance(value, Tensor | SymbolicScalar | int):
-            yield name, value
-        elif depth < _DEPTH and not isinstance(value, ModuleType | type):
-            if isinstance(value, list | tuple | deque):
-                value = dict(enumerate(value))
-            held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            yield from _named(held, depth + 1, name)
+class _Place:
+    """The tensors that a place has had: `entry` before the loop, and `sources` inside it."""
+
+    def __init__(self, entry: Tensor | None, holder: object = None) -> None:
+        self.entry, self.holder = entry, holder
+        self.sources: list[Source] = []  # Those that are the entry were written in place.
+        self.assigning_paths = 0  # that are sure to pass one of the sources
+        self.latest: Tensor | None = None  # of the objects that the body has made for it
+        self.is_computed = False  # whether it got more than a cast or a reshape of its entry
+
+    @property
+    def is_rebound(self) -> bool:
+        return any(source.tensor is not self.entry for source in self.sources)
+
+    @property
+    def is_appended(self) -> bool:
+        """Whether one path has added it to a container, which keeps what each path adds."""
+        is_item = not isinstance(self.holder, FrameType)
+        return is_item and self.entry is None and len(self.sources) == 1
 
 
 class Survivors:
-    """The variables of the function that holds a loop."""
+    """The places in the frames that run a loop, and those that are `reported` as it runs."""
 
-    def __init__(self, now: Trace, frame: FrameType, loop: Loop) -> None:
-        self._trace, self._frame, self._loop = now, frame, loop
-        self._top = {name: x for name, x in variables(frame).items() if isinstance(x, Tensor)}
-        self._before = None if at_most(1, loop.count) else now.mark()  # if the loop may not run
-        self._tensors: dict[str, list[tuple[Tensor, Point, Handle]]] = {}
-        self._computed: set[str] = set()  # names that got more than a cast or reshape of their own
-        self._written: dict[str, list[tuple[Point, Handle]]] = {}  # in place, and not rebound
-        self._began = clock()  # when the present path did
-        self._integers: dict[str, list[tuple[Point, Any]]] = {}
+    def __init__(
+        self, phis: Phis, frame: FrameType, loop: Loop, reported: Collection[Reported]
+    ) -> None:
+        self._trace, self._phis, self._loop = trace.current(), phis, loop
+        self._scopes, self._reported = places.scopes(frame), reported
+        self._may_be_empty, self._paths = not at_most(1, loop.count), 0
+        tensors = ((key, x) for key, x in self._in_sight().items() if isinstance(x.value, Tensor))
+        self._places = {key: _Place(held.value, held.holder) for key, held in tensors}
+        self._before, self._start = self._trace.mark(), clock()
+        self._began = self._start  # when the present path did
+        self._made: dict[int, Tensor] = {}  # what each object of the body was, by its id
+        self._integers: dict[_Key, list[tuple[Point, Any]]] = defaultdict(list)
+
+    def _in_sight(self) -> dict[_Key, Held]:
+        found = enumerate(scope.places(only_named=False) for scope in self._scopes)
+        return {(k, name): held for k, own in found for name, held in own.items()}
+
+    def _out_of_sight(self) -> dict[_Key, Held]:
+        """The reported places that the frames do not lead to, and so have not been restored."""
+        found = {}
+        for k, (name, entry, get, put) in enumerate(self._reported, len(self._scopes)):
+            if (value := get()) is not entry or (k, name) in self._places:
+                self._places.setdefault((k, name), _Place(entry))
+                found[k, name] = Held(value, (), None, put)
+        return found
+
+    # The end of a path
 
     def end_path(self, end: Point, is_only: bool) -> None:
-        made, values = {}, variables(self._frame)
-        rebound = ((name, values.get(name)) for name in self._top if self._before)
-        for name, value in rebound if is_only else _named(values):
-            if isinstance(value, SymbolicScalar | int) and not is_only:
-                self._integers.setdefault(name, []).append((end, value))
-            elif isinstance(value, Tensor) and value._handle.made_in(end.block):
-                made[name] = value
-                self._tensors.setdefault(name, []).append((value, end, value._handle.twin()))
-        for name, tensor in () if is_only else self._top.items():
-            handle = tensor._handle
-            if name not in made and handle.is_written_since(self._began):
-                self._written.setdefault(name, []).append((end, handle.twin()))
+        self._paths += 1
+        self._take(self._in_sight(), end, is_only)
+        self._take(self._out_of_sight(), end, is_only)
         self._began = clock()
-        for name, tensor in made.items():
-            if name in self._top:  # the next path begins with what the name meant at the top
-                if not is_same_data(tensor, self._top[name]):
-                    self._computed.add(name)
-                tensor._handle = self._top[name]._handle
+
+    def _take(self, found: dict[_Key, Held], end: Point, is_only: bool) -> None:
+        """Notes what a path has left in the places, and puts their entries back."""
+        rebound, inner = [], self._inner_assignments(found, end)
+        for key, held in found.items():
+            if isinstance(held.value, SymbolicScalar | int) and not is_only:
+                self._integers[key].append((end, held.value))
+            elif isinstance(held.value, Tensor) and (key in self._places or not is_only):
+                place = self._places.setdefault(key, _Place(None, held.holder))
+                is_rebound = self._note(place, held, end, inner.get(held.value.id))
+                if is_rebound and place.entry is not None:
+                    rebound.append((held, place.entry, place.holder))
+        for held, entry, holder in rebound:
+            if held.holder is holder:
+                held.put(entry)
+            else:  # A new holder, such as a tuple, keeps the object that the path has made.
+                held.value._handle = entry._handle
+
+    def _inner_assignments(
+        self, found: dict[_Key, Held], end: Point
+    ) -> dict[int, list[Source] | None]:
+        """For the id of a tensor that may be its places' entry, where inner loops have assigned it.
+
+        If those loops assign nothing in some trip, the assignment of an earlier trip must stand.
+        """
+        inner: dict[int, list[Source] | None] = {}
+        for key, place in self._places.items():
+            tensor, entry = found[key].value if key in found else None, place.entry
+            if entry is None or not isinstance(tensor, Tensor):
+                continue
+            if not tensor._handle.made_in(end.block):
+                continue
+            is_open = inner.get(tensor.id, True) and not entry._handle.is_written_since(self._began)
+            source = Source.of(end, tensor)
+            inner[tensor.id] = self._phis.assignments(key[1], source, entry) if is_open else None
+        return inner
+
+    def _note(self, place: _Place, held: Held, end: Point, inner: list[Source] | None) -> bool:
+        """Adds the sources of one path to a place, and says whether the path has rebound it."""
+        tensor, entry = held.value, place.entry
+        if tensor._handle.made_in(end.block):
+            place.latest = tensor
+        elif entry is not None and tensor._handle is entry._handle:
+            is_written = entry._handle.is_written_since(self._began)
+            place.sources += [Source.of(end, entry)] if is_written else []
+            place.assigning_paths += is_written
+            return False
+        elif entry is None or held.holder is not place.holder:
+            return False  # It is left from another path, or belongs to an older holder.
+        place.is_computed |= entry is None or not is_same_data(tensor, entry)
+        sources = inner or [Source.of(end, tensor)]
+        place.sources += (self._detached(x) if x.handle.made_in(end.block) else x for x in sources)
+        place.assigning_paths += not inner
+        return True
+
+    def _detached(self, source: Source) -> Source:
+        """The object that Python has is going to stand for the phi, so an option needs another."""
+        if source.tensor.id not in self._made:
+            self._made[source.tensor.id] = Tensor._holding(source.handle)
+        return source._replace(tensor=self._made[source.tensor.id])
+
+    # The end of the loop
 
     def end_loop(self, after: Point) -> None:
-        seen: dict[int, Sequence[int]] = {}
-        for name, made in self._tensors.items():
-            tensor, _, latest = made[-1]
-            lineage = [other.id for other, _, _ in made]
-            if seen.setdefault(tensor.id, lineage) == lineage:
-                sides = [*self._written.get(name, ()), *((end, handle) for _, end, handle in made)]
-                tensor._handle = self._joined(name, sides, after)
-            else:
-                tensor._handle = latest  # it has two names that differ on another path
-        for name, values in self._integers.items():
+        if groups := self._groups():
+            self._assign_phis(groups, after)
+        for (_, name), values in self._integers.items():
             end, last = values[-1]
             if isinstance(last, SymbolicScalar) and self._is_local(last._expr, end):
                 sym = Sym(name, wild=True)
@@ -97,57 +170,103 @@ class Survivors:
                 )
                 last._become(sym.expr)
 
-    def _joined(self, name: str, sides: list[tuple[Point, Handle]], after: Point) -> Handle:
-        """A name that the loop rebinds keeps its earlier value if the loop does not run."""
-        last = sides[-1][1]
-        if self._before and name in self._top and not last.storage and not last.cell.is_blank:
-            first = self._top[name]._handle.twin()
-            if first.type.reshapes_to(last.type) and not first.cell.is_blank:
-                handle = _join(name, [(self._before, first), *sides], after, reshape=True)
-                if not handle.type.conflict:
-                    return handle
-            if self._loop.chunk.factor > 1 and name not in self._computed:
-                return self._top[name]._handle  # The next factor's body converts it again.
-            if not first.cell.is_blank:
-                return self._needing_a_trip(name, _join(name, sides, after) if sides[1:] else last)
-        return _join(name, sides, after) if len(sides) > 1 else last
+    def _groups(self) -> list[list[_Key]]:
+        """The places that were rebound. Those of one group hold the same tensor on every path."""
+        groups: dict[object, list[_Key]] = {}
+        firsts: dict[object, list[_Key]] = {}
+        for key, place in self._places.items():  # Those without an entry come last.
+            if not place.is_rebound:
+                continue
+            lineage = tuple((source.point, source.tensor.id) for source in place.sources)
+            if (entry := self._kept_entry(place)) is None and lineage in firsts:
+                firsts[lineage].append(key)
+            else:
+                firsts.setdefault(lineage, group := groups.setdefault((lineage, id(entry)), []))
+                group.append(key)
+        return list(groups.values())
 
-    def _needing_a_trip(self, name: str, handle: Handle) -> Handle:
-        """The earlier value has another type, so it cannot stand in for that of an empty loop."""
-        now, loop = self._trace, self._loop
-        has_run = scalar.less_equal(1, loop.count)
-        text = f"'{name}' is read after this loop, which assigns it but has not run"
+    def _kept_entry(self, place: _Place) -> Tensor | None:
+        """The entry, if the place may still hold it after the loop."""
+        return place.entry if self._may_be_empty or place.assigning_paths < self._paths else None
+
+    def _assign_phis(self, groups: list[list[_Key]], after: Point) -> None:
+        now = self._in_sight() | self._out_of_sight()
+        older = ((key, x) for key, x in self._places.items() if x.entry is not None and key in now)
+        fixed = {key for key, place in older if place.holder is not now[key].holder}
+        made = {tensor.id for tensor in self._made.values()}
+        joiner, taken = Joiner(after, made, self._shared(groups)), set[int]()
+        # A place in a new holder is not assigned, so it has the first claim to its object.
+        for keys in sorted(groups, key=fixed.isdisjoint):
+            place = self._places[keys[0]]
+            if any(self._places[key].is_appended for key in keys):
+                continue
+            result = self._phi([name for _, name in keys], place, joiner)
+            if place.latest is not None and place.latest.id not in taken:
+                taken.add(place.latest.id)
+                place.latest._handle = result._handle  # Places that are out of sight see it too.
+                is_older = result is place.entry or joiner.is_older(result, place.sources)
+                result = result if is_older else place.latest
+            for key in keys:
+                if key in now and key not in fixed and isinstance(now[key].value, Tensor):
+                    now[key].put(result)
+
+    def _shared(self, groups: list[list[_Key]]) -> set[int]:
+        """The ids of the tensors that several groups, or a group and another place, may hold."""
+        holders = Counter[int]()
+        for place in (self._places[keys[0]] for keys in groups):
+            tensors = [self._kept_entry(place), *(source.tensor for source in place.sources)]
+            holders.update({tensor.id for tensor in tensors if tensor is not None})
+        kept = (place.entry for place in self._places.values() if not place.is_rebound)
+        holders.update(entry.id for entry in kept if entry is not None)
+        return {number for number, count in holders.items() if count > 1}
+
+    def _phi(self, names: list[str], place: _Place, joiner: Joiner) -> Tensor:
+        name, sources, entry = names[0], place.sources, self._kept_entry(place)
+
+        def assigned() -> Tensor:
+            is_only = self._paths == place.assigning_paths == 1
+            return sources[0].tensor if is_only else joiner.phi(name, sources, place.entry)
+
+        if entry is None or entry._handle.cell.is_blank:
+            return assigned()
+        first, last = Source(self._before, entry, entry._handle.twin(), self._start), sources[-1]
+        memory, kind = last.handle.storage, last.handle.type
+        if last.handle.cell.is_blank or (memory and memory is first.handle.storage):
+            return assigned()
+        if first.handle.type.reshapes_to(kind) or first.handle.type.matches(kind):
+            result = joiner.phi(name, [first, *sources], entry, reshape=True)
+            if not result._handle.type.conflict:
+                self._phis.add(names, result, [first, *sources])
+                return result
+        if self._loop.chunk.factor > 1 and not (place.is_computed or memory):
+            return entry  # The next factor's body converts it again.
+        result = joiner.private(assigned(), sources)
+        result._handle.cell.on_read = result._handle.cell.on_read or self._check(name, place)
+        return result
+
+    def _check(self, name: str, place: _Place) -> Callable[[], None]:
+        """The entry has another type, so it cannot stand in where no trip has assigned a place."""
+        now, loop, after = self._trace, self._loop, self._trace.here()
+        text = f"'{name}' is read after this loop, but the line in it that assigns it has not run"
         advice = "give the new value another name, or assign it before the loop"
+
+        # The check outlives the trace, so it must not lead to the user's frames.
+        is_always_assigned = place.assigning_paths == self._paths
+        sides = [(self._before, ZERO), *((source.point, ONE) for source in place.sources)]
+
+        @functools.cache
+        def has_run() -> Expr:
+            if is_always_assigned:
+                return scalar.less_equal(1, loop.count)
+            return merged(now, f"whether {name} is assigned", sides, after)
 
         def check() -> None:
             if trace.active() is now:
-                now.require(has_run, f"{text}\nhelp: {advice}", loop.position)
+                now.require(has_run(), f"{text}\nhelp: {advice}", loop.position)
 
-        handle.cell.on_read = handle.cell.on_read or check
-        return handle
+        return check
 
     def _is_local(self, e: Expr, end: Point) -> bool:
         """Whether it depends on what only this path has defined."""
         homes = self._trace.builder.home
         return any(end.block.encloses(homes.get(sym)) for sym in e.syms)
-
-
-def _join(
-    name: str, sides: Sequence[tuple[Point, Handle]], home: Point, *, reshape: bool = False
-) -> Handle:
-    """The value that `name` had at whichever of the points was passed last."""
-    now, handles = trace.current(), [handle for _, handle in sides]
-    written = [handle for handle in handles if not handle.cell.is_blank] or handles[-1:]
-    last, kind = written[-1], common_kind(name, handles, reshape=reshape)
-    is_one_memory = all(handle.storage is last.storage is not None for handle in written)
-    if (is_one_memory and (reshape or not kind.conflict)) or not (kind.is_static or written[1:]):
-        return last.twin()
-    if not kind.is_static:
-        is_sized_at_launch = kind.count.syms.issubset(now.builder.dims)
-        if not (is_sized_at_launch and all(handle.type.matches(kind) for handle in written)):
-            return joined(conflict(name, [handle.type for handle in written]), sides, home)
-        before = sides[0][0]  # its memory has to exist on each side
-        while before.block is not home.block:
-            before = now.opened[before.block]
-        home = before
-    return joined(kind, sides, home)

@@ -1,0 +1,123 @@
+"""Joins the tensors that the paths through a loop have left in one place.
+
+A phi is a new variable that each path assigns. Where one of its tensors has another name too, it
+is a choice instead, so that a write through either name shows through the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from pypto.language import trace
+from pypto.language.cells import Cell
+from pypto.language.choices import Choice, Source, choose, holding
+from pypto.language.handle import Handle, common_kind, conflict, joined
+from pypto.language.tensor import Tensor
+from pypto.language.trace import Point
+
+
+class Phis:
+    """The phis of one trace whose first source is what their places held before the loop."""
+
+    def __init__(self) -> None:
+        self._sources: dict[tuple[str, Cell], Sequence[Source]] = {}
+
+    def add(self, names: Iterable[str], phi: Tensor, sources: Sequence[Source]) -> None:
+        if all(source.handle.type.matches(phi._handle.type) for source in sources):
+            self._sources.update({(name, phi._handle.cell): sources for name in names})
+
+    def assignments(self, name: str, source: Source, entry: Tensor | None) -> list[Source] | None:
+        """Where inner loops have assigned a place, if it otherwise still holds `entry`."""
+        found: list[Source] = []
+        while source.tensor is not entry:
+            cell = source.handle.cell
+            is_intact = cell.variable is not None and not (cell.written or cell.on_read)
+            if not is_intact or cell.home.block is not source.point.block:
+                return None
+            if (sources := self._sources.get((name, cell))) is None:
+                return None
+            source, found = sources[0], [*sources[1:], *found]
+        return found
+
+
+class Joiner:
+    """Makes the phis of one loop, at `home`.
+
+    `made` has the ids of the tensors that its body has made, and `shared` those with several names.
+    """
+
+    def __init__(self, home: Point, made: set[int], shared: set[int]) -> None:
+        self._home, self._made, self._shared = home, made, shared
+        self._variables: dict[tuple[Point, int], Tensor] = {}
+
+    def phi(
+        self, name: str, sources: Sequence[Source], entry: Tensor | None, *, reshape: bool = False
+    ) -> Tensor:
+        def is_shared(source: Source) -> bool:
+            is_alias = source.tensor.id not in self._made and source.tensor is not entry
+            is_memory = reshape and source.tensor is not entry and bool(source.handle.storage)
+            is_choice = isinstance(source.handle.cell, Choice)
+            return is_alias or is_memory or is_choice or source.tensor.id in self._shared
+
+        if any(map(is_shared, sources)):
+            return self._choice(name, sources, reshape)
+        sides = [(source.point, source.handle) for source in sources]
+        return Tensor._holding(_join(name, sides, self._home, reshape=reshape))
+
+    def is_older(self, tensor: Tensor, sources: Sequence[Source]) -> bool:
+        """Whether it is one of the sources, and was there before the loop."""
+        return tensor.id not in self._made and any(tensor is x.tensor for x in sources)
+
+    def private(self, phi: Tensor, sources: Sequence[Source]) -> Tensor:
+        """The same tensor, with a cell that no name from before the loop has."""
+        if not self.is_older(phi, sources):
+            return phi
+        kind, options = phi._handle.type, [x._replace(tensor=_pinned(x.tensor)) for x in sources]
+        return holding(kind, Choice(kind, self._home, options))
+
+    def _choice(self, name: str, sources: Sequence[Source], reshape: bool) -> Tensor:
+        options = [source._replace(tensor=self._option(name, source)) for source in sources]
+        result = choose(name, options, self._home, reshape=reshape)
+        if isinstance(cell := result._handle.cell, Choice) and cell.home is self._home:
+            # A later loop cannot be traced again, should it write an option after reading the copy.
+            cell.has_copy_in_loops = False
+        return result
+
+    def _option(self, name: str, source: Source) -> Tensor:
+        """Only its own path can address what a path has made, so that moves to a variable."""
+        point, tensor, handle, _ = source
+        is_memory = handle.cell.is_shared if isinstance(handle.cell, Choice) else handle.storage
+        if tensor.id not in self._made or is_memory:
+            return _pinned(tensor)
+        if (point, tensor.id) not in self._variables:
+            variable = _join(name, [(point, handle)], self._home)
+            self._variables[point, tensor.id] = Tensor._holding(variable)
+        return self._variables[point, tensor.id]
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    """The same tensor, even after an outer loop has made Python's object stand for a phi."""
+    pinned = Tensor._holding(tensor._handle, tensor.name)
+    pinned._id = tensor.id
+    return pinned
+
+
+def _join(
+    name: str, sides: Sequence[tuple[Point, Handle]], home: Point, *, reshape: bool = False
+) -> Handle:
+    """The value that `name` had at whichever of the points was passed last."""
+    now, handles = trace.current(), [handle for _, handle in sides]
+    written = [handle for handle in handles if not handle.cell.is_blank] or handles[-1:]
+    last, kind = written[-1], common_kind(name, handles, reshape=reshape)
+    is_one_memory = all(handle.storage is last.storage is not None for handle in written)
+    if (is_one_memory and (reshape or not kind.conflict)) or not (kind.is_static or written[1:]):
+        return last.twin()
+    if not kind.is_static:
+        is_sized_at_launch = kind.count.syms.issubset(now.builder.dims)
+        if not (is_sized_at_launch and all(handle.type.matches(kind) for handle in written)):
+            return joined(conflict(name, [handle.type for handle in written]), sides, home)
+        before = sides[0][0]  # its memory has to exist on each side
+        while before.block is not home.block:
+            before = now.opened[before.block]
+        home = before
+    return joined(kind, sides, home)
