@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ Number = SymbolicScalar | int | float | np.integer | np.floating
 
 _DEPTH = 3  # how deep to look into the objects and containers that a loop's body names
 _WIDTH = 256  # how many items of each container to look at
+_FEW = 16
 
 
 class Held(NamedTuple):
@@ -77,8 +78,10 @@ class Scope:
         elif not depth or str(type(value).__module__).startswith("pypto."):
             return
         elif isinstance(value, dict | list | tuple | deque):
+            if labels[0] not in self.body.names and _is_data(value):
+                return
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, item in itertools.islice(items, _WIDTH):
+            for key, item in islice(items, _WIDTH):
                 setter = functools.partial(_set_item, value, key)
                 inner = Held(item, (*labels, f"{labels[-1]}[{key!r}]"), value, setter)
                 yield from self._within(f"{name}[{key!r}]", inner, depth - 1)
@@ -102,6 +105,12 @@ def scopes(frame: FrameType) -> list[Scope]:
 def _passes_on(frame: FrameType) -> bool:
     code = frame.f_code
     return bool(code.co_flags & inspect.CO_GENERATOR) or code.co_filename.startswith(PACKAGE_DIR)
+
+
+def _is_data(items: Collection[Any]) -> bool:
+    """Whether it is a table of plain values, such as a test's expected results."""
+    values = items.values() if isinstance(items, dict) else items
+    return len(items) > _FEW and {int, float, bool, str} >= set(map(type, islice(values, _WIDTH)))
 
 
 def _attribute(holder: object, key: str) -> Any:
