@@ -181,6 +181,50 @@ def replaced_by_an_inner_loop(x, loop):
     return a
 
 
+def replaced_and_listed(x, loop):
+    a, state = x * 2, SimpleNamespace()
+    for i in loop():
+        if pypto.cond(i == 0):
+            parts = [x * 3, x * 4]
+            a = state.last = parts[0]
+    return a
+
+
+def tuple_replaced(x, loop):
+    pair = x * 2, x * 3
+    for _ in loop():
+        pair = (x * 4,) * 2
+    return pair[0] + pair[1] * 10
+
+
+def rewritten_by_a_later_loop(x, loop):
+    a = b = x * 2
+    for _ in loop():
+        a = x * 3
+    for _ in loop(2):
+        a[:] = a + x
+    return a + b * 10
+
+
+def first_bound_on_each_path(x, loop):
+    for i in loop():
+        a = x * 3 if pypto.cond(i == 0) else x
+    return a
+
+
+def scalar_of_each_path(x, loop):
+    for i in loop():
+        k = i + 1 if pypto.cond(i == 0) else i - 1
+    return x * x[k : k + 1]
+
+
+def item_of_a_long_list(x, loop):
+    items = [None] * 300
+    for i in loop():
+        items[280] = x * 3 if pypto.cond(i == 0) else x * 4
+    return items[280]
+
+
 def updated_on_the_first_path(x, loop):
     a = x * 2
     for i in loop():
@@ -223,23 +267,45 @@ REPLACEMENTS = [
     replaced_by_an_older_tensor,
     replaced_on_the_first_path,
     replaced_by_an_inner_loop,
+    replaced_and_listed,
+    rewritten_by_a_later_loop,
 ]
+
+
+def replayed(function):
+    """The older dialect replays only a kernel that would otherwise carry something."""
+
+    def with_an_update(x, loop):
+        updated_on_the_first_path(x, loop)
+        return function(x, loop)
+
+    return with_an_update
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("function", REPLACEMENTS)
 def test_a_place_has_its_last_assignment_or_else_its_old_tensor(form, function, backend):
     for trips in 0, 1, 2:
-        check(form, function, trips)
+        check(form, replayed(function), trips)
+
+
+@pytest.mark.parametrize("form", ["old jit", "recording"])
+@pytest.mark.parametrize(
+    "function", [first_bound_on_each_path, scalar_of_each_path, item_of_a_long_list]
+)
+def test_a_new_place_has_the_value_of_the_last_trip(form, function):
+    for trips in 1, 2:
+        check(form, replayed(function), trips)
+
+
+@pytest.mark.parametrize("trips", [0, 2])
+def test_a_recording_keeps_the_items_of_a_tuple_apart(trips):
+    check("recording", tuple_replaced, trips)
 
 
 @pytest.mark.parametrize("trips", [0, 2])
 def test_the_older_dialect_follows_a_place_that_no_frame_leads_to(trips):
-    def function(x, loop):
-        updated_on_the_first_path(x, loop)  # Only a kernel that would carry something is replayed.
-        return replaced_by_a_helper(x, loop)
-
-    check("old jit", function, trips)
+    check("old jit", replayed(replaced_by_a_helper), trips)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -60,6 +60,7 @@ class ReplayedLoop:
         self._exits: dict[Key, list[Any]] = {}  # and after each path that updated them
         self._replaced: dict[Key, Place] = {}  # These are right unless the loop is empty.
         self._tensors: dict[Key, Reported] = {}  # The form restores and merges these itself.
+        self._changed: set[Key] = set()  # Only a place's first change shows what it held before.
         self._paths = 0
 
     def passes(self) -> Iterator[None]:
@@ -97,10 +98,15 @@ class ReplayedLoop:
                 continue
             if not (old is UNBOUND or isinstance(new, Tensor | Index)):
                 self._replaced[place.id] = place
-            if isinstance(old, Tensor) and isinstance(new, Tensor):
+            if (
+                isinstance(old, Tensor)
+                and isinstance(new, Tensor)
+                and place.id not in self._changed
+            ):
                 get = functools.partial(state.get, place)
                 put = functools.partial(state.assign, place, defines=False)
-                self._tensors.setdefault(place.id, Reported(str(place), old, get, put))
+                self._tensors[place.id] = Reported(str(place), old, get, put)
+            self._changed.add(place.id)
             is_read = repeats and place.id in region.exposed
             if isinstance(place, Whole) and is_read:
                 text = "a run-time loop changes it, and its next iteration reads it"

@@ -70,7 +70,6 @@ class Choice(Cell):
         super().__init__(trace.current(), kind, home)
         self.sources = list(sources)
         self.copy: Cell | None = None  # None once it is out of date
-        self.has_copy_in_loops = True  # whether loops after it may read the copy
         self.is_retyped = False  # whether a move through the choice has changed its options' type
         self.is_shared = any(_is_shared(source.tensor) for source in sources)
         self.is_selected = False
@@ -117,17 +116,25 @@ class Choice(Cell):
         now = self.trace
         # A whole read in the block of the choice moves as much data as the copy does.
         if self.copy and (now.revisited or now.block is self.home.block or not self.is_costly):
-            if not (loop := now.loop_inside(self.home.block)):
-                return self.copy
-            if self.has_copy_in_loops:
+            if loop := now.loop_inside(self.home.block):
                 self._reading_loops.add(loop)
-                return self.copy
+                repair = functools.partial(self._refresh, self.copy, kind, now.here())
+                now.repairs.setdefault(loop, []).append(repair)
+            return self.copy
         if len(options := self.options()) == 1:
             return self.adapted(options[0], kind)._handle.cell
-        gathered = Cell(now, kind, now.revisited or now.here())
-        slot = gathered.slot(kind)
-        self.dispatch(lambda option: slot.assign(self.adapted(option, kind)._handle.read()))
+        self._gather(gathered := Cell(now, kind, now.revisited or now.here()), kind)
         return gathered
+
+    def _gather(self, cell: Cell, kind: Kind) -> None:
+        slot = cell.slot(kind)
+        self.dispatch(lambda option: slot.assign(self.adapted(option, kind)._handle.read()))
+
+    def _refresh(self, copy: Cell, kind: Kind, point: Point) -> None:
+        """Brings the copy up to date before a read in a loop, if the loop has since outdated it."""
+        if self.copy is None:
+            with self.trace.at(point):
+                self._gather(copy, kind)
 
     # The options
 
@@ -143,7 +150,8 @@ class Choice(Cell):
 
     def _select(self) -> None:
         if not self.is_selected:
-            for source in self.sources:  # No read of an option passes through these choices.
+            # Options are read directly, so an earlier choice would not learn that it is read.
+            for source in self.sources:
                 if isinstance(cell := source.handle.cell, Choice):
                     with self.trace.at(source.point):
                         cell.note_read()

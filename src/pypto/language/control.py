@@ -111,6 +111,7 @@ class Form(Trace, abc.ABC):
     def is_in_last_trip(self, loop: Loop) -> bool:
         """Whether the present block runs in no trip of `loop` but the last."""
         conditions = self._conditions.get(self.block, set())
+        # The earlier factors of a `loop_unroll` may be known never to end it.
         return not conditions.isdisjoint([ZERO, loop.is_last(loop.counter.expr)])
 
     def trip_of_pass(self, loop: Loop) -> Expr:

@@ -54,6 +54,12 @@ class Handle:
             self._cell = Cell(now, self.type, now.start)
         return self._cell
 
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it has a value or data from outside the current trace, which cannot use those."""
+        is_outside = self._cell is None or self._cell.trace is not trace.current()
+        return is_outside and (self.is_result or self.wraps_data)
+
     def made_in(self, block: Block) -> bool:
         return self._cell is not None and block.encloses(self._cell.home.block)
 

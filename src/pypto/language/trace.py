@@ -95,6 +95,8 @@ class Trace:
         self.numbers: dict[int, int] = {}  # that selectors hold, by the id of the tensor
         self.declared: set[tuple[object, Block]] = set()  # cells, with the block that they precede
         self.misjudged: set[Block] = set()  # loops that have read a copy, and then outdated it
+        # These mend a misjudged loop, for a front end that cannot trace its body again.
+        self.repairs: dict[Block, list[Callable[[], None]]] = {}
         self.phi_inputs: dict[Sym, list[Expr]] = {}  # what each of Python's integers may be
         self.unclosed: list[Any] | None = None  # see `carrying.connecting`
         self.late: dict[ir.Node, list[ir.Node]] = {}

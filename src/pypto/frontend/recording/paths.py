@@ -18,7 +18,6 @@ from pypto.ir import scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import PACKAGE_DIR, Block, user_position
 from pypto.ir.expr import Expr
-from pypto.language.cells import PathDependent
 from pypto.language.control import Form, Loop
 from pypto.language.handle import Retypings
 
@@ -75,9 +74,8 @@ class Explorer(Form):
             retypings.end_side(end)
             survivors.end_path(end, is_only=not path.decisions)
             script = path.successor()
-        if loop.body in self.misjudged:  # Only a structured loop can trace its body over.
-            text = "this loop reads and then writes a tensor that a run-time branch has chosen"
-            raise PathDependent(f"{text}\nhelp: move into one tensor on each side, with `[:] =`")
+        for repair in self.repairs.pop(loop.body, ()):
+            repair()
         tracings = [Tracing(path.decisions, deque(path.block.nodes)) for path in paths]
         loop.body.nodes += self._merger.merge(tracings)
         loop.close()

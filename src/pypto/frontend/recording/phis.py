@@ -64,42 +64,38 @@ class Joiner:
         sides = [(source.point, source.handle) for source in sources]
         return Tensor._holding(_join(name, sides, self._home, reshape=reshape))
 
-    def is_older(self, tensor: Tensor, sources: Sequence[Source]) -> bool:
+    def is_from_before(self, tensor: Tensor, sources: Sequence[Source]) -> bool:
         """Whether it is one of the sources, and was there before the loop."""
         return tensor.id not in self._made and any(tensor is x.tensor for x in sources)
 
     def private(self, phi: Tensor, sources: Sequence[Source]) -> Tensor:
         """The same tensor, with a cell that no name from before the loop has."""
-        if not self.is_older(phi, sources):
+        if not self.is_from_before(phi, sources):
             return phi
-        kind, options = phi._handle.type, [x._replace(tensor=_pinned(x.tensor)) for x in sources]
+        kind, options = phi._handle.type, [x._replace(tensor=pinned(x.tensor)) for x in sources]
         return holding(kind, Choice(kind, self._home, options))
 
     def _choice(self, name: str, sources: Sequence[Source], reshape: bool) -> Tensor:
         options = [source._replace(tensor=self._option(name, source)) for source in sources]
-        result = choose(name, options, self._home, reshape=reshape)
-        if isinstance(cell := result._handle.cell, Choice) and cell.home is self._home:
-            # A later loop cannot be traced again, should it write an option after reading the copy.
-            cell.has_copy_in_loops = False
-        return result
+        return choose(name, options, self._home, reshape=reshape)
 
     def _option(self, name: str, source: Source) -> Tensor:
         """Only its own path can address what a path has made, so that moves to a variable."""
         point, tensor, handle, _ = source
         is_memory = handle.cell.is_shared if isinstance(handle.cell, Choice) else handle.storage
         if tensor.id not in self._made or is_memory:
-            return _pinned(tensor)
+            return pinned(tensor)
         if (point, tensor.id) not in self._variables:
             variable = _join(name, [(point, handle)], self._home)
             self._variables[point, tensor.id] = Tensor._holding(variable)
         return self._variables[point, tensor.id]
 
 
-def _pinned(tensor: Tensor) -> Tensor:
-    """The same tensor, even after an outer loop has made Python's object stand for a phi."""
-    pinned = Tensor._holding(tensor._handle, tensor.name)
-    pinned._id = tensor.id
-    return pinned
+def pinned(tensor: Tensor) -> Tensor:
+    """Another object for the same tensor. It stays so when the first is made to stand for a phi."""
+    other = Tensor._holding(tensor._handle, tensor.name)
+    other._id = tensor.id
+    return other
 
 
 def _join(

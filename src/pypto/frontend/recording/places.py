@@ -19,19 +19,25 @@ from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 
 Number = SymbolicScalar | int | float | np.integer | np.floating
+Key = tuple[int, str]  # a number that tells equal names apart, and the name of a place
 
 _DEPTH = 3  # how deep to look into the objects and containers that a loop's body names
-_WIDTH = 256  # how many items of each container to look at
-_FEW = 16
+_WIDTH = 256  # how many items of each container to look at, among the named places
+_FEW = 16  # A container of more plain values than this is data, unless the body assigns to it.
 
 
 class Held(NamedTuple):
     """A value in a place. `labels` are those of the place and of the places that lead to it."""
 
+    name: str
     value: Any
     labels: tuple[str, ...]
     holder: object  # the frame, container or object that has the place
     setter: Callable[[Any], None]
+
+    @property
+    def is_item(self) -> bool:
+        return any(label.endswith("]") for label in self.labels)
 
     def put(self, value: object) -> None:
         """Assigns to the place, unless its holder is immutable."""
@@ -53,17 +59,25 @@ class Scope:
 
     def __init__(self, frame: FrameType) -> None:
         self.frame, self.body = frame, bytecode.body_at(frame.f_code, frame.f_lasti)
+        self._assigned = {label.partition("[")[0] for label in self.body.assigned}
 
-    def places(self, *, only_named: bool) -> dict[str, Held]:
-        """Those with a tensor, a number or None. Variables with a tensor always count as named."""
-        frame, named = self.frame, self.body.names
-        variables = {name: frame.f_globals[name] for name in named if name in frame.f_globals}
-        found: dict[str, Held] = {}
-        for name, value in (variables | dict(frames.variables(frame))).items():
-            if name in named or isinstance(value, Tensor) or not only_named:
-                held = Held(value, (name,), frame, functools.partial(self._rebind, name))
-                found.update(self._within(name, held, _DEPTH - (name not in named)))
-        return found
+    def named_places(self) -> dict[str, Held]:
+        """Those that the body names, and the variables with a tensor."""
+        roots = (x for x in self._roots() if x.labels[0] in self.body.names or _is_tensor(x))
+        return dict(x for root in roots for x in self._within(root, _DEPTH, _WIDTH))
+
+    def all_places(self) -> dict[str, Held]:
+        """A helper may assign what the body does not name, so this looks into every variable."""
+        depths = (
+            (root, _DEPTH - (root.labels[0] not in self.body.names)) for root in self._roots()
+        )
+        return dict(x for root, depth in depths for x in self._within(root, depth, None))
+
+    def _roots(self) -> Iterator[Held]:
+        frame = self.frame
+        used = {name: frame.f_globals[name] for name in self.body.names if name in frame.f_globals}
+        for name, value in (used | dict(frames.variables(frame))).items():
+            yield Held(name, value, (name,), frame, functools.partial(self._rebind, name))
 
     def _rebind(self, name: str, value: object) -> None:
         if name in frames.variables(self.frame):
@@ -71,26 +85,23 @@ class Scope:
         else:
             self.frame.f_globals[name] = value
 
-    def _within(self, name: str, held: Held, depth: int) -> Iterator[tuple[str, Held]]:
-        value, labels = held.value, held.labels
-        if isinstance(value, Tensor | Number | None):
-            yield name, held
-        elif not depth or str(type(value).__module__).startswith("pypto."):
-            return
-        elif isinstance(value, dict | list | tuple | deque):
-            if labels[0] not in self.body.names and _is_data(value):
+    def _within(self, held: Held, depth: int, width: int | None) -> Iterator[tuple[str, Held]]:
+        """A place, or those inside its value, if they hold a tensor, a number or None."""
+        if isinstance(held.value, Tensor | Number | None):
+            yield held.name, held
+        elif depth and not str(type(held.value).__module__).startswith("pypto."):
+            is_container = isinstance(held.value, dict | list | tuple | deque)
+            if is_container and self._assigned.isdisjoint(held.labels) and _is_data(held.value):
                 return
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, item in islice(items, _WIDTH):
-                setter = functools.partial(_set_item, value, key)
-                inner = Held(item, (*labels, f"{labels[-1]}[{key!r}]"), value, setter)
-                yield from self._within(f"{name}[{key!r}]", inner, depth - 1)
-        else:
-            for key in [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]:
-                if f".{key}" in self.body.names or not isinstance(value, ModuleType | type):
-                    setter = functools.partial(setattr, value, key)
-                    inner = Held(_attribute(value, key), (*labels, f".{key}"), value, setter)
-                    yield from self._within(f"{name}.{key}", inner, depth - 1)
+            for inner in islice(_items(held), width) if is_container else self._attributes(held):
+                yield from self._within(inner, depth - 1, width)
+
+    def _attributes(self, held: Held) -> Iterator[Held]:
+        name, owner, labels, *_ = held
+        for key in [*getattr(owner, "__dict__", ()), *getattr(type(owner), "__slots__", ())]:
+            if f".{key}" in self.body.names or not isinstance(owner, ModuleType | type):
+                value, setter = _attribute(owner, key), functools.partial(setattr, owner, key)
+                yield Held(f"{name}.{key}", value, (*labels, f".{key}"), owner, setter)
 
 
 def scopes(frame: FrameType) -> list[Scope]:
@@ -107,10 +118,36 @@ def _passes_on(frame: FrameType) -> bool:
     return bool(code.co_flags & inspect.CO_GENERATOR) or code.co_filename.startswith(PACKAGE_DIR)
 
 
-def _is_data(items: Collection[Any]) -> bool:
-    """Whether it is a table of plain values, such as a test's expected results."""
-    values = items.values() if isinstance(items, dict) else items
-    return len(items) > _FEW and {int, float, bool, str} >= set(map(type, islice(values, _WIDTH)))
+def _is_tensor(held: Held) -> bool:
+    return isinstance(held.value, Tensor)
+
+
+def _is_data(container: Collection[Any]) -> bool:
+    types = set(map(type, container.values() if isinstance(container, dict) else container))
+    return len(container) > _FEW and all(
+        issubclass(x, float | int | str | np.number) for x in types
+    )
+
+
+def _items(held: Held) -> Iterator[Held]:
+    name, container, labels, *_ = held
+    if isinstance(container, tuple):  # To change an item is to assign the tuple's own place.
+        holder, setter = held.holder, _rebuilder(held)
+    else:
+        holder, setter = container, container.__setitem__
+    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+        path = *labels, f"{labels[-1]}[{key!r}]"
+        yield Held(f"{name}[{key!r}]", item, path, holder, functools.partial(setter, key))
+
+
+def _rebuilder(held: Held) -> Callable[[int, Any], None]:
+    items, make = list(held.value), getattr(type(held.value), "_make", type(held.value))
+
+    def set_item(index: int, value: Any) -> None:
+        items[index] = value
+        held.put(make(items))
+
+    return set_item
 
 
 def _attribute(holder: object, key: str) -> Any:
@@ -121,7 +158,3 @@ def _attribute(holder: object, key: str) -> Any:
         return object.__getattribute__(holder, key)
     except AttributeError:
         return None
-
-
-def _set_item(holder: Any, key: object, value: object) -> None:
-    holder[key] = value

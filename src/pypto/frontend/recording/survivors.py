@@ -13,35 +13,37 @@ old tensor back when a path ends, and a phi of all that it has held when the loo
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection
 from types import FrameType
-from typing import Any
 
 from pypto.frontend.recording import places
-from pypto.frontend.recording.phis import Joiner, Phis
-from pypto.frontend.recording.places import Held, Reported
+from pypto.frontend.recording.integers import Integers
+from pypto.frontend.recording.phis import Joiner, Phis, pinned
+from pypto.frontend.recording.places import Held, Key, Reported
 from pypto.frontend.recording.uncarried import is_same_data
 from pypto.ir import scalar
-from pypto.ir.expr import ONE, ZERO, Expr, Sym
+from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.prover import at_most
 from pypto.language import trace
 from pypto.language.choices import Source
 from pypto.language.control import Loop
 from pypto.language.memory import merged
-from pypto.language.symbolic import SymbolicScalar
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Point
 from pypto.language.writes import clock
 
-_Key = tuple[int, str]  # a number that tells equal names apart, and the name of a place
+
+def _is_usable(value: object) -> bool:
+    return isinstance(value, Tensor) and not value._handle.is_foreign
 
 
 class _Place:
     """The tensors that a place has had: `entry` before the loop, and `sources` inside it."""
 
-    def __init__(self, entry: Tensor | None, holder: object = None) -> None:
-        self.entry, self.holder = entry, holder
+    def __init__(self, entry: Tensor | None, holder: object = None, is_item: bool = False) -> None:
+        self.entry, self.holder, self._is_item = entry, holder, is_item
+        self.leftover: Tensor | None = None  # what a path finds in it, if it has no entry
         self.sources: list[Source] = []  # Those that are the entry were written in place.
         self.assigning_paths = 0  # that are sure to pass one of the sources
         self.latest: Tensor | None = None  # of the objects that the body has made for it
@@ -53,9 +55,11 @@ class _Place:
 
     @property
     def is_appended(self) -> bool:
-        """Whether one path has added it to a container, which keeps what each path adds."""
-        is_item = not isinstance(self.holder, FrameType)
-        return is_item and self.entry is None and len(self.sources) == 1
+        """Whether it is a new item that only one path has, as after `append`.
+
+        It gets no phi, since the container has kept the items of the other paths too.
+        """
+        return self._is_item and self.entry is None and len(self.sources) == 1
 
 
 class Survivors:
@@ -67,42 +71,43 @@ class Survivors:
         self._trace, self._phis, self._loop = trace.current(), phis, loop
         self._scopes, self._reported = places.scopes(frame), reported
         self._may_be_empty, self._paths = not at_most(1, loop.count), 0
-        tensors = ((key, x) for key, x in self._in_sight().items() if isinstance(x.value, Tensor))
+        found = self._in_sight()
+        tensors = ((key, x) for key, x in found.items() if _is_usable(x.value))
         self._places = {key: _Place(held.value, held.holder) for key, held in tensors}
         self._before, self._start = self._trace.mark(), clock()
         self._began = self._start  # when the present path did
         self._made: dict[int, Tensor] = {}  # what each object of the body was, by its id
-        self._integers: dict[_Key, list[tuple[Point, Any]]] = defaultdict(list)
+        self._integers = Integers(loop, self._before, found)
 
-    def _in_sight(self) -> dict[_Key, Held]:
-        found = enumerate(scope.places(only_named=False) for scope in self._scopes)
+    def _in_sight(self) -> dict[Key, Held]:
+        found = enumerate(scope.all_places() for scope in self._scopes)
         return {(k, name): held for k, own in found for name, held in own.items()}
 
-    def _out_of_sight(self) -> dict[_Key, Held]:
+    def _out_of_sight(self) -> dict[Key, Held]:
         """The reported places that the frames do not lead to, and so have not been restored."""
         found = {}
         for k, (name, entry, get, put) in enumerate(self._reported, len(self._scopes)):
-            if (value := get()) is not entry or (k, name) in self._places:
+            if ((value := get()) is not entry or (k, name) in self._places) and _is_usable(entry):
                 self._places.setdefault((k, name), _Place(entry))
-                found[k, name] = Held(value, (), None, put)
+                found[k, name] = Held(name, value, (), None, put)
         return found
 
     # The end of a path
 
     def end_path(self, end: Point, is_only: bool) -> None:
         self._paths += 1
-        self._take(self._in_sight(), end, is_only)
+        found = self._in_sight()
+        self._integers.end_path(found, end)
+        self._take(found, end, is_only)
         self._take(self._out_of_sight(), end, is_only)
         self._began = clock()
 
-    def _take(self, found: dict[_Key, Held], end: Point, is_only: bool) -> None:
+    def _take(self, found: dict[Key, Held], end: Point, is_only: bool) -> None:
         """Notes what a path has left in the places, and puts their entries back."""
         rebound, inner = [], self._inner_assignments(found, end)
         for key, held in found.items():
-            if isinstance(held.value, SymbolicScalar | int) and not is_only:
-                self._integers[key].append((end, held.value))
-            elif isinstance(held.value, Tensor) and (key in self._places or not is_only):
-                place = self._places.setdefault(key, _Place(None, held.holder))
+            if _is_usable(held.value) and (key in self._places or not is_only):
+                place = self._places.setdefault(key, _Place(None, held.holder, held.is_item))
                 is_rebound = self._note(place, held, end, inner.get(held.value.id))
                 if is_rebound and place.entry is not None:
                     rebound.append((held, place.entry, place.holder))
@@ -113,7 +118,7 @@ class Survivors:
                 held.value._handle = entry._handle
 
     def _inner_assignments(
-        self, found: dict[_Key, Held], end: Point
+        self, found: dict[Key, Held], end: Point
     ) -> dict[int, list[Source] | None]:
         """For the id of a tensor that may be its places' entry, where inner loops have assigned it.
 
@@ -141,8 +146,14 @@ class Survivors:
             place.sources += [Source.of(end, entry)] if is_written else []
             place.assigning_paths += is_written
             return False
-        elif entry is None or held.holder is not place.holder:
-            return False  # It is left from another path, or belongs to an older holder.
+        elif entry is None:
+            if tensor is place.leftover or tensor._handle.made_in(self._loop.body):
+                return False  # An earlier path has left it.
+            if isinstance(held.holder, FrameType):  # This tells it from the same, assigned again.
+                place.leftover = pinned(tensor)
+                held.put(place.leftover)
+        elif held.holder is not place.holder:
+            return False  # It is a place of another object, which must stay as it is.
         place.is_computed |= entry is None or not is_same_data(tensor, entry)
         sources = inner or [Source.of(end, tensor)]
         place.sources += (self._detached(x) if x.handle.made_in(end.block) else x for x in sources)
@@ -158,24 +169,19 @@ class Survivors:
     # The end of the loop
 
     def end_loop(self, after: Point) -> None:
-        if groups := self._groups():
-            self._assign_phis(groups, after)
-        for (_, name), values in self._integers.items():
-            end, last = values[-1]
-            if isinstance(last, SymbolicScalar) and self._is_local(last._expr, end):
-                sym = Sym(name, wild=True)
-                integers = [(point, SymbolicScalar(value)._expr) for point, value in values]
-                self._trace.promised[sym] = functools.partial(
-                    merged, self._trace, name, integers, after
-                )
-                last._become(sym.expr)
+        groups = self._groups()
+        if groups or self._paths > 1:
+            now = self._in_sight() | self._out_of_sight()
+            self._assign_phis(groups, now, after)
+            if self._paths > 1:
+                self._integers.end_loop(now, after)
 
-    def _groups(self) -> list[list[_Key]]:
+    def _groups(self) -> list[list[Key]]:
         """The places that were rebound. Those of one group hold the same tensor on every path."""
-        groups: dict[object, list[_Key]] = {}
-        firsts: dict[object, list[_Key]] = {}
+        groups: dict[object, list[Key]] = {}
+        firsts: dict[object, list[Key]] = {}
         for key, place in self._places.items():  # Those without an entry come last.
-            if not place.is_rebound:
+            if place.is_appended or not place.is_rebound:
                 continue
             lineage = tuple((source.point, source.tensor.id) for source in place.sources)
             if (entry := self._kept_entry(place)) is None and lineage in firsts:
@@ -189,28 +195,35 @@ class Survivors:
         """The entry, if the place may still hold it after the loop."""
         return place.entry if self._may_be_empty or place.assigning_paths < self._paths else None
 
-    def _assign_phis(self, groups: list[list[_Key]], after: Point) -> None:
-        now = self._in_sight() | self._out_of_sight()
-        older = ((key, x) for key, x in self._places.items() if x.entry is not None and key in now)
-        fixed = {key for key, place in older if place.holder is not now[key].holder}
+    def _assign_phis(self, groups: list[list[Key]], now: dict[Key, Held], after: Point) -> None:
+        """Puts a phi into each place that can be assigned.
+
+        The object that the body made last comes to stand for the phi too. That serves the places
+        of a frozen object, and those out of sight. One object can stand for only one phi.
+        """
+
+        def has_new_holder(key: Key) -> bool:
+            place = self._places[key]
+            return key in now and place.entry is not None and now[key].holder is not place.holder
+
         made = {tensor.id for tensor in self._made.values()}
-        joiner, taken = Joiner(after, made, self._shared(groups)), set[int]()
-        # A place in a new holder is not assigned, so it has the first claim to its object.
-        for keys in sorted(groups, key=fixed.isdisjoint):
+        joiner = Joiner(after, made, self._shared(groups))
+        appended = (place.latest for place in self._places.values() if place.is_appended)
+        taken = {tensor.id for tensor in appended if tensor is not None}
+        for keys in sorted(groups, key=lambda keys: not any(map(has_new_holder, keys))):
             place = self._places[keys[0]]
-            if any(self._places[key].is_appended for key in keys):
-                continue
             result = self._phi([name for _, name in keys], place, joiner)
             if place.latest is not None and place.latest.id not in taken:
                 taken.add(place.latest.id)
-                place.latest._handle = result._handle  # Places that are out of sight see it too.
-                is_older = result is place.entry or joiner.is_older(result, place.sources)
-                result = result if is_older else place.latest
+                place.latest._handle = result._handle
+                if not (result is place.entry or joiner.is_from_before(result, place.sources)):
+                    result = place.latest
             for key in keys:
-                if key in now and key not in fixed and isinstance(now[key].value, Tensor):
+                value = now[key].value if key in now else None
+                if isinstance(value, Tensor) and value is not result and not has_new_holder(key):
                     now[key].put(result)
 
-    def _shared(self, groups: list[list[_Key]]) -> set[int]:
+    def _shared(self, groups: list[list[Key]]) -> set[int]:
         """The ids of the tensors that several groups, or a group and another place, may hold."""
         holders = Counter[int]()
         for place in (self._places[keys[0]] for keys in groups):
@@ -224,8 +237,12 @@ class Survivors:
         name, sources, entry = names[0], place.sources, self._kept_entry(place)
 
         def assigned() -> Tensor:
+            first = sources[0].tensor
+            is_one = all(source.tensor.id == first.id for source in sources)
+            if is_one and joiner.is_from_before(first, sources):
+                return first
             is_only = self._paths == place.assigning_paths == 1
-            return sources[0].tensor if is_only else joiner.phi(name, sources, place.entry)
+            return first if is_only else joiner.phi(name, sources, place.entry)
 
         if entry is None or entry._handle.cell.is_blank:
             return assigned()
@@ -265,8 +282,3 @@ class Survivors:
                 now.require(has_run(), f"{text}\nhelp: {advice}", loop.position)
 
         return check
-
-    def _is_local(self, e: Expr, end: Point) -> bool:
-        """Whether it depends on what only this path has defined."""
-        homes = self._trace.builder.home
-        return any(end.block.encloses(homes.get(sym)) for sym in e.syms)

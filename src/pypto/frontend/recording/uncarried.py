@@ -121,7 +121,7 @@ class Uncarried:
 
     def end_loop(self) -> None:
         for updates in self._updates:
-            now = updates.scope.places(only_named=True) if updates.found else {}
+            now = updates.scope.named_places() if updates.found else {}
             for name, position in updates.found.items():
                 if held := now.get(name):
                     # Each path has updated a number again, whichever of them runs.
@@ -135,11 +135,11 @@ class Uncarried:
 class _Updates:
     def __init__(self, scope: places.Scope) -> None:
         self.scope, self._line = scope, scope.frame.f_lineno
-        self._olds = scope.places(only_named=True)
+        self._olds = scope.named_places()
         self.found: dict[str, ir.Position] = {}  # with the line that assigns each place
 
     def find(self, loop: Loop) -> None:
-        olds, now = self._olds, self.scope.places(only_named=True)
+        olds, now = self._olds, self.scope.named_places()
         changed = {k: x for k, x in now.items() if k in olds and x.value is not olds[k].value}
         changes = [(olds[name].value, held.value) for name, held in changed.items()]
         for name, held in changed.items():
