@@ -138,7 +138,7 @@ class Model:
     def __init__(self, n, x):
         self.x, self.out, self.has_repeated = x, [0.0] * len(x), False
         self.cells = {place: Cell(x[0] + k + 1) for k, place in enumerate(PLACES)}
-        self.scalars, self.moves, self.entries = {"n": n}, [], []
+        self.scalars, self.moves, self.aliased, self.entries = {"n": n}, [], [], []
 
     def read(self, place):
         if place in self.cells[place].uncarried:
@@ -161,6 +161,7 @@ class Model:
                         self.cells[place] = Cell(value, tuple((x, self.cells[x]) for x in operands))
                 case Alias(place, other):
                     self.cells[place] = self.cells[other]
+                    self.aliased.append(place)
                 case Store(place, row):
                     self.out[self.scalar(row)] += self.read(place)
                 case If(test, then, otherwise):
@@ -184,14 +185,15 @@ class Model:
         self.entries.append(before)
         start = clock()
         for i in trips:
-            self.cells, moves = dict(before), len(self.moves)
+            self.cells, moves, aliased = dict(before), len(self.moves), len(self.aliased)
             self.scalars[node.index] = i
             self.scalars[f"is_loop_begin_{node.index}"] = i == 0
             self.scalars[f"is_loop_end_{node.index}"] = i + trips.step >= stop
             self.run(node.body)
             for place, cell in self.cells.items():
                 updates[place] += cell.follows(place, before[place], start)
-                if cell is not before[place] or cell in self.moves[moves:]:
+                is_assigned = cell is not before[place] or place in self.aliased[aliased:]
+                if is_assigned or cell in self.moves[moves:]:
                     after[place] = cell
         self.entries.pop()
         self.cells, self.has_repeated = after, self.has_repeated or len(trips) > 1

@@ -190,6 +190,13 @@ def replaced_and_listed(x, loop):
     return a
 
 
+def given_its_old_tensor_again(x, loop):
+    a = x
+    for i in loop():
+        a = x * 3 if pypto.cond(i == 0) else x
+    return a
+
+
 def tuple_replaced(x, loop):
     pair = x * 2, x * 3
     for _ in loop():
@@ -268,6 +275,7 @@ REPLACEMENTS = [
     replaced_on_the_first_path,
     replaced_by_an_inner_loop,
     replaced_and_listed,
+    given_its_old_tensor_again,
     rewritten_by_a_later_loop,
 ]
 

@@ -26,6 +26,8 @@ from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.jit.guards.reads import Reads
 from pypto.frontend.jit.numbers import ConcreteInt
 from pypto.frontend.jit.structured import Structured
+from pypto.frontend.recording import places
+from pypto.frontend.recording.paths import user_frame
 from pypto.frontend.recording.places import Reported
 from pypto.frontend.traced import Traced
 from pypto.ir import scalar
@@ -233,6 +235,8 @@ class Eager(Structured):
     def explore(self, loop: Loop, reported: Collection[Reported] = ()) -> Iterator[None]:
         """Each trip takes one path, and starts from the tensors that were there before the loop."""
         left: dict[Reported, Tensor] = {}
+        for scope in places.scopes(user_frame()):
+            scope.tell_apart()
         for _ in self._trips(loop, []):
             began = clock()
             yield

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from pypto.frontend.recording.places import pinned
 from pypto.language import trace
 from pypto.language.cells import Cell
 from pypto.language.choices import Choice, Source, choose, holding
@@ -89,13 +90,6 @@ class Joiner:
             variable = _join(name, [(point, handle)], self._home)
             self._variables[point, tensor.id] = Tensor._holding(variable)
         return self._variables[point, tensor.id]
-
-
-def pinned(tensor: Tensor) -> Tensor:
-    """Another object for the same tensor. It stays so when the first is made to stand for a phi."""
-    other = Tensor._holding(tensor._handle, tensor.name)
-    other._id = tensor.id
-    return other
 
 
 def _join(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from types import FrameType, ModuleType
@@ -73,6 +73,17 @@ class Scope:
         )
         return dict(x for root, depth in depths for x in self._within(root, depth, None))
 
+    def tell_apart(self) -> None:
+        """Gives its own object to each place that the body assigns, if it shares one.
+
+        Otherwise `t = x` would go unnoticed in a loop that `t = x` also precedes.
+        """
+        tensors = list(filter(_is_tensor, self.named_places().values()))
+        holders = Counter(id(held.value) for held in tensors)
+        for held in tensors:
+            if held.labels[-1] in self._assigned and holders[id(held.value)] > 1:
+                held.put(pinned(held.value))
+
     def _roots(self) -> Iterator[Held]:
         frame = self.frame
         used = {name: frame.f_globals[name] for name in self.body.names if name in frame.f_globals}
@@ -102,6 +113,13 @@ class Scope:
             if f".{key}" in self.body.names or not isinstance(owner, ModuleType | type):
                 value, setter = _attribute(owner, key), functools.partial(setattr, owner, key)
                 yield Held(f"{name}.{key}", value, (*labels, f".{key}"), owner, setter)
+
+
+def pinned(tensor: Tensor) -> Tensor:
+    """Another object for the same tensor. It keeps this handle when the first gets another."""
+    other = Tensor._holding(tensor._handle, tensor.name)
+    other._id = tensor.id
+    return other
 
 
 def scopes(frame: FrameType) -> list[Scope]:

@@ -19,8 +19,8 @@ from types import FrameType
 
 from pypto.frontend.recording import places
 from pypto.frontend.recording.integers import Integers
-from pypto.frontend.recording.phis import Joiner, Phis, pinned
-from pypto.frontend.recording.places import Held, Key, Reported
+from pypto.frontend.recording.phis import Joiner, Phis
+from pypto.frontend.recording.places import Held, Key, Reported, pinned
 from pypto.frontend.recording.uncarried import is_same_data
 from pypto.ir import scalar
 from pypto.ir.expr import ONE, ZERO, Expr
@@ -49,6 +49,12 @@ class _Place:
         self.latest: Tensor | None = None  # of the objects that the body has made for it
         self.is_computed = False  # whether it got more than a cast or a reshape of its entry
 
+    def holds_entry(self, held: Held) -> bool:
+        """In a new holder, another object stands for the entry."""
+        if held.holder is self.holder or self.entry is None:
+            return held.value is self.entry
+        return held.value._handle is self.entry._handle
+
     @property
     def is_rebound(self) -> bool:
         return any(source.tensor is not self.entry for source in self.sources)
@@ -71,6 +77,8 @@ class Survivors:
         self._trace, self._phis, self._loop = trace.current(), phis, loop
         self._scopes, self._reported = places.scopes(frame), reported
         self._may_be_empty, self._paths = not at_most(1, loop.count), 0
+        for scope in self._scopes if loop.body.repeats else ():
+            scope.tell_apart()
         found = self._in_sight()
         tensors = ((key, x) for key, x in found.items() if _is_usable(x.value))
         self._places = {key: _Place(held.value, held.holder) for key, held in tensors}
@@ -141,7 +149,7 @@ class Survivors:
         tensor, entry = held.value, place.entry
         if tensor._handle.made_in(end.block):
             place.latest = tensor
-        elif entry is not None and tensor._handle is entry._handle:
+        elif entry is not None and place.holds_entry(held):
             is_written = entry._handle.is_written_since(self._began)
             place.sources += [Source.of(end, entry)] if is_written else []
             place.assigning_paths += is_written

@@ -77,12 +77,16 @@ def is_update(loop: Loop, old: Any, new: Any, changes: Sequence[tuple[Any, Any]]
         if loop.is_ending or is_same_data(new, old):
             return False
         if _is_older(new):
-            return any(new is before for before, _ in changes)
+            return any(_is(new, before) and not _is(new, after) for before, after in changes)
         is_read = trace.current().block.encloses(old._handle.cell.last_reader)
-        return is_read or any(old is after for _, after in changes)
+        return is_read or any(_is(old, after) and not _is(old, before) for before, after in changes)
     if isinstance(old, SymbolicScalar) and isinstance(new, SymbolicScalar):
         return old._expr is not new._expr
     return not (type(old) is type(new) and isinstance(old, places.Number | str) and old == new)
+
+
+def _is(tensor: Tensor, value: object) -> bool:
+    return isinstance(value, Tensor) and value.id == tensor.id
 
 
 def _is_older(tensor: Tensor) -> bool:
