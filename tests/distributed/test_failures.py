@@ -200,3 +200,10 @@ def test_the_checker_finds_no_error_in_the_examples(monkeypatch):
     with check() as report:
         passing(lambda rank, _: [example.check(dist.group.WORLD, "cpu") for example in examples])
     assert report.launches == 12
+
+
+def test_a_forked_child_leaves_alone_the_group_that_its_parent_has_destroyed(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.destroy_process_group()
+    assert passing(lambda rank, _: rank) == [0, 1]

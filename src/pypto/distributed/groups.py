@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import datetime
 import os
 import select
@@ -21,6 +22,15 @@ from pypto.distributed.link import Link
 
 _joined: dict[str, Group] = {}
 _links: list[Link] = []  # of all groups, past ones too
+
+
+def _after_fork() -> None:
+    """Gloo joins its threads when it is freed, and a child has none of them. So it never is."""
+    for group in _joined.values():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _names() -> dict[Any, str]:
