@@ -197,6 +197,18 @@ def given_its_old_tensor_again(x, loop):
     return a
 
 
+def aliased_in_an_inner_loop(x, loop):
+    a, b = x * 2, x * 3
+    for i in loop():
+        a = x * 4
+        for j in loop():
+            a = x * 5 if pypto.cond(j == 1) else b
+        if pypto.cond(i == 7):
+            a = x * 6
+    a[:] = a + x
+    return a + b * 10
+
+
 def tuple_replaced(x, loop):
     pair = x * 2, x * 3
     for _ in loop():
@@ -275,6 +287,7 @@ REPLACEMENTS = [
     replaced_on_the_first_path,
     replaced_by_an_inner_loop,
     replaced_and_listed,
+    aliased_in_an_inner_loop,
     given_its_old_tensor_again,
     rewritten_by_a_later_loop,
 ]

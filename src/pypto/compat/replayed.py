@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -61,6 +62,8 @@ class ReplayedLoop:
         self._replaced: dict[Key, Place] = {}  # These are right unless the loop is empty.
         self._tensors: dict[Key, Reported] = {}  # The form restores and merges these itself.
         self._changed: set[Key] = set()  # Only a place's first change shows what it held before.
+        self._definitions = Counter[Key]()  # how many paths assign a place without reading it
+        self._places: dict[Key, Place] = {}  # that any path has assigned
         self._paths = 0
 
     def passes(self) -> Iterator[None]:
@@ -78,6 +81,9 @@ class ReplayedLoop:
         for name in self._names:
             if name.id in outer and name.get() is outer[name.id].side.value:
                 name.put(outer[name.id])
+        for key, place in self._places.items():
+            if self._definitions[key] == self._paths:
+                self._state.assign(place, self._state.get(place))
         replaced = {} if at_most(1, self._loop.count) else self._replaced
         for place in (replaced | self._updated).values():
             self._state.assign(place, self._left_in(place), defines=False)
@@ -93,7 +99,9 @@ class ReplayedLoop:
         changes = state.close().values()
         changed = [(change.old, change.new) for change in changes if change.new is not change.old]
         for place, old, new, is_defined in changes:
-            state.assign(place, new, defines=is_defined)  # Python's effects outlast the path.
+            state.assign(place, new, defines=False)  # Python's effects outlast the path.
+            self._places[place.id] = place
+            self._definitions[place.id] += is_defined
             if alike(old, new, []):
                 continue
             if not (old is UNBOUND or isinstance(new, Tensor | Index)):

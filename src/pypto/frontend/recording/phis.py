@@ -9,9 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from pypto.frontend.recording.places import pinned
+from pypto.ir import scalar
+from pypto.ir.builder import Block
+from pypto.ir.expr import Expr, expr
 from pypto.language import trace
 from pypto.language.cells import Cell
-from pypto.language.choices import Choice, Source, choose, holding
+from pypto.language.choices import Choice, Source, choose, holding, is_unchanged, number
 from pypto.language.handle import Handle, common_kind, conflict, joined
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Point
@@ -41,13 +44,36 @@ class Phis:
         return found
 
 
+class _Escaped(Choice):
+    """A choice from inside a loop, as the code after the loop sees it.
+
+    Its options from before the loop remain. One variable stands for those that the loop has made.
+    """
+
+    def __init__(self, inner: Choice, kept: Sequence[Source], variable: Source) -> None:
+        super().__init__(variable.handle.type, inner.home, [*kept, variable])
+        self._inner = inner
+        if all(is_unchanged(source.tensor, source.time) for source in kept):
+            self.copy = variable.handle.cell
+            for source in self.sources:
+                self.watch(source.tensor)
+
+    def selector(self) -> Expr:
+        *kept, rest = (number(source.tensor) for source in self.sources)
+        chosen = self._inner.selector()
+        return sum((scalar.equal(chosen, k) * (k - rest) for k in kept), expr(rest))
+
+
 class Joiner:
-    """Makes the phis of one loop, at `home`.
+    """Makes the phis of the loop with `body`, which began at the time `start`, at `home`.
 
     `made` has the ids of the tensors that its body has made, and `shared` those with several names.
     """
 
-    def __init__(self, home: Point, made: set[int], shared: set[int]) -> None:
+    def __init__(
+        self, body: Block, start: int, home: Point, made: set[int], shared: set[int]
+    ) -> None:
+        self._body, self._start = body, start
         self._home, self._made, self._shared = home, made, shared
         self._variables: dict[tuple[Point, int], Tensor] = {}
 
@@ -89,7 +115,12 @@ class Joiner:
         if (point, tensor.id) not in self._variables:
             variable = _join(name, [(point, handle)], self._home)
             self._variables[point, tensor.id] = Tensor._holding(variable)
-        return self._variables[point, tensor.id]
+        stand_in = self._variables[point, tensor.id]
+        if not isinstance(inner := handle.cell, Choice):
+            return stand_in
+        older = (x for x in inner.options() if not x._handle.made_in(self._body))
+        kept = [Source.of(point, x)._replace(time=self._start) for x in older]
+        return holding(handle.type, _Escaped(inner, kept, Source.of(point, stand_in)))
 
 
 def _join(

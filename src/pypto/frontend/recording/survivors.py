@@ -215,7 +215,7 @@ class Survivors:
             return key in now and place.entry is not None and now[key].holder is not place.holder
 
         made = {tensor.id for tensor in self._made.values()}
-        joiner = Joiner(after, made, self._shared(groups))
+        joiner = Joiner(self._loop.body, self._start, after, made, self._shared(groups))
         appended = (place.latest for place in self._places.values() if place.is_appended)
         taken = {tensor.id for tensor in appended if tensor is not None}
         for keys in sorted(groups, key=lambda keys: not any(map(has_new_holder, keys))):
