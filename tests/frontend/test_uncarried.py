@@ -319,6 +319,22 @@ def test_a_new_place_has_the_value_of_the_last_trip(form, function):
         check(form, replayed(function), trips)
 
 
+def test_an_empty_inner_loop_does_not_undo_an_earlier_trip():
+    def body(x, n, out):
+        a = x * 2
+        for i in loop(2):
+            if not pypto.cond(pypto.is_loop_end(i)):
+                a = x * 3
+            for _ in loop(n[0]):
+                a = a + x
+        out[:] = a
+
+    run("recording", body, torch.ones(4), torch.tensor([0]), out := torch.zeros(4))
+    assert out.tolist() == [3] * 4
+    with pytest.raises(PyptoError, match="is read after this loop"):
+        run("recording", body, torch.ones(4), torch.tensor([2]), out)
+
+
 @pytest.mark.parametrize("trips", [0, 2])
 def test_a_recording_keeps_the_items_of_a_tuple_apart(trips):
     check("recording", tuple_replaced, trips)

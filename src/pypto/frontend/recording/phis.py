@@ -6,18 +6,25 @@ is a choice instead, so that a write through either name shows through the other
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from pypto.frontend.recording.places import pinned
 from pypto.ir import scalar
 from pypto.ir.builder import Block
 from pypto.ir.expr import Expr, expr
 from pypto.language import trace
-from pypto.language.cells import Cell
+from pypto.language.cells import Cell, UntilMoved
 from pypto.language.choices import Choice, Source, choose, holding, is_unchanged, number
 from pypto.language.handle import Handle, common_kind, conflict, joined
 from pypto.language.tensor import Tensor
 from pypto.language.trace import Point
+
+
+class Unfolded(NamedTuple):
+    phis: list[Source]
+    assignments: list[Source]
 
 
 class Phis:
@@ -30,18 +37,32 @@ class Phis:
         if all(source.handle.type.matches(phi._handle.type) for source in sources):
             self._sources.update({(name, phi._handle.cell): sources for name in names})
 
-    def assignments(self, name: str, source: Source, entry: Tensor | None) -> list[Source] | None:
+    def unfolded(self, name: str, source: Source, entry: Tensor | None) -> Unfolded | None:
         """Where inner loops have assigned a place, if it otherwise still holds `entry`."""
-        found: list[Source] = []
+        found = Unfolded([], [])
         while source.tensor is not entry:
             cell = source.handle.cell
-            is_intact = cell.variable is not None and not (cell.written or cell.on_read)
-            if not is_intact or cell.home.block is not source.point.block:
+            if cell.written or cell.variable is None or cell.home.block is not source.point.block:
                 return None
             if (sources := self._sources.get((name, cell))) is None:
                 return None
-            source, found = sources[0], [*sources[1:], *found]
+            found.phis.append(source)
+            source, found.assignments[:0] = sources[0], sources[1:]
         return found
+
+
+def inherit_checks(phi: Tensor, bypassed: Sequence[Source]) -> None:
+    """Makes a read of `phi` count as one of the inner phis whose assignments it has taken over."""
+    now, checked = trace.current(), [source for source in bypassed if source.handle.cell.on_read]
+
+    @functools.cache
+    def check() -> None:
+        for source in checked:
+            with now.at(source.point):
+                source.handle.cell.note_read()
+
+    if checked:
+        phi._handle.cell.on_read = UntilMoved(phi._handle.cell, check)
 
 
 class _Escaped(Choice):

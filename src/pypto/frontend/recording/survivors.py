@@ -19,7 +19,7 @@ from types import FrameType
 
 from pypto.frontend.recording import places
 from pypto.frontend.recording.integers import Integers
-from pypto.frontend.recording.phis import Joiner, Phis
+from pypto.frontend.recording.phis import Joiner, Phis, Unfolded, inherit_checks
 from pypto.frontend.recording.places import Held, Key, Reported, pinned
 from pypto.frontend.recording.uncarried import is_same_data
 from pypto.ir import scalar
@@ -45,6 +45,7 @@ class _Place:
         self.entry, self.holder, self._is_item = entry, holder, is_item
         self.leftover: Tensor | None = None  # what a path finds in it, if it has no entry
         self.sources: list[Source] = []  # Those that are the entry were written in place.
+        self.bypassed: list[Source] = []  # the inner phis whose own sources are among those
         self.assigning_paths = 0  # that are sure to pass one of the sources
         self.latest: Tensor | None = None  # of the objects that the body has made for it
         self.is_computed = False  # whether it got more than a cast or a reshape of its entry
@@ -125,14 +126,12 @@ class Survivors:
             else:  # A new holder, such as a tuple, keeps the object that the path has made.
                 held.value._handle = entry._handle
 
-    def _inner_assignments(
-        self, found: dict[Key, Held], end: Point
-    ) -> dict[int, list[Source] | None]:
+    def _inner_assignments(self, found: dict[Key, Held], end: Point) -> dict[int, Unfolded | None]:
         """For the id of a tensor that may be its places' entry, where inner loops have assigned it.
 
         If those loops assign nothing in some trip, the assignment of an earlier trip must stand.
         """
-        inner: dict[int, list[Source] | None] = {}
+        inner: dict[int, Unfolded | None] = {}
         for key, place in self._places.items():
             tensor, entry = found[key].value if key in found else None, place.entry
             if entry is None or not isinstance(tensor, Tensor):
@@ -141,10 +140,10 @@ class Survivors:
                 continue
             is_open = inner.get(tensor.id, True) and not entry._handle.is_written_since(self._began)
             source = Source.of(end, tensor)
-            inner[tensor.id] = self._phis.assignments(key[1], source, entry) if is_open else None
+            inner[tensor.id] = self._phis.unfolded(key[1], source, entry) if is_open else None
         return inner
 
-    def _note(self, place: _Place, held: Held, end: Point, inner: list[Source] | None) -> bool:
+    def _note(self, place: _Place, held: Held, end: Point, inner: Unfolded | None) -> bool:
         """Adds the sources of one path to a place, and says whether the path has rebound it."""
         tensor, entry = held.value, place.entry
         if tensor._handle.made_in(end.block):
@@ -163,7 +162,8 @@ class Survivors:
         elif held.holder is not place.holder:
             return False  # It is a place of another object, which must stay as it is.
         place.is_computed |= entry is None or not is_same_data(tensor, entry)
-        sources = inner or [Source.of(end, tensor)]
+        sources = inner.assignments if inner else [Source.of(end, tensor)]
+        place.bypassed += inner.phis if inner else []
         place.sources += (self._detached(x) if x.handle.made_in(end.block) else x for x in sources)
         place.assigning_paths += not inner
         return True
@@ -221,6 +221,8 @@ class Survivors:
         for keys in sorted(groups, key=lambda keys: not any(map(has_new_holder, keys))):
             place = self._places[keys[0]]
             result = self._phi([name for _, name in keys], place, joiner)
+            if result is not place.entry:
+                inherit_checks(result, place.bypassed)
             if place.latest is not None and place.latest.id not in taken:
                 taken.add(place.latest.id)
                 place.latest._handle = result._handle
