@@ -12,7 +12,7 @@ from pypto.language.enums import CompStage, RunMode
 from pypto.language.interface import Interface
 from pypto.language.options import option
 from pypto.language.parameters import Parameters
-from pypto.language.trace import Trace
+from pypto.language.trace import Trace, Use
 
 
 @dataclass(eq=False)
@@ -26,6 +26,7 @@ class Traced:
     simulates: bool
     tolerances: tuple[float, ...] | None  # relative and absolute, if verification is on
     goldens: verification.Goldens
+    extensions: Sequence[Use]
     runner: ir.Runner | None = None  # stands in for the back end, under a tool
     # Which parameters the latest launch read and which it wrote, if only the runner can tell.
     accesses: tuple[Sequence[bool], Sequence[bool]] | None = None
@@ -43,6 +44,7 @@ class Traced:
             or bool(option("platform", "enable_cost_model")),
             tolerances=tuple(option("verify", "pass_verify_error_tol")) if verifies else None,
             goldens=verification.take_goldens(),
+            extensions=trace.extensions,
         )
         if observing.observer:
             observing.observer.finish(traced)

@@ -22,6 +22,7 @@ from pypto.ir.builder import Block, Builder, user_position
 from pypto.ir.expr import ZERO, Expr, Sym
 from pypto.ir.types import Type
 from pypto.language import options, symbolic
+from pypto.language.extensions import Extension
 from pypto.language.guesses import Guesses
 from pypto.language.interface import NamedAxes
 from pypto.language.symbolic import SymInt
@@ -51,6 +52,14 @@ class Origin(NamedTuple):
 
     place: Hashable
     version: int
+
+
+class Use(NamedTuple):
+    """A line that needs an extension. `name` is that of the operation or the parameter."""
+
+    extension: Extension
+    name: str
+    position: ir.Position | None
 
 
 class _Construct(NamedTuple):
@@ -104,6 +113,7 @@ class Trace:
         self.refusal: FeError | None = None  # why the kernel can be recorded, but not run
         self.conflict: FeError | None = None  # It stands even if the kernel catches it.
         self.final_checks: list[Callable[[], None]] = []  # They need to know the whole kernel.
+        self.extensions: list[Use] = []
         self._constructs: list[_Construct] = []
         self._escaped: dict[Sym, ir.Var] = {}
         self._origins: dict[Sym, Origin] = {}
@@ -121,6 +131,9 @@ class Trace:
         """Lets the trace go on, but has its launch raise the first such error, at this line."""
         if self.refusal is None:
             self.refusal = error.at(span) if (span := user_span(error)) else error
+
+    def uses(self, extension: Extension, name: str = "") -> None:
+        self.extensions.append(Use(extension, name, user_position()))
 
     # Points
 
