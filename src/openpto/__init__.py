@@ -2,6 +2,8 @@
 
 Their files have the same paths as ours, so the installer has left some of each. This package is
 the one that they cannot overwrite, and both `pypto` and `torch_npu` import it first.
+
+PYTEST_DONT_REWRITE, since a tool imports it before the pytest that it runs.
 """
 
 from importlib import metadata as _metadata

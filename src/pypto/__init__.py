@@ -1,4 +1,7 @@
-"""OpenPTO: an independent compiler and runtime for the PyPTO tile language."""
+"""OpenPTO: an independent compiler and runtime for the PyPTO tile language.
+
+PYTEST_DONT_REWRITE, since a tool imports it before the pytest that it runs.
+"""
 
 # ruff: noqa: F401, F403
 import openpto as _openpto  # isort: skip

@@ -1,4 +1,7 @@
-"""OpenPTO's `torch_npu`: the `npu` device of PyTorch, on host memory."""
+"""OpenPTO's `torch_npu`: the `npu` device of PyTorch, on host memory.
+
+PYTEST_DONT_REWRITE, since a tool imports it before the pytest that it runs.
+"""
 
 # ruff: noqa: F401, F403
 import sys as _sys

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from _pytest.assertion.rewrite import AssertionRewriter
 
 from pypto.tools import cli, script, terminal
 
@@ -151,3 +152,8 @@ def test_the_command_ends_when_python_would(ending, tmp_path):
     command = [sys.executable, "-m", "pypto.tools", "check", program]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1 and "error[nan]" in done.stdout, done.stderr
+
+
+def test_pytest_does_not_warn_that_a_tool_has_imported_our_packages():
+    for name in "openpto", "pypto", "torch_npu":
+        assert AssertionRewriter.is_rewrite_disabled(sys.modules[name].__doc__)
