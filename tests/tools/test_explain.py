@@ -145,3 +145,17 @@ def test_the_ir_and_the_assembly_on_request(explain, tmp_path):
 
 def test_a_name_that_matches_nothing(explain):
     assert explain(CHAIN, "-k", "other").startswith("No kernel named 'other'")
+
+
+def test_a_result_is_written_at_the_return(explain):
+    report = explain("""
+        @pypto.jit
+        def grown(x: Tensor([4, 8])):
+            scaled = x * 2.0
+            return pypto.exp(scaled)
+
+        grown(torch.ones(4, 8))
+    """)
+    assert notes(report, "scaled =") == ["fused into line 7: mul"]
+    assert "writes result" in notes(report, "return")
+    assert "grown(torch" not in report

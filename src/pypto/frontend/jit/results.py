@@ -2,18 +2,48 @@
 
 from __future__ import annotations
 
+import ast
+import dis
+import functools
+from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from pypto.error import FeError
 from pypto.frontend.jit.hooks import control
 from pypto.ir import scalar
 from pypto.language import trace
+from pypto.language.extensions import Extension
 from pypto.language.parameters import Parameters
 from pypto.language.tensor import Tensor
 
 
-def deliver(parameters: Parameters, returned: Any) -> None:
+def deliver(parameters: Parameters, returned: Any, kernel: object) -> None:
     """Moves the returned tensors into the results. Unless there are any yet, it adds them."""
+    work = functools.partial(_deliver, parameters, returned)
+    if returned is not None and isinstance(code := getattr(kernel, "__code__", None), CodeType):
+        _call_from_return(code, work)
+    else:
+        work()
+
+
+def _call_from_return(kernel: CodeType, work: Callable[[], None]) -> None:
+    """Calls `work` from a frame that stands at the kernel's last `return`.
+
+    Nodes, errors and tools all take their line from the stack, and the kernel's own frame has gone.
+    """
+    returns = (x.positions for x in dis.get_instructions(kernel) if x.opname.startswith("RETURN_"))
+    places = ([n or 0 for n in positions] for positions in returns if positions)
+    fields = "lineno", "end_lineno", "col_offset", "end_col_offset"
+    at: dict[str, Any] = dict(
+        zip(fields, max(places, default=[kernel.co_firstlineno] * 2 + [0, 0]))
+    )
+    call = ast.Expression(ast.Call(ast.Name("work", ast.Load(), **at), [], [], **at))
+    code = compile(call, kernel.co_filename, "eval").replace(co_name=kernel.co_name)
+    eval(code, {"work": work})
+
+
+def _deliver(parameters: Parameters, returned: Any) -> None:
     is_sequence = isinstance(returned, tuple | list)
     values = [control.read(x) for x in (control.contents(returned) if is_sequence else [returned])]
     if all(value is None for value in values):
@@ -22,9 +52,11 @@ def deliver(parameters: Parameters, returned: Any) -> None:
         if not isinstance(value, Tensor):
             text = f"a kernel returns a tensor or a tuple of tensors, and not {value!r}"
             raise FeError(TypeError(text))
-    for position, value in enumerate(values if not parameters.results else ()):
-        name = "result" if len(values) == 1 else f"result{position}"
-        parameters.add_result(name, value.dtype, value._handle.kind.shape)
+    if not parameters.results:  # Those that an annotation declares are PyPTO's own.
+        trace.current().uses(Extension.RETURN)
+        for position, value in enumerate(values):
+            name = "result" if len(values) == 1 else f"result{position}"
+            parameters.add_result(name, value.dtype, value._handle.kind.shape)
     if len(values) != (count := len(parameters.results)):
         raise FeError(TypeError(f"the kernel has {count} results, but returns {len(values)}"))
     for result, value in zip(parameters.results, values):

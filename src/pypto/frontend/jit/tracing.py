@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, TypeVar
 
-from pypto.error import FeError, PyptoError, Span
+from pypto.error import FeError, Span
 from pypto.frontend.jit import hooks, results
 from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.jit.guards.reads import Reads
-from pypto.frontend.jit.rewriting import scopes, source
+from pypto.frontend.jit.rewriting import source
 from pypto.frontend.jit.structured import Structured
 from pypto.frontend.traced import Traced
 from pypto.ir.expr import ZERO
@@ -111,13 +111,7 @@ class Call:
     ) -> None:
         """Calls the kernel's function. What that returns becomes the results of the launch."""
         returned = hooks.call(self.kernel)(*bound.args, **bound.kwargs)
-        try:
-            results.deliver(parameters, returned)
-        except PyptoError as error:
-            if self.source:  # The kernel's frame has gone, so nothing else knows the line.
-                last: Any = scopes.body_of(self.source.definition)[-1]
-                error.at(Span(self.source.original.co_filename, last.lineno))
-            raise
+        results.deliver(parameters, returned, self.body)
 
     def expects_writes(self, parameters: Parameters) -> bool:
         """Whether an assignment to a parameter's name, which is never read, must be a mistake."""
