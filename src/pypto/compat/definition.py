@@ -91,6 +91,7 @@ class Definition:
         if not is_old_jit:
             # The older parser has an error of its own for `*args`.
             signature.check_constants(bound, is_tensor, unpacks=self.decorator.new_ir)
+            signature = signature.without_absent(bound.arguments)
         return Binding(wrappers.with_dynamic_axes(signature, bound.arguments), bound, is_old_jit)
 
     def features(self, binding: Binding) -> list[Feature]:

@@ -29,8 +29,10 @@ from pypto.frontend.traced import Traced
 from pypto.ir.tile import Position
 from pypto.language.cells import PathDependent
 from pypto.language.control import Loop
+from pypto.language.extensions import Extension
 from pypto.language.parameters import Parameters
 from pypto.language.tensor import Tensor
+from pypto.language.trace import Use
 
 
 class DialectCall(Call):
@@ -42,6 +44,7 @@ class DialectCall(Call):
         super().__init__(definition.function, binding.bound, tensors)
         self._definition, self._is_old_jit = definition, binding.is_old_jit
         self._results = [] if binding.is_old_jit else definition.results
+        self._optional = [] if binding.is_old_jit else definition.signature.extended(tensors)
         self._replays, self._dialect = False, Dialect(definition.decorator.position)
         for feature in definition.features(binding):
             self._dialect.note(feature, definition.decorator.position)
@@ -71,6 +74,8 @@ class DialectCall(Call):
         self, form: Structured, bound: inspect.BoundArguments, parameters: Parameters
     ) -> None:
         self._dialect.attach(form)
+        position = self._definition.decorator.position
+        form.extensions += [Use(Extension.OPTIONAL_TENSOR, x, position) for x in self._optional]
         results = Results(parameters, self._results, self._names)
         form.supplied = {
             "enclosing": self._definition.enclosing.get,

@@ -32,7 +32,8 @@ def takes_old_path(signature: Signature, args: Sequence[Any]) -> bool:
     described = [name for name in signature.tensors if not signature.is_bare(name)]
     wrapped = [k for k, value in enumerate(args) if is_wrapper(value)]
     are_described = all(k < len(names) and names[k] in described for k in wrapped)
-    return not (are_described and names[: len(signature.tensors)] == [*signature.tensors])
+    required = [name for name in signature.tensors if name not in signature.unions]
+    return not (are_described and all(x in names and x not in signature.late for x in required))
 
 
 def old_signature(signature: Signature, args: Sequence[Any]) -> Signature:

@@ -32,13 +32,15 @@ def trace(kernel: object, given: Mapping[str, Any] | Sequence[Any]) -> tuple[Tra
     definition = kernel._definition
     signature = definition.signature
     positional, named = ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {})
-    for name in list(signature.tensors)[len(positional) :]:
-        named.setdefault(name, None)
+    for name in list(signature.python.parameters)[len(positional) :]:
+        if name in signature.tensors:
+            named.setdefault(name, None)
     if wrappers.takes_old_path(signature, positional):
         binding = definition.bind(positional, {}, arguments.is_tensor)
     else:
-        binding = Binding(signature, bound := signature.bind(positional, named))
+        bound = signature.bind(positional, named)
         signature.check_constants(bound, arguments.is_tensor, unpacks=definition.decorator.new_ir)
+        binding = Binding(signature.without_absent(bound.arguments), bound)
     signature, bound, _ = binding
     tensors = signature.declare(
         {name: _parameter(x, bound.arguments[name]) for name, x in signature.tensors.items()}

@@ -10,10 +10,12 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import typing
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, NoneType, UnionType
 from typing import Any, TypeVar, overload
 
 from pypto._locks import cached_property
@@ -126,11 +128,14 @@ class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = getattr(function, "__name__", "kernel")
         self.python = inspect.signature(function)
-        self._annotations = {
+        written = {
             name: _evaluated(parameter.annotation, inspect.unwrap(function))
             for name, parameter in self.python.parameters.items()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }
+        # The tensors that are annotated as `... | None`, which PyPTO takes for constants.
+        self.unions = {k: x for k in written if (x := _tensor_or_none(written[k])) is not None}
+        self.annotations = written | self.unions
         self.returns = _evaluated(self.python.return_annotation, inspect.unwrap(function))
 
     def replace(self, python: inspect.Signature, tensors: dict[str, Annotation]) -> Signature:
@@ -141,12 +146,37 @@ class Signature:
 
     def is_bare(self, name: str) -> bool:
         """Whether the parameter's annotation is the class `Tensor` itself."""
-        return _is_tensor_class(self._annotations[name])
+        return _is_tensor_class(self.annotations[name])
 
     @cached_property
     def tensors(self) -> dict[str, Annotation]:
-        found = (Annotation.of(name, value) for name, value in self._annotations.items())
+        found = (Annotation.of(name, value) for name, value in self.annotations.items())
         return {annotation.name: annotation for annotation in found if annotation}
+
+    @cached_property
+    def optional(self) -> list[str]:
+        """The tensor parameters that take None too."""
+        parameters = self.python.parameters
+        return [x for x in self.tensors if x in self.unions or parameters[x].default is None]
+
+    @cached_property
+    def late(self) -> list[str]:
+        """The tensor parameters that follow a parameter of another kind."""
+        following = itertools.dropwhile(self.tensors.__contains__, self.python.parameters)
+        return [name for name in following if name in self.tensors]
+
+    def without_absent(self, arguments: Mapping[str, Any]) -> Signature:
+        """The signature for a call, in which an optional tensor that is None is a constant."""
+        absent = [name for name in self.optional if arguments[name] is None]
+        return self.replace(self.python, {k: x for k, x in self.tensors.items() if k not in absent})
+
+    def extended(self, present: Collection[str]) -> list[str]:
+        """The optional tensors that PyPTO would not take as they are in a call with these."""
+        return [
+            x
+            for x in self.optional
+            if (x in present if x in self.unions else x not in present or x in self.late)
+        ]
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
         try:
@@ -161,12 +191,11 @@ class Signature:
     def check_constants(
         self, bound: inspect.BoundArguments, is_tensor: Callable[[object], bool], *, unpacks: bool
     ) -> None:
-        """Raises unless a kernel's tensor parameters come first, and no other gets a tensor.
+        """Raises unless the tensors that are not optional come first, and no constant is a tensor.
 
         With `unpacks`, that goes for each item of `*args` too.
         """
-        names = list(self.python.parameters)
-        others = [name for name in names if name not in self.tensors]
+        others = [name for name in self.python.parameters if name not in self.tensors]
         for name in others:
             is_packed = self.python.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
             values = bound.arguments[name] if is_packed and unpacks else [bound.arguments[name]]
@@ -174,11 +203,11 @@ class Signature:
                 continue
             # An annotation may name what only a type checker imports, so one that cannot be
             # evaluated is an error only here, where it had to describe a tensor.
-            if isinstance(error := self._annotations.get(name), Exception):
+            if isinstance(error := self.annotations.get(name), Exception):
                 raise FeError(NameError(f"the annotation of parameter '{name}' failed: {error}"))
             text = f"argument '{name}' is a tensor, but its parameter is not annotated"
             raise FeError(TypeError(f"{text} with pypto.Tensor"))
-        if late := [name for name in names[len(self.tensors) :] if name in self.tensors]:
+        if late := [name for name in self.late if name not in self.optional]:
             text = f"the tensor parameter '{late[0]}' must come before '{others[0]}'"
             raise FeError(TypeError(f"{text}, which is no tensor"))
 
@@ -195,13 +224,21 @@ class Signature:
             if isinstance(tensor := arguments[name], Tensor):
                 annotation.accept(tensor.dtype, tensor.shape)
                 names += annotation.names(tensor)
-            elif tensor is not None:
+            elif tensor is not None and name not in self.unions:
                 raise FeError(TypeError(f"argument '{name}' must be a tensor, but is {tensor!r}"))
         return trace.current().axes.inlining(names)
 
 
 def _is_tensor_class(annotation: object) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, Tensor)
+
+
+def _tensor_or_none(annotation: object) -> object:
+    """The tensor annotation `T` in `T | None` or `Optional[T]`, if it is one of those."""
+    if typing.get_origin(annotation) not in (typing.Union, UnionType):
+        return None
+    first, *others = (x for x in typing.get_args(annotation) if x is not NoneType)
+    return first if not others and (isinstance(first, Tensor) or _is_tensor_class(first)) else None
 
 
 def _evaluated(annotation: object, function: Any) -> object:

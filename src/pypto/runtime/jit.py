@@ -124,6 +124,9 @@ class JitCallableWrapper:
         builder = LauncherBuilder(binding.bound, args, kwargs)
         for name, tensor in zip(binding.signature.tensors, tensors):
             builder.require_tensor(name, binding.bound.arguments[name], tensor)
+        for name in self._definition.signature.tensors.keys() - binding.signature.tensors.keys():
+            if not binding.is_old_jit:
+                builder.require_absent(name)
         builder.require_equal(f"{builder.constant(config)}.revision", config.revision)
         # This is `options.settings()` without the call, which would add a twentieth to a launch.
         now = f"{builder.constant(options.scopes)}.stack[-1].settings"
@@ -154,9 +157,9 @@ def jit(
 ) -> Any:
     """Makes a kernel of a function. It is compiled by its first call, and for each new static size.
 
-    Parameters annotated with a `Tensor` come first and take contiguous torch tensors; the others
-    are compile-time values. `new_ir=False` selects the older, narrower parser, and `older` are the
-    keywords of earlier releases.
+    Parameters annotated with a `Tensor` take torch tensors, and come first unless they may be None;
+    the others are compile-time values. `new_ir=False` selects the older, narrower parser, and
+    `older` are the keywords of earlier releases.
     """
     given = {name: value for name, value in locals().items() if value is not None}
     mode = runtime_options.get("run_mode") if isinstance(runtime_options, Mapping) else None

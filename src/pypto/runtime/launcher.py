@@ -160,6 +160,9 @@ class LauncherBuilder:
         self._guards += check.lines
         self._constants |= check.constants
 
+    def require_absent(self, parameter: str) -> None:
+        self.require(f"{self._arguments[parameter]} is None")
+
     def require_tensor(self, parameter: str, argument: object, tensor: Argument) -> None:
         """The next argument must be like this one, which has `tensor`, but for its dynamic axes."""
         name, own = self._arguments.pop(parameter), f"t{len(self._tensors)}"
