@@ -20,7 +20,7 @@ from pypto.ir.primitives import PRIMITIVES
 from pypto.ir.types import Type
 
 CHUNK = 2**16
-NAMES = [name for name in maths.FUNCTIONS if PRIMITIVES[name].types == {Type.F32}] + ["digamma"]
+NAMES = [name for name in maths.FUNCTIONS[Type.F32] if PRIMITIVES[name].is_library] + ["digamma"]
 
 
 def composed(name):
@@ -47,7 +47,7 @@ def compiled(name, cpu):
     out, *sources = r.parameters(1 + PRIMITIVES[name].arity)
     with r.loop(0, 4 * CHUNK, 4 * r.target.lanes) as offset:
         operands = (r.load(Type.F32, r.target.lanes, source, offset) for source in sources)
-        r.store(maths.FUNCTIONS[name](*operands), out, offset)
+        r.store(maths.FUNCTIONS[Type.F32][name](*operands), out, offset)
     module = Module()
     module.add(r, export=True)
     library = llvm.Library([llvm.object_code(module.text(), r.target)], ["run"], {})

@@ -13,7 +13,7 @@ from pypto.ir.primitives import PRIMITIVES
 from pypto.ir.types import Type
 
 F32 = Type.F32
-LIBRARY = [op for op, primitive in PRIMITIVES.items() if primitive.types == {F32}]
+LIBRARY = [op for op, primitive in PRIMITIVES.items() if primitive.is_library]
 PERIODIC = "sin", "cos", "tan"
 ULPS = {"fmod": 0, "expm1": 2, "log2": 2, "tanh": 3, "erf": 2}  # the others: 1
 
@@ -103,7 +103,8 @@ def test_remainders_beside_multiples_of_the_divisor_are_exact(exhaustive):
     check("fmod", [floats(multiples, *beside), floats(*[divisors] * 3)], exhaustive)
 
 
-@pytest.mark.parametrize("op", maths.FUNCTIONS)
-def test_the_c_library_is_never_called(op):
-    compiled = Lanewise(op, [F32] * PRIMITIVES[op].arity, F32, "baseline", 4)
+@pytest.mark.parametrize("dtype", maths.FUNCTIONS, ids=str)
+@pytest.mark.parametrize("op", maths.FUNCTIONS[F32])
+def test_the_c_library_is_never_called(op, dtype):
+    compiled = Lanewise(op, [dtype] * PRIMITIVES[op].arity, dtype, "baseline", 16 // dtype.size)
     assert not re.search(r"^\s*(call|bl\s)", llvm.assembly(compiled.text, compiled.target), re.M)

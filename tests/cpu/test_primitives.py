@@ -15,7 +15,7 @@ EXACT = [
     (op, dtype)
     for op, primitive in PRIMITIVES.items()
     for dtype in Type
-    if dtype in primitive.types and primitive.types != {Type.F32}
+    if dtype in primitive.types and not primitive.is_library
 ]
 PAIRS = list(itertools.product(Type, Type))
 

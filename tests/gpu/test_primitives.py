@@ -67,7 +67,7 @@ def test_primitives(gpu, dtype, exhaustive):
                 builder.store(refs[-1], [0], builder.map(op, *tiles[:-1]))
 
         run(build, *zip(types, operands), (result, got))
-        is_library = op in primitives.PRIMITIVES and primitives.PRIMITIVES[op].types == {Type.F32}
+        is_library = op in primitives.PRIMITIVES and primitives.PRIMITIVES[op].is_library
         try:
             expected = primitives.evaluate(op, result, *operands)
             zero_sign = op not in ("min", "max")

@@ -326,7 +326,7 @@ class Builder:
         batch = _stretched([a, b])[0][:-2]
         extents = (scalar.maximum(u, v) if n else ZERO for n, u, v in zip(batch, a.valid, b.valid))
         shape, valid = (*batch, a.shape[-2], b.shape[-1]), (*extents, a.valid[-2], b.valid[-1])
-        dtype = Type.I32 if a.dtype is Type.I8 else Type.F32
+        dtype = Type.I32 if a.dtype is Type.I8 else Type.F32 if a.dtype.is_half else a.dtype
         return self.emit(ir.Matmul(dtype, shape, valid, (a, b)))
 
     def gather(self, source: Tile, indices: Sequence[Tile], valid: Sequence[Int]) -> Tile:

@@ -27,6 +27,7 @@ class Primitive:
     evaluate: Callable[..., Array]
     cost: int = 1
     compares: bool = False
+    is_library: bool = False  # Back ends may be off by a few units in the last place.
 
 
 def _shift_left(a: Array, count: Array) -> Array:
@@ -41,12 +42,12 @@ def _shift_right(a: Array, count: Array) -> Array:
 
 
 def _library(function: Callable[..., Array], arity: int = 1, cost: int = 70) -> Primitive:
-    """An FP32 function whose meaning is the double-precision result, rounded."""
+    """Its meaning is the double-precision result, rounded to the operands' type."""
 
     def evaluate(*operands: Array) -> Array:
-        return function(*(x.astype(np.float64) for x in operands)).astype(np.float32)
+        return function(*(x.astype(np.float64) for x in operands)).astype(operands[0].dtype)
 
-    return Primitive(arity, frozenset({Type.F32}), evaluate, cost)
+    return Primitive(arity, FLOATS, evaluate, cost, is_library=True)
 
 
 PRIMITIVES: dict[str, Primitive] = {

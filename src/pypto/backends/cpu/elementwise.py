@@ -20,7 +20,7 @@ def apply(op: str, source: Type, result: Type, *operands: Value) -> Value:
     if op == "bitcast":
         return operands[0].bitcast(carrier(result))
     lanes = max(x.lanes for x in operands)
-    return (_EXACT.get(op) or maths.FUNCTIONS[op])(*(x.splat(lanes) for x in operands))
+    return (_EXACT.get(op) or maths.FUNCTIONS[source][op])(*(x.splat(lanes) for x in operands))
 
 
 def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:

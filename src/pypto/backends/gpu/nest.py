@@ -163,7 +163,7 @@ class Loops:
         start = outer.value(nest.initial) if nest.initial else self.identity()
         total = self.variable(outer.spread(start, (m, n)))
         options = f"out_dtype={spelt(target.dtype)}"
-        options += ', input_precision="ieee"' * (nest.factors[0].dtype is Type.F32)
+        options += ', input_precision="ieee"' * (nest.factors[0].dtype.size >= 4)
         with self.axis(k):
             at = self.points()
             a, b = (self.factor(at, x, axes) for x, axes in zip(nest.factors, [(m, k), (k, n)]))

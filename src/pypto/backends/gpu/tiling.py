@@ -15,7 +15,7 @@ from pypto.backends.gpu.regions import Dimension, Region, least_side
 from pypto.ir import nests, primitives
 from pypto.ir import tile as ir
 from pypto.ir.expr import Sym
-from pypto.ir.types import Type, power_of_two
+from pypto.ir.types import power_of_two
 
 # Times are in nanoseconds, and rates are those of one multiprocessor of an H100.
 LAUNCH = 4000
@@ -159,7 +159,7 @@ class _Nest:
     def words(self, sides: list[int]) -> int:
         """The registers that it works in."""
         if isinstance(self.nest, nests.Contraction):
-            return sides[-3] * sides[-1]
+            return sides[-3] * sides[-1] * self.nest.total.dtype.size // 4
         pairs = (
             math.prod(sides[k] for k in self.keys) * sides[self.ordered[-1]] if self.ordered else 0
         )
@@ -182,7 +182,7 @@ class _Nest:
             # Operands mostly come from the cache, and arrive while earlier ones are multiplied.
             dtype, k = self.nest.factors[0].dtype, len(sides) - 2
             rate = _TENSOR_PRODUCTS * (2 / dtype.size) * min(sides[-3] / 64, 1) ** 0.5
-            work = count * points / (_OPERATIONS if dtype is Type.F32 else rate)
+            work = count * points / (_OPERATIONS if dtype.size >= 4 else rate)
             operands = sum(n for n, (axes, *_) in zip(moved, self.traffic) if k in axes)
             totals = (sum(moved) - operands) * (1 + bool(self.nest.initial))
             busy = math.hypot(work, operands / _CACHED_BYTES) + totals / _BYTES

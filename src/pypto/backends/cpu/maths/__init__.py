@@ -1,14 +1,15 @@
-"""Library functions, written once for every vector width, with no calls and no tables.
+"""Library functions, written once for every vector width, with no calls.
 
-The functions that models lean on work in F32. The others work in F64, where a plain formula is
-accurate enough. Literal coefficients are minimax fits, weighted by their share of the result's
-relative error. See docs/accuracy.md for the errors.
+Of those for F32, the ones that models lean on work in F32. The others work in F64, where a plain
+formula is accurate enough. Literal coefficients are minimax fits, weighted by their share of the
+result's relative error. `doubles` has those for F64. See docs/accuracy.md for the errors.
 """
 
 from collections.abc import Callable
 
 from pypto.backends.cpu.loop import Value
 from pypto.backends.cpu.maths import (
+    doubles,
     error_function,
     exponential,
     hyperbolic,
@@ -17,13 +18,16 @@ from pypto.backends.cpu.maths import (
     rounding,
     trigonometric,
 )
+from pypto.ir.types import Type
 
-FUNCTIONS: dict[str, Callable[..., Value]] = {
+_ROUNDING: dict[str, Callable[..., Value]] = {
     "floor": rounding.floor,
     "ceil": rounding.ceil,
     "trunc": rounding.trunc,
     "rint": rounding.rint,
     "fmod": rounding.fmod,
+}
+_SINGLES: dict[str, Callable[..., Value]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
     "expm1": exponential.expm1,
@@ -50,3 +54,4 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "erf": error_function.erf,
     "erfc": error_function.erfc,
 }
+FUNCTIONS = {Type.F32: _ROUNDING | _SINGLES, Type.F64: _ROUNDING | doubles.FUNCTIONS}

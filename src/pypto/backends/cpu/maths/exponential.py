@@ -5,12 +5,12 @@ import math
 from pypto.backends.cpu import shuffles
 from pypto.backends.cpu.loop import Value, fma, select
 from pypto.backends.cpu.maths.floats import (
-    FRACTION_BITS,
     bits,
     clamp,
     copysign,
     fabs,
     polynomial,
+    power_of_two,
     rounder,
 )
 from pypto.ir.types import Type
@@ -18,17 +18,13 @@ from pypto.ir.types import Type
 _LN2 = math.log(2)
 _LN2_HEAD = 355 / 512  # short enough that its product with n is exact without FMA
 
-# Each also adds the exponent's bias to n: once for `_power_of_two`, twice for `_scaled`.
+# Each also adds the exponent's bias to n: once for `power_of_two`, twice for `_scaled`.
 _BIASED = rounder(Type.F32) + 127
 _TWICE_BIASED = rounder(Type.F32) + 254
 
 _EXP = 0.0013819825, 0.008368687, 0.041668277, 0.16666521, 0.49999994, 1, 1
 _EXP2 = 0.00015326461, 0.0013390806, 0.009618506, 0.0555036, 0.24022648, 0.6931472, 1
 _EXPM1_TAIL = 0.0013870696, 0.008366272, 0.041667435, 0.16666546, 0.49999997
-
-
-def _power_of_two(rounded: Value) -> Value:
-    return (bits(rounded) << FRACTION_BITS[rounded.dtype]).bitcast(rounded.dtype)
 
 
 def _scaled(x: Value, rounded: Value) -> Value:
@@ -86,7 +82,7 @@ def expm1(x: Value) -> Value:
     # 2**128 is no F32, so a large result is worked out at half its size.
     rounded, r = _reduce(clamp(x, -20, 89), _BIASED)
     large = x > 80
-    scale = _power_of_two(select(large, rounded - 1, rounded))
+    scale = power_of_two(select(large, rounded - 1, rounded))
     result = fma(scale, _expm1_near_zero(r), scale - 1)
     return copysign(select(large, result + result, result), x)
 
@@ -94,13 +90,13 @@ def expm1(x: Value) -> Value:
 def bounded_exp2(x: Value) -> Value:
     """For `|x| <= 126`."""
     rounded = x + _BIASED
-    return polynomial(x - (rounded - _BIASED), *_EXP2) * _power_of_two(rounded)
+    return polynomial(x - (rounded - _BIASED), *_EXP2) * power_of_two(rounded)
 
 
 def bounded_expm1(x: Value) -> Value:
     """For `|x| <= 87`."""
     rounded, r = _reduce(x, _BIASED)
-    scale = _power_of_two(rounded)
+    scale = power_of_two(rounded)
     return fma(scale, _expm1_near_zero(r), scale - 1)
 
 
@@ -108,4 +104,4 @@ def wide_exp(x: Value) -> Value:
     """Of an F64, to 31 bits and better near 0. It levels off far outside the range of F32."""
     rounded, r = _reduce(clamp(x, -200, 200), rounder(Type.F64) + 1023)
     taylor = (1 / math.factorial(k) for k in range(8, -1, -1))
-    return polynomial(r, *taylor) * _power_of_two(rounded)
+    return polynomial(r, *taylor) * power_of_two(rounded)

@@ -37,6 +37,16 @@ def rounder(dtype: Type) -> float:
     return 1.5 * 2.0 ** FRACTION_BITS[dtype]
 
 
+def power_of_two(rounded: Value) -> Value:
+    """The number whose biased exponent is in the low bits of `rounded`."""
+    return (bits(rounded) << FRACTION_BITS[rounded.dtype]).bitcast(rounded.dtype)
+
+
+def fuses(x: Value) -> bool:
+    """Whether the target can multiply and add with one rounding."""
+    return x.routine.target.has("fma") or not x.routine.target.is_x86
+
+
 def polynomial(x: Value, *coefficients: float) -> Value:
     """The highest power comes first."""
     total = x.like(coefficients[0])

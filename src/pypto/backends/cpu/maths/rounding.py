@@ -3,7 +3,7 @@
 import math
 
 from pypto.backends.cpu.loop import Value, select
-from pypto.backends.cpu.maths.floats import FRACTION_BITS, bits, copysign, fabs, in_f64
+from pypto.backends.cpu.maths.floats import FRACTION_BITS, bits, copysign, fabs, fuses, in_f64
 from pypto.ir.types import Type
 
 _FRACTION = 2 ** FRACTION_BITS[Type.F64] - 1
@@ -38,16 +38,16 @@ def trunc(x: Value) -> Value:
 
 def fmod(x: Value, y: Value) -> Value:
     """A small quotient is right or one too high, and a fused product then leaves an exact rest."""
-    r = x.routine
-    if r.target.is_x86 and not r.target.has("fma"):
-        return _long_division(x, y)
+    r, slowly = x.routine, _long_division if x.dtype is Type.F32 else _binary_division
+    if not fuses(x):
+        return slowly(x, y)
     size, divisor = fabs(x), fabs(y)
     quotient = trunc(size / divisor)
     rest = (-quotient).intrinsic("fma", divisor, size)
     result = r.cell(copysign(select(rest < 0, rest + divisor, rest), x))
     is_easy = (quotient < 2.0 ** FRACTION_BITS[Type.F32]) & (divisor < math.inf)
     with r.when((~is_easy).any(), rare=True):
-        result.value = _long_division(x, y)
+        result.value = slowly(x, y)
     return result.value
 
 
@@ -61,5 +61,21 @@ def _long_division(x: Value, y: Value) -> Value:
         shifted = bits(rest.value * 2.0**-27) & ~_FRACTION | bits(divisor) & _FRACTION
         step = shifted.bitcast(Type.F64).max(divisor)
         rest.value = rest.value - (rest.value / step).to(Type.I32).to(Type.F64) * step
+        again((rest.value >= divisor).any())
+    return select(defined, copysign(rest.value, x), math.nan)
+
+
+def _binary_division(x: Value, y: Value) -> Value:
+    """The rest of an F64, a bit of the quotient at a time. Each subtraction is exact."""
+    r, defined = x.routine, (fabs(x) < math.inf) & (fabs(y) > 0)
+    divisor = select(defined, fabs(y), 1)
+    rest, step = r.cell(select(defined, fabs(x), 0)), r.cell(divisor)
+    with r.repeat() as again:
+        fits = 2 * step.value <= rest.value
+        step.value = select(fits, 2 * step.value, step.value)
+        again(fits.any())
+    with r.repeat() as again:
+        rest.value = select(step.value <= rest.value, rest.value - step.value, rest.value)
+        step.value = (0.5 * step.value).max(divisor)
         again((rest.value >= divisor).any())
     return select(defined, copysign(rest.value, x), math.nan)

@@ -1,6 +1,7 @@
 """Circular functions and their inverses."""
 
 import math
+from collections.abc import Callable
 
 from pypto.backends.cpu.loop import Value, fma, select
 from pypto.backends.cpu.maths.floats import bits, copysign, fabs, in_f64, polynomial, rounder
@@ -73,24 +74,30 @@ def tan(x: Value) -> Value:
     return _sine(x, *turns, 0) / _sine(x, *turns, 0.5)
 
 
-def _angle(y: Value, x: Value) -> Value:
+def angle(y: Value, x: Value, arctangent: Callable[[Value], Value]) -> Value:
     """Of the point (x, y), which is first mirrored into the lowest octant."""
     height, width = fabs(y), fabs(x)
     steep = height > width
     slope = select(steep, width, height) / select(steep, height, width)
     # Two zeros or two infinities have no quotient.
     t = select(height.eq(width), select(height > 0, x.like(1), 0), slope)
-    angle = t * polynomial(t * t, *_ARCTANGENT)
-    angle = select(steep, math.pi / 2 - angle, angle)
-    return copysign(select(bits(x) < 0, math.pi - angle, angle), y)
+    acute = arctangent(t)
+    acute = select(steep, math.pi / 2 - acute, acute)
+    return copysign(select(bits(x) < 0, math.pi - acute, acute), y)
 
 
-atan2 = in_f64(_angle)
+def _arctangent(t: Value) -> Value:
+    return t * polynomial(t * t, *_ARCTANGENT)
+
+
+@in_f64
+def atan2(y: Value, x: Value) -> Value:
+    return angle(y, x, _arctangent)
 
 
 @in_f64
 def atan(x: Value) -> Value:
-    return _angle(x, x.like(1))
+    return angle(x, x.like(1), _arctangent)
 
 
 def _reduced_arcsine(x: Value) -> tuple[Value, Value]:
@@ -104,12 +111,12 @@ def _reduced_arcsine(x: Value) -> tuple[Value, Value]:
 
 @in_f64
 def asin(x: Value) -> Value:
-    steep, angle = _reduced_arcsine(x)
-    return copysign(select(steep, fma(angle, -2, math.pi / 2), angle), x)
+    steep, arc = _reduced_arcsine(x)
+    return copysign(select(steep, fma(arc, -2, math.pi / 2), arc), x)
 
 
 @in_f64
 def acos(x: Value) -> Value:
-    steep, angle = _reduced_arcsine(x)
-    angle = select(steep, angle + angle, math.pi / 2 - angle)
-    return select(x < 0, math.pi - angle, angle)
+    steep, arc = _reduced_arcsine(x)
+    arc = select(steep, arc + arc, math.pi / 2 - arc)
+    return select(x < 0, math.pi - arc, arc)

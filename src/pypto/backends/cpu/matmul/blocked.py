@@ -18,14 +18,13 @@ from contextlib import contextmanager
 from pypto._tuning import options
 from pypto.backends.cpu.matmul import amx, blocks, dots, micro_kernel, packing, prefetch, totals
 from pypto.backends.cpu.matmul.blocks import Block
-from pypto.backends.cpu.matmul.dots import UNIT
+from pypto.backends.cpu.matmul.nodes import STRIP
 from pypto.backends.cpu.matmul.packing import Units
 from pypto.backends.cpu.matmul.scopes import Scopes, Site
 from pypto.backends.cpu.target import Target
 from pypto.ir import nests, remarks
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, expr
-from pypto.ir.types import LINE, Type
 
 _MAX_DEPTH = 512  # With so many units, the rows of A that a micro-kernel reads fit the first cache.
 TASKS = 4  # Blocks become narrower, and then lower, until threads have so many to share.
@@ -53,7 +52,7 @@ class Blocked:
 
     def depth_for(self, columns: int) -> int:
         """How much of K a packed block of so many columns can hold."""
-        units = options().packed_b_bytes // (UNIT * columns)
+        units = options().packed_b_bytes // (self.dot.unit * columns)
         return self.dot.group * min(max(units, 1), _MAX_DEPTH)
 
     def emit(self, node: nests.Contraction, site: Site | None) -> None:
@@ -65,7 +64,7 @@ class Blocked:
         with (
             blocks.rows(scopes, node, self.height) as band,
             self.columns(band) as strip,
-            totals.finished(scopes, strip.node, in_lines=True) as part,
+            totals.finished(scopes, strip.node, in_strips=True) as part,
             self.depths(part) as (block, steps),
         ):
             loops = (*strip.loops, *steps)
@@ -95,7 +94,7 @@ class Blocked:
         return packing.rows_of_a(self.scopes, node, self.dot.member, self.multiple, spare)
 
     def pack(self, block: nests.Contraction) -> Units:
-        into = self.slot(self.scopes.local("packed_b", Type.I32, 0), block, ())
+        into = self.slot(self.scopes.local("packed_b", self.dot.word, 0), block, ())
         with self.scopes.early():
             packing.pack_b(self.scopes, block, self.dot, self.multiple, into)
         return into
@@ -103,7 +102,7 @@ class Blocked:
     def pack_all(self, node: nests.Contraction, site: Site) -> ir.Buffer:
         remarks.note("technique", node.position, "hoisted pack")
         with self.scopes.at(site):
-            buffer = self.scopes.local("packed_b", Type.I32, 0)
+            buffer = self.scopes.local("packed_b", self.dot.word, 0)
             with (
                 self.columns(dataclasses.replace(node, epilogue=None)) as strip,
                 self.depths(strip.node) as (block, steps),
@@ -116,5 +115,6 @@ class Blocked:
         """Gives `buffer` its size, with room for a packed block in each iteration of `loops`."""
         rows, pitch = packing.size_of_b(block, self.dot, self.multiple)
         buffer.size = nests.capacity(loops) * rows * pitch
-        offset = nests.position(loops) * (rows * pitch * UNIT)
-        return Units(buffer, offset, expr(pitch * UNIT), expr(LINE))
+        stride = pitch * self.dot.unit
+        offset = nests.position(loops) * (rows * stride)
+        return Units(buffer, offset, expr(stride), expr(STRIP * self.dot.unit))

@@ -1,7 +1,8 @@
 """How each type multiplies on each target.
 
 Every form is `total = dot(total, a, b)` on 32-bit lanes, where a lane of `a` and of `b` is a unit:
-`group` neighbours along K. So the same kernels and packed layouts serve them all.
+`group` neighbours along K. So the same kernels and packed layouts serve them all. F64 alone has
+wider units, and is never streamed.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from pypto.backends.cpu.target import Target
 from pypto.ir.types import Type
 
 UNIT = 4  # bytes
-_NARROWEST = 4  # No dot instruction has fewer lanes.
+_NARROWEST = 16  # No dot instruction takes fewer bytes.
 
 _PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _BYTE_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
@@ -30,15 +31,31 @@ class Dot:
     @property
     def total(self) -> Type:
         """The type of the sums, in which units are also loaded."""
-        return Type.F32 if self.member.is_float else Type.I32
+        if self.member.is_half:
+            return Type.F32
+        return self.member if self.member.is_float else Type.I32
+
+    @property
+    def unit(self) -> int:
+        """The bytes of a unit."""
+        return self.total.size
+
+    @property
+    def word(self) -> Type:
+        """The type in which units are moved."""
+        return Type[f"I{8 * self.unit}"]
 
     @property
     def group(self) -> int:
-        return UNIT // self.member.size
+        return self.unit // self.member.size
+
+    def lanes(self, target: Target) -> int:
+        """The units in a register."""
+        return target.lanes * UNIT // self.unit
 
     def step(self, total: Value, a: Value, b: Value) -> Value:
         """Takes any power of two of lanes. An `a` with fewer lanes than `b` is repeated."""
-        lanes = max(min(total.lanes, total.routine.target.lanes), _NARROWEST)
+        lanes = max(min(total.lanes, self.lanes(total.routine.target)), _NARROWEST // self.unit)
         a = a.splat(lanes) if a.lanes == 1 else shuffles.joined([a] * -(-lanes // a.lanes))
         lefts = shuffles.split(a, lanes)
         totals, rights = (shuffles.split(x.resize(max(x.lanes, lanes)), lanes) for x in (total, b))
@@ -86,7 +103,7 @@ def in_registers(dtype: Type, target: Target, low: int = -128, high: int = 127) 
         return Dot(dtype, instruction=bf16_dot)
     if dtype is Type.BF16 and target.has("bf16"):
         return Dot(dtype, instruction=neon_bf16_dot)
-    return FMA
+    return Dot(dtype, instruction=FMA.instruction) if dtype is Type.F64 else FMA
 
 
 FMA = Dot(Type.F32, instruction=lambda total, a, b: fma(a, b, total))

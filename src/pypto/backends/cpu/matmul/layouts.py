@@ -62,7 +62,9 @@ class Plan(NamedTuple):
 def plan(node: nests.Contraction, target: Target) -> Plan | None:
     b = node.factors[1]
     main = operands.main_access(b, (*node.k, *node.n))
-    if main is None or (node.is_ordered and dots.choose(b.dtype, target).is_tiled):
+    if main is None or b.dtype is Type.F64:
+        return None
+    if node.is_ordered and dots.choose(b.dtype, target).is_tiled:
         return None
     bounds = ranges.interval(b) if b.dtype is Type.I8 else ()
     dot = dots.in_registers(b.dtype, target, *bounds)

@@ -163,6 +163,6 @@ class _Lowering:
                 blocks.columns(
                     scopes, blocks.with_factors(band, a, band.factors[1]), most, _GROUP
                 ) as strip,
-                totals.finished(scopes, strip.node, in_lines=False) as block,
+                totals.finished(scopes, strip.node, in_strips=False) as block,
             ):
                 scopes.emit(plan.stream(block, self.target))

@@ -14,7 +14,7 @@ from pypto.backends.cpu.frames import Frame
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.matmul import amx, dots, prefetch
-from pypto.backends.cpu.matmul.dots import UNIT, Dot
+from pypto.backends.cpu.matmul.dots import Dot
 from pypto.backends.cpu.matmul.nodes import STRIP, MicroKernel
 from pypto.backends.cpu.matmul.packing import Units, rounded_up
 from pypto.backends.cpu.matmul.tiles import Arguments
@@ -37,13 +37,13 @@ class Kind(NamedTuple):
 
 
 def routines() -> dict[str, Callable[[Target], Module]]:
-    kinds = itertools.product((Type.F32, Type.BF16, Type.I8), (1, 2, 4), (False, True))
+    kinds = itertools.product((Type.F64, Type.F32, Type.BF16, Type.I8), (1, 2, 4), (False, True))
     return {kind.name: functools.partial(_build, kind) for kind in itertools.starmap(Kind, kinds)}
 
 
 def panel(dot: Dot, target: Target) -> int:
     """Six rows of this many columns leave just enough registers for the operands."""
-    return amx.COLUMNS if dot.is_tiled else target.lanes * (4 if target.registers == 32 else 2)
+    return amx.COLUMNS if dot.is_tiled else dot.lanes(target) * (4 if target.registers == 32 else 2)
 
 
 def call_on(
@@ -60,10 +60,10 @@ def call_on(
     def row(access: nests.Access) -> Expr:
         return nests.affine(access.offset, [axis.index for axis in (*node.k, *node.n)])[0]
 
-    left = nests.Access(dot.total, a.buffer, row(a) + unit.index.expr * UNIT)
-    within = strip.index.expr * b.strip_stride + column.index.expr * UNIT
+    left = nests.Access(dot.total, a.buffer, row(a) + unit.index.expr * dot.unit)
+    within = strip.index.expr * b.strip_stride + column.index.expr * dot.unit
     right = nests.Access(dot.total, b.buffer, b.offset + unit.index.expr * b.unit_stride + within)
-    offset = row(node.total) + nests.position([strip, column]) * UNIT
+    offset = row(node.total) + nests.position([strip, column]) * dot.unit
     total = nests.Access(dot.total, node.total.buffer, offset)
     return MicroKernel(
         (node.m, unit, strip, column),
@@ -87,8 +87,9 @@ def call(frame: Frame, node: MicroKernel) -> None:
 
     integers = [node.total.stride(m), a.stride(m), b.stride(unit), b.stride(strip)]
     integers += [m.hi - m.lo, strip.hi * STRIP, unit.hi, node.resumes]
-    vectors = power_of_two(-(-strip.capacity * STRIP // target.lanes))
-    vectors = min(vectors, panel(node.dot, target) // target.lanes)
+    lanes = node.dot.lanes(target)
+    vectors = power_of_two(-(-strip.capacity * STRIP // lanes))
+    vectors = min(vectors, panel(node.dot, target) // lanes)
     dtype = Type.I8 if node.dot.total is Type.I32 else node.dot.member
     frame.routine.call(
         Kind(dtype, vectors, node.adds_bias).name,
@@ -104,7 +105,7 @@ def _build(kind: Kind, target: Target) -> Module:
     if dot.is_tiled:
         width, tiles = amx.COLUMNS, {x: amx.tile(dot, x, target) for x in (amx.SIDE, amx.ROWS)}
     else:
-        width, heights = kind.vectors * target.lanes, (2, 4, 6)
+        width, heights = kind.vectors * dot.lanes(target), (2, 4, 6)
         heights = heights if width == panel(dot, target) else (2, 4, 8)
         tiles = {x: _tile(dot, kind, x, x == heights[-1], target) for x in heights}
     names = {height: module.add(tile) for height, tile in tiles.items()}
@@ -141,29 +142,29 @@ def _build(kind: Kind, target: Target) -> Module:
 
 def _tile(dot: Dot, kind: Kind, height: int, has_half: bool, target: Target) -> Routine:
     """The product in `height` rows of C or one fewer, a tile at a time."""
-    r, lanes = Routine("tile", target), target.lanes
+    r, lanes = Routine("tile", target), dot.lanes(target)
     x = Arguments(*r.parameters(len(Arguments._fields)))
     cursor, share = r.parameters(2)
     # A missing last row repeats the one before, and so does a missing vector.
     numbers = [*map(r.const, range(height - 1)), x.m - 1]
     lefts = [x.a + row * x.a_stride for row in numbers]
-    corrections = r.stack(UNIT * height)
+    corrections = r.stack(dot.unit * height)
     if dot.bias:
         with r.loop(0, height) as row:
             left = x.a + row.min(x.m - 1) * x.a_stride
-            r.store(dot.correction(left, x.units * UNIT), corrections, row * UNIT)
+            r.store(dot.correction(left, x.units * dot.unit), corrections, row * dot.unit)
 
     def multiply(first: Value, vectors: int) -> None:
         columns = [(first + lanes * k).min(x.n - lanes) for k in range(vectors)]
-        rights = list(map(x.column_of_b, columns))
-        places = [[(x.c + row * x.c_stride, UNIT * at) for at in columns] for row in numbers]
+        rights = [x.column_of_b(column, dot.unit) for column in columns]
+        places = [[(x.c + row * x.c_stride, dot.unit * at) for at in columns] for row in numbers]
         totals = [[r.cell(r.const(0, dot.total, lanes)) for _ in columns] for _ in numbers]
         with r.when(x.resumes.ne(0)):
             for place, total in zip(itertools.chain(*places), itertools.chain(*totals)):
                 total.value = r.load(dot.total, lanes, *place)
-                r.prefetch(place[0], place[1] + UNIT * lanes * vectors)
+                r.prefetch(place[0], place[1] + dot.unit * lanes * vectors)
         down = r.cell(0)
-        with r.loop(0, x.units * UNIT, UNIT) as at:
+        with r.loop(0, x.units * dot.unit, dot.unit) as at:
             units = [r.load(dot.total, lanes, right, down.value) for right in rights]
             units = [unit ^ dot.bias * 0x01010101 if kind.adds_bias else unit for unit in units]
             down.value += x.unit_stride
@@ -174,7 +175,7 @@ def _tile(dot: Dot, kind: Kind, height: int, has_half: bool, target: Target) -> 
         for row, (line, cells) in enumerate(zip(places, totals)):
             for place, total in zip(line, cells):
                 if dot.bias:
-                    total.value += r.load(Type.I32, 1, corrections, row * UNIT)
+                    total.value += r.load(Type.I32, 1, corrections, row * dot.unit)
                 r.store(total.value, *place)
 
     # A last tile that is at least half empty takes half the work.

@@ -100,12 +100,12 @@ def b_in_place(node: nests.Contraction, dot: Dot) -> Units | None:
         stride = operands.flat_stride(b, node.k[:-1] if dot.group > 1 else node.k)
         return None if stride is None else Units(b.buffer, base, stride, b.stride(node.n[0]))
     stride, columns = operands.flat_stride(b, node.k), nests.length(node.n)
-    is_plain = dot.group == 1 and operands.flat_stride(b, node.n) is expr(UNIT)
+    is_plain = dot.group == 1 and operands.flat_stride(b, node.n) is expr(dot.unit)
     if not is_plain or stride is None or rounded_up(columns, STRIP) is not columns:
         return None
     # Long strides would crowd the rows of a block into a few sets of the cache.
     is_near = at_most(stride, 8 * LINE) or at_most(stride * nests.capacity(node.k), _NEAR)
-    return Units(b.buffer, base, stride, expr(LINE)) if is_near else None
+    return Units(b.buffer, base, stride, expr(STRIP * dot.unit)) if is_near else None
 
 
 def size_of_b(node: nests.Contraction, dot: Dot, multiple: int) -> tuple[int, int]:
@@ -169,8 +169,8 @@ class _Packer:
     into: Units
 
     def target(self, dtype: Type, unit: Expr, n: nests.Axes, byte: Expr = ZERO) -> nests.Access:
-        offset = self.into.offset + unit * self.into.unit_stride + nests.position(n) * UNIT + byte
-        return nests.Access(dtype, self.into.buffer, offset)
+        row = self.into.offset + unit * self.into.unit_stride
+        return nests.Access(dtype, self.into.buffer, row + nests.position(n) * self.dot.unit + byte)
 
     def from_rows(
         self,
@@ -201,11 +201,11 @@ class _Packer:
         (depth,), group = k, self.dot.group
         unit = nests.counting("unit", -(-depth.capacity // group), scalar.divide(depth.hi, group))
         first = operands.specialiser({depth.index: unit.index.expr * group})(access)
-        words: nests.Value = dataclasses.replace(first, dtype=Type.I32)
+        words: nests.Value = dataclasses.replace(first, dtype=self.dot.word)
         if bias := self.dot.bias:
             mask = nests.Const(Type.I32, Type.I32.fit(bias * 0x01010101))
             words = nests.Apply(Type.I32, "xor", (words, mask))
-        _copy(self.scopes, self.target(Type.I32, unit.index.expr, n), words, (unit, *n), ())
+        _copy(self.scopes, self.target(words.dtype, unit.index.expr, n), words, (unit, *n), ())
         self.finish(operands.biased(access, bias), k, n, depth.hi)
 
     def finish(self, value: nests.Value | None, k: nests.Axes, n: nests.Axes, length: Expr) -> None:

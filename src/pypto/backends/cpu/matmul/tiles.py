@@ -22,5 +22,5 @@ class Arguments(NamedTuple):
     units: Value
     resumes: Value  # If it is not zero, the sums go on from what is in C.
 
-    def column_of_b(self, column: Value) -> Value:
-        return self.b + (column >> 4) * self.strip_stride + (column & STRIP - 1) * UNIT
+    def column_of_b(self, column: Value, unit: int = UNIT) -> Value:
+        return self.b + (column >> 4) * self.strip_stride + (column & STRIP - 1) * unit

@@ -4,33 +4,32 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pypto.backends.cpu.matmul.dots import UNIT
+from pypto.backends.cpu.matmul.nodes import STRIP
 from pypto.backends.cpu.matmul.scopes import Scopes
 from pypto.ir import nests, rewriting
 from pypto.ir.expr import ZERO, expr
-from pypto.ir.types import LINE
 from pypto.passes.bufferize import elements
 from pypto.passes.bufferize.contractions import padded_row
 
 
 @contextmanager
 def finished(
-    scopes: Scopes, block: nests.Contraction, *, in_lines: bool
+    scopes: Scopes, block: nests.Contraction, *, in_strips: bool
 ) -> Iterator[nests.Contraction]:
     """Gives the block without its epilogue, and emits that afterwards.
 
     Totals that only an epilogue reads get memory for one block, which stays in the cache. So do
-    those that are written `in_lines`, as by the micro-kernel, if a neighbour has part of a line.
+    those that are written `in_strips`, as by the micro-kernel, if a neighbour has part of one.
     """
-    total, axes = block.total, (block.m, *block.n)
+    total, axes, unit = block.total, (block.m, *block.n), block.total.dtype.size
     start = nests.affine(total.offset, [axis.index for axis in block.n])[0]
-    if not block.epilogue and (not in_lines or elements.separated(start, LINE)[1] is ZERO):
+    if not block.epilogue and (not in_strips or elements.separated(start, STRIP * unit)[1] is ZERO):
         yield block
         return
     epilogue = block.epilogue or nests.Nest(axes, (nests.Output(total, total),))
-    pitch = expr(UNIT * padded_row(nests.capacity(block.n)))
-    buffer = scopes.local("totals", total.dtype, block.m.capacity * pitch.const // UNIT)
-    offset = block.m.index.expr * pitch + nests.position(block.n) * UNIT
+    pitch = expr(unit * padded_row(nests.capacity(block.n)))
+    buffer = scopes.local("totals", total.dtype, block.m.capacity * pitch.const // unit)
+    offset = block.m.index.expr * pitch + nests.position(block.n) * unit
     own = nests.Access(total.dtype, buffer, offset)
     if block.initial:
         scopes.emit(nests.Nest(axes, (nests.Output(own, block.initial),)))

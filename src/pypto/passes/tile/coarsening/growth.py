@@ -144,7 +144,8 @@ class Growth:
         """Rewrites a write that stays in one place, and so must add to what is there."""
         if not isinstance(node, ir.Store | ir.Assign):
             raise CannotMerge
-        require(node.value.dtype in (Type.F32, Type.I32) and not node.ref.buffer.volatile)
+        require(node.value.dtype in (Type.F64, Type.F32, Type.I32))
+        require(not node.ref.buffer.volatile)
         if isinstance(node, ir.Store) and node.combine == "add":
             self._emit(node, dataclasses.replace(node, value=self.summed(node.value)))
             return
