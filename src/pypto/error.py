@@ -156,15 +156,23 @@ class FeError(PyptoGeneralError):
 
 
 class FeValueError(FeError, ValueError):
-    """An `FeError` that programs also catch as the built-in class, as they do the next."""
+    """An `FeError` that programs also catch as the built-in class, as they do the next two."""
 
 
 class FeRuntimeError(FeError, RuntimeError):
     pass
 
 
+class FeAssertionError(FeError, AssertionError):
+    pass
+
+
 class PyptoRtError(PyptoGeneralError):
     """A launch is invalid."""
+
+
+class RtAssertionError(PyptoRtError, AssertionError):
+    """An `assert` of the kernel has failed in a launch."""
 
 
 class PassError(PyptoGeneralError):
@@ -232,6 +240,8 @@ def for_user(caught: Exception, wrapper: Wrapper) -> PyptoError:
 
     A `PyptoError` keeps its class, and `wrapper` wraps anything else.
     """
+    if wrapper is FeError and isinstance(caught, AssertionError):
+        wrapper = FeAssertionError
     error = copy.copy(caught) if isinstance(caught, PyptoError) else wrapper(caught)
     if isinstance(caught, AttributeError) and caught.name and _is_our_object(caught.obj):
         advice = "" if "\nhelp: " in str(caught) else suggestion(caught.name, dir(caught.obj))

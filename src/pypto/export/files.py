@@ -26,7 +26,7 @@ def object_code(
     slots: Sequence[int] | None,
 ) -> bytes:
     function, dims = traced.function, traced.interface.dims
-    equal = [(left, right) for left, right, _ in traced.interface.equalities]
+    equal = [(x.left, x.right) for x in traced.interface.equalities]
     described = f"object {symbol} {slots} {pattern} {dims} {equal}\n{printer.text(function)}"
     key = disk_cache.key(described, target)
     if binary := disk_cache.load(key):

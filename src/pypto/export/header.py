@@ -121,7 +121,7 @@ def text(
         lines.append(" ".join(["   ", pointer, *(f"int64_t {x}," for x in dynamic), comment]))
     notes = [f"{names[a]} and {names[b]} must be the same memory." for a, b in pairs]
     spelt = {dim: Sym(own).expr for dim, own in zip(interface.dims, dims)}
-    for left, right, _ in interface.equalities:
+    for left, right, *_ in interface.equalities:
         equal = f"{substitute(left, spelt)} equals {substitute(right, spelt)}"
         notes.append(f"Gives OPENPTO_BAD_ARGUMENT unless {equal}.")
     return _HEADER.format(

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pypto.error import PyptoRtError, Span
+from pypto.error import PyptoRtError, RtAssertionError, Span
+from pypto.ir import messages
 from pypto.ir import tile as ir
 
 _ADVICE = {
@@ -12,6 +13,7 @@ _ADVICE = {
     "store": "check the offsets and the size of the target, or narrow the source's valid shape",
     "argument": "pass a tensor of the declared size, or declare the axis as -1",
     "number": "cast the tensor to a dtype that holds it",
+    "assertion": "check the arguments against the kernel's own assertion",
 }
 
 
@@ -25,6 +27,9 @@ class Fault(NamedTuple):
     def describe(self, sites: Sequence[ir.Site]) -> tuple[str, str]:
         """Gives the message and the advice."""
         site = sites[self.site]
+        if site.kind == "assertion":
+            values = messages.unpacked(site.subject, (self.index, self.size))
+            return messages.filled(site.subject, values), _ADVICE[site.kind]
         if site.kind == "value":
             text, _, advice = site.subject.partition("\nhelp: ")
             return text, advice
@@ -35,6 +40,13 @@ class Fault(NamedTuple):
 
     def error(self, sites: Sequence[ir.Site]) -> PyptoRtError:
         site = sites[self.site]
+        if site.kind == "assertion":
+            return failed_assertion(self.describe(sites)[0], site.position)
         cause = {"number": OverflowError, "value": ValueError}.get(site.kind, IndexError)
         error = PyptoRtError(cause("\nhelp: ".join(self.describe(sites))))
         return error.at(Span(*site.position)) if site.position else error
+
+
+def failed_assertion(text: str, position: ir.Position | None) -> PyptoRtError:
+    error = RtAssertionError(AssertionError(text))
+    return error.at(Span(*position)) if position else error

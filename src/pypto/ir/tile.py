@@ -36,9 +36,9 @@ class Site(NamedTuple):
     """What a `Check` watches, in the user's terms. Generated code knows only its number."""
 
     # A "number" is a scalar that its dtype may not hold. A "value" is any other mistake.
-    kind: AccessKind | Literal["number", "value"]
+    kind: AccessKind | Literal["number", "value", "assertion"]
     op: str
-    subject: str  # such as "axis 0 of 'cache'"; for the kind "value", the whole message
+    subject: str  # such as "axis 0 of 'cache'"; for the last two kinds, the whole message
     position: Position | None
 
 

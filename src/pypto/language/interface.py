@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pypto.error import FeError, FeValueError, PyptoRtError
-from pypto.ir import scalar
-from pypto.ir.expr import Expr, Sym
+from pypto.ir import faults, messages, scalar
+from pypto.ir.expr import ONE, Call, Expr, Sym
+from pypto.ir.tile import Site
 from pypto.language import symbolic
 from pypto.language.dtypes import DataType
 from pypto.language.enums import TileOpFormat
@@ -55,15 +56,18 @@ class Equality(NamedTuple):
 
     left: Expr
     right: Expr
-    reason: str
+    reason: str | Site  # A site is that of the program's own assertion.
+    shown: Sequence[Expr] = ()  # by the message of that
 
     def check(self, dims: Mapping[Sym, int]) -> None:
         sizes = {side: scalar.evaluate(side, dims) for side in (self.left, self.right)}
-        if sizes[self.left] != sizes[self.right]:
-            left, right = (f"{side} = {n}" if side.terms else str(n) for side, n in sizes.items())
-            raise FeValueError(
-                ValueError(f"the sizes {left} and {right} differ, but {self.reason}")
-            )
+        if sizes[self.left] == sizes[self.right]:
+            return
+        if isinstance(site := self.reason, Site):
+            values = [scalar.evaluate(e, dims) for e in self.shown]
+            raise faults.failed_assertion(messages.filled(site.subject, values), site.position)
+        left, right = (f"{side} = {n}" if side.terms else str(n) for side, n in sizes.items())
+        raise FeValueError(ValueError(f"the sizes {left} and {right} differ, but {self.reason}"))
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,12 @@ class NamedAxes:
             equality.check({})
         elif left != right and symbols <= set(self._dims) and equality not in self.equalities:
             self.equalities.append(equality)
+
+    def require(self, condition: Expr, site: Site, shown: Sequence[Expr]) -> None:
+        """Has each launch test an assertion about the dynamic axes, before the kernel runs."""
+        test = condition.atom
+        left, right = test.args if isinstance(test, Call) and test.op == "eq" else (condition, ONE)
+        self.equalities.append(Equality(left, right, site, shown))
 
     def _require_one_size(self, name: str, left: Expr, right: Expr) -> None:
         advice = "pass equal sizes, or give the axes different names"

@@ -30,6 +30,8 @@ _SMALL = 64  # terms up to this size are worth simplifying, to see whether they 
 
 # The same, for printing. It has an answer only while a kernel runs as it is traced.
 reveal: ContextVar[Callable[[Expr], int | None]] = ContextVar("reveal", default=lambda _: None)
+# Gives the text for a run-time scalar in a format, while the message of an assertion is made.
+quote: ContextVar[Callable[[SymbolicScalar, str], str] | None] = ContextVar("quote", default=None)
 
 _free: dict[str, Sym] = {}
 _named_axes: dict[str, Sym] = {}
@@ -271,10 +273,14 @@ class SymbolicScalar:
         return self  # immutable, and a copy of a symbol would be another symbol
 
     def __repr__(self) -> str:
+        if quoted := quote.get():
+            return quoted(self, "")
         value = reveal.get()(self._expr)
         return str(self._term if value is None else value)
 
     def __format__(self, spec: str) -> str:
+        if quoted := quote.get():
+            return quoted(self, spec)
         value = reveal.get()(self._expr) if self._expr.terms else self._expr.value
         return format(value if spec and value is not None else str(self), spec)
 

@@ -65,9 +65,9 @@ def _is_shareable(traced: Traced) -> bool:
 
 
 def _program(traced: Traced) -> bytes | None:
-    """A hash of the IR. It covers the source lines too, as errors at run time name them."""
+    """A hash of the IR. It covers the source lines and the messages too, for errors at run time."""
     if not _is_shareable(traced):
         return None
     positions = [node.position for node in ir.walk(traced.function.body)]
-    text = f"{printer.text(traced.function)}{positions!a}"
+    text = f"{printer.text(traced.function)}{positions!a}{traced.function.sites!a}"
     return hashlib.sha256(text.encode()).digest()

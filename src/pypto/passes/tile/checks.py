@@ -23,7 +23,8 @@ def run(function: ir.Function) -> ir.Function:
     nodes = list(ir.walk(function.body))
     if not any(isinstance(node, ir.Check) for node in nodes):
         return function
-    return dataclasses.replace(function, body=_placed(function.body, _searches(nodes)))
+    body = _placed(function.body, _searches(nodes), function.sites)
+    return dataclasses.replace(function, body=body)
 
 
 def _searches(nodes: Sequence[ir.Node]) -> _Searches:
@@ -42,22 +43,30 @@ def _searches(nodes: Sequence[ir.Node]) -> _Searches:
     return found
 
 
-def _placed(block: Sequence[ir.Node], searches: _Searches) -> list[ir.Node]:
-    """Puts each check just after the integers that it reads."""
+def _placed(
+    block: Sequence[ir.Node], searches: _Searches, sites: Sequence[ir.Site]
+) -> list[ir.Node]:
+    """Puts each check just after the integers that it reads, and the assertions before it.
+
+    An assertion is often there to explain the fault that would follow, and the first fault counts.
+    """
     checks: dict[object, ir.Check] = {}  # One of those that fail together is enough.
     for node in block:
         if isinstance(node, ir.Check):
             checks.setdefault((node.lows, node.highs), node)
     rest = [
-        rewriting.with_blocks(node, lambda inner: _placed(inner, searches))
+        rewriting.with_blocks(node, lambda inner: _placed(inner, searches, sites))
         for node in _with_searches_last(block, searches)
         if not isinstance(node, ir.Check)
     ]
     places: dict[Sym | None, int] = {ir.defined(node): at for at, node in enumerate(rest)}
     after = collections.defaultdict[int, list[ir.Node]](list)
+    earliest = -1
     for check in checks.values():
         syms = (sym for e in ir.scalars(check) for sym in e.syms)
-        after[max((places.get(sym, -1) for sym in syms), default=-1)].append(check)
+        after[place := max([earliest, *(places.get(sym, -1) for sym in syms)])].append(check)
+        if sites[check.site].kind == "assertion":
+            earliest = place
     return after[-1] + [x for at, node in enumerate(rest) for x in (node, *after.get(at, ()))]
 
 

@@ -47,6 +47,7 @@ _FINDINGS = {
     "store": "store-out-of-bounds",
     "number": "number-out-of-bounds",
     "value": "invalid-value",
+    "assertion": "invalid-value",
 }
 
 

@@ -4,7 +4,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,6 +15,7 @@ from pypto.frontend.jit.hooks import models  # Importing it registers its stand-
 from pypto.frontend.jit.hooks.attributes import Attribute, attribute, mangled
 from pypto.frontend.jit.hooks.callees import adapt, special
 from pypto.frontend.jit.hooks.control import (
+    asserted,
     boolean,
     both,
     branch,
@@ -31,10 +34,11 @@ from pypto.frontend.jit.hooks.control import (
 )
 from pypto.frontend.jit.hooks.items import DICTS, Item, has_key, item
 from pypto.frontend.jit.hooks.names import Name, name
-from pypto.frontend.jit.hooks.operators import escaped, identical, is_none, operate, update
+from pypto.frontend.jit.hooks.operators import equal, escaped, identical, is_none, operate, update
 from pypto.frontend.jit.numbers import settled
 from pypto.frontend.jit.structured import active
 from pypto.ir.builder import user_position
+from pypto.language.symbolic import NotConcrete
 from pypto.language.tensor import Tensor
 
 T = TypeVar("T")
@@ -106,7 +110,12 @@ def contains(element: Any, container: Any) -> Any:
     if form := active():
         form.state.escape([container, element])
         form.reads.contains(container, element)
-    return element in container
+    try:
+        return element in container
+    except NotConcrete:
+        if not (form and isinstance(container, list | tuple)):
+            raise
+    return functools.reduce(operator.or_, (equal(element, x) for x in container))
 
 
 class _Entered:

@@ -16,6 +16,7 @@ from pypto.frontend.jit.flow.places import Element, Local
 from pypto.frontend.jit.hooks.callees import special
 from pypto.frontend.jit.structured import Driver, Structured, active
 from pypto.ir import scalar
+from pypto.language import assertions
 from pypto.language.control import Condition, Iterations
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
 from pypto.language.tensor import Tensor
@@ -115,6 +116,15 @@ def boolean(value: Any) -> Any:
     if isinstance(test, SymbolicScalar) and scalar.truth(test._expr) is not test._expr:
         return test != 0
     return test
+
+
+def asserted(test: Any, source: str, message: Thunk | None = None) -> bool:
+    """Whether an `assert` lets the trace go on. `source` is the text of its message or its test."""
+    form, test = active(), truth(test)
+    if form is None or not isinstance(test, SymbolicScalar):
+        return bool(test)
+    assertions.require(form, test, message or (lambda: source), source)
+    return True
 
 
 def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Thunk]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,8 +14,8 @@ from pypto.frontend.jit.hooks.callees import adapt, special
 from pypto.frontend.jit.hooks.unseen import unseen
 from pypto.frontend.jit.numbers import settled
 from pypto.frontend.jit.structured import active
-from pypto.language import choices
-from pypto.language.symbolic import SymbolicScalar
+from pypto.language import assertions, choices, symbolic
+from pypto.language.symbolic import NotConcrete, SymbolicScalar
 from pypto.language.tensor import Tensor
 from pypto.language.unknown import Unknown
 
@@ -25,6 +26,8 @@ _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "
 def operate(name: str, *operands: Any) -> Any:
     """Applies the operator whose method is `__name__`."""
     function = getattr(operator, f"__{name}__")
+    if name == "mod" and type(operands[0]) is str and symbolic.quote.get():
+        function = assertions.interpolated
     for operand in operands:
         if isinstance(operand, Unknown):
             return _on_unknown(function, operand, operands)
@@ -65,9 +68,21 @@ def _on_objects(name: str, function: Callable[..., Any], *operands: Any) -> Any:
         return first
     if is_in_place and hasattr(first, f"__{name}__"):
         return unseen(function, *operands)
-    result = function(*map(escaped, operands))
+    try:
+        result = function(*map(escaped, operands))
+    except NotConcrete:
+        if name not in ("eq", "ne") or not all(isinstance(x, list | tuple) for x in operands):
+            raise
+        return equal(*operands) if name == "eq" else control.negate(equal(*operands))
     is_new = not (isinstance(result, _ATOMS) or any(result is x for x in operands))
     return form.state.born(result) if is_new else result
+
+
+def equal(a: Any, b: Any) -> Any:
+    """`a == b` as a bool or a scalar, where they may be lists or tuples of run-time scalars."""
+    if not any(isinstance(a, kind) and isinstance(b, kind) for kind in (list, tuple)):
+        return a is b or control.boolean(a == b)
+    return len(a) == len(b) and functools.reduce(operator.and_, map(equal, a, b), True)
 
 
 def _goes_first(right: type, left: type, reflected: str) -> bool:

@@ -346,7 +346,13 @@ class _Rewriter(ast.NodeTransformer):
         return _hook(node, "choose", node.test, _lambda(node.body), _lambda(node.orelse))
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        node.test, node.msg = self._test(node.test), node.msg and self.visit(node.msg)
+        # It stays an `assert`, which Python fails itself if it can, and drops under `-O`.
+        source, message = ast.unparse(node.msg or node.test), copy.deepcopy(node.msg)
+        deferred = (
+            [_lambda(self.visit(message))] if message and not self._is_plain([message]) else []
+        )
+        test = _hook(node, "asserted", self._condition(node.test), source, *deferred)
+        node.test, node.msg = test, node.msg and self.visit(node.msg)
         return node
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
