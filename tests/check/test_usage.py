@@ -151,6 +151,6 @@ def test_the_npu_devices_own_kernels_are_left_alone():
 
 def test_every_finding_has_an_entry_in_the_docs():
     sources = "".join(x.read_text() for x in Path(checker.__file__).parent.rglob("*.py"))
-    names = set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"', sources)) | {"nan", "race"}
+    names = set(re.findall(r'"([a-z]+(?:-[a-z]+\d*)+)"', sources)) | {"nan", "race"}
     page = (Path(__file__).parents[2] / "docs" / "checker.md").read_text("utf-8")
-    assert set(re.findall(r"^\| `([a-z][a-z-]+)` \|", page, re.M)) == names
+    assert set(re.findall(r"^\| `([a-z][a-z\d-]+)` \|", page, re.M)) == names

@@ -24,7 +24,7 @@ from pypto.language.control import KEYWORDS
 from pypto.language.enums import TileOpFormat
 from pypto.language.tensor import Tensor
 from pypto.tools.checker import machine, outputs
-from pypto.tools.checker.ascend import Ascend
+from pypto.tools.checker.ascend import Ascend, extensions
 from pypto.tools.checker.ascend.chips import Chip
 from pypto.tools.checker.calls import Call, tensors_in
 from pypto.tools.checker.carrying import Carrying
@@ -61,6 +61,8 @@ class Observer:
         def run(function: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
             if self.is_active:
                 self.report.launches += 1
+                if self.chip:  # A launch may have added to them.
+                    extensions.tell(traced.extensions, program.position, self.report)
                 # A launch may ask for another version, such as one for short arguments.
                 is_same = function is program.function
                 version = program if is_same else dataclasses.replace(program, function=function)
@@ -93,6 +95,7 @@ class _Watch:
         site.states_valid_shape = kwargs.get("valid_shape") is not None
         nodes = self.trace.builder.block.nodes
         count, self.is_inside_call = len(nodes), op not in _SUBSCRIPTS
+        uses = len(self.trace.extensions)
         try:
             result = function(*args, **kwargs)
         finally:
@@ -108,7 +111,7 @@ class _Watch:
             return call.result.through(functools.partial(self._loop, call))
         self._carrying.see(call)
         self._view_stores.see(call)
-        if self._ascend:
+        if self._ascend and len(self.trace.extensions) == uses:  # The rules know only PyPTO.
             self._ascend.see(call)
         return result
 
@@ -166,11 +169,16 @@ class _Watch:
         else:
             at = ir.Position(user_frame().f_code.co_filename, user_frame().f_lineno)
             source = statement(at, ast.With)
-        program = Program(function, dict(self._names), self._carrying.suspects)
+        program = Program(function, at, dict(self._names), self._carrying.suspects)
         program.packed = self.trace.packed
         program.is_for_ascend = self._ascend is not None
         verdicts = Verdicts(release, dialect.current())
-        verdicts.tell(self._ascend.found if self._ascend else (), at, self._report)
+        # A line that uses an extension has to be written anew, whatever else Ascend says of it.
+        extended = {use.position for use in traced.extensions}
+        found = self._ascend.found if self._ascend else ()
+        verdicts.tell([x for x in found if x[0] not in extended], at, self._report)
+        if self._ascend:
+            extensions.tell(traced.extensions, at, self._report)
         if TO_0_2_0.has(verdicts.release):
             excuse = f"release {verdicts.release} ignores parallel=True; from 9.1.0 on it counts"
             program.excuses["race"] = excuse
@@ -178,7 +186,7 @@ class _Watch:
             if parameter.format is TileOpFormat.TILEOP_NZ:
                 program.padded.add(ref.buffer)
         if not self._view_stores.report(program, self._report):
-            program.unused = outputs.unused(program, at, source)
+            program.unused = outputs.unused(program, source)
         return program
 
 

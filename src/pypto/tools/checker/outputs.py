@@ -25,11 +25,9 @@ _NEVER, _IN_PART = "output-not-written", "output-partly-written"
 _EMPTY_ADVICE = "store a value for the empty case too, or initialise the output first"
 
 
-def unused(
-    program: Program, at: ir.Position, source: ast.FunctionDef | ast.With | None
-) -> dict[ir.Buffer, Pending]:
+def unused(program: Program, source: ast.FunctionDef | ast.With | None) -> dict[ir.Buffer, Pending]:
     """The parameters that look like outputs, although no statement writes them."""
-    found = {}
+    found, at = {}, program.position
     is_idle = not (program.function.callbacks or any(map(program.writes.get, program.parameters)))
     nodes = list(ast.walk(source)) if source else []
     for buffer in program.parameters:

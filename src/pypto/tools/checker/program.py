@@ -29,6 +29,7 @@ class Pending(NamedTuple):
 @dataclass
 class Program:
     function: ir.Function
+    position: ir.Position  # of its heading
     names: dict[ir.Buffer, str]
     if_repeated: dict[ir.Position, list[Pending]]  # by the loop that must make a second trip
     unused: dict[ir.Buffer, Pending] = field(default_factory=dict)

@@ -1,0 +1,111 @@
+"""With a target, each extension is a finding at its line. A comment there names those expected."""
+
+import inspect
+import re
+
+import pytest
+import torch
+
+import pypto
+from pypto import DYNAMIC, Tensor
+from pypto.language.extensions import Extension
+from pypto.tools.checker import check
+from pypto.tools.checker.ascend import extensions
+
+X = torch.arange(24.0).reshape(3, 8) / 8 - 1
+CASES = []
+
+
+def case(run):
+    CASES.append(run)
+    return run
+
+
+@case
+def returned():
+    @pypto.jit
+    def kernel(x: Tensor()):
+        return pypto.exp(x), x + 1.0  # finds: return
+
+    torch.testing.assert_close(kernel(X), (X.exp(), X + 1))
+
+
+@case
+def declared_result():
+    @pypto.jit
+    def kernel(x: Tensor([3, 8])) -> Tensor([3, 8], pypto.DT_FP32):
+        pypto.set_vec_tile_shapes(8, 8)
+        return x + 1.0
+
+    assert torch.equal(kernel(X), X + 1)
+
+
+@case
+def optional():
+    @pypto.jit  # finds: optional-tensor
+    def kernel(x: Tensor(), bias: Tensor() = None):
+        pypto.set_vec_tile_shapes(8, 8)
+        x[:] = x * 2.0 if bias is None else x + bias
+
+    kernel(x := X.clone())
+    kernel(x, X)
+    assert torch.equal(x, X * 3)
+
+
+@case
+def assertion():
+    @pypto.jit
+    def kernel(x: Tensor([DYNAMIC, 8])):
+        pypto.set_vec_tile_shapes(8, 8)
+        assert x.shape[1] == 8
+        assert x.shape[0] > 1, "too short"  # finds: assertion
+        x[0:, :] = x[1:2, :] + 1.0
+
+    kernel(x := X.clone())
+    assert torch.equal(x[0], X[1] + 1)
+
+
+def marked(function):
+    lines, first = inspect.getsourcelines(function)
+    return {
+        (first + k, f"extension-{name}")
+        for k, line in enumerate(lines)
+        for name in "".join(re.findall("# finds: (.*)", line)).split()
+    }
+
+
+@pytest.mark.parametrize("run", CASES)
+def test_a_target_names_each_extension(run):
+    with check("ascend910b", raises=False) as report:
+        run()
+    assert {(x.line, x.name) for x in report.findings} == marked(run)
+    assert report.errors == report.findings
+
+
+@pytest.mark.parametrize("run", CASES)
+def test_without_a_target_they_are_no_findings(run):
+    with check(strict=True) as report:
+        run()
+    assert report.launches
+
+
+@pytest.mark.parametrize("run", CASES)
+def test_they_run_under_the_debugger(run, monkeypatch):
+    monkeypatch.setenv("PYPTO_DEBUG", "1")
+    run()
+
+
+def test_the_other_lines_keep_their_findings_and_a_comment_silences_one():
+    @pypto.jit
+    def kernel(x: Tensor()):
+        y = pypto.exp(x)
+        return y + 1.0  # openpto: ignore[extension-return]
+
+    with check("ascend910b", raises=False) as report:
+        kernel(X)
+    first = kernel.__wrapped__.__code__.co_firstlineno
+    assert [(x.line - first, x.name) for x in report.findings] == [(2, "ascend-no-tile")]
+
+
+def test_each_extension_has_advice():
+    assert extensions.FINDINGS.keys() == set(Extension)
