@@ -11,8 +11,18 @@ def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
 
     `torch.compiler.disable` does the same, but it imports Dynamo and slows every call.
     """
-    frames: Any = eval_frame
-    skip = frames._FrameAction.SKIP
     for function in functions:
         vars(function)["_torchdynamo_disable"] = True
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        _skip_frames(function)
+
+
+def replace_for_dynamo(method: Callable[..., Any], twin: Callable[..., Any]) -> None:
+    """Dynamo traces `twin` for a call of `method`. If the graph breaks, `method` runs untraced."""
+    vars(method)["_torchdynamo_inline"] = twin
+    _skip_frames(method)
+
+
+def _skip_frames(function: Callable[..., Any]) -> None:
+    frames: Any = eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -91,7 +91,6 @@ def test_annotations_may_be_strings_that_name_a_factorys_variables():
         ((torch.zeros(4, 8).half(),), {}, "does not match the dtype"),
         ((torch.zeros(8, 4).T,), {}, "not all tensors are contiguous"),
         ((torch.zeros(4, 8).to_sparse(),), {}, "not all tensors are contiguous"),
-        ((torch.zeros(4, 8, device="meta"),), {}, "meta"),
     ],
 )
 def test_bad_arguments_are_refused_even_after_a_good_call(args, kwargs, text):

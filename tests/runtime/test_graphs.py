@@ -194,10 +194,14 @@ TRANSFORMS = {
 
 
 @tracing
-def test_tracers_and_transforms_refuse_a_plain_kernel(double):
-    for run in (CAPTURES | TRANSFORMS).values():
-        with pytest.raises(FeError, match="custom_op"):
-            run(doubled(double), torch.ones(4))
+def test_a_captured_graph_holds_a_plain_kernel_or_there_is_an_error(double, request):
+    is_recording = request.node.callspec.params["double"] == "recorded"
+    for name, run in (CAPTURES | TRANSFORMS).items():
+        if is_recording or name in ("jit.trace", *TRANSFORMS):
+            with pytest.raises(FeError, match="custom_op"):
+                run(doubled(double), torch.ones(4))
+        else:
+            assert_close(run(doubled(double), torch.ones(4))(x := torch.rand(4)), x * 3)
 
 
 def test_a_mode_that_only_watches_lets_a_kernel_run(double):
@@ -205,7 +209,7 @@ def test_a_mode_that_only_watches_lets_a_kernel_run(double):
         assert doubled(double)(torch.ones(4)).tolist() == [3] * 4
 
 
-def test_torch_compile_breaks_its_graph_at_a_plain_kernel():
+def test_torch_compile_keeps_the_error_for_a_gradient():
     compiled = torch.compile(doubled(pypto.jit(body)), backend="aot_eager")
     for value in 1.0, 2.0:
         assert compiled(torch.full((4,), value)).tolist() == [3 * value] * 4

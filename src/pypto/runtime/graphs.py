@@ -1,7 +1,8 @@
 """Keeps torch's graphs right around a launch, which torch itself cannot see.
 
-A graph that would replay without the launch is refused. In an autograd graph, what a kernel wrote
-gets a node that raises if a gradient ever reaches it, so calls that need no gradient still work.
+A graph that would replay without the launch is refused, unless `captured.py` has made an operator
+of it. In an autograd graph, what a kernel wrote gets a node that raises if a gradient ever reaches
+it, so calls that need no gradient still work.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -21,6 +24,7 @@ Tensors = Sequence[torch.Tensor]
 
 _C: Any = torch._C
 _PROXY_MODE = _C._TorchDispatchModeKey.PROXY
+_FAKE_MODE = _C._TorchDispatchModeKey.FAKE
 _AS_OPERATOR = "wrap the kernel in pypto.custom_op"
 # A thread has one of these while a dispatch mode or TorchScript's tracer is active.
 TRACING_KEYS = [_C._parse_dispatch_key(name) for name in ("Python", "PreDispatch", "Tracer")]
@@ -43,12 +47,27 @@ def _needs_gradient(sources: Tensors) -> bool:
     return is_wanted and torch.is_grad_enabled() and not _is_inside_operator()
 
 
-def refuse_capture(kernel: str) -> None:
-    """Raises if a tracer is recording torch's operators, since its graph would lack the launch."""
-    is_exporting = _C._get_dispatch_mode(_PROXY_MODE) is not None or (
+def is_capturing() -> bool:
+    """Whether torch's operators are being recorded, or only imitated on fake tensors."""
+    is_active = _is_exporting() or _C._get_dispatch_mode(_FAKE_MODE) is not None
+    return is_active and not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
+
+
+def has_no_data(value: object) -> bool:
+    is_meta = isinstance(value, torch.Tensor) and value.is_meta
+    return is_meta or isinstance(value, FakeTensor | FunctionalTensor)
+
+
+def _is_exporting() -> bool:
+    return _C._get_dispatch_mode(_PROXY_MODE) is not None or (
         _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
         and torch._ops._get_dispatch_mode_pre_dispatch(_PROXY_MODE) is not None  # type: ignore[no-untyped-call]
     )
+
+
+def refuse_capture(kernel: str) -> None:
+    """Raises if a tracer is recording torch's operators, since its graph would lack the launch."""
+    is_exporting = _is_exporting()
     # TorchScript keeps the call of an `autograd.Function`, whose `forward` has tangents turned off.
     is_scripting = _C._is_tracing() and (
         _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
@@ -111,6 +130,15 @@ def _leaf_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """The leaf that requires a gradient, if `tensor` is one or a view of one."""
     base = tensor._base if tensor._base is not None and tensor._base.requires_grad else tensor
     return base if base.requires_grad and base.is_leaf else None
+
+
+def is_of_leaf(tensor: torch.Tensor) -> bool:
+    return _leaf_of(tensor) is not None
+
+
+def listed(outputs: Any) -> list[Any]:
+    """The tensors that a kernel or an operator has returned."""
+    return [] if outputs is None else [outputs] if torch.is_tensor(outputs) else list(outputs)
 
 
 def note_launch(

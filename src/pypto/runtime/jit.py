@@ -6,7 +6,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from openpto._dynamo import hide_from_dynamo
+from torch.utils import _python_dispatch as dispatch_modes
+
+from openpto._dynamo import hide_from_dynamo, replace_for_dynamo
 from pypto import _switches
 from pypto.compat import config
 from pypto.compat.definition import Binding, Decorator, Definition
@@ -20,7 +22,7 @@ from pypto.language import options, trace
 from pypto.language.enums import RunMode
 from pypto.language.interface import Parameter
 from pypto.language.tensor import Tensor
-from pypto.runtime import arguments, executable, hooks
+from pypto.runtime import arguments, captured, executable, graphs, hooks
 from pypto.runtime.kernel import prepare_results
 from pypto.runtime.kernel_cache import Entry, KernelCache
 from pypto.runtime.launcher import Launcher, LauncherBuilder, is_ready
@@ -44,10 +46,13 @@ class JitCallableWrapper:
         self._latest: Launcher = lambda args, kwargs: False
         self._earlier: tuple[Launcher, ...] = ()
         self._backend = ""
+        captured.defined.add(self)
         executable.warm_up()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
+            if dispatch_modes._is_in_torch_dispatch_mode and graphs.is_capturing():
+                return self._call(args, kwargs)
             latest = self._latest  # Python would look for a method first, which is slower.
             if (results := latest(args, kwargs)) is not False:
                 return results
@@ -74,6 +79,8 @@ class JitCallableWrapper:
             definition.note_inlined()
             with definition.signature.inlining(args, kwargs):
                 return inlined(definition.function)(*args, **kwargs)
+        if graphs.is_capturing() or any(map(graphs.has_no_data, (*args, *kwargs.values()))):
+            return captured.record(self, args, kwargs)
         binding = definition.bind(args, kwargs, arguments.is_tensor)
         with trace.lock():
             with definition.scope():
@@ -137,7 +144,13 @@ class JitCallableWrapper:
         return builder
 
 
-hide_from_dynamo(JitCallableWrapper.__call__)
+def _call_in_dynamo(self: JitCallableWrapper, /, *args: Any, **kwargs: Any) -> Any:
+    from pypto.runtime import dynamo
+
+    return dynamo.call(self, args, kwargs)[0]
+
+
+replace_for_dynamo(JitCallableWrapper.__call__, _call_in_dynamo)
 
 
 def jit(
@@ -171,3 +184,6 @@ def jit(
     decorator.check(list(jit.__kwdefaults__ or ()))
     decorate = functools.partial(JitCallableWrapper, decorator=decorator)
     return decorate if func is None else decorate(func)
+
+
+hide_from_dynamo(jit, JitCallableWrapper.__init__)

@@ -10,9 +10,10 @@ from pypto.compat.definition import Decorator
 from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.jit.tracing import Call
 from pypto.frontend.traced import Traced
-from pypto.language import observing, options, trace, verification
+from pypto.language import observing, options, trace
 from pypto.language.enums import CompStage, RunMode
 from pypto.runtime.jit import JitCallableWrapper
+from pypto.runtime.preview import unobserved
 
 _GROUPS: dict[str, Any] = {
     "host_options": {"compile_stage": CompStage.ALL_COMPLETE},
@@ -35,15 +36,10 @@ class LibraryKernel(JitCallableWrapper):
             return super().__call__(*args, **kwargs)
 
     def _trace(self, call: Call, debugs: bool) -> tuple[Traced, Guards]:
-        observer, observing.observer = observing.observer, None  # the trace lock is held
-        goldens = verification.take_goldens()
-        try:
+        with unobserved():
             traced, guards = call.trace()
-        finally:
-            observing.observer = observer
-            verification.set_verify_golden_data(goldens=goldens)
         traced.simulates = False
         # It must have the bits of the program's kernels.
-        if debugs or (observer and observer.interprets):
+        if debugs or (observing.observer and observing.observer.interprets):
             traced.runner = interpreter.run
         return traced, guards

@@ -58,6 +58,11 @@ class Check:
         line = "error.__traceback__.tb_lineno - 3"
         return int(self._function([*lines, "return 0"], line)(*roots))
 
+    def visited(self, roots: Sequence[object]) -> list[object]:
+        """The objects along the paths, as far as the guards hold."""
+        lines = [x.replace("return False", "return locals()") for x in self.lines]
+        return list(self._function([*lines, "return locals()"], "locals()")(*roots).values())
+
     def _function(self, lines: list[str], on_error: str) -> Callable[..., Any]:
         body = "".join(f"\n  {line}" for line in lines)
         head = f"def check({', '.join(self.parameters)}):\n try:"

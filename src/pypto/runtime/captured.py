@@ -1,0 +1,303 @@
+"""Calls of plain jit kernels as operators, so that the graphs which torch captures hold them.
+
+    torch.ops.openpto.scale_rw0(x, out, '{"kernel": "scale", "args": [["tensor"], ...], ...}')
+
+The name gives the schema: each tensor is read or written, and a number of new ones is returned. So
+an operator can be registered when it is first looked up, also by a process that loads a graph. The
+text stands for a `Call`, which has the kernel and its other arguments.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import json
+import re
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._pytree import tree_map_only
+
+from pypto.compat.definition import Binding, Definition
+from pypto.error import FeError, PyptoError, PyptoRtError, boundary
+from pypto.runtime import arguments, constants, graphs, preview
+
+_NAMESPACE = "openpto"
+_NAME = re.compile(r"\w+_([rw]*)(\d+)")
+_TENSOR = ["tensor"]
+
+
+class JitKernel(Protocol):
+    _definition: Definition
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+defined: weakref.WeakSet[JitKernel] = weakref.WeakSet()  # A loaded graph looks for its own here.
+_calls: dict[str, Call] = {}
+_registered: set[str] = set()
+_lock = threading.RLock()
+
+
+class _Weak(weakref.ref[Any]):
+    """Tells our references from any that are arguments themselves."""
+
+
+class Call:
+    """A kernel with all its arguments but the torch tensors, which each launch supplies.
+
+    A launch is an ordinary call. With `is_guarded`, the graph's owner asks `holds()` before each
+    run, and drops the graph if one of the objects in `borrowed` dies. Otherwise the graph stands
+    for the program that was captured, and a launch raises if the kernel has come to mean another.
+    """
+
+    def __init__(
+        self,
+        kernel: JitKernel,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        is_guarded: bool = False,
+        borrowed: Sequence[object] = (),
+    ) -> None:
+        def held(value: object) -> object:
+            is_weak = any(value is x for x in borrowed) and type(value).__weakrefoffset__
+            return _Weak(value) if is_weak else value
+
+        definition, values = kernel._definition, [*args, *kwargs.values()]
+        binding = definition.bind(args, kwargs, arguments.is_tensor)
+        self.name, self._is_guarded = definition.signature.name, is_guarded
+        self.preview = preview.of_call(definition, binding)
+        if not self.preview.guards.check:
+            text = f"no graph can hold the kernel {self.name}, whose Python must run at each call:"
+            advice = "pass that value as an argument, or wrap the kernel in pypto.custom_op"
+            raise FeError(RuntimeError(f"{text} {self.preview.guards.reason}\nhelp: {advice}"))
+        self._kernel, self._count, self._keys = held(kernel), len(args), [*kwargs]
+        self._slots = [k for k, value in enumerate(values) if isinstance(value, torch.Tensor)]
+        self._values = [None if k in self._slots else held(x) for k, x in enumerate(values)]
+        self._roots = list(map(held, binding.constants.values()))
+        names = [*itertools.islice(definition.signature.python.parameters, len(args))]
+        self._names = [
+            names[k] if k < len(args) else self._keys[k - len(args)] for k in self._slots
+        ]
+
+    def operator(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, str]:
+        """The operator for these tensors, and its last argument."""
+        # A compiler may give the kernel a copy of what it writes, and must keep the aliases there.
+        written = self.among(self.preview.written, tensors)
+        is_shared = ([torch._C._is_alias_of(x, y) for y in written] for x in tensors)  # type: ignore[attr-defined]
+        roles = "".join("w" if any(x) else "r" for x in is_shared)
+        name = re.sub(r"(?a)\W", "", self.name).strip("_0123456789") or "kernel"
+        packet = getattr(_namespace, f"{name}_{roles}{self.preview.result_count}")
+        return packet.default, self._register(tensors)
+
+    def among(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [tensor for name, tensor in zip(self._names, tensors) if name in names]
+
+    def _register(self, tensors: Sequence[torch.Tensor]) -> str:
+        values = [_TENSOR if k in self._slots else _encoded(x) for k, x in enumerate(self._held())]
+        described = {
+            "kernel": self.name,
+            "program": self.preview.program,
+            "args": values[: self._count],
+            "kwargs": dict(zip(self._keys, values[self._count :])),
+            "leaves": [k for k, x in enumerate(tensors) if x.requires_grad and x.is_leaf],
+        }
+        texts = (json.dumps(described | {"number": number}) for number in itertools.count())
+        with _lock:
+            return next(text for text in texts if _calls.setdefault(text, self)._is_like(self))
+
+    def _is_like(self, other: Call) -> bool:
+        """Their texts are equal, so only what a text cannot tell apart is compared."""
+        pairs = zip(self._held(), other._held())
+        return (
+            _strong(self._kernel) is _strong(other._kernel)
+            and (self._is_guarded, self.preview.key) == (other._is_guarded, other.preview.key)
+            and all(a is b or (type(a) is type(b) and is_plain(b) and a == b) for a, b in pairs)
+        )
+
+    def _held(self) -> list[Any]:
+        return list(map(_strong, self._values))
+
+    def _arguments(self, tensors: Sequence[object]) -> tuple[list[Any], dict[str, Any]]:
+        values = self._held()
+        for k, tensor in zip(self._slots, tensors):
+            values[k] = tensor
+        return values[: self._count], dict(zip(self._keys, values[self._count :]))
+
+    def _bind(self, tensors: Sequence[object]) -> tuple[Definition, Binding]:
+        definition, (args, kwargs) = _strong(self._kernel)._definition, self._arguments(tensors)
+        return definition, definition.bind(args, kwargs, arguments.is_tensor)
+
+    @property
+    def roots(self) -> list[object]:
+        """What the guards of the preview take."""
+        return [*_strong(self._kernel)._definition.roots, *map(_strong, self._roots)]
+
+    def holds(self) -> bool:
+        """Whether what the kernel reads from outside still lets it do what the graph assumes."""
+        if _strong(self._kernel) is None:
+            return False
+        if (check := self.preview.guards.check) and check.holds(*self.roots):
+            return True
+        try:
+            bound = self._bind([...] * len(self._slots))
+            now = preview.of_parameters(*bound, self.preview.parameters)
+        except Exception:
+            return False  # An ordinary call reports it.
+        is_same = self._is_guarded or now.program == self.preview.program
+        if not (now.guards.check and now.effects == self.preview.effects and is_same):
+            return False
+        self.preview = now
+        return True
+
+    def launch(self, tensors: Sequence[torch.Tensor]) -> Any:
+        if not (self._is_guarded or self.holds()):
+            text = f"the kernel {self.name} reads a value that has changed since it was captured"
+            advice = "capture the graph again, or pass that value as an argument"
+            raise PyptoRtError(RuntimeError(f"{text}\nhelp: {advice}"))
+        args, kwargs = self._arguments(tensors)
+        return _strong(self._kernel)(*args, **kwargs)
+
+    def imitate(self, tensors: Sequence[torch.Tensor]) -> Any:
+        return imitated(_strong(self._kernel), *self._arguments(tensors))
+
+
+def imitated(kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What the call would return, for fake or meta tensors."""
+    definition = kernel._definition
+    binding = definition.bind(*_concrete((args, kwargs)), arguments.is_tensor)
+    given = [binding.bound.arguments[name] for name in binding.signature.tensors]
+    made = preview.of_call(definition, binding).results(given)
+    return tuple(made) if len(made) > 1 else next(iter(made), None)
+
+
+def record(kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Makes the call through its operator, where torch's tracers and modes see it."""
+    args, kwargs = _concrete((args, kwargs))
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+    if len({tensor.is_meta for tensor in tensors}) > 1:
+        raise FeError(ValueError("only some arguments are on the device 'meta', which has no data"))
+    call = Call(kernel, list(map(_snapshot, args)), {k: _snapshot(x) for k, x in kwargs.items()})
+    operator, text = call.operator(tensors)
+    return operator(*tensors, text)
+
+
+def _concrete(values: Any) -> Any:
+    """A kernel is compiled for the values of its constants, so a symbolic one gets a guard."""
+    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return tree_map_only(tuple(kinds), lambda x: kinds[type(x)](x), values)
+
+
+def _strong(value: Any) -> Any:
+    return value() if type(value) is _Weak else value
+
+
+def _encoded(value: object) -> Any:
+    try:
+        return constants.encoded(value)
+    except (constants.Opaque, RecursionError):
+        return ["object", f"a {type(value).__name__}"]
+
+
+def is_plain(value: object) -> bool:
+    return not (isinstance(data := _encoded(value), list) and data[0] == "object")
+
+
+def _snapshot(value: Any) -> Any:
+    return copy.deepcopy(value) if is_plain(value) and not callable(value) else value
+
+
+def _call(text: str, tensors: Sequence[torch.Tensor]) -> Call:
+    return _calls.get(text) or _calls.setdefault(text, _loaded(text, tensors))
+
+
+def _loaded(text: str, tensors: Sequence[torch.Tensor]) -> Call:
+    """The call in a graph of another process. Its kernel must give the same program here."""
+    described, remaining = json.loads(text), iter(tensors)
+    name = described["kernel"]
+
+    def decoded(data: object) -> Any:
+        return next(remaining) if data == _TENSOR else constants.decoded(data)
+
+    try:
+        args = list(map(decoded, described["args"]))
+        kwargs = {key: decoded(data) for key, data in described["kwargs"].items()}
+    except constants.Opaque as error:
+        reason = f"the graph gives the kernel {name} {error}, which this process does not have"
+        advice = "pass numbers, strings, tuples or dataclasses, and import what defines those"
+        raise PyptoRtError(RuntimeError(f"{reason}\nhelp: {advice}")) from None
+    for kernel in [x for x in defined if x._definition.signature.name == name]:
+        try:
+            if (call := Call(kernel, args, kwargs)).preview.program == described["program"]:
+                return call
+        except (PyptoError, RuntimeError):
+            continue  # It is another kernel of that name.
+    reason = f"the graph calls a kernel {name}, but this process has none that computes the same"
+    advice = "define it first, with the same source and under the same release of OpenPTO"
+    raise PyptoRtError(RuntimeError(f"{reason}\nhelp: {advice}"))
+
+
+@boundary(FeError)
+def _launch(*args: Any) -> Any:
+    return _call(args[-1], args[:-1]).launch(args[:-1])
+
+
+@boundary(FeError)
+def _imitate(*args: Any) -> Any:
+    return _call(args[-1], args[:-1]).imitate(args[:-1])
+
+
+def _with_autograd(operator: Any, keys: Any, *args: Any) -> Any:
+    """Autograd learns what a plain launch tells it."""
+    tensors = args[:-1]
+    call = _call(args[-1], tensors)
+    graphs.refuse_tangents(f"the kernel {call.name}", tensors)
+    with torch._C._AutoDispatchBelowAutograd():
+        result = operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
+    written = call.among(call.preview.written, tensors)
+    torch._C._increment_version(written)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        read = call.among(call.preview.read, tensors)
+        if any(isinstance(tensor, FunctionalTensor) for tensor in read):
+            # While torch derives a backward graph, no tensor looks like a leaf.
+            leaves = {id(tensors[k]) for k in json.loads(args[-1])["leaves"]}
+            read = [] if all(id(x) in leaves for x in read if x.requires_grad) else read
+        graphs.note_launch(call.name, read, written, tensors, graphs.listed(result))
+    return result
+
+
+@functools.cache
+def _library() -> Any:
+    return torch.library.Library(_NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def _define(name: str, roles: str, results: int) -> None:
+    library = _library()
+    tensors = (f"Tensor{f'(a{k}!)' * (x == 'w')} t{k}, " for k, x in enumerate(roles))
+    schema = f"{name}({''.join(tensors)}str call) -> ({', '.join(['Tensor'] * results)})"
+    library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    operator = getattr(_namespace, name).default
+    library.impl(name, _launch, "CompositeExplicitAutograd")
+    library.impl(name, functools.partial(_with_autograd, operator), "Autograd", with_keyset=True)
+    library._register_fake(name, _imitate)
+
+
+class _Namespace(torch._ops._OpNamespace):
+    __module__ = torch._ops._OpNamespace.__module__  # A saved graph names its operators by this.
+
+    def __getattr__(self, name: str) -> Any:
+        with _lock:
+            if (match := _NAME.fullmatch(name)) and name not in _registered:
+                _registered.add(name)  # Defining an operator looks it up.
+                _define(name, match[1], int(match[2]))
+        return vars(self).get(name) or super().__getattr__(name)
+
+
+_namespace = _Namespace(_NAMESPACE)
+setattr(torch.ops, _NAMESPACE, _namespace)

@@ -1,0 +1,173 @@
+"""What a call of a jit kernel would do, found from tensors that may have no data.
+
+The trace is only a rehearsal: it compiles nothing, and undoes what the kernel's Python assigns.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from pypto._locks import cached_property
+from pypto.compat.definition import Binding, Definition
+from pypto.compat.tracing import DialectCall
+from pypto.error import FeError
+from pypto.frontend.jit.guards.builder import Guards
+from pypto.frontend.jit.structured import Structured
+from pypto.frontend.signature import Annotation
+from pypto.frontend.traced import Traced
+from pypto.ir import printer
+from pypto.ir.expr import EVALUATE, Atom, Call, Expr, Sym
+from pypto.language import observing, options, trace, verification
+from pypto.language.interface import Parameter
+from pypto.language.parameters import Parameters
+from pypto.runtime import arguments
+from pypto.runtime.kernel import Kernel, result_shapes
+from pypto.runtime.prepacked import Argument, Prepacked, outline
+
+_KEPT = 64  # previews of one function
+
+_previews: WeakKeyDictionary[Definition, list[Preview]] = WeakKeyDictionary()
+
+
+class Preview:
+    def __init__(
+        self, key: str, parameters: Mapping[str, Parameter], traced: Traced, guards: Guards
+    ) -> None:
+        self.key, self.parameters, self.guards = key, parameters, guards
+        self._kernel, self._interface = Kernel(traced), traced.interface
+        self.result_count = len(traced.interface.results)
+        self.read = [name for name, is_so in zip(parameters, self._kernel.read) if is_so]
+        self.written = [name for name, is_so in zip(parameters, self._kernel.written) if is_so]
+
+    @cached_property
+    def effects(self) -> str:
+        """All that a graph assumes about the launch."""
+        made = self._interface.parameters[len(self.parameters) :]
+        return repr([self.read, self.written, made, self._interface.results])
+
+    @cached_property
+    def program(self) -> str:
+        """A hash of what it computes, which is the same in every process."""
+        text = printer.text(self._kernel.traced.function) + self.effects
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def results(self, given: Sequence[Argument]) -> list[torch.Tensor]:
+        """Tensors like those that the launch returns. No symbolic size gets a guard."""
+        interface, tensors = self._interface, list(map(outline, given))
+        sizes: dict[Sym, Any] = {}
+        for dim, (position, axis) in zip(interface.dims, interface.dynamic_axes):
+            if position < len(tensors):
+                dtype = interface.parameters[position].dtype
+                sizes[dim] = arguments.seen_shape(tensors[position], dtype, arguments.ND)[axis]
+        known = {dim: size for dim, size in sizes.items() if isinstance(size, int)}
+        for equality in interface.equalities:  # The launch checks the others.
+            if equality.left.syms | equality.right.syms <= known.keys():
+                equality.check(known)
+        return [
+            torch.empty([_evaluate(size, sizes) for size in shape], **kind)
+            for shape, kind in zip(result_shapes(interface), self._kernel.result_options(given))
+        ]
+
+
+def of_call(definition: Definition, binding: Binding) -> Preview:
+    given = binding.bound.arguments
+    tensors = binding.signature.tensors.items()
+    return of_parameters(definition, binding, {k: _parameter(x, given[k]) for k, x in tensors})
+
+
+def of_parameters(
+    definition: Definition, binding: Binding, parameters: Mapping[str, Parameter]
+) -> Preview:
+    """The tensors of `binding` do not count."""
+    with trace.lock(), definition.scope(), _real_torch():
+        key = repr([definition.key(binding), parameters, options.settings()])
+        roots = [*definition.roots, *binding.constants.values()]
+        earlier = _previews.setdefault(definition, [])
+        for preview in earlier:
+            if preview.key == key and preview.guards.check and preview.guards.check.holds(*roots):
+                return preview
+        call = DialectCall(definition, binding, binding.signature.declare(parameters))
+
+        def finish(form: Structured, declared: Parameters) -> Preview:
+            traced = Traced.finish(form, call.name, declared)
+            return Preview(key, parameters, traced, form.reads.finish())
+
+        with unobserved():
+            preview, _ = call._traced(finish, is_rehearsal=True)
+        earlier[:] = [preview, *earlier[: _KEPT - 1]]
+        return preview
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For a trace that is no part of the program. The caller holds the trace lock."""
+    observer, observing.observer = observing.observer, None
+    goldens = verification.take_goldens()
+    try:
+        yield
+    finally:
+        observing.observer = observer
+        verification.set_verify_golden_data(goldens=goldens)
+
+
+@contextlib.contextmanager
+def _real_torch() -> Iterator[None]:
+    """What a kernel's Python does with torch is no part of the graph that is being captured."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def _parameter(annotation: Annotation, argument: object) -> Parameter:
+    """A symbolic size gets a guard unless its axis is dynamic."""
+    if isinstance(argument, Prepacked):
+        return arguments.describe(annotation, argument)
+    if not isinstance(argument, torch.Tensor):
+        text = f"argument '{annotation.name}' must be a torch tensor where a graph is captured,"
+        raise FeError(TypeError(f"{text} but is a {type(argument).__name__}"))
+    shape = [
+        _example(size) if annotation.is_dynamic(k) else int(size)
+        for k, size in enumerate(argument.shape)
+    ]
+    with _real_torch():
+        model = torch.empty(shape, dtype=argument.dtype, device="meta")
+        return arguments.describe(annotation, model)
+
+
+def _example(size: Any) -> int:
+    hint = size if isinstance(size, int) else size.node.hint
+    return 1 if hint is None else int(hint)
+
+
+def _evaluate(e: Expr, sizes: Mapping[Sym, Any]) -> Any:
+    """As `scalar.evaluate`, but the sizes may be torch's symbolic ones."""
+
+    def factor(atom: Atom) -> Any:
+        if isinstance(atom, Sym):
+            return sizes[atom]
+        assert isinstance(atom, Call)
+        is_plain = atom.op not in ("div", "mod") or atom.args[1].lo > 0
+        function = (_SYMBOLIC.get(atom.op) if is_plain else None) or EVALUATE[atom.op]
+        return function(*(_evaluate(arg, sizes) for arg in atom.args))
+
+    return sum((math.prod(map(factor, atoms), start=c) for atoms, c in e.terms), e.const)
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """It rounds toward zero, and `b` is positive."""
+    return _SYMBOLIC["max"](a, 0) // b - _SYMBOLIC["max"](-a, 0) // b
+
+
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "div": _quotient,
+    "mod": lambda a, b: a - b * _quotient(a, b),
+}
