@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -237,10 +236,13 @@ class Builder:
             )
         return self.emit(ir.Splat(dtype, *_box(shape, valid), (), dtype.fit(value)))
 
-    def iota(self, rank: int, axis: int, length: int, dtype: Type = Type.I32) -> Tile:
+    def iota(
+        self, rank: int, axis: int, length: int, dtype: Type = Type.I32, valid: Int | None = None
+    ) -> Tile:
         """Counts along `axis`; its other axes have length 1."""
         shape = [length if k == axis else 1 for k in range(rank)]
-        return self.emit(ir.Iota(dtype, *_box(shape), (), axis))
+        extents = None if valid is None else [valid if k == axis else 1 for k in range(rank)]
+        return self.emit(ir.Iota(dtype, *_box(shape, extents), (), axis))
 
     def map(self, op: str, *operands: Tile | float, valid: Sequence[Int] | None = None) -> Tile:
         """Numbers take the type of the last tile.
@@ -293,10 +295,11 @@ class Builder:
     def concat(self, parts: Sequence[Tile], axis: int) -> Tile:
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
+        valid = [v if n == ir.UNBOUNDED else n for n, v in zip(shape, parts[0].valid)]
         if (whole := _rejoined(parts, axis)) and list(whole.shape) == shape:
             remarks.note("technique", None, "rejoined")
             return whole
-        return self.emit(ir.Concat(parts[0].dtype, *_box(shape), tuple(parts), axis))
+        return self.emit(ir.Concat(parts[0].dtype, *_box(shape, valid), tuple(parts), axis))
 
     def reshape(
         self,
@@ -306,7 +309,9 @@ class Builder:
         *,
         packs: bool = False,
     ) -> Tile:
-        assert math.prod(shape) == math.prod(x.shape)
+        if valid is None:
+            lengths = (v for n, v in zip(x.shape, x.valid) if n == ir.UNBOUNDED)
+            valid = [next(lengths, n) if n == ir.UNBOUNDED else n for n in shape]
         return self.emit(ir.Reshape(x.dtype, *_box(shape, valid), (x,), packs))
 
     def reduce(self, op: Combine, x: Tile, axis: int) -> Tile:
@@ -357,7 +362,12 @@ def _box(
 ) -> tuple[tuple[int, ...], tuple[Expr, ...]]:
     if valid is None:
         return tuple(shape), exprs(shape)
-    return tuple(shape), tuple(scalar.clamp(v, ZERO, n) for v, n in zip(valid, shape, strict=True))
+    # A product of dynamic axes keeps its form, so that it can be compared and divided again.
+    extents = (
+        scalar.maximum(v, 0) if n == ir.UNBOUNDED and not v.wild else scalar.clamp(v, 0, n)
+        for v, n in zip(exprs(valid), shape, strict=True)
+    )
+    return tuple(shape), tuple(extents)
 
 
 def _stretched(tiles: Sequence[Tile]) -> tuple[tuple[int, ...], tuple[Expr, ...]]:

@@ -1,5 +1,6 @@
 """The geometry of reshapes."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -20,6 +21,16 @@ def groups(source: Sequence[int], result: Sequence[int]) -> list[tuple[list[int]
             b.append(right.pop(0)) if gap > 0 else a.append(left.pop(0))
         found.append((a, b))
     return found
+
+
+def keeps_unbounded(source: Sequence[int], result: Sequence[int]) -> bool:
+    """Whether each axis without a bound stays as it is. No other reshape of one has a meaning."""
+
+    def between(shape: Sequence[int]) -> list[int]:
+        cuts = [-1, *(k for k, size in enumerate(shape) if size == ir.UNBOUNDED), len(shape)]
+        return [math.prod(shape[a + 1 : b]) for a, b in itertools.pairwise(cuts)]
+
+    return between(source) == between(result)
 
 
 def is_full(tile: ir.Tile, axes: Sequence[int]) -> bool:

@@ -56,6 +56,21 @@ def renamed(function: ir.Function, buffers: Mapping[ir.Buffer, ir.Buffer]) -> ir
     return dataclasses.replace(function, params=params, body=expanded(function.body, rename))
 
 
+def substitute(function: ir.Function, values: Mapping[Sym, Expr]) -> None:
+    """Replaces symbols in place, so that each node keeps its identity."""
+
+    def new(thing: Any) -> Any:
+        return scalar.substitute(thing, values) if isinstance(thing, Expr) else thing
+
+    for node in ir.walk(function.body) if values else ():
+        changed = ir.remapped(node, new)
+        for name in ir.field_names(node):
+            setattr(node, name, getattr(changed, name))
+    function.params = tuple(
+        dataclasses.replace(ref, shape=tuple(map(new, ref.shape))) for ref in function.params
+    )
+
+
 class Rewriter:
     """Rebuilds values from the leaves up, with `change` applied to each. Sharing is kept."""
 

@@ -73,7 +73,7 @@ def tame(offset: Int) -> Expr:
     return e
 
 
-def _exact_quotient(a: Expr, b: Expr) -> Expr | None:
+def exact_quotient(a: Expr, b: Expr) -> Expr | None:
     """`q` with `a == q * b` as polynomials, where `b` is a single term."""
     if a.wraps or b.wraps or len(b.terms) + bool(b.const) != 1:
         return None
@@ -119,11 +119,11 @@ def divide(a: Int, b: Int) -> Expr:
         return expr(truncating(a.value, b.value))
     if b is ZERO or b is ONE:
         return a * b
-    if (exact := _exact_quotient(a, b)) is not None:
+    if (exact := exact_quotient(a, b)) is not None:
         return exact * not_equal(b, 0)
     lo, hi = a.interval
     if (d := b.value or 0) > 0:
-        if (exact := _exact_quotient(a - a.const, b)) is not None and lo >= 0:
+        if (exact := exact_quotient(a - a.const, b)) is not None and lo >= 0:
             return exact + a.const // d
         lo, hi = truncating(lo, d), truncating(hi, d)
         return expr(lo) if lo == hi else call("div", (a, b), lo, hi)
@@ -138,7 +138,7 @@ def remainder(a: Int, b: Int) -> Expr:
     a, b = expr(a), expr(b)
     if a.value is not None and b.value:
         return expr(a.value - b.value * truncating(a.value, b.value))
-    if b is ZERO or _exact_quotient(a, b) is not None:
+    if b is ZERO or exact_quotient(a, b) is not None:
         return ZERO
     lo, hi = a.interval
     size = max(-b.interval[0], b.interval[1], 1) - 1

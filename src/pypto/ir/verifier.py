@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from pypto.ir import primitives
+from pypto.ir import primitives, reshapes
 from pypto.ir import tile as ir
 from pypto.ir.expr import Expr, Sym
 from pypto.ir.types import Type
@@ -106,6 +106,7 @@ def _tile(node: ir.Tile) -> None:
             require(0 <= k < rank and len(others) == 1, "joins unlike tiles")
         case ir.Reshape():
             require(math.prod(x.shape) == math.prod(node.shape), "changes the element count")
+            require(reshapes.keeps_unbounded(x.shape, node.shape), "splits an unbounded axis")
         case ir.Reinterpret():
             require(x.shape[-1] * x.dtype.size == node.shape[-1] * node.dtype.size, "splits bytes")
             require(Type.BOOL not in (x.dtype, node.dtype), "takes no BOOL")

@@ -16,8 +16,9 @@ from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir.builder import Block
 from pypto.ir.expr import Expr
-from pypto.ir.tile import UNBOUNDED, Tile
+from pypto.ir.tile import Tile
 from pypto.ir.types import Type
+from pypto.language import dynamic
 from pypto.language.dtypes import DataType, storage
 from pypto.language.enums import TileOpFormat
 from pypto.language.memory import Slot, Storage
@@ -49,7 +50,7 @@ class Kind:
 
     @cached_property
     def capacity(self) -> tuple[int, ...]:
-        return tuple(UNBOUNDED if size.terms else size.const for size in self.shape)
+        return dynamic.capacity(self.shape)
 
     @cached_property
     def count(self) -> Expr:
@@ -192,9 +193,9 @@ class Cell:
         trace, dtype = self.trace, storage(kind.dtype)
         if not kind.shape:
             raise FeError(ValueError("an empty tensor is used before anything is moved into it"))
-        home = self.home if kind.is_static else None
+        home = self.home if kind.is_static or self.is_result else None
         for (other_type, _), other in self.slots.items():
-            if home and other_type is dtype and other.storage.size is kind.count:
+            if kind.is_static and other_type is dtype and other.storage.size is kind.count:
                 slot = other.reshaped(kind.shape, home)
                 break
         else:
@@ -247,6 +248,8 @@ class Value(Cell):
 
     def _initialise(self, slot: Slot) -> None:
         with self.trace.at(self.home):
+            if not self.kind.is_static:
+                slot.assign(None)  # This allocates the memory.
             slot.assign(self._as(wide=False))
 
 

@@ -187,7 +187,7 @@ class Handle:
             return
         is_blank = source.cell.is_blank and now.follows(source.cell.home.block)
         value = None if is_blank else source.read()
-        if at_home and value and kind.is_static:
+        if at_home and value and (kind.is_static or source.cell.is_result):
             self.denote(kind, Value(now, kind, value, source.cell.viewed))
         elif at_home:
             self.denote(kind, Cell(now, kind, now.here()))

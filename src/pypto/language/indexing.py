@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pypto.error import FeError
-from pypto.ir.expr import ONE, Expr
+from pypto.ir import scalar
+from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.language import bounds, dtypes, ops, trace, views
 from pypto.language.cells import Alias
 from pypto.language.choices import per_option
@@ -28,12 +29,10 @@ def read(tensor: Tensor, key: Any) -> Any:
     starts = _starts(tensor, items)
     if not any(isinstance(item, slice) for item in items):
         return _element(tensor, [trace.integer(start) for start in starts])
-    shape = [
-        _extent(start, size if item.stop is None else _position(item.stop, size))
-        if isinstance(item, slice)
-        else 1
-        for item, start, size in zip(items, starts, tensor.shape)
-    ]
+    shape: list[SymInt] = [1] * len(items)
+    for axis, (item, size) in enumerate(zip(items, tensor.shape)):
+        if isinstance(item, slice):
+            starts[axis], shape[axis] = _span(item, starts[axis], size)
     box = views.view(tensor, shape, starts)
     indexed = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
     if not indexed:
@@ -117,19 +116,29 @@ def _starts(tensor: Tensor, items: Sequence[Any]) -> list[SymInt]:
     ]
 
 
-def _extent(start: SymInt, stop: SymInt) -> int:
-    now = trace.current()
+def _span(item: slice, start: SymInt, size: SymInt) -> tuple[SymInt, SymInt]:
+    """The start and the length of a slice. One of run-time length follows Python's rules."""
+    now, stop = trace.current(), size if item.stop is None else _position(item.stop, size)
     length = to_expr(stop) - to_expr(start)
     if length.terms:
         length = now.spelling(length)
     if length.terms:
         length = SymbolicScalar._of(length).simplify()._expr
     extent = now.guesses.value(length)
+    if extent is None and now.takes_whole_tensors:
+        n = trace.integer(size)
+        first, last = (_within(x, end, n) for x, end in ((item.start, ZERO), (item.stop, n)))
+        return SymbolicScalar._of(first), SymbolicScalar._of(scalar.maximum(last - first, 0))
     if extent is None or extent < 0:
         advice = "use pypto.view, with a constant shape and a valid_shape"
         text = f"the length of the slice {start}:{stop} must be a constant, and not negative"
         raise ValueError(f"{text}\nhelp: {advice}")
-    return extent
+    return start, extent
+
+
+def _within(index: SymInt | None, default: Expr, size: Expr) -> Expr:
+    e = default if index is None else scalar.tame(trace.integer(index))
+    return scalar.select(scalar.less(e, 0), scalar.maximum(e + size, 0), scalar.minimum(e, size))
 
 
 def _check_integers(tensor: Tensor, done: str) -> None:

@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pypto.error import FeError, FeValueError, PyptoRtError
+from pypto.error import FeError, FeValueError, PyptoRtError, Span
 from pypto.ir import faults, messages, scalar
 from pypto.ir.expr import ONE, Call, Expr, Sym
-from pypto.ir.tile import Site
+from pypto.ir.tile import Position, Site
 from pypto.language import symbolic
 from pypto.language.dtypes import DataType
 from pypto.language.enums import TileOpFormat
@@ -58,6 +58,7 @@ class Equality(NamedTuple):
     right: Expr
     reason: str | Site  # A site is that of the program's own assertion.
     shown: Sequence[Expr] = ()  # by the message of that
+    position: Position | None = None  # of the operation that needs them equal
 
     def check(self, dims: Mapping[Sym, int]) -> None:
         sizes = {side: scalar.evaluate(side, dims) for side in (self.left, self.right)}
@@ -67,7 +68,8 @@ class Equality(NamedTuple):
             values = [scalar.evaluate(e, dims) for e in self.shown]
             raise faults.failed_assertion(messages.filled(site.subject, values), site.position)
         left, right = (f"{side} = {n}" if side.terms else str(n) for side, n in sizes.items())
-        raise FeValueError(ValueError(f"the sizes {left} and {right} differ, but {self.reason}"))
+        error = FeValueError(ValueError(f"the sizes {left} and {right} differ, but {self.reason}"))
+        raise error.at(Span(*self.position)) if self.position else error
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,7 @@ class NamedAxes:
         # The kernel's own size comes first, and then that of each inlined call in progress.
         self._sizes: dict[str, list[Expr]] = {}
         self.equalities: list[Equality] = []
+        self.identified: dict[Sym, Expr] = {}  # axes that the code may take for earlier ones
 
     def bind(self, sym: Sym, size: Expr) -> None:
         """Notes that an axis of one of the kernel's parameters has this name."""
@@ -148,9 +151,25 @@ class NamedAxes:
         sizes = {sym: size for sym in e.syms if (size := self.size(sym)) is not None}
         return scalar.substitute(e, sizes) if sizes else e
 
-    def require_equal(self, left: Expr, right: Expr, reason: str) -> None:
+    def canonical(self, e: Expr) -> Expr:
+        """`e` with one symbol for all the axes that have been identified."""
+        return scalar.substitute(e, self.identified)
+
+    def identify(self, left: Expr, right: Expr, reason: str, position: Position | None) -> None:
+        """Requires two sizes to be equal, and lets the code rely on that."""
+        atoms = [self.canonical(size).atom for size in (left, right)]
+        if self.canonical(left) is not self.canonical(right):
+            self.require_equal(left, right, reason, position)
+        if len(axes := [dim for dim in self._dims if dim in atoms]) == 2:
+            merged = {axes[1]: axes[0].expr}
+            self.identified = {k: scalar.substitute(x, merged) for k, x in self.identified.items()}
+            self.identified |= merged
+
+    def require_equal(
+        self, left: Expr, right: Expr, reason: str, position: Position | None = None
+    ) -> None:
         """Constants are compared now, and dynamic axes at each launch. Data is not compared."""
-        equality, symbols = Equality(left, right, reason), left.syms | right.syms
+        equality, symbols = Equality(left, right, reason, (), position), left.syms | right.syms
         if not symbols:
             equality.check({})
         elif left != right and symbols <= set(self._dims) and equality not in self.equalities:

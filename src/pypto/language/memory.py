@@ -153,7 +153,7 @@ class Slot:
     """A storage in one layout, with the valid extents of what it holds.
 
     `shape` is what the user sees. Only for an in-place reshape can `ref` have another row count.
-    Without a `home` for its registers, a slot is always fully valid.
+    Without a `home` for its registers, a slot is always fully valid. So is any dynamic axis.
     """
 
     def __init__(
@@ -161,9 +161,11 @@ class Slot:
     ) -> None:
         self.storage, self.shape = storage, tuple(shape)
         self._trace, self._ref = storage.trace, ref
-        self.extents = [
-            Register(self._trace, "the valid shape", home, 0, size.const) for size in shape if home
-        ]
+        self.extents = {
+            axis: Register(self._trace, "the valid shape", home, 0, size.const)
+            for axis, size in enumerate(shape)
+            if home and not size.terms
+        }
         self.carried_round: set[Block] = set()  # loops in which a read may see an earlier trip
         self.loads: WeakSet[ir.Load] = WeakSet()
         self._assigned: Block | None = None
@@ -176,9 +178,11 @@ class Slot:
         return Ref(self._ref.buffer, tuple(map(self._trace.visible, self._ref.shape)))
 
     def valid(self) -> tuple[Expr, ...]:
-        if self.extents:
-            return tuple(extent.get() for extent in self.extents)
-        return tuple(scalar.maximum(self._trace.visible(size), 0) for size in self.shape)
+        visible, extents = self._trace.visible, self.extents
+        return tuple(
+            extents[axis].get() if axis in extents else scalar.maximum(visible(size), 0)
+            for axis, size in enumerate(self.shape)
+        )
 
     def load(
         self, offsets: Sequence[Int], shape: Sequence[int], valid: Sequence[Int], *, inside: bool
@@ -211,8 +215,8 @@ class Slot:
         storage.version += 1
 
     def set_valid(self, valid: Sequence[Expr]) -> None:
-        for extent, value in zip(self.extents, valid):
-            extent.set(value)
+        for axis, extent in self.extents.items():
+            extent.set(valid[axis])
 
     def target(self) -> Ref:
         """The reference for a write to part of the slot."""
@@ -222,7 +226,7 @@ class Slot:
 
     def store(self, offsets: list[Expr], value: Tile, combine: ir.Combine | None = None) -> None:
         self.storage.store(self.target(), offsets, value, combine)
-        if all(extent.is_evident for extent in self.extents):
+        if all(extent.is_evident for extent in self.extents.values()):
             if self.extents and self.valid() != self.shape:
                 self._grow(offsets, value)
         else:
@@ -240,17 +244,19 @@ class Slot:
         lands = scalar.logical_and(
             *(
                 scalar.less(scalar.maximum(offset, 0), scalar.minimum(end, size))
-                for offset, end, size in zip(offsets, ends, self.shape)
+                for offset, end, size in zip(offsets, ends, map(self._trace.visible, self.shape))
             )
         )
-        for extent, end, size in zip(self.extents, ends, self.shape):
-            extent.set(scalar.clamp(end * lands, extent.get(), size))
+        for axis, extent in self.extents.items():
+            extent.set(scalar.clamp(ends[axis] * lands, extent.get(), self.shape[axis]))
 
     def reshaped(self, shape: Sequence[Expr], home: Point | None = None) -> Slot:
         """The same memory in another layout."""
         self.storage.expose()
         size = self._trace.visible(self.storage.size)
-        return Slot(self.storage, self._ref.reshaped(size, shape[1:]), shape, home)
+        is_exact = scalar.product(shape) is size and all(n.interval[0] >= 0 for n in shape)
+        ref = Ref(self._ref.buffer, (*shape,)) if is_exact else self._ref.reshaped(size, shape[1:])
+        return Slot(self.storage, ref, shape, home)
 
     def twin(self) -> Slot:
         """The same memory, fully valid, with a record of its own of what reads it."""

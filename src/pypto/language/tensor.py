@@ -14,9 +14,9 @@ from pypto import language
 from pypto._locks import cached_property
 from pypto.error import FeError
 from pypto.ir import scalar
-from pypto.ir.expr import MAX_EXTENT, ONE, ZERO, Expr, Sym, expr, exprs
+from pypto.ir.expr import MAX_EXTENT, ONE, ZERO, Expr, Sym, expr
 from pypto.ir.tile import Ref, Tile
-from pypto.language import dtypes, trace
+from pypto.language import dtypes, dynamic, trace
 from pypto.language.calls import public
 from pypto.language.cells import Alias, Cell, Kind, Reference, Value, View
 from pypto.language.dtypes import DataType
@@ -225,11 +225,17 @@ class Tensor(TensorMethods):
 
     @classmethod
     def _of(
-        cls, tile: Tile, dtype: DataType, format: TileOpFormat = TileOpFormat.TILEOP_ND
+        cls,
+        tile: Tile,
+        dtype: DataType,
+        format: TileOpFormat = TileOpFormat.TILEOP_ND,
+        view: View | None = None,
     ) -> Tensor:
         """A new tensor. An F32 tile for a 16-bit float is a value that is not rounded yet."""
-        kind = Kind(dtype, exprs(tile.shape), format)
-        return cls._holding(Handle(kind, Value(trace.current(), kind, tile)))
+        now, kind = trace.current(), Kind(dtype, dynamic.sizes(tile.shape, tile.valid), format)
+        if kind.capacity != tile.shape:  # The length of a dynamic axis has turned out constant.
+            tile = now.builder.window(tile, [0] * len(tile.shape), kind.capacity, tile.valid)
+        return cls._holding(Handle(kind, Value(now, kind, tile, view)))
 
     @classmethod
     def _reference(cls, ref: Ref, like: Tensor) -> Tensor:
@@ -241,22 +247,21 @@ class Tensor(TensorMethods):
         return cls._holding(Handle(kind, Reference(now, kind, now.here(), memory)))
 
     def _tile(self, *, dynamic: bool = False) -> Tile:
-        """The value as it would be stored."""
-        return (self._handle if dynamic else self._static()).read()
+        """The value as it would be stored. With `dynamic`, PyPTO too takes a dynamic axis."""
+        return (self._handle if dynamic else self._operand()).read()
 
     def _wide(self) -> Tile:
         """The value for arithmetic: 16-bit floats come as F32, rounded only if they had to be."""
-        return self._static().read(wide=True)
+        return self._operand().read(wide=True)
 
     def _held(self, *, dynamic: bool = False) -> Tile:
         """The value for rearranging, which neither rounds a 16-bit float nor widens it."""
         return self._wide() if self._handle.cell.is_unrounded else self._tile(dynamic=dynamic)
 
-    def _static(self) -> Handle:
+    def _operand(self) -> Handle:
         if not self._handle.kind.is_static:
-            text = "Dynamic shape tensors are not allowed as operation operands"
-            advice = "take a view of it with a constant shape"
-            raise RuntimeError(f"{text}, but one has the shape {self.shape}\nhelp: {advice}")
+            text = f"{dynamic.REFUSAL} here, but one has the shape {self.shape}"
+            trace.current().use_dynamic_axis(text, self.name)
         return self._handle
 
     def _target(self) -> Handle:

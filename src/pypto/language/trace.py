@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pypto.error import FeError, user_span
-from pypto.ir import scalar
+from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Block, Builder, user_position
 from pypto.ir.expr import ZERO, Expr, Sym
 from pypto.ir.types import Type
-from pypto.language import options, symbolic
+from pypto.language import dynamic, options, symbolic
 from pypto.language.extensions import Extension
 from pypto.language.guesses import Guesses
 from pypto.language.interface import NamedAxes
@@ -78,11 +78,15 @@ class _Builder(Builder):
             text = f"this kernel is past the limit of {MAX_OPERATIONS:,} traced operations"
             advice = "Python's loops are unrolled; repeat the work with pypto.loop"
             raise FeError(ValueError(f"{text}\nhelp: {advice}"))
+        if isinstance(node, ir.Tile):
+            dynamic.check(node)
         return super().emit(node)
 
 
 class Trace:
     """One run of a kernel's Python code. Each front end is a subclass."""
+
+    takes_whole_tensors = False  # whether operations take operands with dynamic axes
 
     def __init__(self) -> None:
         self.builder: Builder = _Builder()
@@ -134,6 +138,13 @@ class Trace:
 
     def uses(self, extension: Extension, name: str = "") -> None:
         self.extensions.append(Use(extension, name, user_position()))
+
+    def use_dynamic_axis(self, refusal: str, name: str = "") -> None:
+        """Takes a dynamic size where PyPTO needs a constant, and gives the `refusal`."""
+        if not self.takes_whole_tensors:
+            advice = "take views of a constant shape, or use a kernel of the jit form"
+            raise RuntimeError(f"{refusal}\nhelp: {advice}")
+        self.uses(Extension.DYNAMIC_OPERAND, name)
 
     # Points
 
@@ -228,6 +239,16 @@ class Trace:
         """Makes the launch fail with `message`, if it gets here while `condition` is zero."""
         site = ir.Site("value", "", message, position or user_position())
         self.builder.check(site, [scalar.equal(self.visible(condition), 0)], ZERO, ZERO)
+
+    def require_equal(self, left: Expr, right: Expr, reason: str) -> None:
+        """Two sizes must agree. If every launch comes here, they are compared before it starts."""
+        if left is right:
+            return
+        if self.block is self.start.block and left.syms | right.syms <= {*self.builder.dims}:
+            self.axes.identify(left, right, reason, user_position())
+        else:
+            text = f"the sizes {left} and {right} differ, but {reason}"
+            self.require(scalar.equal(left, right), text)
 
     def open(self, block: Block) -> Block:
         """Enters a loop's body or a side of a branch, which is a scope for options too."""
@@ -351,6 +372,7 @@ class Trace:
             check()
         function = self.builder.finish(name)
         function.body = self._spliced(function.body)
+        rewriting.substitute(function, self.axes.identified)
         return function
 
     def _spliced(self, nodes: list[ir.Node]) -> list[ir.Node]:

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from pypto.error import FeError, PyptoError, unknown_keyword
-from pypto.ir import scalar
+from pypto.ir import reshapes, scalar
 from pypto.ir.builder import Block, user_position
-from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, exprs
-from pypto.ir.tile import Combine, Tile
+from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, expr
+from pypto.ir.tile import UNBOUNDED, Combine, Tile
 from pypto.ir.types import Type
-from pypto.language import bounds, choices, dtypes, ops, trace
-from pypto.language.cells import Alias, Cell, Kind, Reference, Value
+from pypto.language import bounds, choices, dtypes, dynamic, ops, trace
+from pypto.language.cells import Alias, Cell, Kind, Reference
 from pypto.language.choices import per_option
 from pypto.language.dtypes import DataType
 from pypto.language.enums import TileOpFormat
+from pypto.language.extensions import Extension
 from pypto.language.handle import Handle
 from pypto.language.memory import Slot, Storage
 from pypto.language.observing import observed
@@ -42,11 +43,14 @@ def _integers(what: str, items: object, rank: int) -> list[Expr]:
     return [trace.integer(item) for item in _per_axis(what, items, rank)]
 
 
-def _constants(shape: Sequence[Any], problem: str) -> list[int]:
-    try:
-        return [SymbolicScalar(size).concrete() for size in shape]
-    except ValueError:
-        raise FeError(ValueError(f"{problem}, got {list(shape)}")) from None
+def _sizes(shape: Sequence[Any], problem: str) -> list[Expr]:
+    """`problem` is why PyPTO refuses a size that is known only at run time."""
+    sizes, now = [SymbolicScalar(size) for size in shape], trace.current()
+    if not all(size.is_concrete() for size in sizes):
+        if not now.takes_whole_tensors:
+            raise FeError(ValueError(f"{problem}, got {list(shape)}"))
+        now.uses(Extension.DYNAMIC_OPERAND)
+    return [expr(n.concrete()) if n.is_concrete() else trace.integer(n) for n in sizes]
 
 
 @observed
@@ -78,14 +82,17 @@ def view(
         return Tensor._holding(
             Handle(kind, Reference(now, kind, now.here(), handle.cell.slot(kind)))
         )
-    box = _constants(sizes, "the shape of a view must be constant")
-    if not box or min(box) < 0 or math.prod(box) > MAX_EXTENT:
-        raise FeError(ValueError(f"a view cannot have the shape {box}"))
+    lengths = _sizes(sizes, "the shape of a view must be constant")
+    box = dynamic.capacity(lengths)
+    if not box or min(box) < 0 or math.prod(n.value or 1 for n in lengths) > MAX_EXTENT:
+        raise FeError(ValueError(f"a view cannot have the shape {list(lengths)}"))
+    if UNBOUNDED in box:
+        inside = (extent - scalar.tame(at) for extent, at in zip(handle.valid(), origin))
+        valid = [*map(scalar.minimum, valid or inside, lengths)]
     tile, base = handle.window(origin, box, valid), input._underlying()
     bounds.check_view(input, origin, tile.valid)
     base = base._replace(origin=[a + b for a, b in zip(base.origin, origin)])
-    kind = Kind(kind.dtype, exprs(box), kind.format)
-    return Tensor._holding(Handle(kind, Value(trace.current(), kind, tile, base)))
+    return Tensor._of(tile, kind.dtype, kind.format, base)
 
 
 def _omitted(valid_shape: object) -> bool:
@@ -146,7 +153,7 @@ def _store(op: str, src: Tensor, offsets: object, dst: Tensor, combine: Combine 
     source, target = (check.tensor(op, tensor)._handle.kind for tensor in (src, dst))
     if not source.is_static and combine is None:
         text = f"Assemble: shape of src tensor requires integer sizes, but it is {src.shape}"
-        raise RuntimeError(f"{text}\nhelp: assemble views of it, inside a pypto.loop")
+        trace.current().use_dynamic_axis(text, src.name)
     if source.dtype is not target.dtype or len(source.shape) != len(target.shape):
         raise RuntimeError(f"{op} needs one dtype and rank, but writes a {source} to a {target}")
     if source.format is not target.format:
@@ -181,6 +188,9 @@ def _move_to_parameter(source: Tensor, target: Tensor) -> None:
         if is_displaced:
             target._target().reinstate()
         return
+    if _is_whole_tensor_result(source) and len(given.shape) == len(kind.shape):
+        for size, extent in zip(map(now.visible, kind.shape), value.valid()):
+            now.require_equal(size, extent, f"'{target.name}' gets a whole tensor")
     is_misfit = _is_misfit(given, kind)
     is_partial = ZERO
     if is_misfit:
@@ -201,6 +211,13 @@ def _move_to_parameter(source: Tensor, target: Tensor) -> None:
         # It may be meant for the caller or for the name, so both get it.
         target._target().displace(value)
     _refuse_unless_read(given, kind, is_partial, storage, handle.cell)
+
+
+def _is_whole_tensor_result(source: Tensor) -> bool:
+    """Whether it has been computed along a dynamic axis. PyPTO's own moves may drop a part."""
+    now, handle = trace.current(), source._handle
+    is_extended = any(use.extension is Extension.DYNAMIC_OPERAND for use in now.extensions)
+    return is_extended and not handle.kind.is_static and not isinstance(handle.cell, Alias)
 
 
 def _is_misfit(given: Kind, kind: Kind) -> bool:
@@ -308,16 +325,43 @@ def reshape(
             raise FeError(ValueError(f"{text}: an in-place reshape takes no valid_shape"))
         return _aliased(input, [trace.integer(size) for size in sizes])
     problem = "reshape() requires integer shape when using non-inplace reshape"
-    constants, tile = _constants(sizes, problem), input._held()
-    box = [size.const for size in _completed(exprs(constants), kind.count)]
+    lengths = _sizes(sizes, problem)
+    if not kind.is_static or any(size.terms for size in lengths):
+        if not _omitted(valid_shape):
+            dynamic.refuse("of a reshape with a valid_shape")
+        return _reshaped_dynamically(input, lengths)
+    tile, box = input._held(), [size.const for size in _completed(lengths, kind.count)]
     if math.prod(box) != kind.count.value:
-        raise RuntimeError(f"a {kind} cannot be reshaped to {constants}: the element counts differ")
+        raise RuntimeError(f"a {kind} cannot be reshaped to {lengths}: the element counts differ")
     extents = [] if valid_shape is None else sequence("valid_shape", valid_shape)
     valid = _integers("valid_shape", extents, len(box)) if extents else None
     if any(x == -1 for x in extents if not isinstance(x, SymbolicScalar)):
         raise FeError(ValueError(f"the valid_shape {valid_shape} of a reshape cannot hold -1"))
     result = trace.builder().reshape(tile, box, valid, packs=valid is not None)
     return Tensor._of(result, kind.dtype, kind.format)
+
+
+@per_option("input", only_reads=True)
+def _reshaped_dynamically(input: Tensor, sizes: Sequence[Expr]) -> Tensor:
+    """A dynamic axis that is split or merged has no capacity to reshape, but its memory has."""
+    now, x = trace.current(), check.held("reshape", input)
+    old = [now.axes.canonical(size) for size in x.sizes]
+    new = _completed([now.axes.canonical(size) for size in sizes], count := scalar.product(old))
+    now.require_equal(count, scalar.product(new), "a reshape keeps the number of elements")
+    box, lengths = dynamic.capacity(new), [[n for n in shape if n.terms] for shape in (old, new)]
+    is_same = lengths[0] == lengths[1] or len(lengths[0]) == 1
+    if is_same and reshapes.keeps_unbounded(x.shape, box):
+        return check.result(x.reshape(box, new), input.dtype)
+    source = input
+    if not isinstance(input._handle.cell, Alias) or input._handle.cell.is_unrounded:
+        is_wide = x.type is not dtypes.storage(input.dtype)
+        source = check.materialised(x, DataType.DT_FP32 if is_wide else input.dtype)
+    kind = source._handle.kind
+    memory = source._handle.cell.slot(kind)
+    shape = [now.axes.canonical(size) for size in new]
+    return Tensor._of(
+        memory.reshaped(shape).load([0] * len(box), box, new, inside=False), input.dtype
+    )
 
 
 @per_option("input")
@@ -333,7 +377,9 @@ def _completed(shape: Sequence[Expr], count: Expr) -> list[Expr]:
     known = [size for size in shape if size.value != -1]
     if not shape or len(known) < len(shape) - 1 or any((size.value or 0) < 0 for size in known):
         raise FeError(ValueError(f"a tensor cannot be reshaped to {list(shape)}"))
-    rest = scalar.divide(count, scalar.product(known))
+    others = scalar.product(known)
+    exact = scalar.exact_quotient(count, others) if others.terms else None
+    rest = scalar.divide(count, others) if exact is None else exact
     return [rest if size.value == -1 else size for size in shape]
 
 

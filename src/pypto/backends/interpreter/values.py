@@ -46,6 +46,11 @@ def _resized(x: Array, box: Sequence[int]) -> Array:
     return window(x, [0] * x.ndim, box)
 
 
+def _padded(shape: Sequence[int], valid: Sequence[int]) -> list[int]:
+    """A capacity that fits into memory. An axis without a bound has no padding."""
+    return [v if n == ir.UNBOUNDED else n for n, v in zip(shape, valid)]
+
+
 def stretched(
     tiles: Sequence[ir.Tile], arrays: Sequence[Array], shape: Sequence[int], valid: Sequence[int]
 ) -> list[Array]:
@@ -108,12 +113,14 @@ def _compute(
         case ir.Transpose():
             return inputs[0].transpose(node.axes)
         case ir.Concat():
-            parts = [_resized(x, tile.shape) for tile, x in zip(node.operands, inputs)]
+            parts = [_resized(x, _padded(y.shape, valid)) for y, x in zip(node.operands, inputs)]
             return np.concatenate(parts, node.axis)
         case ir.Reshape():
             if node.packs and inputs[0].size == np.prod(valid):
                 return inputs[0].reshape(valid)
-            return _resized(inputs[0], node.operands[0].shape).reshape(node.shape)
+            lengths = (v for n, v in zip(node.shape, valid) if n == ir.UNBOUNDED)
+            whole = [next(lengths) if n == ir.UNBOUNDED else n for n in node.operands[0].shape]
+            return _resized(inputs[0], whole).reshape(_padded(node.shape, valid))
         case ir.Reinterpret():
             length = valid[-1] * node.dtype.size // inputs[0].itemsize
             return _resized(inputs[0], (*valid[:-1], length)).flatten().view(dtype).reshape(valid)

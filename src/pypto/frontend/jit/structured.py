@@ -53,7 +53,7 @@ class LoopTracer(Protocol):
 class Structured(Explorer):
     """The trace to which the hooks report. `state` follows assignments, and `reads` the guards."""
 
-    scales_factors = True
+    scales_factors = takes_whole_tensors = True
     is_quiet = False  # whether the kernel's prints and breakpoints are skipped
     has_paths = False  # whether it has met what replaying would treat otherwise, such as a branch
     # A dialect may set these.

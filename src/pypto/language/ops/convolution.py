@@ -44,7 +44,7 @@ def conv(
     _check_ranks("conv", _RANKS, input_conv.shape, weight.shape)
     if transposed:
         raise check.runtime_error("conv does not support transposed=True")
-    x, w = check.read("conv", input_conv), check.read("conv", weight)
+    x, w = (check.static("conv", check.read("conv", t)) for t in (input_conv, weight))
     geometry = _geometry("conv", x.shape, w.shape, groups, strides, paddings, dilations)
     out = sliding.convolved(x, w, geometry)
     if bias is not None:
@@ -76,7 +76,7 @@ def conv_backward_input(
     _check_types(op, out_dtype, grad_output, weight)
     shape = check.static_shape(op, input_size)
     _check_ranks(op, _RANKS, grad_output.shape, shape, weight.shape)
-    w = check.read(op, weight)
+    w = check.static(op, check.read(op, weight))
     geometry = _geometry(op, shape, w.shape, groups, strides, paddings, dilations)
     out = sliding.input_gradient(_gradient(op, grad_output, geometry), w, geometry)
     return check.result(out.to(storage(out_dtype)), out_dtype)
@@ -103,7 +103,7 @@ def conv_backward_filter(
     _check_types(op, out_dtype, grad_output, input)
     shape = check.static_shape(op, filter_size)
     _check_ranks(op, [4], grad_output.shape, input.shape, shape)
-    x = check.read(op, input)
+    x = check.static(op, check.read(op, input))
     geometry = _geometry(op, x.shape, shape, groups, strides, paddings, dilations)
     out = sliding.filter_gradient(_gradient(op, grad_output, geometry), x, geometry)
     return check.result(out.to(storage(out_dtype)), out_dtype)
@@ -156,7 +156,7 @@ def _slides(op: str, kernel: Sequence[int], *settings: Sequence[int]) -> list[Sl
 
 
 def _gradient(op: str, grad_output: Tensor, geometry: Geometry) -> Value:
-    grad = check.read(op, grad_output)
+    grad = check.static(op, check.read(op, grad_output))
     if list(grad.shape) != geometry.output:
         shapes = f"{geometry.output}, as conv would give, but got {grad_output.shape}"
         raise RuntimeError(f"{op} needs a grad_output of shape {shapes}")

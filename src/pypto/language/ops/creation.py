@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from pypto.ir import scalar
 from pypto.ir.expr import Expr
 from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
@@ -13,9 +14,9 @@ from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import constant
 from pypto.language.ops.operands import INTEGERS, PLAIN, Scalar
 from pypto.language.ops.registry import operation
-from pypto.language.ops.value import Value, iota
-from pypto.language.symbolic import Truncated
-from pypto.language.trace import builder
+from pypto.language.ops.value import Value, iota, positions, splat
+from pypto.language.symbolic import SymbolicScalar, Truncated
+from pypto.language.trace import builder, current, integer
 
 if TYPE_CHECKING:
     from pypto.language.symbolic import SymInt
@@ -24,15 +25,14 @@ if TYPE_CHECKING:
 
 @operation
 def full(
-    size: Sequence[int],
+    size: Sequence[SymInt],
     fill_value: Scalar,
     dtype: DataType,
     *,
     valid_shape: Sequence[SymInt] | None = None,
 ) -> Tensor:
     """A tensor of shape `size` with `fill_value` everywhere, which may be a run-time integer."""
-    shape = check.static_shape("full", size)
-    valid = check.valid_extents("full", valid_shape, shape)
+    shape, valid = check.box("full", size, valid_shape)
     check.unsigned_fits("full", fill_value, check.supported("full", dtype))
     value = check.number("full", fill_value, dtype)
     if dtype in PLAIN and not isinstance(value, Expr):
@@ -40,29 +40,31 @@ def full(
     return check.result(constant(value, dtype, len(shape)).broadcast(shape, valid), dtype)
 
 
-def _uniform(size: Sequence[int | Sequence[int]], value: int, dtype: DataType | None) -> Tensor:
+def _uniform(size: Sequence[Any], value: int, dtype: DataType | None) -> Tensor:
     shape = size[0] if len(size) == 1 and check.is_sequence(size[0]) else size
-    return full(check.integers("size", shape), value, dtype or DataType.DT_FP32)
+    return full(shape, value, dtype or DataType.DT_FP32)
 
 
 @operation
-def zeros(*size: int | Sequence[int], dtype: DataType | None = None) -> Tensor:
+def zeros(*size: SymInt | Sequence[SymInt], dtype: DataType | None = None) -> Tensor:
     """A tensor of zeros, by default FP32. The sizes come one by one, or as a list."""
     return _uniform(size, 0, dtype)
 
 
 @operation
-def ones(*size: int | Sequence[int], dtype: DataType | None = None) -> Tensor:
+def ones(*size: SymInt | Sequence[SymInt], dtype: DataType | None = None) -> Tensor:
     """A tensor of ones, by default FP32. The sizes come one by one, or as a list."""
     return _uniform(size, 1, dtype)
 
 
 @operation
-def arange(*args: float) -> Tensor:
+def arange(*args: float | SymbolicScalar) -> Tensor:
     """The numbers of `range(end)` or `range(start, end[, step])`: INT32 from ints, else FP32."""
     if not 1 <= len(args) <= 3:
         raise check.value_error(f"arange takes 1 to 3 arguments, but got {len(args)}")
     integral = not any(isinstance(check.number("arange", x), float) for x in args)
+    if integral and any(isinstance(check.number("arange", x), Expr) for x in args):
+        return _counting(args)
     given = [
         check.real("arange", int(x) if integral and isinstance(x, Truncated) else x) for x in args
     ]
@@ -76,6 +78,16 @@ def arange(*args: float) -> Tensor:
     if integral:
         return check.result(index * step + start, DataType.DT_INT32)
     return check.result((index.to(Type.F64) * step + start).to(Type.F32), DataType.DT_FP32)
+
+
+def _counting(args: Sequence[Any]) -> Tensor:
+    """`arange` of run-time integers. Its length is constant if they differ by a constant."""
+    current().use_dynamic_axis(f"arange needs constants here, but got {args}")
+    start, end, step = map(integer, [0, *args, 1] if len(args) == 1 else [*args, 1][:3])
+    current().require(scalar.not_equal(step, 0), "arange cannot count in steps of 0")
+    index = positions(1, 0, scalar.trip_count(start, end, step))
+    first, stride = (splat(e if e.terms else e.const, Type.I32, 1) for e in (start, step))
+    return check.result(index * stride + first, DataType.DT_INT32)
 
 
 @operation

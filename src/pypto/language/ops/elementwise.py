@@ -98,7 +98,9 @@ def unrounded(op: str, x: Operand, dtype: DataType) -> Argument:
 
 def apply(op: str, formula: Formula, arguments: Sequence[Argument]) -> Value:
     """Broadcasts the arguments and applies the formula. Scalars take the last value's type."""
-    values = [x for x in arguments if isinstance(x, Value)]
+    values = check.broadcastable(op, [x for x in arguments if isinstance(x, Value)])
+    matched = iter(values)
+    arguments = [next(matched) if isinstance(x, Value) else x for x in arguments]
     shape, valid = _broadcast(op, values)
     rank, type = len(shape), values[-1].type
     aligned = [x.ranked(rank) if isinstance(x, Value) else splat(x, type, rank) for x in arguments]
@@ -122,7 +124,7 @@ def _broadcast(op: str, values: Sequence[Value]) -> tuple[tuple[int, ...], tuple
             if -k > x.rank or (x.shape[k] == 1 and size != 1):
                 continue
             if size not in (1, x.shape[k]):
-                shapes = " and ".join(str(list(y.shape)) for y in values)
+                shapes = " and ".join(str(list(y.sizes)) for y in values)
                 raise RuntimeError(f"{op}: the shapes {shapes} do not broadcast")
             size, extent = x.shape[k], x.valid[k]
         shape.append(size)

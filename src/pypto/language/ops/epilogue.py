@@ -85,7 +85,7 @@ def finish(
 
 def _row(what: str, x: Tensor, allowed: DataTypes, product: Value, rank: int) -> Value:
     """One value for each column, and perhaps for each batch."""
-    row = check.read(what, x, allowed)
+    row = check.like(what, check.read(what, x, allowed), product)
     fits = row.shape[-2:] == (1, product.shape[-1]) and check.stretches(row.shape, product.shape)
     if not fits or row.rank > rank or x.format != TileOpFormat.TILEOP_ND:
         raise RuntimeError(

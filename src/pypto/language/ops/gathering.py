@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pypto.ir.expr import ONE
 from pypto.ir.prover import at_most
-from pypto.ir.tile import UNBOUNDED, Ref
 from pypto.language import bounds
 from pypto.language.choices import per_option
 from pypto.language.ops import operands as check
 from pypto.language.ops.operands import INTEGERS
 from pypto.language.ops.registry import operation
 from pypto.language.ops.value import Value, iota, replaced
-from pypto.language.trace import builder
 
 if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
@@ -32,7 +29,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The elements that `index` picks along `dim`, in the shape of `index`, as `torch.gather`."""
     x, positions = check.held("gather", input), check.read("gather", index, INTEGERS)
     axis = check.axis("gather", dim, x.rank)
-    check.index_fits("gather", positions.shape, x.shape, axis)
+    check.index_fits("gather", positions, x, axis)
     table = looked_up("gather", input, x, axis, positions)
     return check.result(table.take(axis, positions), input.dtype)
 
@@ -49,15 +46,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
         raise RuntimeError(f"index_select needs a 1-D or 2-D index, but got {index.shape}")
     shape, valid = replaced(x.shape, axis, *listed.shape), replaced(x.valid, axis, *listed.valid)
     table, after = looked_up("index_select", input, x, axis, listed), x.rank - axis - 1
-    if UNBOUNDED in listed.shape:
-        # A dynamic tile cannot be reshaped, but the memory that holds it can.
-        ref = index._storage()
-        left, right = [ONE] * axis, [ONE] * after
-        layout = Ref(ref.buffer, (*left, *ref.shape, *right))
-        box = [*[1] * axis, *listed.shape, *[1] * after], [*left, *listed.valid, *right]
-        listed = Value(builder().load(layout, [0] * len(shape), *box))
-    else:
-        listed = listed.unsqueeze(axis, after)
+    listed = listed.unsqueeze(axis, after)
     kept = [*range(axis), *range(len(shape) - after, len(shape))]
     indices = [iota(len(shape), k, shape[k], valid[k]) for k in kept]
     indices.insert(axis, listed)

@@ -110,10 +110,12 @@ def _oriented(op: str, x: Tensor, y: Tensor, a_trans: bool, b_trans: bool) -> tu
     check.whole_bytes(op, a.shape, x.dtype)
     check.whole_bytes(op, b.shape, y.dtype)
     a, b = a.swap(-2, -1) if a_trans else a, b.swap(-2, -1) if b_trans else b
+    a, b = check.matched(op, (a, a.rank - 1), (b, b.rank - 2))
+    a, b = check.broadcastable(op, [a, b], skipped=2)
     batches = all(m == n or 1 in (m, n) for m, n in zip(a.shape[:-2], b.shape[:-2]))
     if a.shape[-1] != b.shape[-2] or not batches:
         problem = "K" if batches else "a batch axis"
-        raise RuntimeError(f"{op}: {list(a.shape)} and {list(b.shape)} disagree on {problem}")
+        raise RuntimeError(f"{op}: {list(a.sizes)} and {list(b.sizes)} disagree on {problem}")
     return a, b
 
 
@@ -127,8 +129,10 @@ def _shortened(x: Value, mode: TransMode) -> Value:
 def _scaled(x: Value, inner: int, outer: int, scale: Tensor, groups_first: bool) -> Value:
     """Applies the factors for the runs along the axis `inner`."""
     order = slice(None, None, -1 if groups_first else 1)
-    shape = [*[x.shape[outer], -(-x.shape[inner] // 64)][order], 2]
+    check.static("scaled_mm", x, inner)
     codes = check.read("scaled_mm's scale", scale)
+    x, codes = check.matched("scaled_mm", (x, outer), (codes, min(groups_first, codes.rank - 1)))
+    shape = [*[x.shape[outer], -(-x.shape[inner] // 64)][order], 2]
     if list(codes.shape) != shape:
         raise check.runtime_error(f"scaled_mm needs a scale of shape {shape}, not {scale.shape}")
     factors = decoded(codes, check.supported("scaled_mm's scale", scale.dtype, _SCALES))

@@ -12,9 +12,10 @@ import numpy as np
 
 from pypto import language
 from pypto.error import PyptoError
-from pypto.ir.expr import Expr
+from pypto.ir import scalar
+from pypto.ir.expr import Expr, expr
 from pypto.ir.tile import UNBOUNDED
-from pypto.language import trace
+from pypto.language import dynamic, trace
 from pypto.language.dtypes import DataType, is_float
 from pypto.language.element import Element
 from pypto.language.enums import TileOpFormat
@@ -107,15 +108,12 @@ def held(op: str, x: object, allowed: DataTypes = ANY, *, dynamic: bool = False)
 
 def result(x: Value, dtype: DataType, format: TileOpFormat = TileOpFormat.TILEOP_ND) -> Tensor:
     """A new tensor. An F32 value for a 16-bit float stays unrounded."""
-    if UNBOUNDED in x.shape:
-        return materialised(x, dtype)
     return language.tensor.Tensor._of(x.tile, dtype, format)
 
 
 def materialised(x: Value, dtype: DataType) -> Tensor:
-    """A new tensor with memory of its own, which is what one with a dynamic axis needs."""
-    shape = [SymbolicScalar._of(v) if n == UNBOUNDED else n for n, v in zip(x.shape, x.valid)]
-    local = language.tensor.Tensor(shape, dtype)
+    """A new tensor with memory of its own."""
+    local = language.tensor.Tensor([*map(SymbolicScalar._of, x.sizes)], dtype)
     trace.builder().store(local._storage(), [0] * x.rank, x.tile)
     return local
 
@@ -216,6 +214,66 @@ def static_shape(op: str, shape: object) -> list[int]:
     return sizes
 
 
+def box(op: str, shape: object, valid: object = None) -> tuple[Sequence[int], Sequence[Expr]]:
+    """The capacity and the valid extents for a shape, which may have run-time sizes."""
+    items = sequence(op, shape)
+    is_dynamic = [isinstance(x, SymbolicScalar) and not x.is_concrete() for x in items]
+    if any(is_dynamic):
+        trace.current().use_dynamic_axis(f"{op} needs constant sizes here, but got {items}")
+    constants = static_shape(op, [1 if is_open else x for x, is_open in zip(items, is_dynamic)])
+    sizes = [trace.integer(x) if d else expr(n) for x, d, n in zip(items, is_dynamic, constants)]
+    extents = valid_extents(op, valid, items) or sizes
+    return dynamic.capacity(sizes), [*map(scalar.minimum, extents, sizes)]
+
+
+def static(op: str, x: Value, *axes: int) -> Value:
+    """Refuses a value that is dynamic along one of these axes, or by default along any."""
+    if any(x.shape[axis] == UNBOUNDED for axis in axes or range(x.rank)):
+        dynamic.refuse(f"of {op}, where one has the shape {list(x.sizes)}")
+    return x
+
+
+def matched(op: str, *meeting: tuple[Value, int]) -> list[Value]:
+    """The values, with one capacity along the given axis of each if some of those are dynamic.
+
+    A dynamic axis must be as long as the valid part of the others. Static ones are left to the
+    caller, who finds them unequal or stretches them.
+    """
+    if all(x.shape[axis] != UNBOUNDED for x, axis in meeting):
+        return [x for x, _ in meeting]
+    capacity, length = min(((x.shape[k], x.valid[k]) for x, k in meeting), key=lambda box: box[0])
+    advice = "a dynamic axis is never broadcast; declare one of size 1 as 1 or STATIC"
+    found = []
+    for x, axis in meeting:
+        if x.shape[axis] == UNBOUNDED:
+            reason = f"{op} needs them equal\nhelp: {advice}"
+            trace.current().require_equal(length, x.valid[axis], reason)
+            x = x.along(axis, capacity, length)
+        found.append(x)
+    return found
+
+
+def broadcastable(op: str, values: Sequence[Value], skipped: int = 0) -> list[Value]:
+    """The values `matched` along each axis that is not stretched, but for the last `skipped`."""
+    found = list(values)
+    for axis in range(-max(x.rank for x in values), -skipped):
+        long = [k for k, x in enumerate(found) if x.rank >= -axis and x.shape[axis] != 1]
+        for k, x in zip(long, matched(op, *((found[k], found[k].rank + axis) for k in long))):
+            found[k] = x
+    return found
+
+
+def like(op: str, x: Value, model: Value) -> Value:
+    """`x` with the capacity of `model` on each axis that is dynamic in either and not stretched."""
+    for axis in range(-min(x.rank, model.rank), 0):
+        if x.shape[axis] != 1 and UNBOUNDED in (x.shape[axis], model.shape[axis]):
+            trace.current().require_equal(
+                model.valid[axis], x.valid[axis], f"{op} needs them equal"
+            )
+            x = x.along(x.rank + axis, model.shape[axis], model.valid[axis])
+    return x
+
+
 def valid_extents(op: str, valid: object, shape: Sequence[int]) -> list[Expr] | None:
     if valid is None or not (extents := sequence(op, valid)):
         return None
@@ -225,9 +283,9 @@ def valid_extents(op: str, valid: object, shape: Sequence[int]) -> list[Expr] | 
 
 
 def stretches(shape: Sequence[int], target: Sequence[int]) -> bool:
-    """Whether `shape` broadcasts to `target`."""
+    """Whether `shape` broadcasts to `target`, as far as is known while compiling."""
     pairs = zip(reversed(shape), reversed(target))
-    return len(shape) <= len(target) and all(a in (1, b) for a, b in pairs)
+    return len(shape) <= len(target) and all(a in (1, b) or UNBOUNDED in (a, b) for a, b in pairs)
 
 
 def whole_bytes(op: str, shape: Sequence[int], dtype: DataType) -> None:
@@ -235,8 +293,11 @@ def whole_bytes(op: str, shape: Sequence[int], dtype: DataType) -> None:
         raise RuntimeError(f"{op}: {dtype.name} needs an even last axis, but got {list(shape)}")
 
 
-def index_fits(op: str, index: Sequence[int], shape: Sequence[int], axis: int | None) -> None:
+def index_fits(op: str, index: Value, x: Value, axis: int | None) -> None:
     """Refuses an index of another rank, or one that is larger on any axis but `axis`."""
-    larger = any(a > b for k, (a, b) in enumerate(zip(index, shape)) if k != axis)
-    if larger or len(index) != len(shape):
-        raise RuntimeError(f"{op}: an index of shape {list(index)} does not fit {list(shape)}")
+    text = f"{op}: an index of shape {list(index.sizes)} does not fit {list(x.sizes)}"
+    pairs = (pair for k, pair in enumerate(zip(index.sizes, x.sizes)) if k != axis)
+    fits = scalar.logical_and(index.rank == x.rank, *(scalar.less_equal(*pair) for pair in pairs))
+    if fits.value == 0:
+        raise RuntimeError(text)
+    trace.current().require(fits, text)

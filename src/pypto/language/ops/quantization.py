@@ -33,11 +33,13 @@ def _axis(op: str, axis: int, rank: int) -> int:
 def _per_slice(op: str, parameter: Tensor, x: Value, axis: int) -> Value:
     """A scale or a zero point, ready to be stretched along `axis`."""
     value, k = check.read(op, parameter, _FP32), _axis(op, axis, x.rank)
-    if list(value.shape) == replaced(x.shape, k, 1):
-        return value
-    if list(value.shape) != (shape := replaced(x.shape, k)):
+    if value.rank == x.rank - 1:
+        value = value.reshape(*([*box[:k], 1, *box[k:]] for box in (value.shape, value.valid)))
+    value = check.like(op, value, x)
+    if list(value.shape) != replaced(x.shape, k, 1):
+        shape = replaced(x.sizes, k)
         raise RuntimeError(f"{op} needs parameters of shape {shape}, but got {parameter.shape}")
-    return value.reshape(replaced(x.shape, k, 1), [*value.valid[:k], 1, *value.valid[k:]])
+    return value
 
 
 @operation

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pypto.ir import scalar
-from pypto.ir.expr import Expr, Int
+from pypto.ir.expr import ZERO, Expr, Int
+from pypto.ir.tile import UNBOUNDED
 from pypto.ir.types import Type
 from pypto.language import trace
 from pypto.language.dtypes import DataType
@@ -18,6 +20,7 @@ from pypto.language.ops.value import (
     Value,
     alternate,
     filled,
+    iota,
     join,
     primitive,
     replaced,
@@ -50,13 +53,19 @@ def permute(input_tensor: Tensor, dims: Sequence[int]) -> Tensor:
 
 @operation
 def expand_clone(
-    input: Tensor, shape: Sequence[int], *, valid_shape: Sequence[SymInt] | None = None
+    input: Tensor, shape: Sequence[SymInt], *, valid_shape: Sequence[SymInt] | None = None
 ) -> Tensor:
     """Repeats the axes of size 1 to fill `shape`. The result is fully valid unless told."""
-    x, sizes = check.held("expand_clone", input), check.static_shape("expand_clone", shape)
+    x = check.held("expand_clone", input)
+    sizes, valid = check.box("expand_clone", shape, valid_shape)
     if len(sizes) != x.rank or not check.stretches(x.shape, sizes):
-        raise RuntimeError(f"expand_clone cannot expand {input.shape} to {sizes}")
-    valid = check.valid_extents("expand_clone", valid_shape, sizes)
+        raise RuntimeError(f"expand_clone cannot expand {input.shape} to {list(shape)}")
+    for axis, (have, want) in enumerate(zip(x.shape, sizes)):
+        if have != 1 and UNBOUNDED in (have, want):
+            trace.current().require_equal(
+                x.valid[axis], valid[axis], "expand_clone keeps that axis"
+            )
+            x = x.along(axis, want, valid[axis])
     return check.result(x.broadcast(sizes, valid), input.dtype)
 
 
@@ -72,9 +81,25 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not parts:
         raise RuntimeError("concat needs at least one tensor")
     dtype, axis = check.same_dtype("concat", *tensors), check.axis("concat", dim, parts[0].rank)
+    for other in (k for k in range(min(x.rank for x in parts)) if k != axis):
+        parts = check.matched("concat", *((x, other) for x in parts))
     if len({(x.rank, *replaced(x.shape, axis)) for x in parts}) > 1:
         raise RuntimeError(f"concat cannot join {[x.shape for x in tensors]} along dim {dim}")
-    return check.result(join(_alike(parts), axis), dtype)
+    is_dynamic = any(x.shape[axis] == UNBOUNDED for x in parts)
+    return check.result((_chained if is_dynamic else join)(_alike(parts), axis), dtype)
+
+
+def _chained(parts: Sequence[Value], axis: int) -> Value:
+    """The parts end to end along a dynamic axis, so that each one's offset is an expression."""
+    *starts, length = itertools.accumulate((x.sizes[axis] for x in parts), initial=ZERO)
+    rank, box = parts[0].rank, replaced(parts[0].shape, axis, UNBOUNDED)
+    valid, position = replaced(parts[0].sizes, axis, length), iota(rank, axis, UNBOUNDED, length)
+    whole = parts[0].window(box, valid)
+    for x, start in zip(parts[1:], starts[1:]):
+        moved = x.window(box, valid, replaced([ZERO] * rank, axis, -start))
+        is_before = position < splat(start, Type.I64, rank)
+        whole = primitive("select", is_before, whole, moved, valid=valid)
+    return whole
 
 
 def _padded(op: str, x: Tensor, amounts: Sequence[int] | None, mode: str, value: Scalar) -> Tensor:
@@ -84,9 +109,9 @@ def _padded(op: str, x: Tensor, amounts: Sequence[int] | None, mode: str, value:
     if check.is_fraction(fill) and x.dtype in INTEGERS:
         raise check.value_error(f"{op} cannot fill {x.dtype.name} with the float {fill}")
     shape = list(source.shape)
-    valid: list[Int] = list(source.valid if amounts else shape)
+    valid: list[Int] = list(source.valid if amounts else source.sizes)
     for axis, amount in enumerate(amounts or ()):
-        shape[~axis] += amount
+        shape[~axis] = min(shape[~axis] + amount, UNBOUNDED)
         valid[~axis] += amount
     if x.dtype in PLAIN and str(fill) in ("0", "0.0"):
         return check.result(source.window(shape, valid), x.dtype)
@@ -118,7 +143,7 @@ def _triangle(op: str, input: Tensor, diagonal: SymInt) -> Tensor:
     x = check.held(op, input, PLAIN)
     if x.rank < 2:
         raise RuntimeError(f"{op} needs at least two axes, but got the shape {input.shape}")
-    limit: Expr = scalar.clamp(trace.integer(diagonal), -x.shape[-2], x.shape[-1])
+    limit: Expr = scalar.clamp(trace.integer(diagonal), -x.sizes[-2], x.sizes[-1])
     edge = x.iota(x.rank - 2).to(Type.I32) + splat(limit, Type.I32, x.rank)
     column = x.iota(x.rank - 1).to(Type.I32)
     kept = column >= edge if op == "triu" else column <= edge
@@ -158,6 +183,7 @@ def gathermask(self: Tensor, pattern_mode: int) -> Tensor:
 def _twins(op: str, input: Tensor, other: Tensor) -> Sequence[Value]:
     a, b = check.held(op, input), check.held(op, other)
     check.same_dtype(op, input, other)
+    a, b = check.broadcastable(op, [a, b])
     if a.shape != b.shape:
         raise RuntimeError(f"{op} needs equal shapes, but got {input.shape} and {other.shape}")
     return _alike([a, b])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pypto.ir import primitives, scalar
 from pypto.ir.expr import ZERO, Expr
-from pypto.ir.tile import Combine
+from pypto.ir.tile import UNBOUNDED, Combine
 from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.ops import operands as check
@@ -29,6 +29,10 @@ def _if_empty(reduced: Value, length: Expr, value: float) -> Value:
         return reduced
     flag = splat(empty, Type.I64, reduced.rank).ne(0)
     return primitive("select", flag, value, reduced, valid=reduced.valid)
+
+
+def _number(count: Expr, type: Type, rank: int) -> Value:
+    return splat(count if count.terms else count.const, type, rank)
 
 
 def _skips_nan(op: str, x: Value, propagate_nan: bool) -> bool:
@@ -99,12 +103,14 @@ def _locate(
     x = computed(op, input)
     axis = check.axis(op, dim, x.rank)
 
+    nowhere = x.shape[axis] if x.shape[axis] != UNBOUNDED else 2**31 - 1
+
     def first(hit: Value) -> Value:
-        return hit.select(x.iota(axis), x.shape[axis]).reduce("min", axis)
+        return hit.select(x.iota(axis), nowhere).reduce("min", axis)
 
     if _skips_nan(op, x, propagate_nan):
         place = first(x.eq(_of_numbers(x, combine, axis)))
-        place = (place < x.shape[axis]).select(place, 0)
+        place = (place < nowhere).select(place, 0)
     else:
         hit = x.eq(x.reduce(combine, axis))
         place = _if_empty(first(hit | x.ne(x) if x.type.is_float else hit), x.valid[axis], 0)
@@ -156,12 +162,13 @@ def var(
             terms = terms.reduce("add", axis)
         return terms
 
-    count = math.prod(x.shape[axis] for axis in axes)
+    count = scalar.product(x.sizes[axis] for axis in axes)
     # An error in the mean would add its square to the variance, so the mean takes two F32s.
-    mean = total(x.to(Type.F64)) / count
+    mean = total(x.to(Type.F64)) / _number(count, Type.F64, x.rank)
     nearest = mean.to(Type.F32)
     deviation = x - nearest - (mean - nearest.to(Type.F64)).to(Type.F32)
-    variance = total(deviation * deviation) / max(0, count - check.real("var", correction))
+    freedom = (_number(count, Type.F64, x.rank) - check.real("var", correction)).max(0)
+    variance = total(deviation * deviation) / freedom.to(Type.F32)
     return check.result(variance if keepdim else variance.squeeze(*axes), input.dtype)
 
 
@@ -208,10 +215,12 @@ def rms_norm(input: Tensor, gamma: Tensor | None = None, epsilon: float = 1e-6) 
 def normalised(input: Tensor, gamma: Tensor | None, divisor: Callable[[Value], Value]) -> Tensor:
     """`rms_norm`, given how the divisor of a row follows from its mean square."""
     x = computed("rms_norm", input, FLOATS)
-    normed = x / divisor((x * x).reduce("add", x.rank - 1) / x.shape[-1])
+    normed = x / divisor((x * x).reduce("add", x.rank - 1) / _number(x.sizes[-1], x.type, x.rank))
     if gamma is not None:
-        gain = computed("rms_norm", gamma, FLOATS)
-        if gain.shape[-1] != x.shape[-1] or not check.stretches(gain.shape, x.shape):
-            raise RuntimeError(f"rms_norm needs gamma of shape [{x.shape[-1]}], not {gamma.shape}")
+        normed, gain = check.broadcastable(
+            "rms_norm", [normed, computed("rms_norm", gamma, FLOATS)]
+        )
+        if gain.shape[-1] != normed.shape[-1] or not check.stretches(gain.shape, normed.shape):
+            raise RuntimeError(f"rms_norm needs gamma of shape [{x.sizes[-1]}], not {gamma.shape}")
         normed *= gain.ranked(x.rank)
     return check.result(normed.to(storage(input.dtype)), input.dtype)

@@ -57,10 +57,14 @@ def _ends(input: Tensor, *, in_place: bool) -> list[Expr]:
 
 def _updated(x: Value, write: Callable[[Ref], None]) -> Value:
     """A private copy of `x`, after `write` has changed it."""
-    ref = builder().local("updated", x.type, x.shape)
-    builder().assign(ref, x.tile)
+    ref, is_static = builder().local("updated", x.type, x.sizes), UNBOUNDED not in x.shape
+    if is_static:
+        builder().assign(ref, x.tile)
+    else:
+        builder().declare(ref)
+        builder().store(ref, [0] * x.rank, x.tile)
     write(ref)
-    return Value(builder().load(ref, [0] * x.rank, x.shape, x.valid, assigned=True))
+    return Value(builder().load(ref, [0] * x.rank, x.shape, x.valid, assigned=is_static))
 
 
 def _write_through(memory: Slot, is_whole: Expr, write: Callable[[Ref], None], copy: Ref) -> None:
@@ -80,6 +84,13 @@ def _agree(a: Sequence[SymInt], b: Sequence[SymInt]) -> bool:
     return len(a) == len(b) and all(m == n for m, n in static)
 
 
+def _require_sizes(op: str, input: Tensor, x: Value, axes: Sequence[int]) -> None:
+    """The dynamic ones among these axes of `x`, counted from the end, are those of `input`."""
+    for axis in (k - x.rank for k in axes if x.shape[k] == UNBOUNDED):
+        size = current().visible(input._handle.kind.shape[axis])
+        current().require_equal(size, x.valid[axis], f"{op} needs them equal")
+
+
 @operation
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None
@@ -96,19 +107,19 @@ def scatter(
         raise check.type_error(f"scatter needs a Tensor or a number, but got {check.kind(src)}")
     x = check.read("scatter", input, NUMBERS if reduce else ANY)
     positions, axis = check.read("scatter", index), check.axis("scatter", dim, x.rank)
-    check.index_fits("scatter", positions.shape, x.shape, axis)
+    check.index_fits("scatter", positions, x, axis)
     bounds.check_indices("scatter", input, axis, positions.tile, _ends(input, in_place=False)[axis])
     target = x.widened() if reduce else x
     if check.is_tensor(src):
         value = check.read("scatter", src)
         check.same_dtype("scatter", input, src)
-        check.index_fits("scatter", positions.shape, value.shape, None)
+        check.index_fits("scatter", positions, value, None)
         value = value.window(positions.shape, positions.valid).to(target.type)
     elif reduce:
         value = splat(check.number("scatter", src, input.dtype), target.type, x.rank)
     else:
         value = constant(check.number("scatter", src, input.dtype), input.dtype, x.rank)
-    indices, combine = coordinates(positions.shape, axis, positions), _REDUCTIONS[reduce]
+    indices, combine = coordinates(positions, axis, positions), _REDUCTIONS[reduce]
     updated = _updated(target, lambda ref: _write(ref, indices, value, positions.valid, combine))
     return check.result(updated.to(x.type), input.dtype)
 
@@ -129,11 +140,13 @@ def _adder(
     dtype = check.same_dtype(op, check.tensor(op, input, NUMBERS), check.tensor(op, source))
     positions, terms = check.read(op, index, INTEGERS), check.read(op, source)
     axis = check.axis(op, dim, input.dim)
-    if positions.rank != 1 or not _agree(replaced(input.shape, axis, *index.shape), terms.shape):
+    if positions.rank != 1 or not _agree(replaced(input.shape, axis, *index.shape), source.shape):
         raise RuntimeError(
             f"{op}: an index of shape {index.shape} and a source of shape {source.shape} "
             f"do not fit {input.shape} along dim {dim}"
         )
+    positions, terms = check.matched(op, (positions, 0), (terms, axis))
+    _require_sizes(op, input, terms, [k for k in range(terms.rank) if k != axis])
     factor, (low, high) = check.number(op, alpha, dtype), terms.type.limits
     if not isinstance(factor, Expr) and not low <= factor <= high:
         raise RuntimeError(f"{op}: {dtype.name} cannot hold an alpha of {factor}")
@@ -142,7 +155,7 @@ def _adder(
         terms *= splat(factor, terms.type, terms.rank)
     end = _ends(input, in_place=op == "index_add_")[axis]
     bounds.check_indices(op, input, axis, positions.tile, end)
-    indices = coordinates(terms.shape, axis, positions.unsqueeze(axis, terms.rank - axis - 1))
+    indices = coordinates(terms, axis, positions.unsqueeze(axis, terms.rank - axis - 1))
     valid = replaced(terms.valid, axis, *positions.valid)
     return lambda ref: _write(ref, indices, terms, valid, "add")
 
@@ -201,12 +214,14 @@ def index_put_(
     lists = [check.read(op, index, INTEGERS) for index in check.sequence(op, indices)]
     rows = check.read(op, values)
     check.same_dtype(op, input, values)
+    *lists, rows = check.matched(op, *((x, 0) for x in (*lists, rows)))
     fit = 0 < len(lists) <= input.dim and all(x.shape == rows.shape[:1] for x in lists)
-    if not (fit and _agree(input.shape[len(lists) :], rows.shape[1:])):
+    if not (fit and _agree(input.shape[len(lists) :], values.shape[1:])):
         raise RuntimeError(
             f"{op}: indices of shapes {[list(x.shape) for x in lists]} and values of shape "
             f"{values.shape} do not fit {input.shape}"
         )
+    _require_sizes(op, input, rows, range(1, rows.rank))
     places = [x.unsqueeze(after=rows.rank - 1) for x in lists]
     places += [rows.iota(axis) for axis in range(1, rows.rank)]
     valid = [functools.reduce(scalar.minimum, (x.valid[0] for x in lists)), *rows.valid[1:]]
@@ -228,8 +243,8 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
     rank = check.tensor(op, input).dim
     if check.integer(op, dim) != -2 or rank not in (2, 4):
         raise check.value_error(f"{op} needs dim -2 and 2 or 4 axes, not {dim} and {input.shape}")
-    slots = check.read(op, index, (DataType.DT_INT16, *_WIDE_INDICES))
-    rows, outer = check.read(op, src), rank // 2
+    slots = check.static(op, check.read(op, index, (DataType.DT_INT16, *_WIDE_INDICES)))
+    rows, outer = check.static(op, check.read(op, src)), rank // 2
     check.same_dtype(op, input, src)
     needed = slots.shape if rank == 4 else (math.prod(slots.shape),)
     enough = rows.rank == rank and all(a <= b for a, b in zip(needed, rows.shape))

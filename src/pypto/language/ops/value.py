@@ -9,8 +9,9 @@ from typing import TypeVar
 from pypto.ir import scalar
 from pypto.ir.expr import Expr, Int, exprs
 from pypto.ir.prover import at_most
-from pypto.ir.tile import UNBOUNDED, Combine, Iota, Tile
+from pypto.ir.tile import UNBOUNDED, Combine, Tile
 from pypto.ir.types import Type
+from pypto.language import dynamic
 from pypto.language.trace import builder, current
 
 T = TypeVar("T")
@@ -40,6 +41,11 @@ class Value:
     @property
     def valid(self) -> tuple[Expr, ...]:
         return self.tile.valid
+
+    @property
+    def sizes(self) -> tuple[Expr, ...]:
+        """The shape that the user sees, which is also the largest valid box."""
+        return dynamic.sizes(self.shape, self.valid)
 
     @property
     def rank(self) -> int:
@@ -96,7 +102,7 @@ class Value:
         offsets: Sequence[Int] | None = None,
     ) -> Value:
         """By default from the origin, and fully valid."""
-        box = tuple(shape), exprs(shape if valid is None else valid)
+        box = tuple(shape), dynamic.sizes(shape, self.valid) if valid is None else exprs(valid)
         if offsets is None and box == (self.shape, self.valid):
             return self
         return Value(builder().window(self.tile, offsets or [0] * self.rank, *box))
@@ -172,11 +178,13 @@ class Value:
 
     def take(self, axis: int, index: Value) -> Value:
         """`torch.gather`."""
-        return self.gather(coordinates(index.shape, axis, index), index.valid)
+        return self.gather(coordinates(index, axis, index), index.valid)
 
     def iota(self, axis: int) -> Value:
-        """The position of each element along one axis."""
-        return iota(self.rank, axis, self.shape[axis])
+        """The position of each element along one axis. Along a dynamic one it is I32."""
+        if self.shape[axis] != UNBOUNDED:
+            return iota(self.rank, axis, self.shape[axis])
+        return positions(self.rank, axis, self.valid[axis])
 
 
 def replaced(items: Sequence[T], axis: int, *new: T) -> list[T]:
@@ -195,16 +203,21 @@ def splat(value: float | Expr, type: Type, rank: int) -> Value:
 
 def iota(rank: int, axis: int, length: int, valid: Expr | None = None) -> Value:
     """Counts along `axis`. A dynamic axis needs its `valid` extent."""
-    if length != UNBOUNDED or valid is None:
-        return Value(builder().iota(rank, axis, length, Type.I32 if length < 2**31 else Type.I64))
-    ones = [1] * rank
-    box = tuple(replaced(ones, axis, length)), tuple(replaced(exprs(ones), axis, valid))
-    return Value(builder().emit(Iota(Type.I64, *box, (), axis)))
+    type = Type.I32 if length < 2**31 else Type.I64
+    return Value(builder().iota(rank, axis, length, type, valid if length == UNBOUNDED else None))
 
 
-def coordinates(shape: Sequence[int], axis: int, index: Value) -> list[Value]:
-    """Indices that follow `index` along `axis`, and pass the other axes of `shape` through."""
-    return [index if k == axis else iota(len(shape), k, n) for k, n in enumerate(shape)]
+def positions(rank: int, axis: int, length: Expr) -> Value:
+    """Counts in I32 along a dynamic axis."""
+    text = "a dynamic axis is too long for its positions to fit DT_INT32"
+    current().require(scalar.less(length, 2**31), text)
+    return Value(builder().iota(rank, axis, UNBOUNDED, Type.I32, length))
+
+
+def coordinates(box: Value, axis: int, index: Value) -> list[Value]:
+    """Indices that follow `index` along `axis`, and pass the other axes of `box` through."""
+    axes = enumerate(zip(box.shape, box.valid))
+    return [index if k == axis else iota(box.rank, k, *extent) for k, extent in axes]
 
 
 def join(parts: Sequence[Value], axis: int) -> Value:
