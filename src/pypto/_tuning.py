@@ -21,6 +21,10 @@ class CompileOptions:
     merged_batch_products: int = 2**16
     merged_tile_bytes: int = 2 * MIB
 
+    # Whole tensors are cut into tiles of so many elements, or so many where there are products.
+    tiled_elements: int = 2**15
+    tiled_product_elements: int = 2**21
+
     # A local this large, declared in a loop, is zeroed only as far as it is used.
     lazy_zeroing_bytes: int = 256 * KIB
     # One this large is zeroed only inside the box that is read, as far as that is known in time.

@@ -39,6 +39,10 @@ def draw(operand, dtype, tails):
 def check(entry, dtype, tails):
     operands = [draw(operand, dtype, tails) for operand in entry.operands]
     results = run_all(entry.call or getattr(pypto, entry.name), *operands)
+    compare(entry, dtype, operands, results)
+
+
+def compare(entry, dtype, operands, results):
     expected = entry.oracle(*(x.values.clone() for x in operands))
     expected = [expected] if isinstance(expected, torch.Tensor) else expected
     dtypes = entry.gives if isinstance(entry.gives, tuple) else [entry.gives] * len(expected)

@@ -328,8 +328,11 @@ class Builder:
         return self.emit(ir.Sort(Type.I32, (*keys.shape[:-1], count), valid, (keys,)))
 
     def matmul(self, a: Tile, b: Tile) -> Tile:
-        batch = _stretched([a, b])[0][:-2]
-        extents = (scalar.maximum(u, v) if n else ZERO for n, u, v in zip(batch, a.valid, b.valid))
+        (*batch, _, _), leading = _stretched([a, b])
+        extents = (
+            scalar.maximum(u, v) if 0 < n < ir.UNBOUNDED else first
+            for n, first, u, v in zip(batch, leading, a.valid, b.valid)
+        )
         shape, valid = (*batch, a.shape[-2], b.shape[-1]), (*extents, a.valid[-2], b.valid[-1])
         dtype = Type.I32 if a.dtype is Type.I8 else Type.F32 if a.dtype.is_half else a.dtype
         return self.emit(ir.Matmul(dtype, shape, valid, (a, b)))

@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 from pypto._locks import cached_property
 from pypto.error import FeError
-from pypto.ir import scalar
+from pypto.ir import scalar, unbounded
 from pypto.ir.builder import Block
 from pypto.ir.expr import Expr
 from pypto.ir.tile import Tile
 from pypto.ir.types import Type
-from pypto.language import dynamic
 from pypto.language.dtypes import DataType, storage
 from pypto.language.enums import TileOpFormat
 from pypto.language.memory import Slot, Storage
@@ -50,7 +49,7 @@ class Kind:
 
     @cached_property
     def capacity(self) -> tuple[int, ...]:
-        return dynamic.capacity(self.shape)
+        return unbounded.capacity(self.shape)
 
     @cached_property
     def count(self) -> Expr:

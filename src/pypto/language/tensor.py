@@ -13,7 +13,7 @@ from weakref import WeakSet
 from pypto import language
 from pypto._locks import cached_property
 from pypto.error import FeError
-from pypto.ir import scalar
+from pypto.ir import scalar, unbounded
 from pypto.ir.expr import MAX_EXTENT, ONE, ZERO, Expr, Sym, expr
 from pypto.ir.tile import Ref, Tile
 from pypto.language import dtypes, dynamic, trace
@@ -232,7 +232,7 @@ class Tensor(TensorMethods):
         view: View | None = None,
     ) -> Tensor:
         """A new tensor. An F32 tile for a 16-bit float is a value that is not rounded yet."""
-        now, kind = trace.current(), Kind(dtype, dynamic.sizes(tile.shape, tile.valid), format)
+        now, kind = trace.current(), Kind(dtype, unbounded.sizes(tile.shape, tile.valid), format)
         if kind.capacity != tile.shape:  # The length of a dynamic axis has turned out constant.
             tile = now.builder.window(tile, [0] * len(tile.shape), kind.capacity, tile.valid)
         return cls._holding(Handle(kind, Value(now, kind, tile, view)))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pypto.error import FeError, PyptoError, unknown_keyword
-from pypto.ir import reshapes, scalar
+from pypto.ir import reshapes, scalar, unbounded
 from pypto.ir.builder import Block, user_position
 from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, expr
 from pypto.ir.tile import UNBOUNDED, Combine, Tile
@@ -83,7 +83,7 @@ def view(
             Handle(kind, Reference(now, kind, now.here(), handle.cell.slot(kind)))
         )
     lengths = _sizes(sizes, "the shape of a view must be constant")
-    box = dynamic.capacity(lengths)
+    box = unbounded.capacity(lengths)
     if not box or min(box) < 0 or math.prod(n.value or 1 for n in lengths) > MAX_EXTENT:
         raise FeError(ValueError(f"a view cannot have the shape {list(lengths)}"))
     if UNBOUNDED in box:
@@ -348,7 +348,7 @@ def _reshaped_dynamically(input: Tensor, sizes: Sequence[Expr]) -> Tensor:
     old = [now.axes.canonical(size) for size in x.sizes]
     new = _completed([now.axes.canonical(size) for size in sizes], count := scalar.product(old))
     now.require_equal(count, scalar.product(new), "a reshape keeps the number of elements")
-    box, lengths = dynamic.capacity(new), [[n for n in shape if n.terms] for shape in (old, new)]
+    box, lengths = unbounded.capacity(new), [[n for n in shape if n.terms] for shape in (old, new)]
     is_same = lengths[0] == lengths[1] or len(lengths[0]) == 1
     if is_same and reshapes.keeps_unbounded(x.shape, box):
         return check.result(x.reshape(box, new), input.dtype)

@@ -19,6 +19,7 @@ from pypto.passes.tile import (
     prepacking,
     splitting,
     store_forwarding,
+    tiling,
     updates,
     zeroing,
 )
@@ -29,6 +30,7 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     # The later passes count on this one to see through variables and first iterations.
     function = forwarding.run(function)
     function = dead_code.run(function)
+    function = tiling.run(function)
     function = store_forwarding.run(function)
     function = dead_code.run(function)
     function = coarsening.run(function)

@@ -18,6 +18,7 @@ from pypto.passes.tile import (
     copies,
     dead_code,
     forwarding,
+    tiling,
     updates,
     zeroing,
 )
@@ -31,6 +32,7 @@ def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
     # The later passes count on this one to see through variables and first iterations.
     function = forwarding.run(function)
     function = dead_code.run(function)
+    function = tiling.run(function)
     function = updates.run(function)
     function = copies.run(function)
     # Only a read makes zeros necessary, so dead loads must be gone.

@@ -70,7 +70,8 @@ def arange(*args: float | SymbolicScalar) -> Tensor:
     ]
     start, end, step = [0, *given, 1] if len(args) == 1 else [*given, 1][:3]
     low, high = Type.I32.limits
-    if any(isinstance(check.number("arange", x), int) and not low <= x <= high for x in args):
+    numbers = (check.number("arange", x) for x in args)
+    if any(isinstance(x, int) and not low <= x <= high for x in numbers):
         raise RuntimeError(f"arange: {args} holds an int beyond the range of DT_INT32")
     if abs(step) <= 1e-8 or not 0 < (end - start) / step <= high:
         raise RuntimeError(f"arange cannot count from {start} to {end} in steps of {step}")

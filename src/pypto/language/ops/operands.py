@@ -12,7 +12,7 @@ import numpy as np
 
 from pypto import language
 from pypto.error import PyptoError
-from pypto.ir import scalar
+from pypto.ir import scalar, unbounded
 from pypto.ir.expr import Expr, expr
 from pypto.ir.tile import UNBOUNDED
 from pypto.language import dynamic, trace
@@ -223,7 +223,7 @@ def box(op: str, shape: object, valid: object = None) -> tuple[Sequence[int], Se
     constants = static_shape(op, [1 if is_open else x for x, is_open in zip(items, is_dynamic)])
     sizes = [trace.integer(x) if d else expr(n) for x, d, n in zip(items, is_dynamic, constants)]
     extents = valid_extents(op, valid, items) or sizes
-    return dynamic.capacity(sizes), [*map(scalar.minimum, extents, sizes)]
+    return unbounded.capacity(sizes), [*map(scalar.minimum, extents, sizes)]
 
 
 def static(op: str, x: Value, *axes: int) -> Value:

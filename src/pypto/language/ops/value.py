@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from pypto.ir import scalar
+from pypto.ir import scalar, unbounded
 from pypto.ir.expr import Expr, Int, exprs
 from pypto.ir.prover import at_most
 from pypto.ir.tile import UNBOUNDED, Combine, Tile
 from pypto.ir.types import Type
-from pypto.language import dynamic
 from pypto.language.trace import builder, current
 
 T = TypeVar("T")
@@ -45,7 +44,7 @@ class Value:
     @property
     def sizes(self) -> tuple[Expr, ...]:
         """The shape that the user sees, which is also the largest valid box."""
-        return dynamic.sizes(self.shape, self.valid)
+        return unbounded.sizes(self.shape, self.valid)
 
     @property
     def rank(self) -> int:
@@ -102,7 +101,7 @@ class Value:
         offsets: Sequence[Int] | None = None,
     ) -> Value:
         """By default from the origin, and fully valid."""
-        box = tuple(shape), dynamic.sizes(shape, self.valid) if valid is None else exprs(valid)
+        box = tuple(shape), unbounded.sizes(shape, self.valid) if valid is None else exprs(valid)
         if offsets is None and box == (self.shape, self.valid):
             return self
         return Value(builder().window(self.tile, offsets or [0] * self.rank, *box))

@@ -1,0 +1,48 @@
+"""Decides how long the parts of a cone are."""
+
+import math
+
+from pypto._tuning import options
+from pypto.ir import tile as ir
+from pypto.passes.bufferize.fusion import VIEWS
+from pypto.passes.tile.tiling.parts import Cone, Cut
+
+_USUAL_LENGTH = 4096  # of a dynamic axis that has not been cut yet
+_LEAST_COLUMNS = 512  # Shorter runs of a row would not keep up with memory.
+
+
+def length(cone: Cone) -> int:
+    """Products want long parts, which pay for packing. All else wants to stay in the cache."""
+    cuts = [*cone.sources, *cone.windows]
+    if wanted := [n for cut in cuts if (n := _for_product(cut))]:
+        computed = [cut for cut in cone.sources if not isinstance(cut.tile, (ir.Load, *VIEWS))]
+        fitting = options().tiled_product_elements // max(map(_width, computed))
+        return _power_below(min(*wanted, max(fitting, options().streamed_rows)))
+    fitting = options().tiled_elements // max(map(_width, cuts))
+    is_last = all(cut.axis == len(cut.tile.shape) - 1 for cut in cuts)
+    return _power_below(max(fitting, min(_LEAST_COLUMNS, options().tiled_elements) * is_last))
+
+
+def depth(cone: Cone) -> int:
+    """The length of the parts, where a product sums along the axis."""
+    computed = [cut for cut in cone.sources if not isinstance(cut.tile, (ir.Load, *VIEWS))]
+    fitting = options().tiled_product_elements // max(map(_width, computed), default=1)
+    wanted = [n for cut in cone.sources if (n := _for_product(cut))]
+    return _power_below(min(options().merged_depth, fitting, *wanted))
+
+
+def _for_product(cut: Cut) -> int | None:
+    tile, after = cut.tile, len(cut.tile.shape) - 1 - cut.axis
+    if not isinstance(tile, ir.Matmul) or after > 1:
+        return None
+    return options().merged_rows if after else options().merged_columns
+
+
+def _width(cut: Cut) -> int:
+    """The number of elements at each position along the axis."""
+    others = (n for axis, n in enumerate(cut.tile.shape) if axis != cut.axis)
+    return max(math.prod(_USUAL_LENGTH if n == ir.UNBOUNDED else n for n in others), 1)
+
+
+def _power_below(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
