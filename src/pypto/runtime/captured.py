@@ -170,8 +170,8 @@ class Call:
 
 def imitated(kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What the call would return, for fake or meta tensors."""
-    definition = kernel._definition
-    binding = definition.bind(*_concrete((args, kwargs)), arguments.is_tensor)
+    definition, (args, kwargs) = kernel._definition, _concrete((args, kwargs))
+    binding = definition.bind(args, kwargs, arguments.is_tensor)
     given = [binding.bound.arguments[name] for name in binding.signature.tensors]
     made = preview.of_call(definition, binding).results(given)
     return tuple(made) if len(made) > 1 else next(iter(made), None)
