@@ -1,6 +1,7 @@
 """With a target, each extension is a finding at its line. A comment there names those expected."""
 
 import inspect
+import linecache
 import re
 
 import pytest
@@ -13,6 +14,7 @@ from pypto.tools.checker import check
 from pypto.tools.checker.ascend import extensions
 
 X = torch.arange(24.0).reshape(3, 8) / 8 - 1
+Rows = Tensor([DYNAMIC, 8])
 CASES = []
 
 
@@ -65,6 +67,21 @@ def assertion():
     assert torch.equal(x[0], X[1] + 1)
 
 
+@case
+def whole_tensors():
+    @pypto.jit
+    def kernel(x: Rows, w: Tensor(), out: Rows):
+        scores = pypto.softmax(x @ w, 0)  # finds: dynamic-operand
+        batch = pypto.reshape(scores, [1, x.shape[0], 8])  # finds: dynamic-operand
+        out[:] = batch[0] - pypto.view(x, x.shape, [0, 0])  # finds: dynamic-operand
+        return pypto.sum(out, 0)  # finds: dynamic-operand return
+
+    for x in X, X[:0]:
+        wanted = (x @ (w := X.T @ X)).softmax(0) - x
+        torch.testing.assert_close(kernel(x, w, out := torch.empty_like(x)), wanted.sum(0))
+        torch.testing.assert_close(out, wanted)
+
+
 def marked(function):
     lines, first = inspect.getsourcelines(function)
     return {
@@ -105,6 +122,42 @@ def test_the_other_lines_keep_their_findings_and_a_comment_silences_one():
         kernel(X)
     first = kernel.__wrapped__.__code__.co_firstlineno
     assert [(x.line - first, x.name) for x in report.findings] == [(2, "ascend-no-tile")]
+
+
+def unwritten(x: Rows, out: Rows):
+    half = pypto.tensor(x.shape, x.dtype)
+    half[:, :4] = x[:, :4] * 2.0
+    out[:] = half + x  # read-before-write half[0:3, 4:8]
+
+
+def undefined(x: Rows, out: Rows):
+    logs = pypto.log(x)  # nan [0, 0:8]
+    out[:] = logs - pypto.amax(logs, 0, True)
+
+
+def shifted(x: Rows, out: Rows):
+    out[:] = x
+    out[1:, :] = x * 2.0  # store-out-of-bounds out[1:4, 0:8]
+
+
+def astray(x: Rows, out: Rows):
+    rows = pypto.arange(x.shape[0]) + 1
+    out[:] = pypto.index_select(x * 2.0, 0, rows)  # index-out-of-bounds [3, 8]
+
+
+def padded(x: Rows, out: Rows):
+    part = pypto.view(x, [1, 8], [0, 0], valid_shape=[1, 5])
+    out[:] = x + part  # padding-read [0:3, 5:8]
+
+
+@pytest.mark.parametrize("target", [None, "ascend910b"])
+@pytest.mark.parametrize("body", [unwritten, undefined, shifted, astray, padded])
+def test_a_mistake_in_whole_tensors_is_found(body, target):
+    with check(target, raises=False) as report:
+        pypto.jit(body)(X, torch.empty_like(X))
+    (found,) = (x for x in report.errors if not x.name.startswith("extension"))
+    name, text = linecache.getline(found.file, found.line).split("# ")[1].strip().split(" ", 1)
+    assert found.name == name and text in found.message
 
 
 def test_each_extension_has_advice():

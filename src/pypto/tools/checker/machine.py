@@ -153,7 +153,7 @@ class Checked(Machine):
             return np.maximum(found, CLEAN)
         assert isinstance(node.position, Site)
         if isinstance(node, ir.Window) and op in ("view", "read"):
-            whole, offsets = node.operands[0].shape, self.ints(node.offsets)
+            whole, offsets = marks.sizes(node.operands[0], operand.shape), self.ints(node.offsets)
             if marks.sticks_out(whole, offsets, found.shape):
                 name = node.position.subject or "the tensor"
                 fault = self.memory.outside(node, name, whole, offsets, found.shape)
@@ -179,8 +179,7 @@ class Checked(Machine):
         result = np.where(worst > CLEAN, worst, result)
         if result.min() == NOTHING and op_of(node) in _INDEXING:
             assert isinstance(node.position, Site)
-            source = node.operands[0].shape
-            whole = [n if size == ir.UNBOUNDED else size for n, size in zip(table.shape, source)]
+            whole = marks.sizes(node.operands[0], table.shape)
             stray = ~values.addresses(whole, indices)[0] & (result == NOTHING)
             if stray.any():
                 name, load = node.position.subject or "the tensor", node.operands[0]

@@ -43,6 +43,11 @@ def stretches_past(
     )
 
 
+def sizes(tile: ir.Tile, valid: Sequence[int]) -> list[int]:
+    """Its shape as the user knows it: a dynamic axis is as long as it is valid."""
+    return [n if size == ir.UNBOUNDED else size for n, size in zip(valid, tile.shape)]
+
+
 def sticks_out(whole: Sequence[int], offsets: Sequence[int], box: Sequence[int]) -> bool:
     return any(at < 0 or at + n > size for size, at, n in zip(whole, offsets, box))
 
@@ -88,8 +93,12 @@ def propagate(
             return settle(kept.reshape(*valid, -1).max(-1), inputs[0])
         case ir.Matmul():
             return _product(node, inputs, full, valid, settle)
-    tails = (x for x, tile in zip(inputs, node.operands) if x.shape != tile.shape)
+    tails = (x for x, tile in zip(inputs, node.operands) if _has_padding(tile, x))
     return settle(values.compute(node, full, ints), next(tails, inputs[0]))
+
+
+def _has_padding(tile: ir.Tile, value: Array) -> bool:
+    return sizes(tile, value.shape) != list(value.shape)
 
 
 def _exposes(
@@ -107,7 +116,7 @@ def _exposes(
         case ir.Reshape() if node.packs and inputs[0].size == math.prod(valid):
             return False
         case ir.Reshape() | ir.Concat():
-            return any(x.shape != tile.shape for x, tile in zip(inputs, node.operands))
+            return any(map(_has_padding, node.operands, inputs))
         case ir.Matmul():
             a, b = inputs
             return a.shape[-1] > b.shape[-2] or a.shape[:-2] != b.shape[:-2]

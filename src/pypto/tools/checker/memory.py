@@ -110,8 +110,11 @@ class Memory:
             return None, source
         shape, offsets = ints(node.ref.shape), ints(node.offsets)
         if 0 in valid:
-            if op_of(node) == "view" and marks.sticks_out(shape, offsets, [1] * len(shape)):
-                self.outside(node, name, shape, offsets, node.shape)
+            sizes = marks.sizes(node, valid)
+            if op_of(node) == "view" and marks.sticks_out(
+                shape, offsets, [min(n, 1) for n in sizes]
+            ):
+                self.outside(node, name, shape, offsets, sizes)
             return None, Source.PADDED
         there, here = values.overlap(shape, offsets, valid)
         place = Place(buffer, shape, there)

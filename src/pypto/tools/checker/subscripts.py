@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from pypto.ir import tile as ir
+from pypto.tools.checker import marks
 from pypto.tools.checker.faults import Faults
 from pypto.tools.checker.sites import Site, op_of
 
@@ -34,10 +35,11 @@ class Subscripts:
 
     def see(self, node: ir.Tile, valid: Sequence[int]) -> np.int32 | None:
         """Follows a tile, and gives a fault if its valid elements would differ on Ascend."""
-        partial = [k for k, size in enumerate(node.shape) if valid[k] < size]
+        sizes = marks.sizes(node, valid)
+        partial = [k for k, size in enumerate(sizes) if valid[k] < size]
         if partial and isinstance(node, ir.Reshape) and (advice := _ADVICE.get(op_of(node))):
             text = (
-                f"on Ascend a subscript with an index makes all of {list(node.shape)} valid, "
+                f"on Ascend a subscript with an index makes all of {sizes} valid, "
                 f"and not just {list(valid)}"
             )
             fault = self._faults.new("ascend-padding", node, text, advice)
