@@ -89,7 +89,6 @@ def test_annotations_may_be_strings_that_name_a_factorys_variables():
         ((torch.zeros(32),), {}, "shape"),
         ((torch.zeros(4, 9),), {}, "does not match the shape"),
         ((torch.zeros(4, 8).half(),), {}, "does not match the dtype"),
-        ((torch.zeros(8, 4).T,), {}, "not all tensors are contiguous"),
         ((torch.zeros(4, 8).to_sparse(),), {}, "not all tensors are contiguous"),
     ],
 )

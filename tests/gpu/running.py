@@ -11,6 +11,8 @@ from unittest import mock
 import torch
 
 from pypto.backends.gpu import tiling
+from pypto.ir import scalar
+from pypto.passes.tile import strides
 from pypto.runtime import gpu, host
 
 GUARD = 4096  # bytes on each side of a copy, which must come back unchanged
@@ -55,18 +57,24 @@ def _interpreted():
         yield
 
 
+def spans_of(executable, addresses, dims, spacings):
+    params, syms = strides.signature(executable.function, spacings)
+    values = dict(zip(syms, dims, strict=True))
+    return [(at, at + scalar.evaluate(ref.span, values)) for at, ref in zip(addresses, params)]
+
+
 def on_copies():
     call = gpu.Executable.__call__
 
-    def mirrored(executable, addresses, dims, device):
+    def mirrored(executable, addresses, dims, device, spacings):
         if device >= 0:
-            return call(executable, addresses, dims, device)
-        spans = [(a, a + size) for a, size in zip(addresses, executable._measure(dims)[0])]
+            return call(executable, addresses, dims, device, spacings)
+        spans = spans_of(executable, addresses, dims, spacings)
         copies = {span: _Copy(*span) for span in _joined(spans)}
         owners = [next(x for (a, b), x in copies.items() if a <= at <= b) for at in addresses]
         moved = [copy.address + at - copy.start for copy, at in zip(owners, addresses)]
         try:
-            return call(executable, moved, dims, torch.cuda.current_device())
+            return call(executable, moved, dims, torch.cuda.current_device(), spacings)
         finally:
             for copy in copies.values():
                 copy.bring_back()

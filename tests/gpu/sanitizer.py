@@ -11,6 +11,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+from gpu.running import spans_of
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from pypto.backends.gpu import emulation
@@ -86,11 +87,10 @@ class Sanitizer:
 
     # Each of these stands around the function that it is given.
 
-    def call(self, inner, executable, addresses, dims, device):
-        sizes, _ = executable._measure(dims)
+    def call(self, inner, executable, addresses, dims, device, spacings):
         with self.lock:
-            self.spans = [(start, start + size) for start, size in zip(addresses, sizes)]
-            inner(executable, addresses, dims, device)
+            self.spans = spans_of(executable, addresses, dims, spacings)
+            inner(executable, addresses, dims, device, spacings)
 
     def allocate(self, inner, make, device, size):
         memory = inner(make, device, size)

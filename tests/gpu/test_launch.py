@@ -71,7 +71,7 @@ def test_stages_pass_through_scratch(cuda):
     ("make", "message"),
     [
         (lambda x: x, "argument 1 is on 'cpu', but argument 0 is on 'cuda:0'"),
-        (lambda x: x.repeat(2).cuda()[::2], "contiguous"),
+        (lambda x: x.cuda()[:1].expand(300), "overlap"),
         (lambda x: x.half().cuda(), "FP16"),
         (lambda x: x.view(3, 100).cuda(), "out"),
     ],
@@ -81,6 +81,22 @@ def test_a_repeated_call_still_refuses_bad_tensors(cuda, make, message):
     assert doubles(x.cuda())
     with pytest.raises(PyptoError, match=message):
         double(x.cuda(), make(x))
+
+
+def test_strided_tensors_stay_on_the_device(cuda):
+    @pypto.frontend.jit
+    def shift(x: pypto.Tensor([pypto.DYNAMIC, 16]), out: pypto.Tensor([pypto.DYNAMIC, 16])):
+        for i in pypto.loop(x.shape[0]):
+            out[i : i + 1, :] = x[i : i + 1, :] + 1
+
+    for rows, width, step in (3, 40, 1), (4, 48, 1), (4, 48, 2), (3, 40, 1):
+        wanted = torch.randn(rows, width + 16)
+        memory = wanted.cuda()
+        shift(memory[:, width:], memory[:, : 16 * step : step])
+        wanted[:, : 16 * step : step] = wanted[:, width:] + 1
+        assert torch.equal(memory.cpu(), wanted)
+    with pytest.raises(PyptoError, match="overlaps"):
+        shift(memory[:, 8:24], memory[:, :16])
 
 
 def test_autograd_notices_what_a_launch_writes(cuda):

@@ -89,11 +89,8 @@ def freed():
 @pytest.mark.parametrize(
     ("make", "text"),
     [
-        (lambda: np.zeros((4, 3), np.float32)[::-1], "not all tensors are contiguous"),
-        (lambda: np.zeros((3, 4), np.float32).T, "not all tensors are contiguous"),
         (lambda: np.zeros((4, 3), ">f4"), "'x' cannot share its memory"),
         (lambda: np.zeros((4, 3), object), "'x' cannot share its memory"),
-        (lambda: torch.zeros(1, 3).expand(4, 3), "not all tensors are contiguous"),
         (lambda: torch.ones(1, 1, dtype=torch.cfloat).conj().imag, "resolve_neg"),
         (freed, "'x' has no memory"),
     ],

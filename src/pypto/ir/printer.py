@@ -57,7 +57,8 @@ class _Printer:
             terms = ["*".join([*map(self.show, m), *[str(c)][c == 1 :]]) for m, c in value.terms]
             return " + ".join([*terms, str(value.const)] if value.const else terms) or "0"
         if isinstance(value, ir.Ref):
-            return f"{self.show(value.buffer)}{self.show(value.shape)}"
+            steps = f" by {self.show(value.steps)}" if value.steps else ""
+            return f"{self.show(value.buffer)}{self.show(value.shape)}{steps}"
         if isinstance(value, Atom) or dataclasses.is_dataclass(value):
             return self.names.get(value) or self.define(value)
         return str(value)

@@ -11,6 +11,7 @@ Kind = Literal[
     "pass",  # its name and its result
     "tiles",  # how many iterations of a loop have become one, and along which axes of its products
     "cut",  # the length of the parts into which a loop cuts whole tensors
+    "copied",  # a strided parameter that this line reshapes as only a contiguous copy allows
     "nest",  # the tiles that are computed in one loop nest
     "loop",  # why the iterations must run in order, or None
     "threads",  # a loop of the final program, and how many iterations are worth sharing out

@@ -44,13 +44,19 @@ def replaced(block: Sequence[ir.Node], tiles: Mapping[ir.Tile, ir.Tile]) -> list
     return expanded(block, renew)
 
 
-def renamed(function: ir.Function, buffers: Mapping[ir.Buffer, ir.Buffer]) -> ir.Function:
-    """`function` with other buffers in the place of some."""
+def renamed(
+    function: ir.Function,
+    buffers: Mapping[ir.Buffer, ir.Buffer],
+    refs: Mapping[ir.Ref, ir.Ref] = {},
+) -> ir.Function:
+    """`function` with other buffers in the place of some, and then other `refs` in its body."""
     new: dict[Any, Any] = dict(buffers)
 
     def rename(node: ir.Node) -> list[ir.Node]:
-        new[node] = ir.remapped(node, lambda thing: new.get(thing, thing))
-        return [new[node]]
+        new[node] = copy = ir.remapped(node, lambda thing: new.get(thing, thing))
+        if isinstance(copy, ir.Load | ir.Store | ir.Scatter):
+            copy.ref = refs.get(copy.ref, copy.ref)
+        return [copy]
 
     params = tuple(ir.Ref(new.get(ref.buffer, ref.buffer), ref.shape) for ref in function.params)
     return dataclasses.replace(function, params=params, body=expanded(function.body, rename))

@@ -91,18 +91,34 @@ class Var:
 
 @dataclass(frozen=True, slots=True)
 class Ref:
-    """A buffer seen in a row-major layout, which never reaches past the buffer's end."""
+    """A buffer seen in a row-major layout, which never reaches past the buffer's end.
+
+    Only the last tile pass gives a parameter `steps`: its strides, if it is not contiguous.
+    """
 
     buffer: Buffer
     shape: tuple[Expr, ...]
+    steps: tuple[Expr, ...] = ()
 
     @property
     def strides(self) -> tuple[Expr, ...]:
-        return tuple(scalar.product(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        dense = (scalar.product(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        return self.steps or tuple(dense)
+
+    @property
+    def capacity(self) -> tuple[int, ...]:
+        """That of a tile which covers it."""
+        return tuple(min(size.interval[1], UNBOUNDED) for size in self.shape)
 
     @property
     def bytes(self) -> Expr:
         return scalar.product(self.shape) * self.buffer.dtype.size
+
+    @property
+    def span(self) -> Expr:
+        """The bytes from its first element to the end of its last, if it has any."""
+        last = sum(((size - 1) * step for size, step in zip(self.shape, self.steps)), start=ZERO)
+        return (last + 1) * self.buffer.dtype.size if self.steps else self.bytes
 
     def reshaped(self, size: Int, inner: Sequence[Int]) -> Ref:
         """As many rows of shape `inner` as fit into the buffer's `size` elements."""
@@ -406,8 +422,7 @@ Runner = Callable[[Function, Sequence[Array], Sequence[int]], None]
 
 def zeros(ref: Ref, valid: Sequence[Expr]) -> Splat:
     """A tile of zeros, with the capacity to cover `ref`."""
-    shape = tuple(min(size.interval[1], UNBOUNDED) for size in ref.shape)
-    return Splat(ref.buffer.dtype, shape, tuple(valid), (), ref.buffer.dtype.fit(0))
+    return Splat(ref.buffer.dtype, ref.capacity, tuple(valid), (), ref.buffer.dtype.fit(0))
 
 
 def blocks(node: Node) -> tuple[list[Node], ...]:
@@ -441,7 +456,7 @@ def scalars(node: Node) -> tuple[Expr, ...]:
     for name in field_names(node):
         value = getattr(node, name)
         if isinstance(value, Ref):
-            value = value.shape
+            value = value.shape + value.steps
         if isinstance(value, Expr):
             found.append(value)
         elif isinstance(value, tuple) and value and isinstance(value[0], Expr):
@@ -478,7 +493,7 @@ def remapped(node: N, replace: Callable[[Any], Any]) -> N:
         if isinstance(value, Expr | Tile | Buffer | Var):
             return replace(value)
         if isinstance(value, Ref):
-            return Ref(replace(value.buffer), visit(value.shape))
+            return Ref(replace(value.buffer), visit(value.shape), visit(value.steps))
         return tuple(map(visit, value)) if isinstance(value, tuple) else value
 
     values = {name: visit(getattr(node, name)) for name in field_names(node)}

@@ -23,7 +23,7 @@ from pypto.language.dtypes import DataType
 from pypto.language.enums import TileOpFormat
 from pypto.language.interface import Parameter
 from pypto.language.tensor import Tensor
-from pypto.runtime import dlpack, hooks
+from pypto.runtime import dlpack, hooks, placement
 from pypto.runtime.prepacked import Argument, Prepacked, outline
 
 ND, NZ = TileOpFormat.TILEOP_ND, TileOpFormat.TILEOP_NZ
@@ -44,8 +44,8 @@ _RELABELLINGS = {
 _numbers = itertools.count()
 
 
-def _contiguous(tensor: object, what: str) -> torch.Tensor:
-    """`tensor` or, for another kind of array, a torch tensor on its memory, if it is dense."""
+def _adopted(tensor: object, what: str) -> torch.Tensor:
+    """`tensor` or, for another kind of array, a torch tensor on its memory."""
     if dlpack.is_foreign(tensor):
         tensor = dlpack.adopt(tensor, what)
     if not isinstance(tensor, torch.Tensor):
@@ -53,19 +53,27 @@ def _contiguous(tensor: object, what: str) -> torch.Tensor:
     if _is_stand_in(tensor):
         text = f"{what} only stands for data, as tensors do under torch.export and torch.func"
         raise FeError(ValueError(f"{text}\nhelp: wrap the kernel in pypto.custom_op"))
-    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous():
-        raise dlpack.not_contiguous(what, ".contiguous()")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        text = f"not all tensors are contiguous or strided: {what} is sparse or nested"
+        raise FeError(ValueError(f"{text}\nhelp: pass a dense copy"))
     if tensor.is_neg():
         raise FeError(ValueError(f"{what} is a lazily negated view\nhelp: use .resolve_neg()"))
     return tensor
 
 
+def contiguous(argument: Argument, what: str) -> Argument:
+    """An argument that is taken as raw memory."""
+    if placement.is_strided(outline(argument)):
+        text = f"not all tensors are contiguous: {what} is not"
+        advice = "pass a copy made with .contiguous() or numpy.ascontiguousarray"
+        raise FeError(ValueError(f"{text}\nhelp: {advice}"))
+    return argument
+
+
 def usable(argument: object, what: str) -> Argument:
     """The torch tensor of an argument, if a kernel can run on its memory."""
     return (
-        argument
-        if isinstance(argument, Prepacked)
-        else _in_memory(_contiguous(argument, what), what)
+        argument if isinstance(argument, Prepacked) else _in_memory(_adopted(argument, what), what)
     )
 
 
@@ -133,7 +141,8 @@ def from_torch(
 
     The axes in `dynamic_axis` become dynamic, and `dtype` relabels the bytes.
     """
-    t = t if isinstance(t, Prepacked) else _contiguous(t, "the argument of from_torch")
+    what = "the argument of from_torch"
+    t = t if isinstance(t, Prepacked) else contiguous(_adopted(t, what), what)
     dtype, format = dtype or dtypes.from_torch_dtype(t.dtype), tensor_format or tagged_format(t)
     shape = seen_shape(outline(t), dtype, format)
     wrapped = object.__new__(Tensor)
@@ -170,6 +179,8 @@ def prepack(tensor: torch.Tensor | Prepacked) -> Prepacked:
         text = f"{what} must be a dense tensor with data, not a sparse, nested or quantized one"
         advice = "convert it first, and prepack outside torch.export and torch.func"
         raise FeError(ValueError(f"{text}, nor a tracer's stand-in\nhelp: {advice}"))
+    if axes := dlpack.flipped(source):
+        source = source.flip(axes)
     return Prepacked(_in_memory(source, what), tagged_format(source))
 
 
@@ -192,6 +203,7 @@ def bind(
     for position, (name, annotation) in enumerate(signature.tensors.items()):
         declared = [] if annotation.is_open else annotation.sizes
         if stand_in := moved.get(name) or unblocked(given[name], declared, annotation.format):
+            contiguous(given[name], f"argument '{name}'")
             stand_ins[position] = stand_in
         tensors.append(stand_in.tensor if stand_in else given[name])
         parameters[name] = describe(annotation, tensors[-1], wrappers.get(name))

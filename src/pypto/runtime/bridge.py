@@ -23,15 +23,17 @@ from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.routines import pool
 from pypto.ir.types import Type
-from pypto.runtime import dlpack, graphs, libtorch, linker
+from pypto.runtime import bridge_strides, dlpack, graphs, libtorch, linker
+from pypto.runtime.bridge_strides import SEEN_BYTES, Seen, word
 
 OTHER_TENSORS = context.OTHER_ALIASES
-NOT_RUN = 16  # the tensors match, but there is no kernel in the plan or no scratch for it
+NOT_RUN = 16  # the tensors match, but may overlap, or there is no kernel or no scratch for it
 UNSURE = 17  # the tensors match, but `graphs.is_concerned` must be asked about the launch
 _STACK_BYTES = 8192  # `enter` keeps the addresses and sizes of a longer call on the heap.
 
-# A plan is I64 words: these, and then for each tensor its class, kind, rank and sizes.
-_ENTRY, _SHARED_BYTES, _THREAD_BYTES, _HOST, _SCREENS, _TENSORS = range(0, 48, 8)
+# A plan is I64 words: these, then those of each tensor, and then any of `bridge_strides`.
+_ENTRY, _SHARED_BYTES, _THREAD_BYTES, _HOST, _SCREENS, _HAS_STRIDES, _TENSORS = range(0, 56, 8)
+_CLASS, _DEVICE, _DTYPE, _IS_STRIDED, _RANK, _SIZES = range(0, 48, 8)
 # And these are what both builtins are bound to.
 _ADDRESS_NAME, _READ_TENSOR, _IS_NEGATED, _TRUE, _MAIN_THREAD = range(0, 40, 8)
 _IS_GRAD_ENABLED, _REQUIRES_GRAD, _IS_KEY_INCLUDED = range(40, 64, 8)
@@ -49,22 +51,24 @@ class Code(NamedTuple):
     host: int = 0
 
 
-def plan(code: Code, tensors: Sequence[int] = (), *, screens: bool = False) -> bytes:
+def plan(
+    code: Code, tensors: Sequence[int] = (), strides: Sequence[int] = (), *, screens: bool = False
+) -> bytes:
     """Whoever keeps the plan must keep the code and the tensors' classes alive.
 
     With a plan that `screens`, `enter` gives `UNSURE` in place of a launch that may concern torch.
     """
-    words = (*code, screens, *tensors)
+    words = (*code, screens, bool(strides), *tensors, *strides)
     return struct.pack(f"{len(words)}q", *words)
 
 
 def tensor_words(model: torch.Tensor, sizes: Sequence[int]) -> list[int]:
-    """Admits contiguous tensors of the class, device and dtype of `model`.
+    """Admits tensors of the class, device and dtype of `model`, which are contiguous if it is.
 
     A size of `-n` is a dynamic axis, which the kernel sees `n` times as long as torch does.
     """
     seen = dlpack.read(model)
-    return [id(type(model)), seen.device, seen.dtype, len(sizes), *sizes]
+    return [id(type(model)), seen.device, seen.dtype, not model.is_contiguous(), len(sizes), *sizes]
 
 
 class Builtins(NamedTuple):
@@ -103,46 +107,48 @@ def _build(cpu: target.Target) -> Module:
     module = Module()
     execute = module.add(_execute(cpu, module.add(_poll(cpu))))
     module.add(_run(cpu, execute), export=True)
-    module.add(_enter(cpu, execute, module.add(_match(cpu))), export=True)
+    match, place = module.add(_match(cpu)), bridge_strides.build(module, cpu)
+    module.add(_enter(cpu, execute, match, place), export=True)
     return module
-
-
-def _word(base: Value, offset: Value | int = 0) -> Value:
-    return base.routine.load(Type.I64, 1, base, offset)
 
 
 def _run(cpu: target.Target, execute: str) -> Routine:
     r = Routine("run", cpu)
     self, args, _ = r.parameters(3)
-    plan, arguments = (r.call("PyBytes_AsString", _word(args, 8 * k)) for k in (0, 3))
+    plan, arguments = (r.call("PyBytes_AsString", word(args, 8 * k)) for k in (0, 3))
     r.result = r.call(execute, r.call("PyLong_AsVoidPtr", self), plan, args, arguments)
     return r
 
 
-def _enter(cpu: target.Target, execute: str, match: str) -> Routine:
+def _enter(cpu: target.Target, execute: str, match: str, place: str) -> Routine:
     r = Routine("enter", cpu)
     self, args, count = r.parameters(3)
-    bound, plan = r.call("PyLong_AsVoidPtr", self), r.call("PyBytes_AsString", _word(args))
-    # A plan has at least a word for each address and size, so its length is room enough.
-    room, heap = _word(_word(args), _SIZE_OF_OBJECT), r.cell(0)
+    bound, plan = r.call("PyLong_AsVoidPtr", self), r.call("PyBytes_AsString", word(args))
+    # A plan has at least a word for each address, size and stride, so its length is room enough.
+    described = SEEN_BYTES * (count - 3)
+    room, heap = described + word(word(args), _SIZE_OF_OBJECT), r.cell(0)
     with r.when(room > _STACK_BYTES, rare=True):
         heap.value = r.call("PyMem_Malloc", room)
-    arguments = select(room > _STACK_BYTES, heap.value, r.stack(_STACK_BYTES))
-    wanted = r.cell(plan + _TENSORS)
-    dims = r.cell(select(arguments.eq(0), 0, arguments + 8 * (count - 3)))
+    seen = select(room > _STACK_BYTES, heap.value, r.stack(_STACK_BYTES))
+    arguments, wanted = seen + described, r.cell(plan + _TENSORS)
+    dims = r.cell(select(seen.eq(0), 0, arguments + 8 * (count - 3)))
     with r.loop(3, count) as k, r.when(dims.value.ne(0)):
-        address = arguments + 8 * (k - 3)
-        dims.value = r.call(match, bound, _word(args, 8 * k), wanted.value, address, dims.value)
-        wanted.value += 8 * (4 + _word(wanted.value, 24))
+        slots = seen + SEEN_BYTES * (k - 3), arguments + 8 * (k - 3), dims.value
+        dims.value = r.call(match, bound, word(args, 8 * k), wanted.value, *slots)
+        wanted.value += 8 * word(wanted.value, _RANK) + _SIZES
+    verdict = r.cell(select(dims.value.ne(0), r.const(bridge_strides.FITS), bridge_strides.DIFFERS))
+    with r.when(dims.value.ne(0) & word(plan, _HAS_STRIDES).ne(0)):
+        verdict.value = r.call(place, wanted.value, seen, dims.value)
     result = r.cell(0)
-    with r.when(dims.value.ne(0)):
+    with r.when(verdict.value.eq(bridge_strides.FITS)):
         with r.when(_may_concern_torch(bound, plan, args, count)):
             result.value = r.call("PyLong_FromSsize_t", UNSURE)
         with r.otherwise():
             result.value = r.call(execute, bound, plan, args, arguments)
     with r.otherwise():
         r.call("PyErr_Clear")
-        result.value = r.call("PyLong_FromSsize_t", OTHER_TENSORS)
+        status = select(verdict.value.eq(bridge_strides.DIFFERS), r.const(OTHER_TENSORS), NOT_RUN)
+        result.value = r.call("PyLong_FromSsize_t", status)
     with r.when(heap.value.ne(0), rare=True):
         r.call("PyMem_Free", heap.value)
     r.result = result.value
@@ -154,54 +160,50 @@ def _may_concern_torch(bound: Value, plan: Value, args: Value, count: Value) -> 
     r = bound.routine
 
     def ask(function: int, *arguments: Value | int) -> Value:
-        return (r.call(_word(bound, function), *arguments) & 1).ne(0)  # a C++ bool is one byte
+        return (r.call(word(bound, function), *arguments) & 1).ne(0)  # a C++ bool is one byte
 
     answer = r.cell(r.const(False, Type.BOOL))
-    with r.when(_word(plan, _SCREENS).ne(0)):
+    with r.when(word(plan, _SCREENS).ne(0)):
         for key in graphs.TRACING_KEYS:
             answer.value |= ask(_IS_KEY_INCLUDED, int(key))
         with r.when(ask(_IS_GRAD_ENABLED)), r.loop(3, count) as k:
-            answer.value |= ask(_REQUIRES_GRAD, _word(_word(args, 8 * k), libtorch.IMPLEMENTATION))
+            answer.value |= ask(_REQUIRES_GRAD, word(word(args, 8 * k), libtorch.IMPLEMENTATION))
     return answer.value
 
 
 def _match(cpu: target.Target) -> Routine:
-    """Stores the tensor's `address`, and its dynamic sizes at `dims`. Gives their end, or 0."""
+    """Stores the tensor's description, `address` and dynamic sizes. Gives their end, or 0."""
     r = Routine("match", cpu)
-    bound, tensor, wanted, address, first_dim = r.parameters(5)
-    seen, end = r.stack(ctypes.sizeof(dlpack.Tensor)), r.cell(0)
-
-    def field(name: str) -> Value:
-        place = getattr(dlpack.Tensor, name)
-        return r.load(Type.I64 if place.size == 8 else Type.I32, 1, seen, place.offset).to(Type.I64)
-
+    bound, tensor, wanted, description, address, first_dim = r.parameters(6)
+    seen, end = Seen(description), r.cell(0)
     with (
-        r.when(_word(tensor, _CLASS_OF_OBJECT).eq(_word(wanted))),
-        r.when(r.call(_word(bound, _READ_TENSOR), tensor, seen).to(Type.I32).eq(0)),
+        r.when(word(tensor, _CLASS_OF_OBJECT).eq(word(wanted, _CLASS))),
+        r.when(r.call(word(bound, _READ_TENSOR), tensor, description).to(Type.I32).eq(0)),
         r.when(
-            field("device").eq(_word(wanted, 8))
-            & field("dtype").eq(_word(wanted, 16))
-            & (rank := field("rank")).eq(_word(wanted, 24))
+            seen["device"].eq(word(wanted, _DEVICE))
+            & seen["dtype"].eq(word(wanted, _DTYPE))
+            & (rank := seen["rank"]).eq(word(wanted, _RANK))
         ),
     ):
         fits, is_dense = r.cell(r.const(True, Type.BOOL)), r.cell(r.const(True, Type.BOOL))
         count, dims = r.cell(1), r.cell(first_dim)
         with r.loop(0, rank) as axis:
-            size, declared = _word(field("shape"), 8 * axis), _word(wanted, 32 + 8 * axis)
+            size, declared = seen.size(axis), word(wanted, 8 * axis + _SIZES)
             with r.when(declared < 0):
                 r.store(size * -declared, dims.value)
                 dims.value += 8
             fits.value &= (declared < 0) | declared.eq(size)
-            back = 8 * (rank - 1 - axis)
-            size, stride = _word(field("shape"), back), _word(field("strides"), back)
+            size, stride = seen.size(rank - 1 - axis), seen.stride(rank - 1 - axis)
             is_dense.value &= size.eq(1) | stride.eq(count.value)
             count.value *= size
-        r.store(field("data") + field("offset"), address)
-        fits.value &= count.value.eq(0) | (is_dense.value & field("data").ne(0))
+        r.store(seen.start, address)
+        is_strided = count.value.ne(0) & ~is_dense.value
+        fits.value &= is_strided.to(Type.I64).eq(word(wanted, _IS_STRIDED))
+        fits.value &= count.value.eq(0) | seen["data"].ne(0)
         # DLPack ignores the lazy sign of `z.conj().imag`, which is contiguous at this size only.
-        with r.when(fits.value & count.value.eq(1)):
-            answer = r.call("PyObject_CallOneArg", _word(bound, _IS_NEGATED), tensor)
-            fits.value = answer.ne(0) & answer.ne(_word(bound, _TRUE))
+        with r.when(fits.value & (is_strided | count.value.eq(1))):
+            answer = r.call("PyObject_CallOneArg", word(bound, _IS_NEGATED), tensor)
+            fits.value = answer.ne(0) & answer.ne(word(bound, _TRUE))
             r.call("Py_DecRef", answer)
         end.value = select(fits.value, dims.value, 0)
     r.result = end.value
@@ -212,34 +214,34 @@ def _execute(cpu: target.Target, poll: str) -> Routine:
     """Gives the status as a Python object, or 0 if a signal's handler has raised."""
     r = Routine("execute", cpu)
     bound, plan, args, arguments = r.parameters(4)
-    idle, entry = _word(args, 8), _word(plan, _ENTRY)
-    threads = r.call("PyLong_AsSsize_t", _word(args, 16)).min(pool.MAX_THREADS)
+    idle, entry = word(args, 8), word(plan, _ENTRY)
+    threads = r.call("PyLong_AsSsize_t", word(args, 16)).min(pool.MAX_THREADS)
     fault = r.stack(context.FAULT_BYTES)
     status, count = r.cell(NOT_RUN), r.call("PyList_Size", idle)
     with r.when(entry.ne(0) & (count > 0)):
         scratch = r.call("PyList_GetItem", idle, count - 1)
-        number = r.call("PyObject_GetAttr", scratch, _word(bound, _ADDRESS_NAME))
+        number = r.call("PyObject_GetAttr", scratch, word(bound, _ADDRESS_NAME))
         own = r.call("PyLong_AsVoidPtr", number)
         r.call("Py_DecRef", number)
         with r.when(
-            (_word(own, context.SHARED_BYTES) >= _word(plan, _SHARED_BYTES))
-            & (_word(own, context.STRIDE) >= _word(plan, _THREAD_BYTES))
-            & (_word(own, context.CONTEXTS) >= threads)
+            (word(own, context.SHARED_BYTES) >= word(plan, _SHARED_BYTES))
+            & (word(own, context.STRIDE) >= word(plan, _THREAD_BYTES))
+            & (word(own, context.CONTEXTS) >= threads)
         ):
             r.call("Py_IncRef", scratch)
             r.call("PyList_SetSlice", idle, count - 1, count, 0)
-            is_main = r.call("PyThread_get_thread_ident").eq(_word(bound, _MAIN_THREAD))
+            is_main = r.call("PyThread_get_thread_ident").eq(word(bound, _MAIN_THREAD))
             r.store(select(is_main, r.address_of(poll), 0), own, context.POLL)
-            r.store(_word(plan, _HOST), own, context.HOST)
+            r.store(word(plan, _HOST), own, context.HOST)
             saved = r.call("PyEval_SaveThread")
             status.value = r.call(entry, own, arguments, threads)
             r.call("PyEval_RestoreThread", saved)
-            for word in range(0, context.FAULT_BYTES, 8):
-                r.store(_word(own, context.FAULT + word), fault, word)
+            for offset in range(0, context.FAULT_BYTES, 8):
+                r.store(word(own, context.FAULT + offset), fault, offset)
             r.call("PyList_Append", idle, scratch)
             r.call("Py_DecRef", scratch)
-            with r.when(_word(own, context.RAISED).ne(0)):
-                r.call("PyErr_Restore", *(_word(own, context.RAISED + 8 * k) for k in range(3)))
+            with r.when(word(own, context.RAISED).ne(0)):
+                r.call("PyErr_Restore", *(word(own, context.RAISED + 8 * k) for k in range(3)))
                 r.store(0, own, context.RAISED)
     result = r.cell(0)
     with r.when(r.call("PyErr_Occurred").eq(0)):

@@ -56,9 +56,9 @@ def is_read_only(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "_pypto_read_only")
 
 
-def not_contiguous(what: str, remedy: str) -> FeError:
-    text = f"not all tensors are contiguous: {what} is not"
-    return FeError(ValueError(f"{text}\nhelp: pass a copy made with {remedy}"))
+def flipped(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The axes along which an adopted array runs backwards, as no torch tensor can."""
+    return getattr(tensor, "_pypto_flipped", ())
 
 
 def adopt(array: Any, what: str = "") -> torch.Tensor:
@@ -78,24 +78,26 @@ def adopt(array: Any, what: str = "") -> torch.Tensor:
     address, flags = _pointer(capsule, name := _name(capsule)), 0
     if name == b"dltensor_versioned":
         address, flags = address + _VERSIONED_TENSOR, _word(address + _FLAGS)
-    # Checked first, since a negative stride ends the process in torch.
-    if not _is_contiguous(Tensor.from_address(address)):
-        raise not_contiguous(what, "numpy.ascontiguousarray, or its like")
-    tensor = torch.utils.dlpack.from_dlpack(capsule)
+    tensor, axes = _forwards(capsule, Tensor.from_address(address))
     tensor = tensor.view(dtype) if dtype else tensor
+    if axes:
+        vars(tensor)["_pypto_flipped"] = axes
     if flags & (_READ_ONLY | _COPIED):
         vars(tensor)["_pypto_read_only"] = True
     return tensor
 
 
-def _is_contiguous(seen: Tensor) -> bool:
-    """Also mends the strides that do not matter, which may be negative."""
-    sizes, count = seen.shape[: seen.rank], 1
-    for axis in reversed(range(seen.rank if seen.strides else 0)):
-        if seen.strides[axis] != count:
-            if sizes[axis] > 1 and 0 not in sizes:
-                return False
-            if seen.strides[axis] < 0:
-                seen.strides[axis] = count
-        count *= sizes[axis]
-    return True
+def _forwards(capsule: object, seen: Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """The tensor with no negative stride, which would end the process, and the axes so turned."""
+    strides = seen.strides[: seen.rank] if seen.strides else []
+    if min(strides, default=0) >= 0:
+        return torch.utils.dlpack.from_dlpack(capsule), ()
+    sizes, item = seen.shape[: seen.rank], (seen.dtype >> 8 & 0xFF) * (seen.dtype >> 16) // 8
+    axes = tuple(k for k, n in enumerate(sizes) if strides[k] < 0 and n > 1 and 0 not in sizes)
+    # The description may be the producer's own, so it gets its old contents back.
+    saved, positive = bytes(seen), (ctypes.c_int64 * seen.rank)(*map(abs, strides))
+    seen.data += sum((sizes[k] - 1) * strides[k] for k in axes) * item
+    seen.strides = positive
+    tensor = torch.utils.dlpack.from_dlpack(capsule)
+    ctypes.memmove(ctypes.addressof(seen), saved, len(saved))
+    return tensor, axes

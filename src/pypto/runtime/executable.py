@@ -19,6 +19,7 @@ from pypto.ir.faults import Fault
 from pypto.ir.overflow import Limits
 from pypto.ir.types import Type
 from pypto.passes.tile import aliasing
+from pypto.passes.tile.strides import Spacings
 from pypto.runtime import bridge, hooks, host, linker, threads
 from pypto.runtime.prepacked import Prepacked
 
@@ -54,23 +55,28 @@ class Executable:
         self._variants: dict[aliasing.Pattern, Variant] = {}
         self.latest: Variant | None = None
 
-    def __call__(self, arguments: Sequence[int], constants: Constants | None = None) -> None:
+    def __call__(
+        self, arguments: Sequence[int], constants: Constants | None = None, spacings: Spacings = ()
+    ) -> None:
         """Runs on the address of each parameter, followed by the value of each dynamic axis.
 
         The caller vouches that each address has as many bytes as its parameter's shape needs.
         Native code can take `constants` in place of some addresses, and chooses their layouts.
+        Compiled code can take `spacings`, whose numbers follow the axes.
         """
         latest, constants = self.latest, constants or {}
         with host.Launch():
             # Native code first checks the aliases and sizes that it was compiled for.
             if not (
-                latest and latest.constants == (*constants,) and latest.run(arguments, constants)
+                latest
+                and (latest.pattern.constants, latest.pattern.spacings) == ((*constants,), spacings)
+                and latest.run(arguments, constants)
             ):
-                self._run_slowly(arguments, constants)
+                self._run_slowly(arguments, constants, spacings)
 
     @cached_property
-    def on_gpu(self) -> Callable[[Sequence[int], tuple[int, ...], int], None]:
-        """Takes the addresses, the dynamic axes and the number of the device."""
+    def on_gpu(self) -> Callable[[Sequence[int], tuple[int, ...], int, Spacings], None]:
+        """Takes the addresses, the dynamic axes, the number of the device and the spacings."""
         if not (self.is_native or self.wants_gpu):
             text = "the interpreter, and the tools that use it, cannot take CUDA tensors"
             raise PyptoRtError(ValueError(f"{text}\nhelp: pass copies made with .cpu()"))
@@ -90,7 +96,9 @@ class Executable:
     def written(self) -> tuple[bool, ...]:
         return aliasing.written(self.function)
 
-    def _run_slowly(self, arguments: Sequence[int], constants: Constants) -> None:
+    def _run_slowly(
+        self, arguments: Sequence[int], constants: Constants, spacings: Spacings
+    ) -> None:
         function = self.function
         dims = arguments[len(function.params) :]
         values = dict(zip(function.dims, dims))
@@ -99,20 +107,20 @@ class Executable:
             for ref, start in zip(function.params, arguments)
         ]
         if self.wants_gpu:
-            self.on_gpu(arguments[: len(spans)], tuple(dims), -1)
+            self.on_gpu(arguments[: len(spans)], tuple(dims), -1, spacings)
             return
         if self._target is None:
             self._limits.check(dims)
             self._interpret(function, [host.bytes_at(a, b - a) for a, b in spans], dims)
             return
         spans = [(0, 0) if k in constants else span for k, span in enumerate(spans)]
-        pattern = aliasing.find(function.params, self.written, spans)
+        pattern = aliasing.find(function.params, self.written, spans, spacings)
         pattern = dataclasses.replace(pattern, constants=tuple(constants))
         if pattern not in self._variants:
             with linker.lock:
                 if pattern not in self._variants:  # another thread may have been first
                     loaded = (hooks.load_kernel or linker.kernel)(function, pattern, self._target)
-                    self._variants[pattern] = Variant(loaded, function, pattern.constants)
+                    self._variants[pattern] = Variant(loaded, function, pattern)
         self.latest = variant = self._variants[pattern]
         if not variant.run(arguments, constants):
             self._limits.check(dims)
@@ -120,13 +128,12 @@ class Executable:
 
 
 class Variant:
-    """Native code for one pattern of aliases."""
+    """Native code for one pattern of aliases and strides."""
 
     def __init__(
-        self, loaded: linker.Loaded, function: ir.Function, constants: tuple[int, ...]
+        self, loaded: linker.Loaded, function: ir.Function, pattern: aliasing.Pattern
     ) -> None:
-        self.loaded, self.constants, self._sites = loaded, constants, function.sites
-        self._pack = struct.Struct(f"{len(function.params) + len(function.dims)}q").pack
+        self.loaded, self.pattern, self._sites = loaded, pattern, function.sites
         entry = loaded.library[kernel.ENTRY]
         self._host = host.Host(function.callbacks) if function.callbacks else None
         server = self._host.address if self._host else 0
@@ -138,7 +145,7 @@ class Variant:
         words = list(words)
         for position, constant in constants.items():
             words[position] = constant._memory(self.loaded.layouts.get(position)).data_ptr()
-        arguments = self._pack(*words)
+        arguments = struct.pack(f"{len(words)}q", *words)
         count = torch.get_num_threads() if self.loaded.uses_threads else 1
         run = bridge.builtins().run
         while (status := run(self._plan, threads.idle, count, arguments)) == bridge.NOT_RUN:

@@ -23,6 +23,7 @@ from pypto.ir import tile as ir
 from pypto.ir.overflow import Limits
 from pypto.ir.types import Array, Type
 from pypto.passes.tile import aliasing
+from pypto.passes.tile.strides import Spacings
 from pypto.runtime import gpu_faults, hooks, linker
 
 
@@ -41,20 +42,27 @@ class Executable:
             self._faults = gpu_faults.table()
         self._first_site = self._faults.register(function.sites)
 
-    def __call__(self, addresses: Sequence[int], dims: tuple[int, ...], device: int) -> None:
-        """`device` is the number of a GPU, or -1 for the host and Triton's interpreter."""
+    def __call__(
+        self, addresses: Sequence[int], dims: tuple[int, ...], device: int, spacings: Spacings
+    ) -> None:
+        """`device` is the number of a GPU, or -1 for the host and Triton's interpreter.
+
+        The numbers of the `spacings` follow the dynamic axes in `dims`.
+        """
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):
-                return self(addresses, dims, device)
+                return self(addresses, dims, device, spacings)
         (sizes, rough), at = self._measured(dims), addresses
         # The usual launch, with aligned tensors that lie apart, is recognised quickly.
-        key: tuple[Hashable, ...] = device, rough
+        key: tuple[Hashable, ...] = device, rough, spacings
         if functools.reduce(operator.or_, at, 0) % ALIGNMENT:
             key += (compiler.alignments(at),)
         spans = [(start, start + size) for start, size in zip(at, sizes)]
+        if spacings:
+            spans = [(0, 0) if spacing else span for spacing, span in zip(spacings, spans)]
         key += tuple((a, b, at[a] == at[b]) for a, b in aliasing.overlapping(spans))
         if (run := self._runs.get(key)) is None:
-            pattern = aliasing.find(self.function.params, self._written, spans)
+            pattern = aliasing.find(self.function.params, self._written, spans, spacings)
             traits = compiler.Traits(*rough, compiler.alignments(at))
             run = self._runs[key] = self._compiled(pattern, traits, device)
         run(*addresses, *dims)

@@ -18,15 +18,20 @@ from pypto.compat.staging import StandIn
 from pypto.error import PyptoRtError
 from pypto.frontend.traced import Traced
 from pypto.ir import scalar
+from pypto.ir.builder import user_position
 from pypto.ir.expr import Expr
 from pypto.language import dtypes, verification
 from pypto.language.enums import TileOpFormat
-from pypto.language.interface import Interface
+from pypto.language.extensions import Extension
+from pypto.language.interface import Interface, Parameter
+from pypto.language.trace import Use
 from pypto.language.views import NIBBLES
 from pypto.passes.tile import results, shortfall
-from pypto.runtime import dlpack, graphs, hooks, reports
+from pypto.passes.tile.strides import Spacings
+from pypto.runtime import dlpack, graphs, hooks, placement, reports
 from pypto.runtime.arguments import ND, NZ, gpu_of, last_axis_factor, seen_shape, stored_shape
 from pypto.runtime.executable import Constants, Executable
+from pypto.runtime.placement import Placement
 from pypto.runtime.prepacked import Argument, Prepacked, outline
 
 
@@ -81,6 +86,23 @@ class Kernel:
         is_on_gpu = gpu_of(list(map(outline, arguments))) >= 0
         return is_on_gpu or bool(self.executable and self.executable.wants_gpu)
 
+    def arrange(self, tensors: Sequence[torch.Tensor]) -> Placement:
+        """How the kernel takes those that are not contiguous. Only compiled code has strides."""
+        code = self.executable
+        if not (code and any(map(placement.is_strided, tensors))):
+            return Placement()
+        is_compiled = self.is_direct and (code.is_native or code.wants_gpu)
+        shapes = [
+            parameter.shape if is_compiled and _sees_as_it_is(parameter, tensor) else None
+            for parameter, tensor in zip(self.traced.interface.parameters, tensors)
+        ]
+        return placement.arrange(tensors, self.written, shapes)
+
+    def place(self, tensors: Sequence[torch.Tensor]) -> Placement:
+        """As `arrange`, for tensors that nothing has checked for overlaps yet."""
+        self._refuse_writes(tensors, self.written)
+        return self.arrange(tensors)
+
     def launch(
         self,
         arguments: Sequence[Argument],
@@ -121,6 +143,7 @@ class Kernel:
         if self.traced.accesses is None:
             self._refuse_writes(arguments, self.written)
         tensors = list(map(outline, arguments))
+        self._note_strides(tensors)
         name, written = self.traced.function.name, list(itertools.compress(tensors, self.written))
         graphs.refuse_capture(name)
         graphs.refuse_tangents(f"the kernel {name}", tensors)
@@ -138,7 +161,19 @@ class Kernel:
         else:
             run()
 
+    def _note_strides(self, tensors: Sequence[torch.Tensor]) -> None:
+        """This extension is a matter of the call, so the trace could not know of it."""
+        for ref, tensor in zip(self.traced.function.params, tensors):
+            if placement.is_strided(tensor):
+                use = Use(Extension.STRIDES, ref.buffer.name, user_position())
+                if use not in self.traced.extensions:
+                    self.traced.extensions = [*self.traced.extensions, use]
+
     def _refuse_writes(self, arguments: Sequence[Argument], written: Sequence[bool]) -> None:
+        plain = [None if isinstance(x, Prepacked) else x for x in arguments]
+        if any(x is not None and placement.is_strided(x) for x in plain):
+            names = [ref.buffer.name for ref in self.traced.function.params]
+            placement.refuse_overlaps(plain, written, names)
         for ref, argument in itertools.compress(
             zip(self.traced.function.params, arguments), written
         ):
@@ -171,15 +206,33 @@ class Kernel:
         name, tensors = self.traced.function.name, tuple(map(outline, arguments))
         try:
             with torch._C._profiler._RecordFunctionFast(f"pypto::{name}", tensors):
-                self._run(*self._memory(arguments, layouts), layouts, dims)
+                self._run_on_copies(arguments, layouts, dims)
         finally:
             accesses = self.traced.accesses or (self.read, self.written)
             read, written = (list(itertools.compress(tensors, which)) for which in accesses)
             torch._C._increment_version(written)
-        if self.traced.accesses:
-            self._refuse_writes(arguments, self.traced.accesses[1])
         count = len(tensors) - len(self.traced.interface.results)
         graphs.note_launch(name, read, written, tensors[:count], tensors[count:])
+
+    def _run_on_copies(
+        self, arguments: Sequence[Argument], layouts: Sequence[_Layout], dims: Sequence[int]
+    ) -> None:
+        """Of those arguments that the kernel cannot take where they lie."""
+        tensors, constants = self._memory(arguments, layouts)
+        spacings, numbers, copied = self.arrange(tensors)
+        copies = {group: placement.Copy(tensors[group[0]]) for group in copied}
+        for group, copy in copies.items():
+            for k in group:
+                tensors[k] = copy.like(tensors[k])
+        try:
+            self._run(tensors, constants, layouts, [*dims, *numbers], spacings)
+        finally:
+            written = self.traced.accesses[1] if self.traced.accesses else self.written
+            if self.traced.accesses and written:
+                self._refuse_writes(arguments, written)
+            for group, copy in copies.items():
+                if written and any(written[k] for k in group):
+                    copy.write_back()
 
     def _memory(
         self, arguments: Sequence[Argument], layouts: Sequence[_Layout]
@@ -206,6 +259,7 @@ class Kernel:
         constants: Constants,
         layouts: Sequence[_Layout],
         dims: Sequence[int],
+        spacings: Spacings,
     ) -> None:
         assert self.executable
         traced, executable, addresses = self.traced, self.executable, []
@@ -228,9 +282,9 @@ class Kernel:
         start = time.perf_counter()
         try:
             if (device := gpu_of(tensors)) >= 0:
-                executable.on_gpu(addresses, tuple(dims), device)
+                executable.on_gpu(addresses, tuple(dims), device, spacings)
             else:
-                executable([*addresses, *dims], constants)
+                executable([*addresses, *dims], constants, spacings)
             seconds = time.perf_counter() - start
         finally:
             for staging in outputs.values():
@@ -257,6 +311,13 @@ def result_shapes(interface: Interface) -> list[list[Expr]]:
         [*outer, scalar.ceil_divide(last, last_axis_factor(dtype))]
         for (*outer, last), dtype in zip(interface.results, types)
     ]
+
+
+def _sees_as_it_is(parameter: Parameter, tensor: torch.Tensor) -> bool:
+    """Whether the kernel's elements and axes are those of the tensor."""
+    is_plain = parameter.format is ND and parameter.dtype not in NIBBLES
+    is_as_wide = dtypes.bytes_of(parameter.dtype) == tensor.element_size()
+    return is_plain and is_as_wide and parameter.fits(tensor.shape)
 
 
 def _is_padded(tensor: torch.Tensor, layout: _Layout) -> bool:

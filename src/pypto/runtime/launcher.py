@@ -22,9 +22,20 @@ from pypto.ir.tile import Strips
 from pypto.language import dtypes, trace
 from pypto.language.interface import Interface, Parameter
 from pypto.language.tensor import Tensor
-from pypto.runtime import bridge, dlpack, executable, graphs, hooks, threads
+from pypto.passes.tile.strides import Spacings
+from pypto.runtime import (
+    bridge,
+    bridge_strides,
+    dlpack,
+    executable,
+    graphs,
+    hooks,
+    placement,
+    threads,
+)
 from pypto.runtime.arguments import ND, gpu_of, last_axis_factor, seen_shape
 from pypto.runtime.kernel import Kernel, result_shapes
+from pypto.runtime.placement import Placement
 from pypto.runtime.prepacked import Argument, Prepacked, outline
 
 # Takes a call's positional and keyword arguments. Gives the call's value, or False to decline it.
@@ -37,12 +48,15 @@ _NAMES = {
     "bump": torch._C._increment_version,
     "empty": torch.empty,
     "evaluate": scalar.evaluate,
+    "flipped": dlpack.flipped,
     "forward_ad": torch.autograd.forward_ad,
+    "has_dense_rows": placement.has_dense_rows,
     "has_run": executable.has_run,
     "hooks": hooks,
     "idle": threads.idle,
     "is_concerned": graphs.is_concerned,
     "is_read_only": dlpack.is_read_only,
+    "is_same_view": placement.is_same_view,
     "profiler": torch.autograd.profiler,
     "thread_count": torch.get_num_threads,
     "tracing": trace.active,
@@ -78,8 +92,11 @@ _ON_GPU = """
         return False
     if is_watched or not on_gpu or is_concerned(({read}), ({written}), ({sources})):
         return general([{arguments}])
+    spacings, numbers, copied = {placed}
+    if copied:
+        return general([{arguments}])
     bump(({written}))
-    on_gpu(addresses, ({dims}), device)
+    on_gpu(addresses, ({dims}) + numbers, device, spacings)
     return {returned}
 """
 
@@ -174,6 +191,7 @@ class LauncherBuilder:
         elif argument is not tensor:
             self.require(f"type({name}) is {self.constant(type(argument))}")
             self._setup.append(f"{own} = adopt({name})")
+            self.require_equal(f"flipped({own})", dlpack.flipped(outline(tensor)))
         else:
             own = name
             if isinstance(tensor, Prepacked):
@@ -196,9 +214,12 @@ class LauncherBuilder:
         shapes = [_sizes(parameter, tensor.shape) for parameter, tensor in pairs]
         arguments = ", ".join(self._prepacked.get(k, x) for k, x in enumerate(self._tensors))
         sources = self._tensors[:] if interface.results else []
+        placed = kernel.arrange(self._models)
+        self._require_placement(placed)
         # Otherwise the launcher only recognises the call, and the general way checks and runs it.
         is_direct = (
             kernel.is_direct
+            and not placed.copied
             and all(_fits(parameter, tensor) for parameter, tensor in pairs)
             and self._require_equalities(interface, sizes := self._dims(interface, shapes))
         )
@@ -212,6 +233,7 @@ class LauncherBuilder:
             template, fields = self._on_gpu(kernel, shapes, is_direct)
         else:
             unconverted = self._take_prepacked(layouts)
+            is_direct &= not variant or variant.pattern.spacings == placed.spacings
             template, fields = self._native(kernel, variant, shapes, is_direct)
         written = list(itertools.compress(self._tensors, kernel.written))
         self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
@@ -231,6 +253,23 @@ class LauncherBuilder:
             written="".join(f"{name}, " for name in written),
         )
         return generate(text, self._constants)
+
+    def _require_placement(self, placed: Placement) -> None:
+        """Leaves the rest to native code. A call that needs no copy must find its own launcher."""
+        for k, spacing in enumerate(placed.spacings):
+            if spacing and spacing.leader != k:
+                self.require(f"is_same_view({self._tensors[spacing.leader]}, {self._tensors[k]})")
+        for k in itertools.chain(*placed.copied):
+            if not placement.has_dense_rows(self._models[k]):
+                self.require(f"not has_dense_rows({self._tensors[k]})")
+
+    def _strides(self, kernel: Kernel, spacings: Spacings) -> list[int]:
+        """The words with which native code checks the arguments that are taken in place."""
+        present = [k for k, x in enumerate(spacings) if not x or x.leader == k]
+        present = [k for k in present if k not in self._prepacked]
+        strided = [k for k in present if spacings[k]]
+        written = [x.nested if x else own for x, own in zip(spacings, kernel.written)]
+        return bridge_strides.words(spacings, placement.rivals(strided, present, written))
 
     def _take_prepacked(self, layouts: Mapping[int, Strips]) -> str:
         """Gets the memory of each prepacked operand, and gives the statement for when one has none.
@@ -297,13 +336,15 @@ class LauncherBuilder:
             word for model in zip(self._models, shapes) for word in bridge.tensor_words(*model)
         ]
         code = variant.code if variant and is_direct else bridge.Code()
+        spacings = variant.pattern.spacings if variant and is_direct else ()
+        strides = self._strides(kernel, spacings) if spacings else []
         enter, function = bridge.builtins().enter, kernel.traced.function
         self._constants["kept"].append(variant)  # the plan has only the address of its code
         self._constants |= {
             "enter": executable.hosted(enter, function.sites) if function.callbacks else enter,
             "sites": function.sites,
-            "plan": bridge.plan(code, words, screens=True),
-            "sure_plan": bridge.plan(code, words),
+            "plan": bridge.plan(code, words, strides, screens=True),
+            "sure_plan": bridge.plan(code, words, strides),
         }
         count = "thread_count()" if variant and variant.loaded.uses_threads else 1
         return _NATIVE, {"bridge": bridge, "threads": count}
@@ -320,11 +361,14 @@ class LauncherBuilder:
                 f"type({name}) is {self.constant(type(tensor))}",
                 f"{name}.dtype is {self.constant(tensor.dtype)}",
                 f"{name}.device == {self.constant(tensor.device)}",
-                f"{name}.is_contiguous() and not {name}.is_neg()",
+                f"{name}.is_contiguous() is {tensor.is_contiguous()} and not {name}.is_neg()",
                 *(f"{x} == {size}" for x, size in zip(own, sizes) if size >= 0),
             ]
         self._setup.append(f"addresses = [{', '.join(f'{x}.data_ptr()' for x in self._tensors)}]")
         is_direct &= not kernel.traced.function.callbacks
         self._constants["on_gpu"] = is_direct and kernel.executable and kernel.executable.on_gpu
         self._constants["device"] = gpu_of(self._models)
-        return _ON_GPU, {"dims": "".join(f"{name}, " for name in dims)}
+        placed = self.constant(Placement())
+        if any(map(placement.is_strided, self._models)):
+            placed = f"{self.constant(kernel.place)}([{', '.join(self._tensors)}])"
+        return _ON_GPU, {"dims": "".join(f"{name}, " for name in dims), "placed": placed}

@@ -17,7 +17,7 @@ from pypto.language import trace
 from pypto.language.tensor import Tensor
 from pypto.language.verification import set_verify_golden_data
 from pypto.runtime import launcher
-from pypto.runtime.arguments import ND, from_torch, prepack, unblocked, usable
+from pypto.runtime.arguments import ND, contiguous, from_torch, prepack, unblocked, usable
 from pypto.runtime.kernel import Kernel
 
 # Many programs record what they never run, so compiling waits for the first launch.
@@ -54,7 +54,7 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
         if not isinstance(tensor, Tensor) or tensor._torch is None:
             text = f"argument {position} must be a result of pypto.from_torch"
             raise PyptoRtError(TypeError(f"{text}, but is a {type(tensor).__name__}"))
-        usable(tensor._torch, f"argument {position}")
+        contiguous(usable(tensor._torch, what := f"argument {position}"), what)
     parameters = function._traced.interface.parameters
     if len(tensors) != (count := len(parameters)):
         text = f"{function.raw_name} has {count} parameters, but got {len(tensors)} arguments"

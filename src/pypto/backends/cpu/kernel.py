@@ -116,9 +116,11 @@ class _Generator:
         times = sorted({self.costs.of(node) for node in nodes if isinstance(node, nests.Nest)})
         self.least_major = min(times[-options().major_nests :], default=0)
         read = {access.buffer for node in nodes for access in nests.fetches(node)}
-        self.sizes = {ref.buffer: ref.bytes for ref in program.params}
-        self.write_only = {b: size for b, size in self.sizes.items() if b not in read}
-        footprint = sum(self.sizes.values(), start=ZERO)
+        sizes = {ref.buffer: ref.bytes for ref in program.params}
+        # Anything within these may be read, whereas what lies between strided rows is not ours.
+        self.sizes = {ref.buffer: sizes[ref.buffer] for ref in program.params if not ref.steps}
+        self.write_only = {b: size for b, size in sizes.items() if b not in read}
+        footprint = sum(sizes.values(), start=ZERO)
         self.overflows_caches = scalar.less_equal(options().cached_bytes, footprint)
 
     def weigh_arguments(self, entry: Frame) -> None:

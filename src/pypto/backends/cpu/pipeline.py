@@ -19,6 +19,7 @@ from pypto.passes.tile import (
     prepacking,
     splitting,
     store_forwarding,
+    strides,
     tiling,
     updates,
     zeroing,
@@ -45,8 +46,9 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     function = checks.run(function)
     # The passes above see better through one scatter than through its parts.
     function = accumulating.run(function)
+    function = strides.run(orientation.run(function), pattern.spacings)
 
-    program = lowering.run(orientation.run(function), for_cpu=True)
+    program = lowering.run(function, for_cpu=True)
 
     # An epilogue is one nest, so its parts must have been merged.
     program = merging.run(program)

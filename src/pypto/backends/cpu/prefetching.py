@@ -30,7 +30,7 @@ NOTHING = Requests((), False)
 
 
 def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Requests]:
-    params = {ref.buffer: ref.bytes for ref in program.params}
+    params = {ref.buffer: ref.span for ref in program.params}
     found: dict[ir.Node, Requests] = {}
     for loop in ir.walk(program.body):
         if isinstance(loop, ir.For):

@@ -24,11 +24,12 @@ class Traits(NamedTuple):
 
 
 def rough(function: ir.Function, dims: Sequence[int]) -> RoughDims:
-    """The first two traits. Sizes are rounded up to powers of 4."""
+    """The first two traits. Sizes are rounded up to powers of 4. Any strides follow the axes."""
     last = {ref.shape[-1].atom for ref in function.params if ref.shape}
+    helps = [sym in last for sym in function.dims] + [True] * (len(dims) - len(function.dims))
     return (
-        tuple(4 ** ((max(n - 1, 0).bit_length() + 1) // 2) for n in dims),
-        tuple(sym in last and n % ALIGNMENT == 0 for sym, n in zip(function.dims, dims)),
+        tuple(4 ** ((max(n - 1, 0).bit_length() + 1) // 2) for n in dims[: len(function.dims)]),
+        tuple(matters and n % ALIGNMENT == 0 for matters, n in zip(helps, dims)),
     )
 
 

@@ -18,6 +18,7 @@ from pypto.passes.tile import (
     copies,
     dead_code,
     forwarding,
+    strides,
     tiling,
     updates,
     zeroing,
@@ -41,6 +42,7 @@ def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
         function = dead_code.run(forwarding.run(function, peels_last=_branches_at_its_end))
     # The passes above see better through one scatter than through its parts.
     function = accumulating.run(function)
+    function = strides.run(function, pattern.spacings)
 
     program = lowering.run(function, for_cpu=False)
 

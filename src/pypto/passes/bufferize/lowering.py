@@ -61,7 +61,7 @@ class _Lowering:
         return known[name]
 
     def place(self, ref: ir.Ref, origin: Point | None = None) -> Place:
-        return Place.of(ir.Ref(self.buffer(ref.buffer), ref.shape), origin)
+        return Place.of(ir.Ref(self.buffer(ref.buffer), ref.shape, ref.steps), origin)
 
     def variable(self, var: ir.Var) -> nests.Access:
         return nests.Access(Type.I64, self.buffer(var), ZERO)

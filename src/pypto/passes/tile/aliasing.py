@@ -9,6 +9,7 @@ from pypto.analysis.effects import Effects
 from pypto.ir import rewriting
 from pypto.ir import tile as ir
 from pypto.passes import compiler_pass
+from pypto.passes.tile.strides import Spacings
 
 Span = tuple[int, int]  # The address of the first byte, and the address after the last.
 
@@ -20,11 +21,13 @@ class Pattern:
     Parameters in different groups do not overlap, unless neither is written. Within a group, those
     that start at one address and have one type share a leader, and are compiled as one buffer.
     The `constants` are the parameters whose memory the caller cannot reach, so any layout will do.
+    Those with one of the `spacings` overlap only such as are the same view.
     """
 
     groups: tuple[int, ...]
     leaders: tuple[int, ...]
     constants: tuple[int, ...] = ()
+    spacings: Spacings = ()
 
 
 def written(function: ir.Function) -> tuple[bool, ...]:
@@ -43,10 +46,17 @@ def overlapping(spans: Sequence[Span]) -> Iterator[tuple[int, int]]:
         unfinished.append(b)
 
 
-def find(params: Sequence[ir.Ref], is_written: Sequence[bool], spans: Sequence[Span]) -> Pattern:
+def find(
+    params: Sequence[ir.Ref],
+    is_written: Sequence[bool],
+    spans: Sequence[Span],
+    spacings: Spacings = (),
+) -> Pattern:
     """The pattern of a launch whose parameters lie at these addresses."""
-    pairs = list(overlapping(spans))
-    groups, leaders = list(range(len(params))), list(range(len(params)))
+    strided = {k: spacing.leader for k, spacing in enumerate(spacings) if spacing}
+    pairs = [pair for pair in overlapping(spans) if strided.keys().isdisjoint(pair)]
+    leaders = [strided.get(k, k) for k in range(len(params))]
+    groups = list(leaders)
     for a, b in pairs:
         if (is_written[a] or is_written[b]) and groups[a] != groups[b]:
             kept, joined = sorted((groups[a], groups[b]))
@@ -55,7 +65,7 @@ def find(params: Sequence[ir.Ref], is_written: Sequence[bool], spans: Sequence[S
     for a, b in pairs:
         if kinds[a] == kinds[b]:
             leaders[b] = min(leaders[b], a)
-    return Pattern(tuple(groups), tuple(leaders))
+    return Pattern(tuple(groups), tuple(leaders), spacings=spacings)
 
 
 @compiler_pass

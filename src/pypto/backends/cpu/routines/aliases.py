@@ -38,8 +38,9 @@ def match(
             group, leader = pattern.groups[k], pattern.leaders[k]
             tag = group * _GROUP + leader * _LEADER + list(Type).index(ref.buffer.dtype) * _TYPE
             start = batch.load(Type.I64, 1, arguments, 8 * k)
-            stop = start + frame.integer(ref.bytes)
-            _store(records, [start, stop, batch.const(tag + written[k] * _WRITTEN)], _RECORD * k)
+            # The launch vouches for a strided argument, whose span says little.
+            span = [batch.const(0)] * 2 if ref.steps else [start, start + frame.integer(ref.bytes)]
+            _store(records, [*span, batch.const(tag + written[k] * _WRITTEN)], _RECORD * k)
             if leader != k:
                 are_together &= start.eq(batch.load(Type.I64, 1, arguments, 8 * leader))
         batch.result = are_together.to(Type.I64)
