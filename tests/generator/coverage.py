@@ -15,7 +15,7 @@ REQUIRED = {
     *("loops.blocking", "loops.collapsing", "loops.merging", "loops.epilogues"),
     *("tile.store_forwarding", "merged along m", "merged along n", "merged along k"),
     *("fused", "inspected", "threaded", "ragged"),
-    *("aliased", "fault", "jit", "recorded"),
+    *("aliased", "fault", "jit", "recorded", "strided", "tile.strides"),
     *("bit field", "words as bytes", "varying shifts", "unchecked columns", "woven totals"),
     *("depthwise", "rejoined", "split scatter", "repeated loads"),
     *["table", "short lookup", "small bias", "hasty rounding"] * target.current().has("avx2"),
@@ -52,6 +52,7 @@ def features(remarks):
             if before not in (None, after):
                 found.add(".".join(module.split(".")[-2:]))
             before = after
+            found.update("strided" for ref in result.params if ref.steps)
             if isinstance(result, nests.Program):
                 found.update(trait for node in nodes for trait in _traits(node))
         elif kind == "technique":

@@ -1,11 +1,9 @@
 """Runs a generated program on both back ends, with every optimisation forced on."""
 
-import ctypes
 import dataclasses
 import functools
 import io
 import linecache
-import mmap
 import os
 import random
 from contextlib import contextmanager, redirect_stdout
@@ -16,6 +14,7 @@ import torch
 
 import pypto
 from generator import coverage, programs
+from generator.memory import guarded, spread
 from generator.writer import FOUR_BITS
 from pypto import _tuning
 from pypto.backends.cpu import context, pipeline
@@ -79,20 +78,6 @@ THRESHOLDS = {
     "part_length": [2048, USUAL, USUAL, USUAL],
 }
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
-
-def guarded(data, at_end):
-    """A copy with an inaccessible page on each side, touching one of them."""
-    page = mmap.PAGESIZE
-    room = -(-data.nbytes // page) * page
-    memory = torch.frombuffer(mmap.mmap(-1, room + 2 * page), dtype=torch.uint8)
-    for offset in 0, page + room:
-        assert _mprotect(memory.data_ptr() + offset, page, 0) == 0
-    start = page + (room - data.nbytes) * at_end
-    return memory[start : start + data.nbytes].view(data.dtype).view(data.shape).copy_(data)
-
 
 def _data(x, real, generator):
     if isinstance(x.values, tuple):
@@ -147,9 +132,15 @@ def _compiled(source):
     return compile(source, name, "exec")
 
 
-def run(program, seed, backend, printed=None):
+def is_strided(program, seed):
+    """Whether the back ends get strided arguments. The recording form takes none."""
+    return not program.recorded and random.Random(f"strided {seed}").random() < 0.4
+
+
+def run(program, seed, backend, printed=None, strided=False):
     """A launch runs to its end whatever checks fail, so its results can still be compared."""
     tensors, faults, namespace = arguments(program, seed), set(), {}
+    copies, given = spread(tensors, random.Random(seed)) if strided else ([], tensors)
     # Printing needs verification to be on, under which prepacked operands keep a plain layout.
     prints = printed is not None and "pass_verify_print" in program.source
     with (
@@ -160,13 +151,15 @@ def run(program, seed, backend, printed=None):
     ):
         exec(_compiled(program.source), namespace)
         prepacked = program.prepacked if backend == "cpu" else ()
-        given = [pypto.prepack(x) if k in prepacked else x for k, x in enumerate(tensors)]
+        given = [pypto.prepack(x) if k in prepacked else x for k, x in enumerate(given)]
         try:
             namespace["launch"](*given)
         except PyptoRtError as error:
             if not any(words in str(error) for words in _FAULTS):
                 raise
             faults.add(str(error))
+    for copy in copies:
+        copy.bring_back()
     return Outcome(tensors, faults)
 
 
@@ -199,11 +192,16 @@ def check(seed):
     features = set()
     printed = io.StringIO(), io.StringIO()
     wanted = run(program, seed, "interpreter", printed[0])
+    strided = is_strided(program, seed)
+    if strided and seed % 4 == 0:
+        got = run(program, seed, "interpreter", io.StringIO(), strided)
+        if problem := difference(program, got, wanted):
+            return features, f"on the interpreter, {problem}"
     for scratch in threads.idle:
         for words in scratch.shared_words, *scratch.words[:, context.LOCALS // 8 :]:
             words[: 2**15] = _NEVER_WRITTEN
     with optimisations_forced(seed, features):
-        got = run(program, seed, "cpu", printed[1])
+        got = run(program, seed, "cpu", printed[1], strided)
     if printed[0].getvalue() != printed[1].getvalue():
         return features, f"it prints {printed[1].getvalue()}, not {printed[0].getvalue()}"
     return features | traits(program, wanted), difference(program, got, wanted)

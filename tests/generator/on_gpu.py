@@ -39,5 +39,5 @@ def check(seed):
             (sorting, "RUN", rng.choice([4, sorting.RUN])),
         ]:
             patches.enter_context(mock.patch.object(owner, name, value))
-        got = harness.run(program, seed, "gpu")
+        got = harness.run(program, seed, "gpu", strided=harness.is_strided(program, seed))
     return features | harness.traits(program, wanted), harness.difference(program, got, wanted)

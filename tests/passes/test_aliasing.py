@@ -201,7 +201,7 @@ def test_native_code_accepts_just_the_patterns_that_it_can_serve():
         generated = cpu_kernel.generate(program, pattern, is_written, Limits(function), cpu)
         binary = compiler.Compilation(cpu).of_module(generated.module, 0, 4096)
         loaded = linker.link(binary, lambda name: linker.routine(name, cpu))
-        variant = executable.Variant(loaded, function, ())
+        variant = executable.Variant(loaded, function, pattern)
         for _ in range(100):
             trial = [
                 rng.choice(x) if rng.random() < 3 / count else x[0] for x in zip(spans, draw())

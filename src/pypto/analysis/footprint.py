@@ -74,6 +74,9 @@ def of_access(
         place = scalar.counter("place", size)
         start += place.expr * stride
         varying.add(place)
+    # No two elements of an output share an address, so they meet as if it were contiguous.
+    strides = (sym for sym in start.syms if isinstance(sym, ir.Stride))
+    start = scalar.substitute(start, {x: x.dense for x in strides if x.dense is not None})
     walk = None
     if across and (is_permutation or not access.lookups):
         walk = _walk(access, axes, across, changing)

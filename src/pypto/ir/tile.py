@@ -20,6 +20,7 @@ from pypto.ir.types import Array, Type
 
 # The capacity of an axis whose length is known only at run time.
 UNBOUNDED = MAX_EXTENT
+MAX_STRIDE = 2**48  # No process has so many addresses.
 
 Combine = Literal["add", "mul", "min", "max"]
 AccessKind = Literal["index", "view", "store", "argument"]
@@ -87,6 +88,21 @@ class Var:
     name: str
     lo: int = -(2**63)
     hi: int = 2**63 - 1
+
+
+class Stride(Sym):
+    """A stride of a parameter, in elements, which the launch gives.
+
+    With each stride replaced by its `dense` one, an address becomes that of the same element in a
+    contiguous tensor. Either all strides of a parameter have one, or none has.
+    """
+
+    __slots__ = ("dense",)
+
+    def __init__(self, name: str, dense: Expr | None) -> None:
+        super().__init__(name, 0, MAX_STRIDE)
+        self.dense = dense
+        self.scale = 1  # It appears only in addresses, which cannot overflow.
 
 
 @dataclass(frozen=True, slots=True)

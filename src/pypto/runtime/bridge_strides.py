@@ -1,29 +1,32 @@
 """The part of the bridge's `enter` that serves arguments which are not contiguous.
 
-It gives the numbers for their gaps, and shows that they meet no other argument. Its test of overlap
-is quick but incomplete, so a call that fails it goes to the exact one in `placement`.
+It passes on their strides, and shows that nothing written overlaps. Its tests of that are quick but
+incomplete, so a call that fails one goes to the exact ones in `placement`.
 """
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pypto.backends.cpu.loop import Routine, Value, select
 from pypto.backends.cpu.loop.printer import Module
 from pypto.backends.cpu.target import Target
+from pypto.ir.tile import MAX_STRIDE
 from pypto.ir.types import Type
-from pypto.passes.tile.strides import MAX_STRIDE, Spacings
+from pypto.passes.tile.strides import Spacings, Step
 from pypto.runtime import dlpack
 
 FITS, DIFFERS, MAY_OVERLAP = range(3)
 SEEN_BYTES = ctypes.sizeof(dlpack.Tensor)
 
 
-def words(spacings: Spacings, rivals: Iterable[tuple[int, int]]) -> list[int]:
-    """Two lists, each after its count: the leaders with their axes, and the pairs of rivals."""
+def words(
+    spacings: Spacings, written: Sequence[bool], rivals: Iterable[tuple[int, int]]
+) -> list[int]:
+    """Two lists, each after its count: the leaders with their steps, and the pairs of rivals."""
     leaders = [(k, x) for k, x in enumerate(spacings) if x and x.leader == k]
     found, pairs = [len(leaders)], list(rivals)
-    for k, x in leaders:
-        found += [k, x.nested, len(x.axes), *(n for axis in zip(x.axes, x.gaps) for n in axis)]
+    for k, spacing in leaders:
+        found += [k, written[k], *spacing.steps]
     return [*found, len(pairs), *(k for pair in pairs for k in pair)]
 
 
@@ -59,35 +62,52 @@ class Seen:
 
 
 def build(module: Module, cpu: Target) -> str:
-    """The routine takes `words`, what was seen of each tensor, and room for the numbers."""
+    """The routine takes `words`, what was seen of each tensor, and room for the strides."""
     are_apart = module.add(_are_apart(cpu, module.add(_width(cpu))))
     r = Routine("place", cpu)
     plan, seen, room = r.parameters(3)
-    at, numbers, fits = r.cell(plan + 8), r.cell(room), r.cell(r.const(True, Type.BOOL))
+    at, given = r.cell(plan + 8), r.cell(room)
+    differs, may_overlap = (r.cell(r.const(False, Type.BOOL)) for _ in range(2))
     with r.loop(0, word(plan)):
-        tensor, nested = Seen(seen + word(at.value) * SEEN_BYTES), word(at.value, 8)
-        first, end = at.value + 24, r.cell(1)
-        at.value = first + 16 * word(at.value, 16)
-        with r.loop(first, at.value, 16) as entry:
-            size, stride = tensor.size(word(entry)), tensor.stride(word(entry))
-            has_gap, least = word(entry, 8).ne(0), end.value * nested
-            is_right = select(
-                has_gap, (least <= stride) & (stride <= MAX_STRIDE), stride.eq(end.value)
+        tensor, end = Seen(seen + word(at.value) * SEEN_BYTES), r.cell(1)
+        with r.loop(0, rank := tensor["rank"]) as back:
+            axis = rank - 1 - back
+            size, stride, step = (
+                tensor.size(axis),
+                tensor.stride(axis),
+                word(at.value, 8 * axis + 16),
             )
-            fits.value &= is_right | size.eq(1)
-            stride = select(is_right, stride, end.value)
-            with r.when(has_gap):
-                r.store(stride - least, numbers.value)
-                numbers.value += 8
-            end.value = stride * size
-    verdict = r.cell(select(fits.value, r.const(FITS), DIFFERS))
+            expected = select(step.eq(Step.UNIT), 1, end.value)
+            with r.when(step.eq(Step.GIVEN)):
+                r.store(stride.min(MAX_STRIDE), given.value)
+                given.value += 8
+            expected = select(step.eq(Step.GIVEN), stride.min(MAX_STRIDE), expected)
+            differs.value |= stride.ne(expected) & size.ne(1)
+            end.value = expected * size
+        with r.when(word(at.value, 8).ne(0)):
+            may_overlap.value |= _may_meet_itself(tensor, rank)
+        at.value += 8 * rank + 16
     with r.loop(at.value + 8, at.value + 8 + 16 * word(at.value), 16) as pair:
         a, b = (seen + word(pair, offset) * SEEN_BYTES for offset in (0, 8))
-        with r.when(verdict.value.ne(DIFFERS) & r.call(are_apart, a, b).eq(0)):
+        with r.when(r.call(are_apart, a, b).eq(0)):
+            may_overlap.value = r.const(True, Type.BOOL)
             # One view passed twice deserves code and a launcher of its own.
-            verdict.value = select(Seen(a).start.eq(Seen(b).start), r.const(DIFFERS), MAY_OVERLAP)
-    r.result = verdict.value
+            differs.value |= Seen(a).start.eq(Seen(b).start)
+    r.result = select(differs.value, DIFFERS, select(may_overlap.value, r.const(MAY_OVERLAP), FITS))
     return module.add(r)
+
+
+def _may_meet_itself(tensor: Seen, rank: Value) -> Value:
+    """It does not if each axis steps over all those with smaller strides."""
+    r = rank.routine
+    answer = r.cell(r.const(False, Type.BOOL))
+    with r.loop(0, rank) as axis, r.when(tensor.size(axis) > 1):
+        stride, reach = tensor.stride(axis), r.cell(0)
+        with r.loop(0, rank) as other:
+            is_inner = other.ne(axis) & (tensor.stride(other) <= stride)
+            reach.value += select(is_inner, (tensor.size(other) - 1) * tensor.stride(other), 0)
+        answer.value |= stride <= reach.value
+    return answer.value
 
 
 def _are_apart(cpu: Target, width: str) -> Routine:

@@ -62,7 +62,7 @@ class Executable:
 
         The caller vouches that each address has as many bytes as its parameter's shape needs.
         Native code can take `constants` in place of some addresses, and chooses their layouts.
-        Compiled code can take `spacings`, whose numbers follow the axes.
+        Compiled code can take `spacings`, whose given strides follow the axes.
         """
         latest, constants = self.latest, constants or {}
         with host.Launch():

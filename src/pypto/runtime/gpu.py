@@ -47,7 +47,7 @@ class Executable:
     ) -> None:
         """`device` is the number of a GPU, or -1 for the host and Triton's interpreter.
 
-        The numbers of the `spacings` follow the dynamic axes in `dims`.
+        The strides that `spacings` leave open follow the dynamic axes in `dims`.
         """
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):

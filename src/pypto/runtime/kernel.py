@@ -219,13 +219,13 @@ class Kernel:
     ) -> None:
         """Of those arguments that the kernel cannot take where they lie."""
         tensors, constants = self._memory(arguments, layouts)
-        spacings, numbers, copied = self.arrange(tensors)
+        spacings, strides, copied = self.arrange(tensors)
         copies = {group: placement.Copy(tensors[group[0]]) for group in copied}
         for group, copy in copies.items():
             for k in group:
                 tensors[k] = copy.like(tensors[k])
         try:
-            self._run(tensors, constants, layouts, [*dims, *numbers], spacings)
+            self._run(tensors, constants, layouts, [*dims, *strides], spacings)
         finally:
             written = self.traced.accesses[1] if self.traced.accesses else self.written
             if self.traced.accesses and written:

@@ -92,11 +92,11 @@ _ON_GPU = """
         return False
     if is_watched or not on_gpu or is_concerned(({read}), ({written}), ({sources})):
         return general([{arguments}])
-    spacings, numbers, copied = {placed}
+    spacings, strides, copied = {placed}
     if copied:
         return general([{arguments}])
     bump(({written}))
-    on_gpu(addresses, ({dims}) + numbers, device, spacings)
+    on_gpu(addresses, ({dims}) + strides, device, spacings)
     return {returned}
 """
 
@@ -259,17 +259,19 @@ class LauncherBuilder:
         for k, spacing in enumerate(placed.spacings):
             if spacing and spacing.leader != k:
                 self.require(f"is_same_view({self._tensors[spacing.leader]}, {self._tensors[k]})")
-        for k in itertools.chain(*placed.copied):
-            if not placement.has_dense_rows(self._models[k]):
-                self.require(f"not has_dense_rows({self._tensors[k]})")
+        for name, model in zip(self._tensors, self._models):
+            if not (model.is_contiguous() or placement.has_dense_rows(model)):
+                self.require(f"not has_dense_rows({name})")
 
     def _strides(self, kernel: Kernel, spacings: Spacings) -> list[int]:
-        """The words with which native code checks the arguments that are taken in place."""
+        """The words with which native code checks the arguments that are not contiguous."""
         present = [k for k, x in enumerate(spacings) if not x or x.leader == k]
         present = [k for k in present if k not in self._prepacked]
         strided = [k for k in present if spacings[k]]
-        written = [x.nested if x else own for x, own in zip(spacings, kernel.written)]
-        return bridge_strides.words(spacings, placement.rivals(strided, present, written))
+        written = list(kernel.written)
+        for spacing in filter(None, itertools.compress(spacings, kernel.written)):
+            written[spacing.leader] = True
+        return bridge_strides.words(spacings, written, placement.rivals(strided, present, written))
 
     def _take_prepacked(self, layouts: Mapping[int, Strips]) -> str:
         """Gets the memory of each prepacked operand, and gives the statement for when one has none.

@@ -1,4 +1,4 @@
-"""Arguments that are not contiguous: which of them a kernel takes in place, and which as copies.
+"""Arguments that are not contiguous: which a kernel takes with strides, and which as copies.
 
 Compiled code checks only how its contiguous arguments overlap. A strided one either has no byte in
 common with any other that matters, or is the very same view, and the launch vouches for that.
@@ -16,8 +16,9 @@ import numpy as np
 import torch
 
 from pypto.error import FeError
+from pypto.ir.tile import MAX_STRIDE
 from pypto.ir.types import Array
-from pypto.passes.tile.strides import MAX_STRIDE, Spacing, Spacings
+from pypto.passes.tile.strides import Spacing, Spacings, Step
 from pypto.runtime import dlpack
 
 Shape = Sequence[int | None]  # as declared
@@ -32,7 +33,7 @@ def is_strided(tensor: torch.Tensor) -> bool:
 
 
 def has_dense_rows(tensor: torch.Tensor) -> bool:
-    return (tensor.stride(-1) == 1 or tensor.size(-1) == 1) and not dlpack.flipped(tensor)
+    return tensor.stride(-1) == 1 or tensor.size(-1) == 1
 
 
 class _View(NamedTuple):
@@ -122,8 +123,8 @@ def refuse_overlaps(
 
 
 class Placement(NamedTuple):
-    spacings: Spacings = ()  # of those that are taken in place
-    numbers: tuple[int, ...] = ()  # for their gaps
+    spacings: Spacings = ()  # of those that the kernel takes as they lie
+    strides: tuple[int, ...] = ()  # that those leave to be given
     copied: tuple[tuple[int, ...], ...] = ()  # the arguments that share each copy
 
 
@@ -141,44 +142,37 @@ def arrange(
         for same in twins.values()
         for group in ([same] if any(written[k] for k in same) else ([k] for k in same))
     )
-    spacings, numbers, copied = dict[int, Spacing](), list[int](), []
+    spacings, strides, copied = dict[int, Spacing](), list[int](), []
     for group in groups:
         first, shape = tensors[group[0]], shapes[group[0]]
         are_alike = all(
             shapes[k] and (tensors[k].shape, tensors[k].dtype) == (first.shape, first.dtype)
             for k in group
         )
-        is_written = any(written[k] for k in group)
-        if shape and are_alike and (found := _spacing(first, shape, is_written, group[0])):
-            spacings |= dict.fromkeys(group, found[0])
-            numbers += found[1]
+        if shape and are_alike and not dlpack.flipped(first):
+            steps, given = _steps(first, shape)
+            spacings |= dict.fromkeys(group, Spacing(steps, group[0]))
+            strides += given
         else:
             copied.append(tuple(group))
     listed = tuple(map(spacings.get, range(len(written)))) if spacings else ()
-    return Placement(listed, tuple(numbers), tuple(copied))
+    return Placement(listed, tuple(strides), tuple(copied))
 
 
-def _spacing(
-    tensor: torch.Tensor, declared: Shape, nested: bool, leader: int
-) -> tuple[Spacing, list[int]] | None:
-    """The spacing and its numbers. For a repeated call, `bridge_strides` finds those."""
-    if not has_dense_rows(tensor):
-        return None
-    sizes, strides, last = tensor.shape, tensor.stride(), tensor.dim() - 1
-    outer = [axis for axis in reversed(range(last)) if declared[axis] != 1]
-    if nested:
-        outer.sort(key=strides.__getitem__)
-    gaps, numbers, end = [False], [], sizes[last]
-    for axis in outer:
-        stride, least = strides[axis], end * nested
-        if not least <= stride <= MAX_STRIDE:
-            if sizes[axis] != 1:
-                return None
-            stride = end
-        gaps.append(stride != end)
-        numbers += [stride - least] * gaps[-1]
-        end = stride * sizes[axis]
-    return Spacing((last, *outer), tuple(gaps), nested, leader), numbers
+def _steps(tensor: torch.Tensor, declared: Shape) -> tuple[tuple[Step, ...], list[int]]:
+    """Also the strides that are given. For a repeated call, `bridge_strides` finds those."""
+    steps, given, end, is_dense = list[Step](), [], 1, has_dense_rows(tensor)
+    for length, size, stride in reversed(list(zip(declared, tensor.shape, tensor.stride()))):
+        if length == 1 or (size == 1 and (not steps or stride > MAX_STRIDE)):
+            stride, step = end, Step.DENSE
+        elif is_dense:
+            step = Step.DENSE if stride == end else Step.GIVEN
+        else:
+            step = Step.UNIT if stride == 1 else Step.GIVEN
+        steps.append(step)
+        given += [stride] * (step is Step.GIVEN)
+        end = stride * size
+    return tuple(reversed(steps)), given
 
 
 class Copy:

@@ -1,10 +1,12 @@
 """Gives the parameters that are not contiguous their strides, which become further `dims`.
 
-It is the last tile pass: the others reason about elements, wherever those lie. A parameter that the
-kernel reshapes in a way that no strides express is copied to a local, and back if it is written.
+It is the last tile pass: the others reason about elements, wherever those lie. A parameter is
+copied to a local, and back if it is written, if its last axis is not dense or the kernel reshapes
+it in a way that no strides express.
 """
 
 import dataclasses
+import enum
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,22 +18,20 @@ from pypto.ir.expr import ONE, ZERO, Expr, Sym
 from pypto.ir.scalar import product
 from pypto.passes import compiler_pass
 
-MAX_STRIDE = 2**48  # No process has so many addresses.
+
+class Step(enum.IntEnum):
+    """Where the stride of an axis comes from."""
+
+    DENSE = 0  # It steps over the whole of the next axis, or over one element if it is the last.
+    GIVEN = 1  # The launch gives it.
+    UNIT = 2  # It is 1, as in a transposed tensor.
 
 
 class Spacing(NamedTuple):
-    """How an argument lies in memory, without the numbers, so that they may change between calls.
+    """How an argument lies in memory, without the numbers, which may change between calls."""
 
-    `axes` go outwards from the last one, and leave out those that are always of length 1. Each
-    starts where the one before it ends, unless it has a gap: then the launch gives a number for it.
-    That is the stride, or the length of the gap if the axes are `nested`, which lets the prover see
-    that the rows of an output lie apart.
-    """
-
-    axes: tuple[int, ...]
-    gaps: tuple[bool, ...]
-    nested: bool
-    leader: int  # the first parameter that is the same view. Only that one gets numbers.
+    steps: tuple[Step, ...]
+    leader: int  # the first parameter that is the same view. Only its strides are given.
 
 
 Spacings = tuple[Spacing | None, ...]  # for each parameter, or empty if all are contiguous
@@ -47,7 +47,7 @@ class _Run(NamedTuple):
 def signature(
     function: ir.Function, spacings: Spacings
 ) -> tuple[tuple[ir.Ref, ...], tuple[Sym, ...]]:
-    """The parameters with their strides, and the `dims` with a symbol for each gap."""
+    """The parameters with their strides, and the `dims` with a symbol for each that is given."""
     params, dims = list(function.params), list(function.dims)
     for k, (ref, spacing) in enumerate(zip(function.params, spacings)):
         if spacing:
@@ -66,14 +66,14 @@ def run(function: ir.Function, spacings: Spacings) -> ir.Function:
         if spacing:
             layouts[ref.buffer].append(_runs(ref.shape, params[spacing.leader]))
     views: dict[ir.Ref, ir.Ref] = {}
-    copied: dict[ir.Buffer, ir.Buffer] = {}
+    copied = {ref.buffer: _local(ref) for ref in params if ref.steps and ref.steps[-1] is not ONE}
     for node in ir.walk(function.body):
         if isinstance(node, ir.Load | ir.Store | ir.Scatter) and node.ref.buffer in layouts:
             buffer, shape = node.ref.buffer, node.ref.shape
             if found := next(filter(None, (_viewed(x, shape) for x in layouts[buffer])), None):
                 views[node.ref] = ir.Ref(buffer, shape, found)
             elif buffer not in copied:
-                copied[buffer] = ir.Buffer(buffer.name, buffer.dtype, buffer.size)
+                copied[buffer] = _local(node.ref)
                 remarks.note("copied", node.position, buffer)
     body = rewriting.renamed(function, copied, views).body
     written = Effects().of_block(function.body).writes
@@ -86,14 +86,14 @@ def run(function: ir.Function, spacings: Spacings) -> ir.Function:
 
 
 def _strides(ref: ir.Ref, spacing: Spacing, dims: list[Sym]) -> tuple[Expr, ...]:
-    """Adds a symbol to `dims` for each gap."""
-    strides, end = [ZERO] * len(ref.shape), ONE
-    for axis, has_gap in zip(spacing.axes, spacing.gaps):
-        strides[axis] = end
-        if has_gap:
-            dims.append(number := Sym(f"{ref.buffer.name}.step{axis}", 0, MAX_STRIDE))
-            number.scale = 1  # It appears only in addresses, which cannot overflow.
-            strides[axis] = number.expr + (end if spacing.nested else ZERO)
+    """Adds a symbol to `dims` for each that is given, innermost first."""
+    strides, end = list(ref.strides), ONE
+    for axis, step in reversed(list(enumerate(spacing.steps))):
+        if step is Step.GIVEN:
+            dense = None if Step.UNIT in spacing.steps else strides[axis]
+            dims.append(ir.Stride(f"{ref.buffer.name}.stride({axis})", dense))
+            end = dims[-1].expr
+        strides[axis] = ONE if step is Step.UNIT else end
         end = strides[axis] * ref.shape[axis]
     return tuple(strides)
 
@@ -124,6 +124,10 @@ def _viewed(runs: Sequence[_Run], shape: Sequence[Expr]) -> tuple[Expr, ...] | N
         strides.append(current.stride * product(inner))
         inner.append(size)
     return None if outer else tuple(reversed(strides))
+
+
+def _local(ref: ir.Ref) -> ir.Buffer:
+    return ir.Buffer(ref.buffer.name, ref.buffer.dtype, ref.buffer.size)
 
 
 def _copy(source: ir.Ref, target: ir.Ref) -> list[ir.Node]:
