@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cpu.quantised import PACKINGS, Linear
-from generator.harness import guarded
+from generator.memory import guarded
 
 import pypto
 from pypto import DT_FP32, Tensor

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cpu.techniques import is_wide, lanes, techniques
-from generator.harness import guarded
+from generator.memory import guarded
 
 import pypto
 from pypto import DT_BF16, DT_FP16, DT_FP32, DT_INT8, DT_INT32, CastMode, Tensor, _tuning

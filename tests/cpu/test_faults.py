@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from generator.harness import guarded
+from generator.memory import guarded
 
 import pypto
 from pypto import DYNAMIC, Tensor
