@@ -293,18 +293,21 @@ def test_narrow_and_blocked_tensors_are_copied(backend):
         x: Tensor([DYNAMIC, 5], DT_FP32, format=pypto.TileOpFormat.TILEOP_NZ), out: Tensor()
     ):
         out[:] = x[:3, :5] + 1
+        x[:3, :5] = out * 2
 
     codes, out = torch.randint(256, (4, 9), dtype=torch.uint8)[:, 2:6], torch.zeros(8, 4).T
     widen(codes.view(torch.float4_e2m1fn_x2), out)
     values = torch.stack([codes & 15, codes >> 4], -1).flatten(1).numpy()
     assert np.array_equal(out, values.view(ml_dtypes.float4_e2m1fn).astype(np.float32))
     x, out = numbers(3, 9)[:, 1:6], torch.zeros(3, 8)[:, :5]
+    old = x.clone()
     blocked(x, out)
-    assert torch.equal(out, x + 1)
+    assert torch.equal(out, old + 1)
+    assert torch.equal(x, 2 * old + 2)
 
 
 @pytest.mark.parametrize("name", ["columns", "transposed"])
-def test_autograd_sees_a_strided_output_as_any_other(name):
+def test_autograd_sees_a_strided_output_as_any_other(backend, name):
     double, (shape, view) = doubling(), ROWS[name]
     x, out = torch.ones(7, WIDTH, requires_grad=True) * 1, view(torch.zeros(shape))
     double(x, out)
@@ -314,6 +317,16 @@ def test_autograd_sees_a_strided_output_as_any_other(name):
         out = view(torch.zeros(shape))
     double(x.detach(), out)
     assert out.eq(2).all()
+
+
+def test_whole_tensors_and_results_take_any_strides(backend):
+    @pypto.frontend.jit
+    def centred(x: Tensor([DYNAMIC, DYNAMIC, DYNAMIC], DT_FP32)):
+        return x - pypto.amax(x, -1, True)
+
+    t = numbers(4, 6, 10)
+    for x in t[..., :5], t.transpose(0, 1), t.permute(2, 0, 1), t[:1, :, 1:2], t[:, :0, :3]:
+        assert torch.equal(centred(x), x - x.amax(-1, True))
 
 
 def test_a_lazy_sign_is_not_lost():

@@ -176,13 +176,12 @@ def _steps(tensor: torch.Tensor, declared: Shape) -> tuple[tuple[Step, ...], lis
 
 
 class Copy:
-    """A contiguous copy of a tensor's bytes. Inference mode lets it write back to any tensor."""
+    """A contiguous copy of a tensor's bytes."""
 
-    @torch.inference_mode()
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._original = tensor.view(_WORDS[tensor.element_size()])
+        self._original = tensor.detach().view(_WORDS[tensor.element_size()])
         self._flipped = dlpack.flipped(tensor)
-        self._memory = self._turned(self._original).contiguous()
+        self._memory = self._turned(self._original).clone(memory_format=torch.contiguous_format)
 
     def _turned(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.flip(self._flipped) if self._flipped else tensor
@@ -190,6 +189,6 @@ class Copy:
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._memory.view(-1).view(tensor.dtype).view(tensor.shape)
 
-    @torch.inference_mode()
     def write_back(self) -> None:
-        self._original.copy_(self._turned(self._memory))
+        with torch.inference_mode():  # Only there does torch write to every kind of tensor.
+            self._original.copy_(self._turned(self._memory))
