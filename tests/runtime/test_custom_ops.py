@@ -1,12 +1,15 @@
 """Kernels as `torch.library` operators."""
 
+import contextlib
 import copy
 import shutil
 
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto
 from pypto import DYNAMIC, Tensor
@@ -139,3 +142,195 @@ def test_kernels_that_do_not_fit_the_operator_are_refused():
     partial = pypto.custom_op("test::partial", lambda x, out: 0, backward=lambda grad_x: 0)
     with pytest.raises(FeError, match="no parameter 'grad_weight'"):
         partial(one_output)(x, weight, 0.1).sum().backward()
+
+
+Row = Tensor([pypto.STATIC])
+
+
+@pypto.jit
+def affine_gradients(x: Rows, weight: Row, grad_output: Rows, scale, bias: Row = None):
+    grad = grad_output * scale
+    gradients = grad * weight, (grad * x).sum(0, keepdim=True)
+    return gradients if bias is None else (*gradients, grad.sum(0))
+
+
+@pypto.custom_op("test::returning", backward=affine_gradients)
+@pypto.jit
+def returning(x: Rows, weight: Row, scale=2.0, *, bias: Row | None = None):
+    return (x * weight if bias is None else x * weight + bias) * scale
+
+
+@pypto.jit
+def affine_into(x: Rows, weight: Row, scale, bias: Row = None, out: Rows = None):
+    out[:] = (x * weight if bias is None else x * weight + bias) * scale
+
+
+absences = []
+
+
+@pypto.jit
+def write_gradients(
+    x: Rows,
+    weight: Row,
+    grad_out: Rows,
+    grad_x: Rows,
+    grad_weight: Row | None,
+    grad_bias: Row | None,
+    scale,
+):
+    absences.append((grad_weight is None, grad_bias is None))
+    grad_x[:] = (grad := grad_out * scale) * weight
+    if grad_weight is not None:
+        grad_weight[:] = (grad * x).sum(0)
+    if grad_bias is not None:
+        grad_bias[:] = grad.sum(0)
+
+
+@pypto.custom_op("test::writing", affine_into, backward=write_gradients)
+def writing(
+    x: torch.Tensor, weight: torch.Tensor, scale: float = 2.0, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return torch.empty_like(x)
+
+
+def eager_affine(x, weight, scale=2.0, bias=None):
+    return (x * weight + (0 if bias is None else bias)) * scale
+
+
+both_styles = pytest.mark.parametrize("op", [returning, writing], ids=["returning", "writing"])
+
+
+@both_styles
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_gradcheck_passes_in_fp64(op, has_bias):
+    shapes = [(3, 2), (2,), (2,)][: 2 + has_bias]
+    inputs = [torch.rand(shape, dtype=torch.double, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(lambda x, w, b=None: op(x, w, bias=b), inputs)
+
+
+def test_an_optional_gradient_is_absent_unless_it_is_needed():
+    x, weight, bias = torch.rand(3, 5, requires_grad=True), torch.rand(5), torch.rand(5)
+    absences.clear()
+    writing(x, weight).sum().backward()
+    writing(x, weight, 2.0, bias).sum().backward()
+    writing(x, weight, 2.0, bias.requires_grad_()).sum().backward()
+    assert absences == [(True, True), (True, False)]
+    assert_close((x.grad, bias.grad), (weight.expand(3, 5) * 6, torch.full((5,), 6.0)))
+
+
+@both_styles
+def test_an_operator_with_an_optional_tensor_trains_in_a_compiled_graph(op):
+    def loss(op, x, weight, bias):
+        return op(op(x, weight), weight, 0.5, bias=bias).square().sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    inputs = [torch.rand(shape, requires_grad=True) for shape in ((3, 5), 5, 5)]
+    found, expected = compiled(op, *inputs), loss(eager_affine, *inputs)
+    assert_close(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs))
+
+
+class Seen(torch.Tensor):
+    calls: list = []  # noqa: RUF012
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        cls.calls.append(function)
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def note(self, function, types, args=(), kwargs=None):
+    Seen.calls.append(function)
+    return function(*args, **kwargs or {})
+
+
+def test_whatever_watches_sees_the_operator():
+    x, weight, operator = torch.rand(3, 5), torch.rand(5), torch.ops.test.returning.default
+    for mode, given in [
+        (type("Mode", (TorchFunctionMode,), {"__torch_function__": note})(), x),
+        (type("Mode", (TorchDispatchMode,), {"__torch_dispatch__": note})(), x),
+        (contextlib.nullcontext(), x.as_subclass(Seen)),
+    ]:
+        Seen.calls.clear()
+        with mode:
+            returning(given, weight)
+        assert Seen.calls[0] is operator
+    with torch.profiler.profile() as profile:
+        returning(x, weight)
+    assert "test::returning" in [event.name for event in profile.events()]
+    assert returning(x.to("meta"), weight.to("meta")).shape == (3, 5)
+    assert_close(returning(torch._neg_view(x), weight), x * weight * -2)
+
+
+@both_styles
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_an_unwatched_call_needs_no_dispatcher(op, mode, monkeypatch):
+    monkeypatch.setattr(op, "_record", None)
+    monkeypatch.setattr(op, "_backend_fns", None)
+    x, weight = torch.rand(3, 5), nn.Parameter(torch.rand(5))
+    with mode():
+        found, expected = op(x + 1, weight, scale=3), eager_affine(x + 1, weight, 3)
+    assert_close(found, expected)
+    assert found.requires_grad == expected.requires_grad
+
+
+def test_what_is_registered_later_takes_effect():
+    @pypto.custom_op("test::later", backward=lambda grad_y: grad_y)
+    @pypto.jit
+    def op(x: Tensor()):
+        return x * 2.0
+
+    x = torch.ones(2)
+    op.register_autograd(lambda ctx, grad: grad * 5)
+    assert torch.autograd.grad(op(x.requires_grad_()).sum(), x)[0].tolist() == [5, 5]
+    op.register_autocast("cpu", torch.bfloat16)
+    with torch.autocast("cpu"):
+        assert op(x).dtype is torch.bfloat16
+    op.register_kernel("cpu", lambda x: x * 7)
+    assert op(x.detach()).tolist() == [7, 7]
+
+
+def test_a_function_that_calls_kernels_can_be_the_operator():
+    @pypto.jit
+    def both(x: Rows):
+        return x * 2.0, pypto.exp(x)
+
+    def backward(x, power, grad_twice, grad_power):
+        return grad_twice * 2 + grad_power * power
+
+    @pypto.custom_op("test::function", backward=backward)
+    def op(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        twice, power = (y.view(x.shape) for y in both(x.flatten(0, 1)))
+        return twice, power
+
+    x = torch.rand(2, 3, 4, requires_grad=True)
+    for run in op, torch.compile(lambda x: op(x), backend="aot_eager", fullgraph=True):
+        assert_close(torch.autograd.grad(sum(run(x)).sum(), x)[0], 2 + x.exp())
+
+
+def test_results_and_gradients_that_do_not_fit_are_refused():
+    @pypto.jit
+    def product(x: Tensor(), y: Tensor()):
+        return x * y
+
+    @pypto.jit
+    def largest(x: Tensor()):
+        return pypto.topk(x, 1)
+
+    x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    for backward, text in [
+        (lambda y, grad_out: grad_out * y, "'y' requires a gradient, but .* returns none"),
+        (lambda grad_out: (grad_out[:1], grad_out), r"of shape \[1\] for 'x'"),
+        (lambda grad_out: (grad_out,) * 3, "returns 3 gradients"),
+    ]:
+        with pytest.raises(FeError, match=text):
+            pypto.custom_op("test::product", backward=backward)(product)(x, y).sum().backward()
+    with pytest.raises(FeError, match=r"must return 1 tensors, but returns 2\nhelp: annotate"):
+        pypto.custom_op("test::largest")(largest)(torch.ones(2))
+    with pytest.raises(FeError, match="not an operator yet"):
+        pypto.custom_op("test::product", product)(x, y)
+
+    def itself(x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    with pytest.raises(FeError, match="shares memory with an argument"):
+        pypto.custom_op("test::itself", lambda out: None)(itself)(torch.ones(2))

@@ -7,207 +7,331 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._library.autograd import make_autograd_impl
-from torch.utils._pytree import tree_leaves
 
 from pypto.error import FeError
-from pypto.runtime import graphs
+from pypto.runtime import captured, graphs, prototypes
+from pypto.runtime.graphs import listed
+from pypto.runtime.jit import JitCallableWrapper
+from pypto.runtime.operators import Operator
 
 Function = Callable[..., Any]
+
+_C: Any = torch._C
 _GRAD = "grad_"
+_TENSORS = "Tensor", "Tensor?"
 
 
 def custom_op(
     name: str,
-    kernel: Function,
+    kernel: Function | None = None,
     *,
     backward: Function | None = None,
     mutates_args: Iterable[str] | str = (),
 ) -> Callable[[Function], Any]:
-    """Makes `kernel` the operator `name`, such as "mylib::rms_norm".
+    """Makes a kernel the operator `name`, such as "mylib::rms_norm".
 
-    The decorated function gives the operator's signature, and returns newly allocated outputs.
-    The kernel gets the operator's arguments by name, and the outputs in its other parameters.
+    Without `kernel` it decorates the kernel itself, which returns its results. Otherwise the
+    decorated function gives the operator's signature, and returns newly allocated outputs. The
+    kernel then gets the operator's arguments by name, and the outputs in its other parameters.
 
-    `backward` is a kernel that names any of those parameters, `grad_<output>` for each gradient
-    that it reads, and `grad_<argument>` for each that it writes; these start as zeros. A
-    derivative that it does not give is an error when it is needed.
+    `backward` is a kernel that names any arguments and outputs, and `grad_<output>` for each
+    gradient that it reads. It returns a gradient or None for each tensor argument, or else has a
+    `grad_<argument>` for each that it writes; these start as zeros. A derivative that it does not
+    give is an error when it is needed.
     """
 
-    def decorate(allocate: Function) -> Any:
+    def decorate(function: Function, /, *others: object, **named: object) -> Any:
+        if others or named or not callable(function):
+            text = f"custom_op gives a decorator, and {name} is not an operator yet"
+            advice = f"for a kernel that returns its results, use custom_op({name!r})(kernel)"
+            raise FeError(TypeError(f"{text}\nhelp: {advice}"))
         mutated = mutates_args if isinstance(mutates_args, str) else tuple(mutates_args)
-        forward = _Forward(name, kernel, allocate, mutated)
+        forward = _Forward(name, kernel or function, function if kernel else None, mutated)
         if backward is not None:
-            _Backward(name, backward, forward).attach()
+            _Backward(name, backward, forward)
         return forward.op
 
     return decorate
 
 
+class _Kernel:
+    """A jit kernel, or a function that calls some."""
+
+    def __init__(self, operator: str, function: Function) -> None:
+        self._operator, self.function = operator, function
+        self.parameters = inspect.signature(function).parameters
+        self.required = [x.name for x in self.parameters.values() if x.default is x.empty]
+        self.jit = function if isinstance(function, JitCallableWrapper) else None
+        if self.jit:
+            self.optional = self.jit._definition.signature.optional
+        else:
+            self.optional = [x.name for x in self.parameters.values() if x.default is None]
+
+    def launch(self, arguments: Mapping[str, Any], inputs: Sequence[str]) -> Any:
+        """It may not write the `inputs`: compiled graphs would silently go wrong."""
+        versions = []
+        for name in inputs:
+            if (tensor := arguments[name]) is not None and not tensor.is_inference():
+                versions.append((name, tensor, tensor._version))
+        if self.jit:
+            result = self.jit(**arguments)
+        else:
+            with _C._AutoDispatchBelowAutograd():
+                result = self.function(**arguments)
+        for name, tensor, version in versions:
+            if tensor._version != version:
+                written = [
+                    x for k, x in arguments.items() if k not in inputs and torch.is_tensor(x)
+                ]
+                if not any(_C._is_alias_of(tensor, x) for x in written):
+                    text = f"the kernel of {self._operator} writes to '{name}', which is not in"
+                    raise FeError(RuntimeError(f"{text} mutates_args"))
+        return result
+
+
 class _Forward:
     def __init__(
-        self, name: str, kernel: Function, allocate: Function, mutated: Sequence[str] | str
+        self, name: str, kernel: Function, declared: Function | None, mutated: Sequence[str] | str
     ) -> None:
-        self._name, self._kernel, self._allocate = name, kernel, allocate
-        self.signature = inspect.signature(allocate)
-        self.outputs = [n for n in _required(kernel) if n not in self.signature.parameters]
-        schema = torch.library.infer_schema(allocate, mutates_args=mutated)
-        self.arguments = torch._C.parse_schema(name + schema).arguments
-        self._mutated = [x.name for x in self.arguments if x.alias_info and x.alias_info.is_write]
-        self.op = torch.library.custom_op(
-            name, self._run, mutates_args=self._mutated, schema=schema
-        )
-        self.op.register_fake(lambda *args, **kwargs: self._prepare(self._bind(args, kwargs))[1])
-        self._passed = set(inspect.signature(kernel).parameters)
-        self._record = make_autograd_impl(self.op._opoverload, self.op)
-        for key in "AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1":
-            self.op._lib.impl(name, self._with_autograd, key, with_keyset=True)  # type: ignore[no-untyped-call]
+        self._name, self._declared, self.kernel = name, declared, _Kernel(name, kernel)
+        jit = self.kernel.jit
+        try:
+            prototype = declared or kernel
+            if jit and not declared:
+                prototype = prototypes.of_kernel(jit, jit._definition.signature)
+            schema = torch.library.infer_schema(prototype, mutates_args=mutated)
+        except ValueError as error:
+            if declared:
+                raise
+            text = f"torch cannot make {name} an operator of its kernel's signature: {error}"
+            raise FeError(TypeError(text)) from None
+        self.op = Operator(name, schema, inspect.signature(prototype), self._run, self._fake)
+        self.names = list(self.op.types)
+        self.tensors = [name for name, kind in self.op.types.items() if kind in _TENSORS]
+        self._unused = [name for name in self.names if name not in self.kernel.parameters]
+        self._inputs = [x for x in self.tensors if x not in (*self.op.mutated, *self._unused)]
+        self.count = len(self.op._opoverload._schema.returns)
+        self._is_list = schema.endswith("[]")
+        self.outputs = [name for name in self.kernel.required if name not in self.names]
+        if jit and len(self.outputs) < self.count and not prototypes.returned(jit):
+            self.outputs += [name for name in self.kernel.optional if name not in self.names]
+        self.returns = bool(self.count) and not self.outputs
 
-    def _with_autograd(self, keys: object, /, *args: Any, **kwargs: Any) -> Any:
-        """Torch's own rule drops tangents, and leaves mutated tensors with their old history."""
-        tensors = [x for x in tree_leaves(args) if torch.is_tensor(x)]
-        graphs.refuse_tangents(self._name, tensors)
-        result = self._record(keys, *args, **kwargs)
-        if self._mutated and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            given = self._bind(args, kwargs)
-            written = [x for name in self._mutated for x in _listed(given[name])]
-            text = f"a gradient has reached what {self._name} mutated, but that has no derivative"
-            advice = "make the result an output of the pypto.custom_op, with a backward kernel"
-            graphs.block_gradients(written, tensors, f"{text}\nhelp: {advice}")
+    def _run(self, *values: Any) -> Any:
+        arguments, originals = dict(zip(self.names, values)), {}
+        for name in self.tensors:
+            if (tensor := arguments[name]) is not None and not tensor.is_contiguous():
+                originals[name], arguments[name] = tensor, tensor.contiguous()
+        if not self.returns:
+            result = self._allocate(arguments)
+        for name in self._unused:
+            del arguments[name]
+        if originals:
+            copied = [x for x in self.op.mutated if x in originals and x in arguments]
+            versions = {name: _version(arguments[name]) for name in copied}
+        returned = self.kernel.launch(arguments, self._inputs)
+        if originals:
+            for name, version in versions.items():
+                if version is None or version != _version(arguments[name]):
+                    originals[name].copy_(arguments[name])
+        if self.returns or (returned is not None and self.kernel.jit):
+            result = self._checked(returned)
+        if not (self.returns and self.kernel.jit) and _has_alias(values, result):
+            text = f"an output of {self._name} shares memory with an argument or another output"
+            raise FeError(RuntimeError(f"{text}\nhelp: return new tensors, or clone() them"))
         return result
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return bound.arguments
-
-    def _prepare(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
-        """The arguments as a kernel takes them, and the operator's result."""
-        arguments = {name: _contiguous(value) for name, value in given.items()}
-        result = self._allocate(**arguments)
-        if (count := len(_listed(result))) != len(self.outputs):
-            text = f"{self._name} allocates {count} outputs, but its kernel has the parameters"
+    def _allocate(self, arguments: dict[str, Any]) -> Any:
+        """Gives the operator's result, and adds its tensors to the arguments."""
+        result = self._declared(**arguments) if self._declared else None
+        made = (result,) if isinstance(result, torch.Tensor) else listed(result)
+        if len(made) != len(self.outputs):
+            text = f"{self._name} allocates {len(made)} outputs, but its kernel has the parameters"
             raise FeError(TypeError(f"{text} {self.outputs} besides the operator's arguments"))
-        return arguments, result
+        arguments.update(zip(self.outputs, made))
+        return tuple(made) if self.count > 1 else result
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        arguments, result = self._prepare(given := self._bind(args, kwargs))
-        inputs = {name: value for name, value in arguments.items() if name in self._passed}
-        mutated = {name: inputs.pop(name) for name in self._mutated if name in inputs}
-        copies = {name: _version(x) for name, x in mutated.items() if x is not given[name]}
-        _launch(self._name, self._kernel, inputs, mutated | self.named(result))
-        for name, version in copies.items():
-            if version is None or version != _version(mutated[name]):
-                given[name].copy_(mutated[name])
-        return result
+    def _checked(self, returned: Any) -> Any:
+        """What the kernel has returned, as the schema has it."""
+        if (
+            type(returned) is torch.Tensor
+            and self.count == 1
+            and self.returns
+            and not self._is_list
+        ):
+            return returned
+        results, count = listed(returned), self.count * self.returns
+        if self._is_list and self.returns:
+            return results
+        if len(results) != count or not all(map(torch.is_tensor, results)):
+            given = sum(map(torch.is_tensor, results))
+            text = f"the kernel of {self._name} must return {count} tensors, but returns {given}"
+            advice = "annotate the result, as in `-> tuple[pypto.Tensor, pypto.Tensor]`"
+            raise FeError(TypeError(text if self._declared else f"{text}\nhelp: {advice}"))
+        return tuple(results) if count > 1 else results[0]
 
-    def named(self, outputs: Any) -> dict[str, Any]:
-        return dict(zip(self.outputs, _listed(outputs)))
+    def _fake(self, *values: Any) -> Any:
+        arguments = {name: _contiguous(value) for name, value in zip(self.names, values)}
+        if not self.returns:
+            return self._allocate(arguments)
+        passed = {name: x for name, x in arguments.items() if name not in self._unused}
+        if self.kernel.jit:
+            return self._checked(captured.imitated(self.kernel.jit, (), passed))
+        result = self._declared(**arguments) if self._declared else None
+        return self._checked(self.kernel.function(**passed) if result is None else result)
 
 
 class _Backward:
-    """An operator too, so that compiled graphs can hold it."""
+    """An operator too, so that compiled graphs can hold it.
+
+    Its last argument has a bit for each tensor argument of the forward one that needs a gradient.
+    """
 
     def __init__(self, name: str, kernel: Function, forward: _Forward) -> None:
-        self._name, self._kernel, self._forward = f"{name}_backward", kernel, forward
-        tensors = [a.name for a in forward.arguments if "Tensor" in str(a.type)]
-        types = {a.name: str(a.type) for a in forward.arguments}
-        types |= {prefix + n: "Tensor" for n in forward.outputs for prefix in ("", _GRAD)}
-        wanted = list(inspect.signature(kernel).parameters)
-        self._targets = [n for n in tensors if _GRAD + n in wanted and _GRAD + n not in types]
-        known = [*types, *(_GRAD + n for n in tensors)]
-        if not self._targets or not set(_required(kernel)) <= set(known):
-            text = f"the backward kernel of {name} must write a gradient, and can take only {known}"
-            raise FeError(TypeError(f"{text}, but it takes {wanted}"))
-        # A gradient has the shape of its argument, so that is passed even if it is not read.
-        self._inputs = [n for n in types if n in wanted or n in self._targets]
-        self._passed = set(wanted)
-        self._schema = "({}) -> Tensor[]".format(", ".join(f"{types[n]} {n}" for n in self._inputs))
-
-    def attach(self) -> None:
-        self._op = torch.library.custom_op(
-            self._name, self._run, mutates_args=(), schema=self._schema
-        )
-        self._op.register_fake(self._allocate)
-        self._forward.op.register_autograd(self._differentiate, setup_context=self._save)
-
-    def _allocate(self, *args: Any) -> list[torch.Tensor]:
-        given = dict(zip(self._inputs, args))
-        return [given[name].new_zeros(given[name].shape) for name in self._targets]
-
-    def _run(self, *args: Any) -> list[torch.Tensor]:
-        inputs = {n: _contiguous(x) for n, x in zip(self._inputs, args) if n in self._passed}
-        gradients = self._allocate(*args)
-        written = {_GRAD + name: tensor for name, tensor in zip(self._targets, gradients)}
-        _launch(self._name, self._kernel, inputs, written)
-        return gradients
-
-    def _save(
-        self, ctx: Any, inputs: Sequence[Any], output: Any, keyword_only_inputs: Any = None
-    ) -> None:
-        ctx.positional = list(self._forward.signature.parameters)[: len(inputs)]
-        values = dict(zip(ctx.positional, inputs)) | (keyword_only_inputs or {})
-        values |= (outputs := self._forward.named(output))
-        ctx.set_materialize_grads(False)  # an output that nobody used then needs no test
-        ctx.outputs = {
-            n: (x.shape, {"dtype": x.dtype, "device": x.device}) for n, x in outputs.items()
+        self._name, self._forward = f"{name}_backward", forward
+        self._kernel = _Kernel(self._name, kernel)
+        wanted = self._kernel.parameters
+        self._outputs = self._result_names() if forward.returns else forward.outputs
+        types = {
+            x: "Tensor?" if x in forward.tensors else kind for x, kind in forward.op.types.items()
         }
-        kept = {name: values[name] for name in self._inputs if name in values}
-        ctx.saved_names = [name for name, value in kept.items() if torch.is_tensor(value)]
-        ctx.save_for_backward(*(kept.pop(name) for name in ctx.saved_names))
-        ctx.constants = kept
+        types |= {prefix + n: "Tensor" for n in self._outputs for prefix in ("", _GRAD)}
+        self._written = [
+            n for n in forward.tensors if _GRAD + n in wanted and _GRAD + n not in types
+        ]
+        known = [*types, *(_GRAD + n for n in forward.tensors)]
+        is_giving = self._written or prototypes.returned(kernel)
+        if not is_giving or not set(self._kernel.required) <= set(known):
+            text = f"the backward kernel of {name} must write or return a gradient, and can take"
+            raise FeError(TypeError(f"{text} only {known}, but it takes {[*wanted]}"))
+        self._targets = self._written or forward.tensors
+        self._always = {n for n in self._written if _GRAD + n not in self._kernel.optional}
+        # A gradient has the shape of its argument, so that is passed even if it is not read.
+        self._names = [n for n in types if n in wanted or n in self._targets]
+        self._unused = [n for n in self._names if n not in wanted]
+        self._tensors = [n for n in self._names if n in wanted and types[n] in _TENSORS]
+        spelt = [f"{types[n]} {n}" for n in self._names]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature(
+            [inspect.Parameter(n, kind) for n in (*self._names, "_needed")]
+        )
+        schema = f"({', '.join(spelt)}, int _needed) -> Tensor[]"
+        self._op = Operator(self._name, schema, signature, self._run, self._fake)
+        forward.op.differentiate(self._save, self._differentiate)
+
+    def _result_names(self) -> list[str]:
+        """The variables that the forward kernel returns, unless this one names all results."""
+        forward = self._forward
+        variables = prototypes.returned(forward.kernel.function)
+        variables = variables if len(variables) == forward.count else [""] * forward.count
+        names = [
+            name
+            if name and name not in forward.names
+            else f"result{k if forward.count > 1 else ''}"
+            for k, name in enumerate(variables)
+        ]
+        gradients = (x.removeprefix(_GRAD) for x in self._kernel.parameters if x.startswith(_GRAD))
+        own = [x for x in gradients if x not in forward.names and _GRAD + x not in forward.names]
+        return own if len(own) == len(names) and not {*own} & {*names} else names
+
+    def _needed(self, bits: int) -> list[str]:
+        return [name for k, name in enumerate(self._targets) if bits >> k & 1]
+
+    def _fake(self, *values: Any) -> list[torch.Tensor]:
+        given = dict(zip(self._names, values))
+        return [given[name].new_empty(given[name].shape) for name in self._needed(values[-1])]
+
+    def _run(self, *values: Any) -> list[torch.Tensor]:
+        given, needed = dict(zip(self._names, values)), self._needed(values[-1])
+        arguments = given.copy()
+        for name in self._unused:
+            del arguments[name]
+        for name in self._tensors:
+            arguments[name] = _contiguous(arguments[name])
+        for name in self._written:
+            is_wanted = (like := given[name]) is not None and (
+                name in needed or name in self._always
+            )
+            arguments[_GRAD + name] = like.new_zeros(like.shape) if is_wanted else None
+        returned = self._kernel.launch(arguments, self._tensors)
+        if self._written:
+            return [arguments[_GRAD + name] for name in needed]
+        if len(results := listed(returned)) > len(self._targets):
+            text = f"the kernel of {self._name} returns {len(results)} gradients, but the tensor"
+            raise FeError(TypeError(f"{text} arguments are {self._targets}"))
+        named = dict(zip(self._targets, results))
+        gradients = [self._fitted(name, named.get(name), given[name]) for name in needed]
+        is_shared = not self._kernel.jit and _has_alias(values, gradients)
+        return [x.clone() for x in gradients] if is_shared else gradients
+
+    def _fitted(self, name: str, gradient: Any, argument: torch.Tensor) -> torch.Tensor:
+        """As in autograd, a gradient is summed along the axes that broadcast its argument."""
+        if not isinstance(gradient, torch.Tensor):
+            text = (
+                f"'{name}' requires a gradient, but the kernel of {self._name} returns none for it"
+            )
+            advice = f"return a gradient or None for each of {self._targets}, in that order"
+            raise FeError(RuntimeError(f"{text}\nhelp: {advice}"))
+        if gradient.shape != argument.shape:
+            sizes = zip(reversed(argument.shape), reversed(gradient.shape))
+            if gradient.dim() < argument.dim() or any(a not in (1, b) for a, b in sizes):
+                text = f"the kernel of {self._name} returns a gradient of shape {[*gradient.shape]}"
+                raise FeError(ValueError(f"{text} for '{name}', of shape {[*argument.shape]}"))
+            gradient = gradient.sum_to_size(argument.shape)
+        fitted: torch.Tensor = gradient.to(argument.dtype)
+        return fitted.contiguous()
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], result: Any) -> None:
+        values, outputs = dict(zip(self._forward.names, inputs)), listed(result)
+        values.update(zip(self._outputs, outputs))
+        ctx.set_materialize_grads(False)  # an output that nobody used then needs no test
+        ctx.outputs = [(x.shape, x.dtype, x.device) for x in outputs]
+        saved, ctx.values = {}, {}
+        for name in self._names:
+            if not isinstance(value := values.get(name), torch.Tensor):
+                ctx.values[name] = value
+            elif name in self._tensors or name in self._always or value.requires_grad:
+                saved[name] = value
+            else:
+                ctx.values[name] = None
+        ctx.saved_names = [*saved]
+        ctx.save_for_backward(*saved.values())
 
     def _differentiate(self, ctx: Any, *incoming: Any) -> tuple[torch.Tensor | None, ...]:
-        for name, is_needed in zip(ctx.positional, ctx.needs_input_grad):
-            if is_needed and name not in self._targets:
+        names, bits = self._forward.names[: len(needs := ctx.needs_input_grad)], 0
+        for name, is_needed in zip(names, needs):
+            if not (any(is_needed) if isinstance(is_needed, list) else is_needed):
+                continue
+            if name not in self._targets:
                 text = f"'{name}' requires a gradient, but the kernel of {self._name} has no"
                 raise FeError(RuntimeError(f"{text} parameter '{_GRAD}{name}'"))
-        values = ctx.constants | dict(zip(ctx.saved_names, ctx.saved_tensors))
-        zeros = []
-        for name, gradient in zip(self._forward.outputs, tree_leaves(incoming), strict=True):
-            if _GRAD + name in self._passed:
-                shape, options = ctx.outputs[name]
-                is_unused = gradient is None
-                values[_GRAD + name] = torch.zeros(shape, **options) if is_unused else gradient
+            bits |= 1 << self._targets.index(name)
+        values, zeros = ctx.values | dict(zip(ctx.saved_names, ctx.saved_tensors)), []
+        incoming = tuple(incoming[0]) if isinstance(incoming[0], list) else incoming
+        for name, gradient, like in zip(self._outputs, incoming, ctx.outputs, strict=True):
+            if _GRAD + name in self._tensors:
+                if gradient is None:
+                    gradient = torch.zeros(like[0], dtype=like[1], device=like[2])
+                values[_GRAD + name] = gradient
             elif gradient is not None:
                 text = f"a gradient has reached the output '{name}' of a pypto.custom_op, but"
                 text += f" the kernel of {self._name} has no parameter '{_GRAD}{name}'"
                 advice = "add that parameter, or detach() the output"
                 zeros.append(graphs.require_zero(gradient, f"{text}\nhelp: {advice}"))
-        results = self._op(*(values[name] for name in self._inputs))
+        results = self._op(*map(values.get, self._names), bits)
         # The results depend on the tests, or else a compiler would drop those as unused.
-        gradients = {name: sum(zeros, start=x) for name, x in zip(self._targets, results)}
-        return tuple(gradients.get(name) for name in ctx.positional)
+        gradients = {name: sum(zeros, start=x) for name, x in zip(self._needed(bits), results)}
+        return tuple(map(gradients.get, names))
 
 
-def _launch(
-    operator: str, kernel: Function, inputs: Mapping[str, Any], written: Mapping[str, Any]
-) -> None:
-    """Compiled graphs would silently go wrong after a write that the operator does not declare."""
-    watched = {
-        name: _version(tensor)
-        for name, tensor in inputs.items()
-        if torch.is_tensor(tensor)
-        and not any(tensor.untyped_storage() is x.untyped_storage() for x in written.values())
-    }
-    kernel(**inputs, **written)
-    for name, version in watched.items():
-        if _version(inputs[name]) != version:
-            text = f"the kernel of {operator} writes to '{name}', which is not in mutates_args"
-            raise FeError(RuntimeError(text))
+def _has_alias(arguments: tuple[Any, ...], result: Any) -> Any:
+    outputs = (result,) if isinstance(result, torch.Tensor) else tuple(result or ())
+    return _C._any_output_is_alias_to_input_or_output(arguments, {}, outputs)
 
 
 def _version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def _required(kernel: Function) -> list[str]:
-    return [p.name for p in inspect.signature(kernel).parameters.values() if p.default is p.empty]
-
-
 def _contiguous(value: Any) -> Any:
-    return value.contiguous() if torch.is_tensor(value) else value
-
-
-def _listed(outputs: Any) -> list[torch.Tensor]:
-    return [] if outputs is None else [outputs] if torch.is_tensor(outputs) else list(outputs)
+    return value.contiguous() if isinstance(value, torch.Tensor) else value
