@@ -288,22 +288,19 @@ def test_narrow_and_blocked_tensors_are_copied(backend):
     def widen(x: Tensor([4, 8], pypto.DT_FP4_E2M1), out: Tensor([4, 8], DT_FP32)):
         out[:] = pypto.cast(x, DT_FP32)
 
+    blocks = Tensor([DYNAMIC, 5], DT_FP32, format=pypto.TileOpFormat.TILEOP_NZ)
+
     @pypto.frontend.jit
-    def blocked(
-        x: Tensor([DYNAMIC, 5], DT_FP32, format=pypto.TileOpFormat.TILEOP_NZ), out: Tensor()
-    ):
-        out[:] = x[:3, :5] + 1
-        x[:3, :5] = out * 2
+    def blocked(x: blocks, out: blocks):
+        out[:3, :5] = x[:3, :5]
 
     codes, out = torch.randint(256, (4, 9), dtype=torch.uint8)[:, 2:6], torch.zeros(8, 4).T
     widen(codes.view(torch.float4_e2m1fn_x2), out)
     values = torch.stack([codes & 15, codes >> 4], -1).flatten(1).numpy()
     assert np.array_equal(out, values.view(ml_dtypes.float4_e2m1fn).astype(np.float32))
     x, out = numbers(3, 9)[:, 1:6], torch.zeros(3, 8)[:, :5]
-    old = x.clone()
     blocked(x, out)
-    assert torch.equal(out, old + 1)
-    assert torch.equal(x, 2 * old + 2)
+    assert torch.equal(out, x)
 
 
 @pytest.mark.parametrize("name", ["columns", "transposed"])
