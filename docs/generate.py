@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pypto
 from pypto import distributed, experimental
-from pypto.language import ops, views
+from pypto.language import ops, pytorch, views
 
 PAGE = Path(__file__).with_name("operations.md")
 
@@ -29,6 +29,12 @@ FAMILIES = {
     "convolution": "Convolution",
     "quantization": "Quantization",
     "sampling": "Random numbers",
+    "activations": "From PyTorch: activations",
+    "pointwise": "From PyTorch: element-wise",
+    "statistics": "From PyTorch: reductions and normalisation",
+    "shapes": "From PyTorch: rearranging",
+    "parts": "From PyTorch: rearranging",
+    "products": "From PyTorch: products",
     "operations": "Communication",
     "experimental": "Experimental",
     "extras": "Experimental",
@@ -63,7 +69,7 @@ def signature(function: Callable[..., object]) -> str:
 
 def families() -> dict[str, list[Callable[..., object]]]:
     grouped = {title: [] for title in FAMILIES.values()}
-    for module in (views, ops, distributed, experimental):
+    for module in (views, ops, pytorch, distributed, experimental):
         for name in sorted(module.__all__):
             function = getattr(module, name)
             if inspect.isfunction(function) and not function.__module__.endswith(".options"):

@@ -63,7 +63,7 @@ def live():
         own = [k for k, v in vars(module).items() if k[0] != "_" and not inspect.ismodule(v)]
         if module.__name__ not in ("pypto", "torch_npu", "torch_npu.npu"):
             own = [k for k in own if getattr(vars(module)[k], "__module__", "") == module.__name__]
-        for key in sorted(getattr(module, "__all__", own)):
+        for key in sorted(own if module.__name__ == "pypto" else getattr(module, "__all__", own)):
             found.update(_entries(f"{module.__name__}.{key}", getattr(module, key), seen))
     for group, options in options_schema.GROUPS.items():
         found |= {f"option:{group}.{key}": [] for key in options}

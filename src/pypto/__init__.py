@@ -3,7 +3,9 @@
 PYTEST_DONT_REWRITE, since a tool imports it before the pytest that it runs.
 """
 
-# ruff: noqa: F401, F403
+# ruff: noqa: E402, F401, F403
+import typing as _typing
+
 import openpto as _openpto  # isort: skip
 
 # These two are imported first, so that the classes can take their names afterwards.
@@ -52,4 +54,12 @@ from pypto.runtime.prepacked import Prepacked
 import torch_npu as _torch_npu  # isort: skip
 
 tensor = Tensor
+
+# A program that imports `*` must keep Python's `any` and `all`, and its own `mean` or `split`.
+if not _typing.TYPE_CHECKING:
+    __all__ = [name for name in dir() if not name.startswith("_")]
+
+from pypto.language.pytorch import *
+from pypto.language.pytorch import forms as _forms
+
 __getattr__ = error.unknown_names(__name__)

@@ -36,7 +36,7 @@ MISTAKES = [
     ("DT_BF16", lambda x: pypto.DataType.BF16),
     ("SIM", lambda x: pypto.RunMode.sim),
     ("valid_shape", lambda x: x.validshape),
-    ("pypto.abs", lambda x: x.abs()),
+    ("pypto.stack", lambda x: x.stack()),
     ("keepdim", lambda x: pypto.sum(x, 0, keepdims=True)),
     ("keepdim", lambda x: x.sum(0, keep_dim=True)),
     ("keepdim", lambda x: x.argmax(0, keepdims=True)),

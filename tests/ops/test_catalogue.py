@@ -11,7 +11,7 @@ from ops.harness import Data, assert_same, run_all
 
 import pypto
 from pypto import experimental
-from pypto.language import ops
+from pypto.language import ops, pytorch
 
 NAMES = sorted({entry.name for entry in CATALOGUE})
 
@@ -49,7 +49,8 @@ def compare(entry, dtype, operands, results):
     for result, values, gives in zip(results, expected, dtypes, strict=True):
         assert result.dtype == (gives or dtype)
         exact = entry.exact or result.dtype not in RELATIVE_ERROR
-        rtol, atol = (0, 0) if exact else (RELATIVE_ERROR[result.dtype], entry.error)
+        error = entry.error.get(dtype, 0) if isinstance(entry.error, dict) else entry.error
+        rtol, atol = (0, 0) if exact else (RELATIVE_ERROR[result.dtype], error)
         atol += 2**-24 * (result.dtype == "FP16" and not exact)
         assert_same(result.values, formats.held(values, result.dtype), rtol, atol)
 
@@ -75,7 +76,7 @@ def test_operation_matches_its_oracle(backend, exhaustive, name):
 
 
 def test_every_operation_is_in_the_catalogue():
-    operations = {*ops.__all__, *experimental.__all__}
+    operations = {*ops.__all__, *pytorch.__all__, *experimental.__all__}
     elsewhere = {name for name in operations if name.endswith("_options") or "shmem" in name}
     elsewhere |= {"assume_divisible", "auto_mix_partition", "set_operation_config"}  # no tensors
     assert operations - elsewhere == set(NAMES)

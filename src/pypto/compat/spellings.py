@@ -20,7 +20,7 @@ from pypto.compat.releases import (
 )
 from pypto.language import ops
 from pypto.language.arithmetic import ceildiv
-from pypto.language.calls import translate
+from pypto.language.calls import parameters, rename, translate
 from pypto.language.dtypes import DataType
 from pypto.language.element import Element
 from pypto.language.tensor import Tensor
@@ -63,30 +63,13 @@ def alias(name: str, function: Function, releases: Releases) -> Function:
     return call
 
 
-def _renaming(name: str, keyword: str, parameter: str | int, releases: Releases) -> Function:
-    def translation(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if keyword in kwargs:
-            own = _parameters(function)[parameter] if isinstance(parameter, int) else parameter
-            if own not in kwargs:
-                _note(f"{name}({keyword}=)", releases)
-                kwargs[own] = kwargs.pop(keyword)
-        return function(*args, **kwargs)
-
-    return translation
-
-
 def _noting(name: str, keyword: str | None, releases: Releases) -> Function:
     def translation(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if keyword is None or keyword in (*kwargs, *_parameters(function)[: len(args)]):
+        if keyword is None or keyword in (*kwargs, *parameters(function)[: len(args)]):
             _note(f"{name}({keyword}=)" if keyword else name, releases)
         return function(*args, **kwargs)
 
     return translation
-
-
-@functools.cache
-def _parameters(function: Function) -> list[str]:
-    return list(inspect.signature(function).parameters)
 
 
 def _with_alpha(function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +119,8 @@ translate("quant_mx", _quant_mx)
 translate("set_cube_tile_shapes", with_load_hint, LOAD_HINT_KEYWORDS)
 for _names, _keyword, _parameter, _releases in _RENAMED:
     for _name in _names.split():
-        translate(_name, _renaming(_name, _keyword, _parameter, _releases), [_keyword])
+        _noted = functools.partial(_note, f"{_name}({_keyword}=)", _releases)
+        rename(_name, _keyword, _parameter, _noted)
 for _names, _limited, _releases in _LIMITED:
     for _name in _names.split():
         translate(_name, _noting(_name, _limited, _releases))

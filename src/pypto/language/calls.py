@@ -26,6 +26,30 @@ def translate(name: str, translation: Function, keywords: Iterable[str] = ()) ->
     _keywords.setdefault(name, []).extend(keywords)
 
 
+def keywords(name: str) -> list[str]:
+    """Those that only the translations of a function take."""
+    return _keywords.get(name, [])
+
+
+def rename(name: str, keyword: str, parameter: str | int, note: Callable[[], None]) -> None:
+    """Lets a function take `keyword` for a parameter, which is given by its name or position."""
+
+    def translation(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if keyword in kwargs:
+            own = parameters(function)[parameter] if isinstance(parameter, int) else parameter
+            if own not in kwargs:
+                note()
+                kwargs[own] = kwargs.pop(keyword)
+        return function(*args, **kwargs)
+
+    translate(name, translation, [keyword])
+
+
+@functools.cache
+def parameters(function: Function) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
 def public(function: F) -> F:
     """Marks a function that programs call. An unknown keyword's error names the nearest one."""
     name = function.__qualname__
@@ -41,7 +65,7 @@ def public(function: F) -> F:
         keyword = next(keyword for keyword in kwargs if keyword not in known)
         given = [x.name for x in known.values() if x.kind is x.POSITIONAL_OR_KEYWORD][: len(args)]
         free = [x.name for x in known.values() if x.kind is not x.VAR_POSITIONAL]
-        meant = [x for x in (*free, *_keywords.get(name, ())) if x not in (*given, *kwargs)]
+        meant = [x for x in (*free, *keywords(name)) if x not in (*given, *kwargs)]
         raise unknown_keyword(name, keyword, meant or [x for x in free if x != "self"])
 
     @functools.cache

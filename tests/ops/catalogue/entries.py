@@ -47,7 +47,7 @@ class Entry(NamedTuple):
     oracle: Callable
     call: Callable | None = None  # by default the operation, on just the operands
     gives: tuple | str | None = None  # the dtypes of the results; None is the one under test
-    error: float = 0.0  # absolute, on top of rounding
+    error: float | dict = 0.0  # absolute, on top of rounding; perhaps by dtype
     exact: bool = False
 
 

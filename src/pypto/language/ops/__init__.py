@@ -17,7 +17,7 @@ from pypto.language.ops.matrix import *
 from pypto.language.ops.quantization import *
 from pypto.language.ops.rearranging import *
 from pypto.language.ops.reductions import *
-from pypto.language.ops.registry import NAMES
+from pypto.language.ops.registry import NAMES as NAMES
 from pypto.language.ops.sampling import *
 from pypto.language.ops.scattering import *
 from pypto.language.ops.sorting import *

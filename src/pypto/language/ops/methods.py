@@ -6,11 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Optional
 
 from pypto.error import FeError, suggestion
-from pypto.language import ops
+from pypto.language import ops, pytorch
 from pypto.language.calls import F, public
-from pypto.language.dtypes import DT_BOOL, DataType
+from pypto.language.dtypes import DT_BOOL
 from pypto.language.ops import operands as check
-from pypto.language.ops.operands import FLOATS, Operand, Scalar
+from pypto.language.ops.operands import Operand, Scalar
+from pypto.language.pytorch import products
+from pypto.language.pytorch.methods import TorchMethods, add_operations
+from pypto.language.pytorch.registry import spelling
 
 if TYPE_CHECKING:
     from pypto.language.symbolic import SymInt
@@ -38,8 +41,8 @@ def _unless_default(propagate_nan: bool) -> list[bool]:
     return [] if propagate_nan is True else [propagate_nan]
 
 
-class TensorMethods:
-    """The base of `Tensor`, and of nothing else."""
+class TensorMethods(TorchMethods):
+    """The base of `Tensor`, and of nothing else. Those named here are PyPTO's own."""
 
     __slots__ = ()
 
@@ -163,14 +166,13 @@ class TensorMethods:
         """Sets every element to `other`, and returns this tensor."""
         return check.moved(ops.full(check.read("fill_", self).shape, other, self.dtype), self)
 
-    if not TYPE_CHECKING:  # A type checker would accept any attribute.
-
-        def __getattr__(self, name):
-            if name in ops.NAMES:
-                advice = f"\nhelp: did you mean the function 'pypto.{name}'?"
-            else:
-                advice = "" if name.startswith("_") else suggestion(name, dir(self))
-            raise AttributeError(f"'Tensor' object has no attribute {name!r}{advice}")
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """Its type stands in for the methods that `add_operations` makes."""
+        if name in (*ops.NAMES, *pytorch.NAMES):
+            advice = f"\nhelp: did you mean the function 'pypto.{name}'?"
+        else:
+            advice = "" if name.startswith("_") else suggestion(name, dir(self))
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}{advice}")
 
     def __bool__(self: Any) -> bool:
         """True, as for an optional argument that is given, unless its data could be meant."""
@@ -185,7 +187,8 @@ class TensorMethods:
     @classmethod
     def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
         name = getattr(function, "__name__", function)
-        raise TypeError(f"torch's {name} cannot take a pypto.Tensor; use an operation of pypto")
+        ours = f"pypto.{name}" if name in (*ops.NAMES, *pytorch.NAMES) else "an operation of pypto"
+        raise TypeError(f"torch's {name} cannot take a pypto.Tensor; use {ours}")
 
     __add__ = __radd__ = ops.add
     __mul__ = __rmul__ = ops.mul
@@ -223,7 +226,11 @@ class TensorMethods:
         return ops.floor(ops.div(self, other))
 
     def __matmul__(self: Any, other: Tensor) -> Tensor:
-        dtype = check.tensor("@", other).dtype
-        if dtype not in FLOATS and dtype != DataType.DT_INT8:
-            raise FeError(TypeError(f"@ has no result dtype for {dtype.name}; use pypto.matmul"))
-        return ops.matmul(self, other, dtype if dtype in FLOATS else DataType.DT_INT32)
+        dtype = products.implied_dtype("@", other)
+        if products.is_native(self, other):
+            return ops.matmul(self, other, dtype)
+        with spelling("@ of other ranks"):
+            return products.product("@", self, other, dtype)
+
+
+add_operations(TensorMethods)

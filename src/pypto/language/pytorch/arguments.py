@@ -1,0 +1,59 @@
+"""Torch's conventions for axes, sizes, dtypes and views."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+import torch
+
+from pypto.ir import scalar
+from pypto.ir.expr import ZERO
+from pypto.language import trace
+from pypto.language.dtypes import DataType, from_torch_dtype
+from pypto.language.ops import operands as check
+
+if TYPE_CHECKING:
+    from pypto.language.symbolic import SymInt
+    from pypto.language.tensor import Tensor
+
+Dims: TypeAlias = int | Sequence[int] | None
+AnyType: TypeAlias = DataType | torch.dtype
+
+
+def axes(op: str, dim: Dims, rank: int) -> list[int]:
+    """The axes that `dim` names, the last one first. None names them all."""
+    named = [] if dim is None else check.sequence(op, dim) if check.is_sequence(dim) else [dim]
+    found = [check.axis(op, k, rank) for k in named] or range(rank)
+    if len(set(found)) < len(found):
+        raise RuntimeError(f"{op}: dim {dim} names an axis twice")
+    return sorted(found, reverse=True)
+
+
+def same_size(op: str, given: SymInt, size: SymInt) -> None:
+    """Sizes that only a launch knows are compared there."""
+    is_same, text = scalar.equal(trace.integer(given), trace.integer(size)), f"{op} needs the size"
+    if is_same is ZERO:
+        raise RuntimeError(f"{text} {size}, but got {given}")
+    trace.current().require(is_same, f"{text}s of two axes to be equal")
+
+
+def listed(items: Sequence[Any]) -> list[Any]:
+    """Sizes or axes that come one by one, or as one list."""
+    return list(items[0] if len(items) == 1 and check.is_sequence(items[0]) else items)
+
+
+def data_type(op: str, dtype: Any) -> DataType:
+    return check.supported(op, from_torch_dtype(dtype) if isinstance(dtype, torch.dtype) else dtype)
+
+
+def refuse_write(op: str) -> NoReturn:
+    text = f"the result of {op} is a copy, so a write to it would not reach its source as in torch"
+    advice = "write to the source, as in `out[i:j] = ...`, or to a clone() of this result"
+    raise RuntimeError(f"{text}\nhelp: {advice}")
+
+
+def as_view(op: str, result: Tensor) -> Tensor:
+    """Marks a new tensor that in torch would share the memory of its source."""
+    result._handle.writes[0].watch(lambda: refuse_write(op))
+    return result
