@@ -113,7 +113,7 @@ def test_an_option_key_of_jit():
 
 
 def test_every_keyword_of_every_operation_and_method():
-    methods = inspect.getmembers(Tensor([4]), inspect.ismethod)
+    methods = inspect.getmembers(Tensor([4, 4]), inspect.ismethod)
     functions = [getattr(pypto, name) for name in ops.NAMES]
     for function in functions + [method for name, method in methods if name[0] != "_"]:
         for name, parameter in inspect.signature(function).parameters.items():

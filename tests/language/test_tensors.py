@@ -258,7 +258,7 @@ N = pypto.SymbolicScalar("n")
         (lambda t, d: t[::2], FeError, "step"),
         (lambda t, d: t[..., ...], FeError, "ellipsis"),
         (lambda t, d: t[0, 0, 0], FeError, "too many"),
-        (lambda t, d: t[None], FeError, "index"),
+        (lambda t, d: t["0"], FeError, "index"),
         (lambda t, d: t[0.5:2], FeError, "index"),
         (lambda t, d: t[0, 0], FeError, "integer tensors"),
         (lambda t, d: t[N:], ValueError, "constant"),

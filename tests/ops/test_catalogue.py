@@ -15,8 +15,8 @@ from pypto.language import ops, pytorch
 
 NAMES = sorted({entry.name for entry in CATALOGUE})
 
-# One step of the format where that is coarse; a few for FP32.
-RELATIVE_ERROR = {"FP32": 2e-6, "DOUBLE": 1e-15, "FP16": 2**-10, "BF16": 2**-7}
+# One step of the format where that is coarse; a few for FP32 and DOUBLE.
+RELATIVE_ERROR = {"FP32": 2e-6, "DOUBLE": 4e-15, "FP16": 2**-10, "BF16": 2**-7}
 
 
 def draw(operand, dtype, tails):
@@ -51,6 +51,7 @@ def compare(entry, dtype, operands, results):
         exact = entry.exact or result.dtype not in RELATIVE_ERROR
         error = entry.error.get(dtype, 0) if isinstance(entry.error, dict) else entry.error
         rtol, atol = (0, 0) if exact else (RELATIVE_ERROR[result.dtype], error)
+        atol *= 2**-29 if result.dtype == "DOUBLE" else 1  # It has so many more bits than FP32.
         atol += 2**-24 * (result.dtype == "FP16" and not exact)
         assert_same(result.values, formats.held(values, result.dtype), rtol, atol)
 

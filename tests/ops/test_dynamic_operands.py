@@ -16,8 +16,9 @@ import pypto
 from pypto.error import PyptoError
 
 # These sort, split or slide along some axes, whose sizes must be constant.
-STATIC_COLUMNS = "deinterleave gather_in_ub gathermask interleave mrgsort sort32 topk unpack"
+STATIC_COLUMNS = "deinterleave gather_in_ub gathermask interleave mrgsort sort32 split topk unpack"
 STATIC_ROWS = "argsort conv conv_backward_filter conv_backward_input pack scatter_update"
+STATIC_ROWS += " scaled_dot_product_attention"  # for its groups of heads
 REFUSALS = "Dynamic shape tensors are not allowed|needs a constant int"
 MAY_REFUSE = {"bm": STATIC_ROWS.split(), "bmknw": f"{STATIC_ROWS} {STATIC_COLUMNS}".split()}
 PARTS = 7

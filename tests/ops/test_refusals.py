@@ -129,7 +129,7 @@ REFUSED = [
     lambda: X + HALF,
     lambda: X + Y,
     lambda: X < HALF,
-    lambda: p.exp(bare([4], "DOUBLE")),
+    lambda: p.matmul(X, Y, p.DT_DOUBLE),
     lambda: p.bitwise_and(X, X),
     lambda: p.pow(BYTE, 0.5),
     lambda: p.pow(BYTE, INT),

@@ -256,11 +256,11 @@ class Sort(Tile):
 class Matmul(Tile):
     """`a @ b` over the shorter of the two valid K, with batch axes of capacity 1 stretched.
 
-    Both have the same one of the `FACTORS` as their type. I8 gives I32, and the others give F32.
+    Both have the same one of the `FACTORS` as their type. I8 gives I32, and 16 bits give F32.
     """
 
 
-FACTORS = Type.F32, Type.F16, Type.BF16, Type.I8
+FACTORS = Type.F64, Type.F32, Type.F16, Type.BF16, Type.I8
 
 
 @dataclass(eq=False, slots=True)

@@ -10,8 +10,8 @@ from pypto.language.enums import Enum
 __all__ = [
     "DT_BF16", "DT_BOOL", "DT_BOTTOM", "DT_DOUBLE", "DT_FP4_E1M2", "DT_FP4_E1M2X2", "DT_FP4_E2M1",
     "DT_FP4_E2M1X2", "DT_FP8", "DT_FP8E4M3", "DT_FP8E5M2", "DT_FP8E8M0", "DT_FP16", "DT_FP32",
-    "DT_HF4", "DT_HF8", "DT_INT4", "DT_INT8", "DT_INT16", "DT_INT32", "DT_INT64", "DT_UINT8",
-    "DT_UINT16", "DT_UINT32", "DT_UINT64", "DataType", "bytes_of",
+    "DT_FP64", "DT_HF4", "DT_HF8", "DT_INT4", "DT_INT8", "DT_INT16", "DT_INT32", "DT_INT64",
+    "DT_UINT8", "DT_UINT16", "DT_UINT32", "DT_UINT64", "DataType", "bytes_of",
 ]  # fmt: skip
 
 
@@ -43,6 +43,7 @@ class DataType(Enum):
     DT_FP4_E2M1 = 22
     DT_FP4_E1M2 = 23
     DT_BOTTOM = 24
+    DT_FP64 = DT_DOUBLE
 
 
 DT_INT4 = DataType.DT_INT4
@@ -61,7 +62,7 @@ DT_UINT16 = DataType.DT_UINT16
 DT_UINT32 = DataType.DT_UINT32
 DT_UINT64 = DataType.DT_UINT64
 DT_BOOL = DataType.DT_BOOL
-DT_DOUBLE = DataType.DT_DOUBLE
+DT_DOUBLE = DT_FP64 = DataType.DT_DOUBLE
 DT_FP8E4M3 = DataType.DT_FP8E4M3
 DT_FP8E5M2 = DataType.DT_FP8E5M2
 DT_FP8E8M0 = DataType.DT_FP8E8M0

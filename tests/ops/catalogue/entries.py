@@ -8,7 +8,8 @@ from ops.harness import box
 
 import pypto
 
-FLOAT = ("FP32", "FP16", "BF16")
+NARROW = ("FP32", "FP16", "BF16")
+FLOAT = (*NARROW, "DOUBLE")
 INT = ("INT16", "INT32")
 UINT = ("UINT16", "UINT32")
 BYTE = ("INT8", "UINT8")

@@ -3,7 +3,20 @@
 import ml_dtypes
 import numpy as np
 import torch
-from ops.catalogue.entries import CUBE, FLOAT, FP8, Entry, K, M, N, Operand, X, given, padded
+from ops.catalogue.entries import (
+    CUBE,
+    FLOAT,
+    FP8,
+    NARROW,
+    Entry,
+    K,
+    M,
+    N,
+    Operand,
+    X,
+    given,
+    padded,
+)
 from ops.harness import dt
 from torch.nn import functional
 
@@ -132,6 +145,7 @@ MATRIX = [
         ]
     ),
     with_epilogue("FP16", "FP32", "FP16"),
+    with_epilogue("DOUBLE", "DOUBLE", "DOUBLE"),
     with_epilogue("BF16", "BF16", "FP32"),
     with_epilogue("FP8E4M3", "FP16", "BF16"),
     with_epilogue("INT8", "INT32", "FP16", 0.375),
@@ -206,9 +220,9 @@ MATRIX = [
             exact=True,
         )
         for dtypes, target in [
-            (FLOAT, "FP8E4M3"),
+            (NARROW, "FP8E4M3"),
             (("FP16", "BF16"), "FP4_E2M1X2"),
-            (FLOAT, "FP4_E2M1"),
+            (NARROW, "FP4_E2M1"),
         ]
         for mode in (pypto.ROUND_UP, pypto.ROUND_DOWN)
         for axes, axis in [("mn", -1), ("bmw", -1), ("bwn", -2)]

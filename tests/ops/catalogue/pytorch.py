@@ -75,7 +75,13 @@ def attention(operands, *masks, **options):
     name = "scaled_dot_product_attention"
     sides = [lambda *x, m=m: call(getattr(m, name), *x) for m in (functional, pypto)]
     operands = [*(Operand(axes, -1, 1) for axes in operands.split()), *masks]
-    return Entry(name, FLOAT, operands, *sides, error={"FP16": 1e-3, "BF16": 8e-3, "FP32": 1e-6})
+    return Entry(
+        name,
+        FLOAT,
+        operands,
+        *sides,
+        error={"FP16": 1e-3, "BF16": 8e-3, "FP32": 1e-6, "DOUBLE": 1e-6},
+    )
 
 
 def unbounded(x):
@@ -191,7 +197,7 @@ SHAPES = [
 PRODUCTS = [
     *(
         product("matmul", axes, lambda a, b: a @ b)
-        for axes in ["bmk kn", "BMk kn", "mk bkn", "k kn", "k bkn", "bmk k", "k k", "2bmk bkn"]
+        for axes in ["bmk kn", "BMk kn", "mk bkn", "k kn", "k bkn", "bmk k", "k k", "22bmk bkn"]
     ),
     product("matmul", "bmk kn", lambda a, b: a.matmul(b)),
     *(

@@ -12,6 +12,7 @@ from ops.catalogue.entries import (
     FLOAT,
     INT,
     MASK,
+    NARROW,
     NUMBER,
     POSITIVE,
     ROW,
@@ -37,7 +38,7 @@ ELEMENT_WISE = [
     *unary("abs neg relu sign ceil floor trunc round", SIGNED),
     *unary("exp exp2 expm1 sin cos tan atan sinh cosh tanh asinh erf erfc sigmoid", FLOAT),
     *unary("log log2 log10 log1p sqrt rsqrt reciprocal acosh", FLOAT, POSITIVE),
-    *unary("digamma", FLOAT, POSITIVE),
+    *unary("digamma", NARROW, POSITIVE),
     Entry("digamma", FLOAT, [X], torch.digamma, error=1e-6),
     *unary("asin acos atanh", FLOAT, UNIT),
     *unary("exp2 expm1", INT + BYTE, gives="FP32"),
@@ -55,9 +56,10 @@ ELEMENT_WISE = [
             places,
             oracle=lambda x, places: x.float().round(decimals=places),
         )
-        for dtypes, places in [(FLOAT, 2), (FLOAT + INT, -1)]
+        for dtypes, places in [(NARROW, 2), (FLOAT + INT, -1)]
     ),
-    *(entry for name in ("add", "sub", "mul") for entry in binary(name, (*NUMBER, "DOUBLE"))),
+    given("round", ("DOUBLE",), [X], 9, oracle=lambda x, places: x.round(decimals=places)),
+    *(entry for name in ("add", "sub", "mul") for entry in binary(name, NUMBER)),
     *binary("div", FLOAT, b=POSITIVE),
     *binary("div", INT, b=POSITIVE, gives="FP32"),
     *binary("floor_div", (*FLOAT, "INT32", *BYTE), torch.floor_divide, b=POSITIVE),
@@ -101,14 +103,14 @@ ELEMENT_WISE = [
     *(
         given(
             "cast",
-            (*ANY, "DOUBLE", "INT4", "FP4_E2M1"),
+            (*ANY, "INT4", "FP4_E2M1"),
             [Operand("mn", 0, 7)],
             dt(target),
             oracle=lambda x, _: x,
             gives=target,
             exact=True,
         )
-        for target in (*NUMBER, "INT64", "UINT64", "DOUBLE", "BOOL")
+        for target in (*NUMBER, "INT64", "UINT64", "BOOL")
     ),
 ]
 
@@ -237,7 +239,7 @@ CREATING = [
     ),
     *(
         makes(name, t, oracle, [7, 9], [KEY], [5, STREAM], [1], dt(t), error=error)
-        for t, bits in zip(FLOAT, (23, 10, 7))
+        for t, bits in zip(NARROW, (23, 10, 7))
         for name, oracle, error in [
             ("uniform", lambda bits=bits: uniform(63, bits).reshape(7, 9), 0),
             ("normal", lambda: normal(63).reshape(7, 9), 1e-5),

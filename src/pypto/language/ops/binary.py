@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pypto.ir.expr import Expr
-from pypto.ir.types import Type
 from pypto.language.dtypes import DataType
 from pypto.language.enums import PrecisionType
 from pypto.language.ops import integers
 from pypto.language.ops import operands as check
-from pypto.language.ops.elementwise import apply, arithmetic, floating, unrounded
+from pypto.language.ops.elementwise import apply, arithmetic, floating, precision, unrounded
 from pypto.language.ops.operands import FLOATS, INTEGERS, Operand
 from pypto.language.ops.registry import operation
 from pypto.language.ops.rounding import with_sign
@@ -45,7 +44,7 @@ def div(
     input: Tensor, other: Operand, precision_type: PrecisionType = PrecisionType.HIGH_PRECISION
 ) -> Tensor:
     """The element-wise quotient, correctly rounded. Integers give FP32."""
-    return floating("div", "div", input, other, library=False)
+    return floating("div", "div", input, other)
 
 
 @operation
@@ -112,7 +111,7 @@ def pow(
 ) -> Tensor:
     """Each element of `base` to the power `other`.
 
-    INT32 yields to a float, and two different floats give FP32.
+    INT32 yields to a float, and two different floats give FP32, or DOUBLE if one is.
     """
     dtype = check.tensor("pow", base, FLOATS | INTEGERS).dtype
     x, exponent = Value(base._wide()), unrounded("pow", other, dtype)
@@ -129,10 +128,10 @@ def pow(
         integers.require_fit("pow", other, base)
         return check.result(apply("pow", _integer_power, [x, exponent]), dtype)
     if isinstance(exponent, Value):
-        exponent = exponent.to(Type.F32)
+        exponent = exponent.to(precision(dtype))
     elif not isinstance(exponent, Expr) and exponent in _SIMPLE_POWERS:
-        return check.result(_SIMPLE_POWERS[exponent](x.to(Type.F32)), dtype)
-    return check.result(apply("pow", "pow", [x.to(Type.F32), exponent]), dtype)
+        return check.result(_SIMPLE_POWERS[exponent](x.to(precision(dtype))), dtype)
+    return check.result(apply("pow", "pow", [x.to(precision(dtype)), exponent]), dtype)
 
 
 # The exponents for which torch, too, does without the library function.
@@ -153,6 +152,8 @@ def _power_dtype(base: DataType, exponent: DataType) -> DataType:
         return base
     if not rest <= FLOATS:
         raise RuntimeError(f"pow cannot raise {base.name} to a power in {exponent.name}")
+    if DataType.DT_DOUBLE in rest:
+        return DataType.DT_DOUBLE
     return rest.pop() if len(rest) == 1 else DataType.DT_FP32
 
 
@@ -227,7 +228,7 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
 @operation
 def copysign(input: Tensor, other: Tensor) -> Tensor:
     """The magnitudes of `input` with the signs of `other`. Integers give FP32."""
-    return floating("copysign", lambda a, b: with_sign(abs(a), b), input, other, library=False)
+    return floating("copysign", lambda a, b: with_sign(abs(a), b), input, other)
 
 
 @operation
@@ -257,9 +258,9 @@ def prelu(self: Tensor, weight: Tensor) -> Tensor:
 
 @operation
 def axpy_(y: Tensor, x: Tensor, alpha: float = 1.0) -> Tensor:
-    """Moves `y + alpha * x`, computed in FP32, into `y` and returns `y`."""
+    """Moves `y + alpha * x` into `y` and returns `y`."""
     total, term = (Value(check.tensor("axpy_", t, FLOATS)._wide()) for t in (y, x))
-    if y.dtype != DataType.DT_FP32:
+    if y.dtype != DataType.DT_FP32 or x.dtype == DataType.DT_DOUBLE:
         check.same_dtype("axpy_", y, x)
     if not check.stretches(term.shape, total.shape):
         raise RuntimeError(f"axpy_: x of shape {x.shape} does not broadcast to y of {y.shape}")

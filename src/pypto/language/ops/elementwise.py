@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 Formula: TypeAlias = str | Callable[..., Value]
 Argument: TypeAlias = Value | float | Expr
 
-_SINGLE = ANY - {DataType.DT_DOUBLE}
-
 
 def arithmetic(
     op: str,
@@ -40,12 +38,16 @@ def arithmetic(
     return stored(apply(op, formula, [_computable(op, x) for x in operands]), dtype)
 
 
-def floating(op: str, formula: Formula, *operands: Operand, library: bool = True) -> Tensor:
-    """An operation whose result is a float: FP32 for integers. The `library` has no DOUBLE."""
-    dtype = common_dtype(op, operands, _SINGLE if library else ANY)
-    type = Type.F64 if dtype == DataType.DT_DOUBLE else Type.F32
+def precision(dtype: DataType) -> Type:
+    """The type in which floats of this dtype are computed."""
+    return Type.F64 if dtype == DataType.DT_DOUBLE else Type.F32
+
+
+def floating(op: str, formula: Formula, *operands: Operand) -> Tensor:
+    """An operation whose result is a float: FP32 for integers."""
+    dtype = common_dtype(op, operands, ANY)
     arguments = [_computable(op, x) for x in operands]
-    arguments = [x.to(type) if isinstance(x, Value) else x for x in arguments]
+    arguments = [x.to(precision(dtype)) if isinstance(x, Value) else x for x in arguments]
     return stored(apply(op, formula, arguments), dtype if dtype in FRACTIONAL else DataType.DT_FP32)
 
 

@@ -29,6 +29,7 @@ _BIASES: dict[DataType, DataTypes] = {
     DataType.DT_FP16: (DataType.DT_FP16, DataType.DT_FP32),
     DataType.DT_BF16: (DataType.DT_BF16, DataType.DT_FP32),
     DataType.DT_FP32: (DataType.DT_FP32,),
+    DataType.DT_DOUBLE: (DataType.DT_DOUBLE,),
     DataType.DT_INT8: (DataType.DT_INT32,),
 }
 
@@ -66,9 +67,10 @@ def finish(
     op: str, product: Value, operands: DataType, dtype: DataType, extras: Extras, scale_rank: int
 ) -> Tensor:
     """The result of a product of `operands`. A scale tensor has up to `scale_rank` axes."""
-    check.supported(op, dtype, FLOATS | {DataType.DT_INT32, DataType.DT_INT8})
+    floats = FLOATS if product.type is Type.F64 else FLOATS - {DataType.DT_DOUBLE}
+    check.supported(op, dtype, floats | {DataType.DT_INT32, DataType.DT_INT8})
     if (bias := extras.get("bias_tensor")) is not None:
-        allowed, rank = _BIASES.get(operands, FLOATS), 3 if product.rank == 3 else 2
+        allowed, rank = _BIASES.get(operands, floats), 3 if product.rank == 3 else 2
         product += _row(f"{op}'s bias_tensor", bias, allowed, product, rank).to(product.type)
     product = rectified(op, product, extras)
     scale = _scale(op, product, extras, scale_rank)

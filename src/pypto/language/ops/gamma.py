@@ -1,4 +1,4 @@
-"""The digamma function in FP32. Its polynomials are minimax fits."""
+"""The digamma function. Its polynomials for F32 are minimax fits."""
 
 import functools
 import math
@@ -17,14 +17,18 @@ _REST = (
 )
 # pi * cot(pi * r) * r / (1 - 4 * r**2) in r**2, up to r = 1 / 2
 _COTANGENT = 1.7454824, 0.2321324, 0.7459954, 0.6618631, 0.6761599, 0.7101282, 1
+# The Bernoulli numbers B(2 k) / (2 k)
+_ASYMPTOTIC = 1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12
 
 
 def digamma(x: Value) -> Value:
     """A negative `x` is reflected: `digamma(x) = digamma(1 - x) - pi * cot(pi * x)`."""
     is_negative, r = x < 0, x - x.map("rint")
-    direct = _of_positive(is_negative.select(1 - x, x))
-    square = r * r
-    cotangent = (1 - 4 * square) * _polynomial(square, _COTANGENT) / r
+    y, square = is_negative.select(1 - x, x), r * r
+    if x.type is Type.F64:
+        direct, cotangent = _by_series(y), math.pi / (r * math.pi).map("tan")
+    else:
+        direct, cotangent = _of_positive(y), (1 - 4 * square) * _polynomial(square, _COTANGENT) / r
     return is_negative.select(r.eq(0).select(math.nan, direct - cotangent), direct)
 
 
@@ -33,6 +37,16 @@ def _of_positive(y: Value) -> Value:
     distance = y - _ROOT_HEAD - (_ROOT - _ROOT_HEAD)
     rest = distance * _polynomial(1 / (y + 1), _REST) / y
     return y.eq(math.inf).select(y, (distance * (1 / (_ROOT + 1))).map("log1p") + rest)
+
+
+def _by_series(y: Value) -> Value:
+    """The asymptotic series at `y + 10`, and the ten steps back from there."""
+    far = y + 10
+    square = 1 / (far * far)
+    total = far.map("log") - 0.5 / far - square * _polynomial(square, _ASYMPTOTIC)
+    return functools.reduce(
+        lambda total, k: total - 1 / (y + k if k else y), range(9, -1, -1), total
+    )
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -162,7 +162,8 @@ def _branch_dtype(*branches: Operand) -> DataType:
             return None
         if isinstance(x, Element):
             return x.dtype
-        return DataType.DT_FP32 if isinstance(value, float) else None
+        is_double = tensor is not None and tensor.dtype == DataType.DT_DOUBLE
+        return DataType.DT_FP32 if isinstance(value, float) and not is_double else None
 
     first, second = map(declared, branches)
     if first and second and first != second:

@@ -34,14 +34,14 @@ def matmul(
     c_matrix_nz: bool = False,
     extend_params: Extras | None = None,
 ) -> Tensor:
-    """The matrix product over the valid part of K, accumulated in FP32 (INT32 for INT8).
+    """The matrix product over the valid part of K, accumulated in FP32, INT32 or DOUBLE.
 
     `extend_params` may hold a `bias_tensor`, a `relu_type`, and a `scale` or `scale_tensor`, which
     apply in that order before the one rounding, and a `trans_mode` that shortens FP32 operands.
     """
     flags = {"a_trans": a_trans, "b_trans": b_trans, "c_matrix_nz": c_matrix_nz}
     extras = _check_call("matmul", input, mat2, out_dtype, flags, extend_params)
-    a, b = _oriented("matmul", input, mat2, a_trans, b_trans)
+    a, b = oriented("matmul", input, mat2, a_trans, b_trans)
     a, b = factor(a, input.dtype), factor(b, mat2.dtype)
     if mode := epilogue.choice("matmul", extras, "trans_mode", len(TransMode)):
         a, b = (_shortened(x, TransMode(mode)) for x in (a, b))
@@ -74,7 +74,7 @@ def scaled_mm(
     if mat_a.dtype in FP4 - {DataType.DT_FP4_E2M1}:
         raise check.runtime_error(f"{op} takes FP4 only as DT_FP4_E2M1, not {mat_a.dtype.name}")
     check.supported(op, mat_a.dtype, FP8 | {DataType.DT_FP4_E2M1})
-    a, b = _oriented(op, mat_a, mat_b, a_trans, b_trans)
+    a, b = oriented(op, mat_a, mat_b, a_trans, b_trans)
     rows, columns = a.rank - 2, a.rank - 1
     a = _scaled(decoded(a, mat_a.dtype), columns, rows, scale_a, groups_first=scale_a_trans)
     b = _scaled(decoded(b, mat_b.dtype), rows, columns, scale_b, groups_first=not scale_b_trans)
@@ -98,13 +98,14 @@ def _check_call(
     if a.dtype != b.dtype and not {a.dtype, b.dtype} <= FP8:
         raise check.value_error(f"{op} cannot multiply {a.dtype.name} by {b.dtype.name}")
     if a.dim != b.dim or not 2 <= a.dim <= 4:
-        raise check.runtime_error(f"{op} needs one rank from 2 to 4, not {a.shape} and {b.shape}")
+        text = f"{op} needs one rank from 2 to 4, not {a.shape} and {b.shape}"
+        raise check.runtime_error(text + "\nhelp: `a @ b` takes any ranks" * (op == "matmul"))
     if epilogue.choice(op, extras, "trans_mode", len(TransMode)) and a.dtype != DataType.DT_FP32:
         raise check.runtime_error(f"{op}: trans_mode is for DT_FP32, but got {a.dtype.name}")
     return extras
 
 
-def _oriented(op: str, x: Tensor, y: Tensor, a_trans: bool, b_trans: bool) -> tuple[Value, Value]:
+def oriented(op: str, x: Tensor, y: Tensor, a_trans: bool, b_trans: bool) -> tuple[Value, Value]:
     """The stored operands as `[..., M, K]` and `[..., K, N]`."""
     a, b = check.read(op, x, FACTORS), check.read(op, y, FACTORS)
     check.whole_bytes(op, a.shape, x.dtype)

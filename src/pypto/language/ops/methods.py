@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Optional
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pypto.error import FeError, suggestion
 from pypto.language import ops, pytorch
@@ -206,12 +206,6 @@ class TensorMethods(TorchMethods):
     __hash__ = object.__hash__
     # Makes a NumPy scalar on the left defer to the reflected operators.
     __array_ufunc__ = None
-
-    def __or__(self: Any, other: None) -> Any:
-        """`Tensor(...) | None` annotates an optional parameter."""
-        return Optional[self] if other is None else NotImplemented  # noqa: UP045
-
-    __ror__ = __or__
 
     def __pos__(self: Any) -> Tensor:
         return check.tensor("+", self)

@@ -35,10 +35,10 @@ def _named(names: str) -> frozenset[DataType]:
     return frozenset(DataType[f"DT_{name}"] for name in names.split())
 
 
-FLOATS = _named("FP16 BF16 FP32")
+FLOATS = _named("FP16 BF16 FP32 DOUBLE")
 UNSIGNED = _named("UINT8 UINT16 UINT32 UINT64")
 INTEGERS = _named("INT8 INT16 INT32 INT64") | UNSIGNED
-NUMBERS = FLOATS | INTEGERS | {DataType.DT_DOUBLE}
+NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {DataType.DT_BOOL}
 PLAIN = NUMBERS | BITS
 FP8 = _named("FP8 FP8E4M3 FP8E5M2")

@@ -85,7 +85,7 @@ def quant_mx(
     Returns the quotients in `quant_dtype`, and the FP8E8M0 scales as `scaled_mm` takes them.
     """
     op = "quant_mx"
-    stored = check.read(op, input, FLOATS)
+    stored = check.read(op, input, FLOATS - {DataType.DT_DOUBLE})
     check.supported(f"{op}'s quant_dtype", quant_dtype, _BLOCK_FORMATS)
     check.whole_bytes(op, stored.shape, quant_dtype)
     if not isinstance(mode, DequantScaleRoundingMode):

@@ -69,7 +69,7 @@ def expand_clone(
     return check.result(x.broadcast(sizes, valid), input.dtype)
 
 
-def _alike(parts: Sequence[Value]) -> Sequence[Value]:
+def alike(parts: Sequence[Value]) -> Sequence[Value]:
     """Values of one dtype in one type, which is F32 if any of them is unrounded."""
     return [x.widened() for x in parts] if len({x.type for x in parts}) > 1 else parts
 
@@ -85,19 +85,26 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         parts = check.matched("concat", *((x, other) for x in parts))
     if len({(x.rank, *replaced(x.shape, axis)) for x in parts}) > 1:
         raise RuntimeError(f"concat cannot join {[x.shape for x in tensors]} along dim {dim}")
-    is_dynamic = any(x.shape[axis] == UNBOUNDED for x in parts)
-    return check.result((_chained if is_dynamic else join)(_alike(parts), axis), dtype)
+    if all(x.shape[axis] != UNBOUNDED for x in parts):
+        return check.result(join(alike(parts), axis), dtype)
+    lengths, box = [x.sizes[axis] for x in parts], replaced(parts[0].shape, axis, UNBOUNDED)
+    valid = replaced(parts[0].sizes, axis, sum(lengths, ZERO))
+    return check.result(chained(alike(parts), axis, lengths, box, valid), dtype)
 
 
-def _chained(parts: Sequence[Value], axis: int) -> Value:
-    """The parts end to end along a dynamic axis, so that each one's offset is an expression."""
-    *starts, length = itertools.accumulate((x.sizes[axis] for x in parts), initial=ZERO)
-    rank, box = parts[0].rank, replaced(parts[0].shape, axis, UNBOUNDED)
-    valid, position = replaced(parts[0].sizes, axis, length), iota(rank, axis, UNBOUNDED, length)
-    whole = parts[0].window(box, valid)
-    for x, start in zip(parts[1:], starts[1:]):
+def chained(
+    parts: Sequence[Value],
+    axis: int,
+    lengths: Sequence[Expr],
+    box: Sequence[int],
+    valid: Sequence[Expr],
+) -> Value:
+    """The parts end to end, where each one's offset is an expression."""
+    starts, rank = itertools.accumulate(lengths), len(box)
+    whole, position = parts[0].window(box, valid), iota(rank, axis, box[axis], valid[axis])
+    for x, start in zip(parts[1:], starts):
         moved = x.window(box, valid, replaced([ZERO] * rank, axis, -start))
-        is_before = position < splat(start, Type.I64, rank)
+        is_before = position < splat(start, position.type, rank)
         whole = primitive("select", is_before, whole, moved, valid=valid)
     return whole
 
@@ -186,7 +193,7 @@ def _twins(op: str, input: Tensor, other: Tensor) -> Sequence[Value]:
     a, b = check.broadcastable(op, [a, b])
     if a.shape != b.shape:
         raise RuntimeError(f"{op} needs equal shapes, but got {input.shape} and {other.shape}")
-    return _alike([a, b])
+    return alike([a, b])
 
 
 @operation

@@ -165,10 +165,10 @@ def var(
     count = scalar.product(x.sizes[axis] for axis in axes)
     # An error in the mean would add its square to the variance, so the mean takes two F32s.
     mean = total(x.to(Type.F64)) / _number(count, Type.F64, x.rank)
-    nearest = mean.to(Type.F32)
-    deviation = x - nearest - (mean - nearest.to(Type.F64)).to(Type.F32)
+    nearest = mean.to(x.type)
+    deviation = x - nearest - (mean - nearest.to(Type.F64)).to(x.type)
     freedom = (_number(count, Type.F64, x.rank) - check.real("var", correction)).max(0)
-    variance = total(deviation * deviation) / freedom.to(Type.F32)
+    variance = total(deviation * deviation) / freedom.to(x.type)
     return check.result(variance if keepdim else variance.squeeze(*axes), input.dtype)
 
 
@@ -194,7 +194,7 @@ def cumprod(input: Tensor, dim: int) -> Tensor:
 
 @operation
 def softmax(input: Tensor, dim: int) -> Tensor:
-    """The softmax along `dim`, computed in FP32 and rounded once."""
+    """The softmax along `dim`, computed in FP32 or more and rounded once."""
     x = computed("softmax", input, FLOATS)
     axis = check.axis("softmax", dim, x.rank)
     weights = (x - x.reduce("max", axis)).map("exp")
@@ -222,5 +222,5 @@ def normalised(input: Tensor, gamma: Tensor | None, divisor: Callable[[Value], V
         )
         if gain.shape[-1] != normed.shape[-1] or not check.stretches(gain.shape, normed.shape):
             raise RuntimeError(f"rms_norm needs gamma of shape [{x.sizes[-1]}], not {gamma.shape}")
-        normed *= gain.ranked(x.rank)
+        normed *= gain.ranked(x.rank).to(x.type)
     return check.result(normed.to(storage(input.dtype)), input.dtype)

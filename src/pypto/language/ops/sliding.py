@@ -136,7 +136,7 @@ def _phase_gradient(
         patches = _patches(grad, conv.groups, [phases.slide for phases in chosen], sizes, sizes)
         sums = (filters @ _matrices(patches)).reshape(shape, [grad.valid[0], *shape[1:]])
     else:
-        sums = splat(0, Type.F32, len(shape)).broadcast(shape)
+        sums = splat(0, Type.F32 if w.type.is_half else w.type, len(shape)).broadcast(shape)
     return sums.transpose([0, 1, *(axis for k in range(2, 2 + rank) for axis in (k + rank, k))])
 
 

@@ -93,13 +93,13 @@ def round(input: Tensor, decimals: int = 0) -> Tensor:
 @operation
 def rsqrt(input: Tensor, precision_type: PrecisionType = PrecisionType.INTRINSIC) -> Tensor:
     """One over the square root of each element."""
-    return floating("rsqrt", lambda x: 1 / x.map("sqrt"), input, library=False)
+    return floating("rsqrt", lambda x: 1 / x.map("sqrt"), input)
 
 
 @operation
 def reciprocal(a: Tensor, precision_type: PrecisionType = PrecisionType.HIGH_PRECISION) -> Tensor:
     """One over each element."""
-    return floating("reciprocal", lambda x: 1 / x, a, library=False)
+    return floating("reciprocal", lambda x: 1 / x, a)
 
 
 @operation
@@ -111,7 +111,7 @@ def sigmoid(input: Tensor) -> Tensor:
 @operation
 def sqrt(input: Tensor, precision_type: PrecisionType = PrecisionType.INTRINSIC) -> Tensor:
     """The square root of each element, correctly rounded."""
-    return floating("sqrt", "sqrt", input, library=False)
+    return floating("sqrt", "sqrt", input)
 
 
 @operation

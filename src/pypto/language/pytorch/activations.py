@@ -101,6 +101,5 @@ def hardswish(input: Tensor) -> Tensor:
 @operation
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half along `dim`, times the sigmoid of the second."""
-    if parts.length("glu", input, dim) % 2:
-        raise RuntimeError(f"glu needs an even length along dim {dim}, but got {input.shape}")
-    return floating("glu", _gated, *parts.chunk(input, 2, dim))
+    half = parts.length("glu", input, dim) // 2
+    return floating("glu", _gated, *parts.split(input, [half, half], dim))

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import torch
 
-from pypto.ir import scalar
-from pypto.ir.expr import ZERO
 from pypto.language import trace
 from pypto.language.dtypes import DataType, from_torch_dtype
 from pypto.language.ops import operands as check
@@ -32,10 +30,10 @@ def axes(op: str, dim: Dims, rank: int) -> list[int]:
 
 def same_size(op: str, given: SymInt, size: SymInt) -> None:
     """Sizes that only a launch knows are compared there."""
-    is_same, text = scalar.equal(trace.integer(given), trace.integer(size)), f"{op} needs the size"
-    if is_same is ZERO:
-        raise RuntimeError(f"{text} {size}, but got {given}")
-    trace.current().require(is_same, f"{text}s of two axes to be equal")
+    left, right = trace.integer(given), trace.integer(size)
+    if (left - right).value:
+        raise RuntimeError(f"{op} needs the size {size}, but got {given}")
+    trace.current().require_equal(left, right, f"{op} needs them equal")
 
 
 def listed(items: Sequence[Any]) -> list[Any]:

@@ -60,8 +60,10 @@ def _form(
     return register
 
 
-def _is_open(input: object = None, dim: object = None, *_: object, **__: object) -> bool:
-    return check.is_tensor(input) and (dim is None or check.is_sequence(dim))
+def _is_open(input: object = None, dim: object = None, *_: object, **more: object) -> bool:
+    """PyPTO's own function has the better words for an unknown keyword."""
+    is_known = more.keys() <= {"keepdim", "propagate_nan"}
+    return is_known and check.is_tensor(input) and (dim is None or check.is_sequence(dim))
 
 
 @_form("sum prod amax amin", "{} along several axes", _is_open)
@@ -78,7 +80,7 @@ def _reduce(
 @_form(
     "argmax argmin",
     "{} of all elements",
-    lambda input=None, dim=-1, *_, **__: _is_open(input, dim),
+    lambda input=None, dim=-1, *_, **more: _is_open(input, dim, **more),
 )
 def _locate(
     native: Function, input: Tensor, dim: None = None, keepdim: bool = False, **more: Any

@@ -5,15 +5,15 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from pypto.ir.expr import Expr
 from pypto.language import dtypes, ops, pytorch
 from pypto.language.ops import operands as check
-from pypto.language.ops.operands import Scalar
+from pypto.language.ops.operands import Operand, Scalar
 from pypto.language.pytorch import shapes
 from pypto.language.pytorch.arguments import AnyType, as_view, data_type, listed, refuse_write
-from pypto.language.pytorch.registry import method, spelt
+from pypto.language.pytorch.registry import method, spelling, spelt
 
 if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
@@ -200,10 +200,17 @@ class TorchMethods:
         """Sets every element to 0, and returns this tensor."""
         return _updated("zero_", self, pytorch.zeros_like(self))
 
+    def __or__(self: Any, other: Operand | None) -> Any:
+        """`Tensor(...) | None` annotates an optional parameter."""
+        if other is None:
+            return Optional[self]  # noqa: UP045
+        with spelling("the operator |"):
+            return ops.bitwise_or(self, other)
+
+    __ror__ = __or__
     __abs__ = _operator("abs()", ops.abs)
     __invert__ = _operator("~", ops.bitwise_not)
     __and__ = __rand__ = _operator("&", ops.bitwise_and)
-    __or__ = __ror__ = _operator("|", ops.bitwise_or)
     __xor__ = __rxor__ = _operator("^", ops.bitwise_xor)
     __lshift__ = _operator("<<", ops.bitwise_left_shift)
     __rshift__ = _operator(">>", ops.bitwise_right_shift)
@@ -245,7 +252,8 @@ def add_operations(cls: type) -> None:
         for name in module.NAMES:
             function = getattr(module, name)
             if takes_tensor_first(function) and not hasattr(cls, name):
-                setattr(cls, name, spelt(f"Tensor.{name}")(function))
+                is_torchs = module is pytorch  # and so records its use itself
+                setattr(cls, name, function if is_torchs else spelt(f"Tensor.{name}")(function))
             if name in _IN_PLACE.split():
                 setattr(cls, f"{name}_", _in_place(function))
 

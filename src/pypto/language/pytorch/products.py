@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 from pypto.error import FeError
 from pypto.ir.types import Type
 from pypto.language import ops
-from pypto.language.dtypes import DT_BOOL, DT_DOUBLE, DT_FP32, DT_INT8, DT_INT32, DataType
+from pypto.language.dtypes import DT_BOOL, DT_FP32, DT_INT8, DT_INT32, DataType, storage
+from pypto.language.ops import epilogue
 from pypto.language.ops import operands as check
 from pypto.language.ops.conversion import limits
 from pypto.language.ops.elementwise import computed
-from pypto.language.ops.operands import FLOATS, Scalar
-from pypto.language.ops.value import primitive
+from pypto.language.ops.matrix import oriented
+from pypto.language.ops.operands import FLOATS, NUMBERS, Scalar
+from pypto.language.ops.value import primitive, splat
 from pypto.language.pytorch import parts, pointwise, shapes
 from pypto.language.pytorch.registry import operation
 
@@ -26,7 +28,7 @@ _MAX_RANK = 4  # that `matmul` takes
 def implied_dtype(op: str, factor: Tensor) -> DataType:
     """That of a product for which the program names none."""
     dtype = check.tensor(op, factor).dtype
-    if dtype not in {*FLOATS, DT_DOUBLE, DT_INT8}:
+    if dtype not in {*FLOATS, DT_INT8}:
         advice = "give pypto.matmul an out_dtype" if dtype in check.FACTORS else "cast the operands"
         raise FeError(TypeError(f"{op} has no result dtype for {dtype.name}; {advice}"))
     return DT_INT32 if dtype is DT_INT8 else dtype
@@ -53,7 +55,11 @@ def product(op: str, a: Tensor, b: Tensor, dtype: DataType) -> Tensor:
         return shapes.unflatten(rows, 0, x.shape[:-1]).clone()
     rank = max(x.rank, y.rank)
     factors = check.result(x.ranked(rank), a.dtype), check.result(y.ranked(rank), b.dtype)
-    return ops.matmul(*factors, dtype)
+    if rank <= _MAX_RANK:
+        return ops.matmul(*factors, dtype)
+    operands = check.same_dtype(op, a, b)
+    x, y = oriented(op, *factors, a_trans=False, b_trans=False)
+    return epilogue.finish(op, x @ y, operands, dtype, {}, rank)
 
 
 def _without(x: Tensor, axis: int) -> Tensor:
@@ -61,13 +67,12 @@ def _without(x: Tensor, axis: int) -> Tensor:
 
 
 def _summed_in(dtype: DataType) -> DataType:
-    return DT_FP32 if dtype in FLOATS else dtype
+    return DT_FP32 if storage(dtype).is_half else dtype
 
 
 def _widened(op: str, x: Tensor, dtype: DataType) -> Tensor:
     """A term of a sum in `dtype`."""
-    is_half = dtype is DT_FP32 and check.tensor(op, x).dtype in FLOATS
-    return check.result(computed(op, x), dtype) if is_half else check.tensor(op, x, [dtype])
+    return check.result(computed(op, x, [t for t in NUMBERS if _summed_in(t) is dtype]), dtype)
 
 
 @operation
@@ -131,17 +136,22 @@ def scaled_dot_product_attention(
     A BOOL mask holds where a key takes part. A query that sees no key gives zeros.
     """
     op = "scaled_dot_product_attention"
-    tensors = [check.tensor(op, x, {*FLOATS, DT_DOUBLE}) for x in (query, key, value)]
+    tensors = [check.tensor(op, x, FLOATS) for x in (query, key, value)]
     dtype, wide = check.same_dtype(op, *tensors), _summed_in(query.dtype)
     if dropout_p:
         raise check.value_error(f"{op} has no dropout, but got dropout_p={dropout_p}")
     if enable_gqa:
-        heads = parts.length(op, query, -3)
+        heads = parts.static_length(op, query, -3)
         key, value = (
-            shapes.repeat_interleave(x, heads // parts.length(op, x, -3), -3) for x in (key, value)
+            shapes.repeat_interleave(x, heads // parts.static_length(op, x, -3), -3)
+            for x in (key, value)
         )
     scores = product(op, query, ops.transpose(key, -2, -1), wide)
-    scores *= parts.length(op, query, -1) ** -0.5 if scale is None else scale
+    if scale is None:
+        depth = splat(check.read(op, query).valid[-1], storage(wide), 1)
+        scores *= check.result(1 / depth.map("sqrt"), wide)
+    else:
+        scores *= scale
     if is_causal:
         x = check.read(op, scores)
         is_later = x.iota(x.rank - 1).to(Type.I64) > x.iota(x.rank - 2).to(Type.I64)

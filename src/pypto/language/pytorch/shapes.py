@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from pypto.ir import scalar
-from pypto.ir.expr import Int
 from pypto.ir.tile import UNBOUNDED
 from pypto.language import ops, trace
 from pypto.language.ops import operands as check
@@ -47,21 +46,10 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 @operation
-def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+def unflatten(input: Tensor, dim: int, sizes: Sequence[SymInt]) -> Tensor:
     """Splits the axis `dim` into axes of these `sizes`, of which one may be -1."""
-    x, lengths = check.held("unflatten", input), check.integers("unflatten", sizes)
-    axis, known = check.axis("unflatten", dim, x.rank), -math.prod(lengths)
-    if lengths.count(-1) == 1 and known > 0:
-        lengths[lengths.index(-1)] = x.shape[axis] // known
-    if min(lengths, default=0) < 1 or math.prod(lengths) != x.shape[axis]:
-        raise RuntimeError(f"unflatten cannot split dim {dim} of {input.shape} into {list(sizes)}")
-    inner = math.prod(lengths[1:])
-    runs = x.split(axis, inner)
-    extents: list[Int] = [*runs.valid]
-    split = runs.reshape(
-        replaced(x.shape, axis, *lengths), replaced(extents, axis + 1, *lengths[1:])
-    )
-    return as_view("unflatten", check.result(split, input.dtype))
+    axis = check.axis("unflatten", dim, check.tensor("unflatten", input).dim)
+    return reshaped("unflatten", input, replaced(input.shape, axis, *sizes))
 
 
 @operation

@@ -14,7 +14,7 @@ from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.ops import operands as check
 from pypto.language.ops.elementwise import apply, computed, rounded
-from pypto.language.ops.operands import FRACTIONAL, PLAIN, Scalar
+from pypto.language.ops.operands import FLOATS, Scalar
 from pypto.language.ops.value import Value, splat
 from pypto.language.pytorch.arguments import Dims, axes, listed, same_size
 from pypto.language.pytorch.registry import operation
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def _floats(op: str, input: Tensor, dim: Dims) -> tuple[Value, list[int]]:
-    x = computed(op, input, FRACTIONAL & PLAIN)
+    x = computed(op, input, FLOATS)
     return x, axes(op, dim, x.rank)
 
 
@@ -138,7 +138,7 @@ def _features(op: str, input: Tensor, shape: int | Sequence[int]) -> tuple[Value
 def _affine(op: str, x: Value, rank: int, weight: Tensor | None, bias: Tensor | None) -> Value:
     for combine, tensor in ("mul", weight), ("add", bias):
         if tensor is not None:
-            term = computed(op, tensor, FRACTIONAL & PLAIN).to(x.type)
+            term = computed(op, tensor, FLOATS).to(x.type)
             if term.rank != rank:
                 raise RuntimeError(f"{op}: a weight or bias needs {rank} axes, not {tensor.shape}")
             x = apply(op, combine, [x, term])
