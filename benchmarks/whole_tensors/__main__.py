@@ -26,7 +26,9 @@ FEW_ROWS = [1, 37]
 def both(name, rows):
     tiled = loading.workload(name).make(False, rows, *scaling.SIZES[name](1)[1:])
     tensors = *tiled.inputs, *(out.tensor for out in tiled.outputs)
-    return tiled, dataclasses.replace(tiled, run=functools.partial(getattr(kernels, name), *tensors))
+    return tiled, dataclasses.replace(
+        tiled, run=functools.partial(getattr(kernels, name), *tensors)
+    )
 
 
 def ratio(name, rows):

@@ -14,6 +14,7 @@ from pypto.passes.tile import (
     coarsening,
     copies,
     dead_code,
+    flattening,
     forwarding,
     inspection,
     prepacking,
@@ -31,6 +32,7 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     # The later passes count on this one to see through variables and first iterations.
     function = forwarding.run(function)
     function = dead_code.run(function)
+    function = flattening.run(function)
     function = tiling.run(function)
     function = store_forwarding.run(function)
     function = dead_code.run(function)

@@ -17,6 +17,7 @@ from pypto.passes.tile import (
     aliasing,
     copies,
     dead_code,
+    flattening,
     forwarding,
     strides,
     tiling,
@@ -33,6 +34,7 @@ def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
     # The later passes count on this one to see through variables and first iterations.
     function = forwarding.run(function)
     function = dead_code.run(function)
+    function = flattening.run(function)
     function = tiling.run(function)
     function = updates.run(function)
     function = copies.run(function)

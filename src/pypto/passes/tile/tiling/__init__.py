@@ -20,14 +20,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
 
 from pypto.analysis import cost, dependence, effects
-from pypto.ir import remarks, rewriting
+from pypto.ir import remarks, rewriting, unbounded
 from pypto.ir import tile as ir
-from pypto.ir.expr import ZERO
 from pypto.ir.tile import UNBOUNDED
 from pypto.passes import compiler_pass
 from pypto.passes.bufferize.fusion import VIEWS
 from pypto.passes.tile.tiling import lengths
-from pypto.passes.tile.tiling.loops import Loop, Root, local
+from pypto.passes.tile.tiling.loops import Loop, Root
 from pypto.passes.tile.tiling.parts import Cone, Cut
 
 _MOVES = (ir.Load, ir.Splat, ir.Iota, ir.Gather, *VIEWS)
@@ -37,7 +36,7 @@ _WORTH_KEEPING = 12  # instructions for each element, where the memory is that o
 
 @compiler_pass
 def run(function: ir.Function) -> ir.Function:
-    if not any(isinstance(x, ir.Tile) and UNBOUNDED in x.shape for x in ir.walk(function.body)):
+    if not unbounded.occurs(function):
         return function
     return dataclasses.replace(function, body=_tiled(function.body, is_part=False))
 
@@ -59,13 +58,9 @@ def _tiled(block: Sequence[ir.Node], *, is_part: bool) -> list[ir.Node]:
 
 def _kept(block: Sequence[ir.Node], tile: ir.Tile) -> list[ir.Node]:
     """`block`, in which `tile` is stored at once, and its users read that."""
-    ref, origin = local("whole", tile.dtype, tile), (ZERO,) * len(tile.shape)
-    own = dataclasses.replace(tile)
-    load = ir.Load(tile.dtype, tile.shape, tile.valid, (), ref, origin)
-    for node in (added := [ir.Alloc(ref), own, ir.Store(ref, origin, own), load]):
-        node.position = tile.position
-    at = block.index(tile)
-    return rewriting.replaced([*block[:at], *added, *block[at:]], {tile: load})
+    own, at = dataclasses.replace(tile), block.index(tile)
+    *_, load = nodes = unbounded.through_memory(own, (tile.shape, tile.valid))
+    return rewriting.replaced([*block[:at], own, *nodes, *block[at:]], {tile: load})
 
 
 class _Plan:

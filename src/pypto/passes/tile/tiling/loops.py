@@ -65,7 +65,7 @@ class Loop:
         assert op
         is_widened = isinstance(whole, ir.Reduce) and (op, whole.dtype) == ("add", Type.F32)
         dtype = Type.F64 if is_widened else whole.dtype
-        ref, origin = local("total", dtype, whole), (ZERO,) * len(whole.shape)
+        ref, origin = unbounded.local("total", dtype, whole), (ZERO,) * len(whole.shape)
         start = ir.Splat(dtype, *box, (), dtype.fit(primitives.identity(op, dtype)))
         before: list[ir.Node] = [ir.Alloc(ref), start, ir.Store(ref, origin, start)]
         terms, totals = [part], list[ir.Tile]([ir.Load(dtype, *box, (), ref, origin)])
@@ -79,12 +79,6 @@ class Loop:
         self.after += totals
         self.totals[whole] = totals[-1]
         return inside
-
-
-def local(name: str, dtype: Type, tile: ir.Tile) -> ir.Ref:
-    """New memory of the shape of a tile."""
-    sizes = unbounded.sizes(tile.shape, tile.valid)
-    return ir.Ref(ir.Buffer(name, dtype, scalar.product(sizes).value), sizes)
 
 
 def _combination(node: ir.Node) -> ir.Combine | None:
