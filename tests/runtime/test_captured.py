@@ -294,3 +294,28 @@ def test_a_gradient_through_a_compiled_kernel_raises_when_it_is_needed(compiler)
     for result in returned, function(leaf + 1)[0]:
         with pytest.raises(PyptoRtError, match="has no derivative"):
             result.sum().backward()
+
+
+def test_a_returned_tuple_may_have_gaps():
+    @pypto.jit
+    def kernel(x: Tensor(), both):
+        return None, x * 2.0, x * 3.0 if both else None
+
+    def function(x):
+        return kernel(x, False), kernel(x, True)
+
+    x = torch.rand(2)
+    for run in function, function, compiled(function)[0], make_fx(function)(x):
+        assert_close(run(x), ((None, x * 2, None), (None, x * 2, x * 3)))
+
+
+def test_strided_views_are_read_and_written():
+    def function(x):
+        out = x.new_zeros(4, 6)
+        affine(x.T, out[:, 1:4])
+        affine(x[:2], out.T[4:])
+        return out
+
+    expected = torch.zeros(4, 6)
+    expected[:, 1:4], expected[:, 4:] = (x := torch.rand(3, 4)).T * 2, x[:2].T * 2
+    assert_close(compiled(function, "aot_eager")[0](x), expected)

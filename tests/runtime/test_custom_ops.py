@@ -334,3 +334,35 @@ def test_results_and_gradients_that_do_not_fit_are_refused():
 
     with pytest.raises(FeError, match="shares memory with an argument"):
         pypto.custom_op("test::itself", lambda out: None)(itself)(torch.ones(2))
+
+
+def test_a_backward_kernel_may_return_none_for_an_argument():
+    @pypto.jit
+    def backward(mask: Row, grad_y: Rows):
+        return None, grad_y * mask
+
+    @pypto.custom_op("test::masked", backward=backward)
+    @pypto.jit
+    def masked(mask: Row, x: Rows):
+        return x * mask
+
+    mask, x = torch.rand(4), torch.rand(3, 4, requires_grad=True)
+    for _ in range(2):
+        assert_close(torch.autograd.grad(masked(mask, x).sum(), x)[0], mask.expand(3, 4))
+    with pytest.raises(FeError, match="'mask' requires a gradient"):
+        masked(mask.requires_grad_(), x).sum().backward()
+
+
+def test_a_kernel_gets_its_arguments_where_they_lie():
+    def kernel(x, out):
+        addresses.append(x.data_ptr())
+        affine_into(x, torch.ones(4), 2.0, None, out)
+
+    @pypto.custom_op("test::in_place", kernel)
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(x)
+
+    for x in torch.rand(3, 8)[:, 4:], torch.rand(4, 3).T:
+        addresses = []
+        assert_close(op(x).view(-1), x.flatten() * 2)
+        assert addresses == [x.data_ptr()]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pypto.error import FeError, FeValueError, PyptoRtError, Span
 from pypto.ir import faults, messages, scalar
@@ -83,6 +83,14 @@ class Interface:
     dims: Sequence[Sym]
     equalities: Sequence[Equality]
     results: Sequence[Sequence[Expr]] = ()
+    gaps: Sequence[int] = ()  # where the returned tuple has None
+
+    def returned(self, results: Sequence[Any], gap: Any = None) -> Any:
+        """The value of a call that has these results: None, one of them, or a tuple."""
+        items = list(results)
+        for position in self.gaps:
+            items.insert(position, gap)
+        return tuple(items) if len(items) > 1 else next(iter(items), gap)
 
     @property
     def dynamic_axes(self) -> list[tuple[int, int]]:

@@ -29,6 +29,7 @@ class Parameters:
         self.declared: list[Parameter] = []
         self.memories: dict[int, Storage] = {}  # by the id of the tensor
         self.results: list[Tensor] = []  # the last parameters, which the launch allocates
+        self.gaps: list[int] = []  # where the returned tuple has None
         self._result_shapes: list[list[Expr]] = []
         self._holders: list[tuple[int, Tensor]] = []  # parameters that were declared empty
 
@@ -66,6 +67,7 @@ class Parameters:
     def add_results_of(self, other: Parameters) -> None:
         """Adds the results that another trace of the same call has."""
         own = {a: b.expr for a, b in zip(other._trace.builder.dims, self._trace.builder.dims)}
+        self.gaps = other.gaps
         for result, shape in zip(other.results, other._result_shapes):
             self.add_result(result.name, result.dtype, [scalar.substitute(n, own) for n in shape])
 
@@ -113,7 +115,7 @@ class Parameters:
     def interface(self) -> Interface:
         trace = self._trace
         return Interface(
-            self.declared, trace.builder.dims, trace.axes.equalities, self._result_shapes
+            self.declared, trace.builder.dims, trace.axes.equalities, self._result_shapes, self.gaps
         )
 
     def _packed(self, tensor: Tensor, shape: list[Expr]) -> Storage:

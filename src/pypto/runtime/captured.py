@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_map_only
 from pypto.compat.definition import Binding, Definition
 from pypto.error import FeError, PyptoError, PyptoRtError, boundary
 from pypto.runtime import arguments, constants, graphs, preview
+from pypto.runtime.operators import is_plain_keys
 
 _NAMESPACE = "openpto"
 _NAME = re.compile(r"\w+_([rw]*)(\d+)")
@@ -93,7 +94,7 @@ class Call:
         is_shared = ([torch._C._is_alias_of(x, y) for y in written] for x in tensors)  # type: ignore[attr-defined]
         roles = "".join("w" if any(x) else "r" for x in is_shared)
         name = re.sub(r"(?a)\W", "", self.name).strip("_0123456789") or "kernel"
-        packet = getattr(_namespace, f"{name}_{roles}{self.preview.result_count}")
+        packet = getattr(_namespace, f"{name}_{roles}{len(self.preview.interface.results)}")
         return packet.default, self._register(tensors)
 
     def among(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -162,10 +163,18 @@ class Call:
             advice = "capture the graph again, or pass that value as an argument"
             raise PyptoRtError(RuntimeError(f"{text}\nhelp: {advice}"))
         args, kwargs = self._arguments(tensors)
-        return _strong(self._kernel)(*args, **kwargs)
+        return _without_gaps(_strong(self._kernel)(*args, **kwargs))
 
     def imitate(self, tensors: Sequence[torch.Tensor]) -> Any:
-        return imitated(_strong(self._kernel), *self._arguments(tensors))
+        return _without_gaps(imitated(_strong(self._kernel), *self._arguments(tensors)))
+
+
+def _without_gaps(returned: Any) -> Any:
+    """An operator returns only the tensors."""
+    if type(returned) is not tuple:
+        return returned
+    tensors = tuple(x for x in returned if x is not None)
+    return tensors if len(tensors) > 1 else tensors[0]
 
 
 def imitated(kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -173,8 +182,8 @@ def imitated(kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     definition, (args, kwargs) = kernel._definition, _concrete((args, kwargs))
     binding = definition.bind(args, kwargs, arguments.is_tensor)
     given = [binding.bound.arguments[name] for name in binding.signature.tensors]
-    made = preview.of_call(definition, binding).results(given)
-    return tuple(made) if len(made) > 1 else next(iter(made), None)
+    found = preview.of_call(definition, binding)
+    return found.interface.returned(found.results(given))
 
 
 def record(kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -185,7 +194,7 @@ def record(kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         raise FeError(ValueError("only some arguments are on the device 'meta', which has no data"))
     call = Call(kernel, list(map(_snapshot, args)), {k: _snapshot(x) for k, x in kwargs.items()})
     operator, text = call.operator(tensors)
-    return operator(*tensors, text)
+    return call.preview.interface.returned(graphs.listed(operator(*tensors, text)))
 
 
 def _concrete(values: Any) -> Any:
@@ -258,11 +267,14 @@ def _with_autograd(operator: Any, keys: Any, *args: Any) -> Any:
     tensors = args[:-1]
     call = _call(args[-1], tensors)
     graphs.refuse_tangents(f"the kernel {call.name}", tensors)
+    is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if not is_recorded and is_plain_keys[keys.raw_repr()]:
+        return _launch(*args)  # A second dispatch would lead there too.
     with torch._C._AutoDispatchBelowAutograd():
         result = operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
     written = call.among(call.preview.written, tensors)
     torch._C._increment_version(written)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if is_recorded:
         read = call.among(call.preview.read, tensors)
         if any(isinstance(tensor, FunctionalTensor) for tensor in read):
             # While torch derives a backward graph, no tensor looks like a leaf.

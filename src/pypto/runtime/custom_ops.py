@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from pypto.error import FeError
+from pypto.frontend.jit.guards.builder import generate
 from pypto.runtime import captured, graphs, prototypes
 from pypto.runtime.graphs import listed
 from pypto.runtime.jit import JitCallableWrapper
@@ -19,6 +22,14 @@ Function = Callable[..., Any]
 _C: Any = torch._C
 _GRAD = "grad_"
 _TENSORS = "Tensor", "Tensor?"
+_has_alias = _C._any_output_is_alias_to_input_or_output
+_LAUNCH = """
+def launch({values}):{before}
+    result = kernel({arguments}){after}
+    return result
+"""
+_BEFORE = "\n    {0}_version = None if {0} is None or {0}.is_inference() else {0}._version"
+_AFTER = "\n    if {0}_version is not None and {0}_version != {0}._version: refuse({1!r}, {2})"
 
 
 def custom_op(
@@ -67,33 +78,41 @@ class _Kernel:
         else:
             self.optional = [x.name for x in self.parameters.values() if x.default is None]
 
-    def launch(self, arguments: Mapping[str, Any], inputs: Sequence[str]) -> Any:
-        """It may not write the `inputs`: compiled graphs would silently go wrong."""
-        versions = []
-        for name in inputs:
-            if (tensor := arguments[name]) is not None and not tensor.is_inference():
-                versions.append((name, tensor, tensor._version))
-        if self.jit:
-            result = self.jit(**arguments)
-        else:
-            with _C._AutoDispatchBelowAutograd():
-                result = self.function(**arguments)
-        for name, tensor, version in versions:
-            if tensor._version != version:
-                written = [
-                    x for k, x in arguments.items() if k not in inputs and torch.is_tensor(x)
-                ]
-                if not any(_C._is_alias_of(tensor, x) for x in written):
-                    text = f"the kernel of {self._operator} writes to '{name}', which is not in"
-                    raise FeError(RuntimeError(f"{text} mutates_args"))
-        return result
+    def launcher(self, names: Sequence[str], inputs: Sequence[str]) -> Function:
+        """A function of the values of `names`, which passes on those that the kernel takes.
+
+        That may not write the `inputs`: compiled graphs would silently go wrong.
+        """
+
+        def refuse(name: str, *values: Any) -> None:
+            tensor = values[names.index(name)]
+            written = (x for k, x in zip(names, values) if k not in inputs and k in self.parameters)
+            if not any(torch.is_tensor(x) and _C._is_alias_of(tensor, x) for x in written):
+                text = f"the kernel of {self._operator} writes to '{name}', which is not in"
+                raise FeError(RuntimeError(f"{text} mutates_args"))
+
+        variables = {name: f"a{k}" for k, name in enumerate(names)}
+        values, watched = ", ".join(variables.values()), [(variables[x], x) for x in inputs]
+        text = _LAUNCH.format(
+            values=values,
+            before="".join(_BEFORE.format(a) for a, _ in watched),
+            arguments=_spelt(self.parameters, variables),
+            after="".join(_AFTER.format(a, name, values) for a, name in watched),
+        )
+        kernel = self.jit or self._below_autograd
+        return generate(text, {"__builtins__": builtins, "kernel": kernel, "refuse": refuse})
+
+    def _below_autograd(self, /, *args: Any, **kwargs: Any) -> Any:
+        with _C._AutoDispatchBelowAutograd():
+            return self.function(*args, **kwargs)
 
 
 class _Forward:
     def __init__(
         self, name: str, kernel: Function, declared: Function | None, mutated: Sequence[str] | str
     ) -> None:
-        self._name, self._declared, self.kernel = name, declared, _Kernel(name, kernel)
+        self._name, self.kernel = name, _Kernel(name, kernel)
+        self._declared = declared and _by_position(declared)
         jit = self.kernel.jit
         try:
             prototype = declared or kernel
@@ -108,57 +127,50 @@ class _Forward:
         self.op = Operator(name, schema, inspect.signature(prototype), self._run, self._fake)
         self.names = list(self.op.types)
         self.tensors = [name for name, kind in self.op.types.items() if kind in _TENSORS]
-        self._unused = [name for name in self.names if name not in self.kernel.parameters]
-        self._inputs = [x for x in self.tensors if x not in (*self.op.mutated, *self._unused)]
         self.count = len(self.op._opoverload._schema.returns)
         self._is_list = schema.endswith("[]")
         self.outputs = [name for name in self.kernel.required if name not in self.names]
         if jit and len(self.outputs) < self.count and not prototypes.returned(jit):
             self.outputs += [name for name in self.kernel.optional if name not in self.names]
         self.returns = bool(self.count) and not self.outputs
+        self._returns_one = self.returns and self.count == 1 and not self._is_list
+        read_only = (x for x in self.tensors if x not in self.op.mutated)
+        inputs = [name for name in read_only if name in self.kernel.parameters]
+        self._launch = self.kernel.launcher([*self.names, *self.outputs], inputs)
 
     def _run(self, *values: Any) -> Any:
-        arguments, originals = dict(zip(self.names, values)), {}
-        for name in self.tensors:
-            if (tensor := arguments[name]) is not None and not tensor.is_contiguous():
-                originals[name], arguments[name] = tensor, tensor.contiguous()
-        if not self.returns:
-            result = self._allocate(arguments)
-        for name in self._unused:
-            del arguments[name]
-        if originals:
-            copied = [x for x in self.op.mutated if x in originals and x in arguments]
-            versions = {name: _version(arguments[name]) for name in copied}
-        returned = self.kernel.launch(arguments, self._inputs)
-        if originals:
-            for name, version in versions.items():
-                if version is None or version != _version(arguments[name]):
-                    originals[name].copy_(arguments[name])
-        if self.returns or (returned is not None and self.kernel.jit):
-            result = self._checked(returned)
-        if not (self.returns and self.kernel.jit) and _has_alias(values, result):
+        if self.returns:
+            result = self._checked(self._launch(*values))
+            if self.kernel.jit:
+                return result  # Its tensors are new.
+        else:
+            result, made = self._allocate(values)
+            if (returned := self._launch(*values, *made)) is not None and self.kernel.jit:
+                self._checked(returned)
+        if _has_alias(values, {}, made if self.outputs else tuple(listed(result))):
             text = f"an output of {self._name} shares memory with an argument or another output"
             raise FeError(RuntimeError(f"{text}\nhelp: return new tensors, or clone() them"))
         return result
 
-    def _allocate(self, arguments: dict[str, Any]) -> Any:
-        """Gives the operator's result, and adds its tensors to the arguments."""
-        result = self._declared(**arguments) if self._declared else None
-        made = (result,) if isinstance(result, torch.Tensor) else listed(result)
+    def _allocate(self, values: Sequence[Any]) -> tuple[Any, tuple[torch.Tensor, ...]]:
+        """The operator's result, and the tensors in it.
+
+        `empty_like` keeps the order of a transposed argument, which would cost each reader a copy.
+        """
+        result = self._declared(*values) if self._declared else None
+        if isinstance(result, torch.Tensor):
+            made: tuple[torch.Tensor, ...] = (result := result.contiguous(),)
+        else:
+            made = tuple([x.contiguous() for x in result or ()])
+            result = list(made) if self._is_list else made or None
         if len(made) != len(self.outputs):
             text = f"{self._name} allocates {len(made)} outputs, but its kernel has the parameters"
             raise FeError(TypeError(f"{text} {self.outputs} besides the operator's arguments"))
-        arguments.update(zip(self.outputs, made))
-        return tuple(made) if self.count > 1 else result
+        return result, made
 
     def _checked(self, returned: Any) -> Any:
         """What the kernel has returned, as the schema has it."""
-        if (
-            type(returned) is torch.Tensor
-            and self.count == 1
-            and self.returns
-            and not self._is_list
-        ):
+        if self._returns_one and isinstance(returned, torch.Tensor):
             return returned
         results, count = listed(returned), self.count * self.returns
         if self._is_list and self.returns:
@@ -171,13 +183,12 @@ class _Forward:
         return tuple(results) if count > 1 else results[0]
 
     def _fake(self, *values: Any) -> Any:
-        arguments = {name: _contiguous(value) for name, value in zip(self.names, values)}
         if not self.returns:
-            return self._allocate(arguments)
-        passed = {name: x for name, x in arguments.items() if name not in self._unused}
+            return self._allocate(values)[0]
+        passed = {name: x for name, x in zip(self.names, values) if name in self.kernel.parameters}
         if self.kernel.jit:
             return self._checked(captured.imitated(self.kernel.jit, (), passed))
-        result = self._declared(**arguments) if self._declared else None
+        result = self._declared(*values) if self._declared else None
         return self._checked(self.kernel.function(**passed) if result is None else result)
 
 
@@ -208,8 +219,9 @@ class _Backward:
         self._always = {n for n in self._written if _GRAD + n not in self._kernel.optional}
         # A gradient has the shape of its argument, so that is passed even if it is not read.
         self._names = [n for n in types if n in wanted or n in self._targets]
-        self._unused = [n for n in self._names if n not in wanted]
         self._tensors = [n for n in self._names if n in wanted and types[n] in _TENSORS]
+        gradients = [_GRAD + name for name in self._written]
+        self._launch = self._kernel.launcher([*self._names, *gradients], self._tensors)
         spelt = [f"{types[n]} {n}" for n in self._names]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         signature = inspect.Signature(
@@ -243,25 +255,20 @@ class _Backward:
 
     def _run(self, *values: Any) -> list[torch.Tensor]:
         given, needed = dict(zip(self._names, values)), self._needed(values[-1])
-        arguments = given.copy()
-        for name in self._unused:
-            del arguments[name]
-        for name in self._tensors:
-            arguments[name] = _contiguous(arguments[name])
-        for name in self._written:
-            is_wanted = (like := given[name]) is not None and (
-                name in needed or name in self._always
-            )
-            arguments[_GRAD + name] = like.new_zeros(like.shape) if is_wanted else None
-        returned = self._kernel.launch(arguments, self._tensors)
+        written = {
+            name: like.new_zeros(like.shape)
+            for name in self._written
+            if (like := given[name]) is not None and (name in needed or name in self._always)
+        }
+        returned = self._launch(*values[:-1], *map(written.get, self._written))
         if self._written:
-            return [arguments[_GRAD + name] for name in needed]
+            return [written[name] for name in needed]
         if len(results := listed(returned)) > len(self._targets):
             text = f"the kernel of {self._name} returns {len(results)} gradients, but the tensor"
             raise FeError(TypeError(f"{text} arguments are {self._targets}"))
         named = dict(zip(self._targets, results))
         gradients = [self._fitted(name, named.get(name), given[name]) for name in needed]
-        is_shared = not self._kernel.jit and _has_alias(values, gradients)
+        is_shared = not self._kernel.jit and _has_alias(values, {}, tuple(gradients))
         return [x.clone() for x in gradients] if is_shared else gradients
 
     def _fitted(self, name: str, gradient: Any, argument: torch.Tensor) -> torch.Tensor:
@@ -324,14 +331,21 @@ class _Backward:
         return tuple(map(gradients.get, names))
 
 
-def _has_alias(arguments: tuple[Any, ...], result: Any) -> Any:
-    outputs = (result,) if isinstance(result, torch.Tensor) else tuple(result or ())
-    return _C._any_output_is_alias_to_input_or_output(arguments, {}, outputs)
+def _spelt(parameters: Mapping[str, inspect.Parameter], variables: Mapping[str, str]) -> str:
+    """The arguments of a call that passes the variables by position where it can, as is quicker."""
+    leading = itertools.takewhile(
+        lambda x: x.name in variables and x.kind <= x.POSITIONAL_OR_KEYWORD, parameters.values()
+    )
+    positional = [parameter.name for parameter in leading]
+    named = [f"{x}={variables[x]}" for x in parameters if x in variables and x not in positional]
+    return ", ".join([*map(variables.__getitem__, positional), *named])
 
 
-def _version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
-
-
-def _contiguous(value: Any) -> Any:
-    return value.contiguous() if isinstance(value, torch.Tensor) else value
+def _by_position(function: Function) -> Function:
+    """The same function, but it takes its keyword-only arguments by position too."""
+    parameters = inspect.signature(function).parameters
+    variables = {name: f"a{k}" for k, name in enumerate(parameters)}
+    if all(x.kind is not x.KEYWORD_ONLY for x in parameters.values()):
+        return function
+    text = f"def call({', '.join(variables.values())}): return f({_spelt(parameters, variables)})"
+    return generate(text, {"__builtins__": builtins, "f": function})

@@ -57,7 +57,12 @@ def _capture(context: Any) -> None:
             _guard_leaf(variable.source, tensor.is_leaf)
     operands = [*values.tensors, variables.ConstantVariable.create(text)]
     function = variables.TorchInGraphFunctionVariable(operator)
-    frame["result"] = function.call_function(tx, operands, {})
+    result, interface = function.call_function(tx, operands, {}), made.preview.interface
+    if interface.gaps:
+        results = result.unpack_var_sequence(tx) if len(interface.results) > 1 else [result]
+        gap = variables.ConstantVariable.create(None)
+        result = variables.TupleVariable([*interface.returned(results, gap)])
+    frame["result"] = result
 
 
 def _break(reason: str) -> NoReturn:

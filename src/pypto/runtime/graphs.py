@@ -138,7 +138,7 @@ def is_of_leaf(tensor: torch.Tensor) -> bool:
 
 def listed(outputs: Any) -> list[Any]:
     """The tensors that a kernel or an operator has returned."""
-    return [] if outputs is None else [outputs] if torch.is_tensor(outputs) else list(outputs)
+    return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs or ())
 
 
 def note_launch(

@@ -117,7 +117,7 @@ class Kernel:
         for position, stand_in in (stand_ins or {}).items():
             if written and written[position]:
                 stand_in.write_back()
-        return tuple(made) if len(made) > 1 else next(iter(made), None)
+        return self.traced.interface.returned(made)
 
     def result_options(self, arguments: Sequence[Argument]) -> list[dict[str, Any]]:
         """The dtype and the device of each result."""

@@ -238,6 +238,7 @@ class LauncherBuilder:
         written = list(itertools.compress(self._tensors, kernel.written))
         self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
         read = list(itertools.compress(self._tensors, kernel.read))
+        returned = interface.returned(results, "None")
         self._constants["general"] = kernel.launch
         text = (_CHECKING + template).format(
             **fields,
@@ -248,7 +249,7 @@ class LauncherBuilder:
             tensors=", ".join(self._tensors),
             arguments=arguments,
             sources="".join(f"{name}, " for name in sources),
-            returned=", ".join(results) or None,
+            returned=", ".join(returned) if isinstance(returned, tuple) else returned,
             read="".join(f"{name}, " for name in read),
             written="".join(f"{name}, " for name in written),
         )

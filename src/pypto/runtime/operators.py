@@ -73,6 +73,7 @@ def _bits(*names: str) -> int:
     return int(functools.reduce(lambda a, b: a | b, sets).raw_repr())
 
 
+is_plain_keys = _PlainKeys()
 _OTHER_KEYS = ~_bits(*_BASIC_KEYS)
 _included_keys = _C._dispatch_tls_local_include_set
 _has_function_mode = _C._is_torch_function_mode_enabled
@@ -178,7 +179,7 @@ class Operator(CustomOpDef):
             "dispatch": self._opoverload,
             "dtype": torch.dtype,
             "is_grad_enabled": torch.is_grad_enabled,
-            "is_plain": _PlainKeys(),
+            "is_plain": is_plain_keys,
             "is_unwatched": _is_unwatched,
             "keys": _C._dispatch_keys,
             "operator": self,

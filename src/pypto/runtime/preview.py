@@ -42,16 +42,15 @@ class Preview:
         self, key: str, parameters: Mapping[str, Parameter], traced: Traced, guards: Guards
     ) -> None:
         self.key, self.parameters, self.guards = key, parameters, guards
-        self._kernel, self._interface = Kernel(traced), traced.interface
-        self.result_count = len(traced.interface.results)
+        self._kernel, self.interface = Kernel(traced), traced.interface
         self.read = [name for name, is_so in zip(parameters, self._kernel.read) if is_so]
         self.written = [name for name, is_so in zip(parameters, self._kernel.written) if is_so]
 
     @cached_property
     def effects(self) -> str:
         """All that a graph assumes about the launch."""
-        made = self._interface.parameters[len(self.parameters) :]
-        return repr([self.read, self.written, made, self._interface.results])
+        made = self.interface.parameters[len(self.parameters) :]
+        return repr([self.read, self.written, made, self.interface.results, self.interface.gaps])
 
     @cached_property
     def program(self) -> str:
@@ -61,7 +60,7 @@ class Preview:
 
     def results(self, given: Sequence[Argument]) -> list[torch.Tensor]:
         """Tensors like those that the launch returns. No symbolic size gets a guard."""
-        interface, tensors = self._interface, list(map(outline, given))
+        interface, tensors = self.interface, list(map(outline, given))
         sizes: dict[Sym, Any] = {}
         for dim, (position, axis) in zip(interface.dims, interface.dynamic_axes):
             if position < len(tensors):

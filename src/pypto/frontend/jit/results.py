@@ -48,6 +48,8 @@ def _deliver(parameters: Parameters, returned: Any) -> None:
     values = [control.read(x) for x in (control.contents(returned) if is_sequence else [returned])]
     if all(value is None for value in values):
         return
+    parameters.gaps = [position for position, value in enumerate(values) if value is None]
+    values = [value for value in values if value is not None]
     for value in values:
         if not isinstance(value, Tensor):
             text = f"a kernel returns a tensor or a tuple of tensors, and not {value!r}"
