@@ -34,7 +34,7 @@ def box(sizes):
     return tuple(slice(size) for size in sizes)
 
 
-def _listed(results):
+def listed(results):
     return list(results) if isinstance(results, list | tuple) else [results]
 
 
@@ -55,7 +55,7 @@ def launch(*memory):
 def run_all(body, *operands):
     """The results of `body` as `Data`. Valid shapes, in and out, are known only at run time."""
     declared = [(x.shape or x.values.shape, x.dtype) for x in operands]
-    probes = _listed(body(*(bare(*spec) for spec in declared)))
+    probes = listed(body(*(bare(*spec) for spec in declared)))
     produced = [(tuple(x.shape), x.dtype.name.removeprefix("DT_")) for x in probes]
     extents = torch.zeros(len(declared) + len(produced), 8, dtype=torch.int32)
     for row, x in zip(extents, operands):
@@ -69,7 +69,7 @@ def run_all(body, *operands):
                 axes = range(len(x.shape))
                 valid = [table[row, axis] for axis in axes]
                 inputs[row] = pypto.view(inputs[row], x.shape, [0] * len(axes), valid_shape=valid)
-        for row, (result, out) in enumerate(zip(_listed(body(*inputs)), outputs), len(inputs)):
+        for row, (result, out) in enumerate(zip(listed(body(*inputs)), outputs), len(inputs)):
             pypto.assemble(result, [0] * out.dim, out)
             for axis, extent in enumerate(result.valid_shape):
                 table[row, axis] = extent

@@ -25,8 +25,8 @@ PARTS = 7
 
 
 def kernel_of(body, annotations):
-    def kernel(a, b=None, c=None, d=None, e=None, f=None):
-        return body(*(x for x in (a, b, c, d, e, f) if x is not None))
+    def kernel(a, b=None, c=None, d=None, e=None, f=None, g=None, h=None, i=None):
+        return body(*(x for x in (a, b, c, d, e, f, g, h, i) if x is not None))
 
     kernel.__annotations__ = dict(zip(inspect.signature(kernel).parameters, annotations))
     return pypto.jit(kernel)
