@@ -92,7 +92,9 @@ def weights(query, key, mask):
 
 
 @pypto.jit
-def attention_backward(query: Heads, key: Heads, value: Heads, grad_output: Heads, mask: Mask = None):
+def attention_backward(
+    query: Heads, key: Heads, value: Heads, grad_output: Heads, mask: Mask = None
+):
     p, grad = weights(query, key, mask), grouped(grad_output, key)
     grad_p = (grad @ value[:, :, None].mT).float()
     grad_scores = p * (grad_p - (p * grad_p).sum(-1, keepdim=True)) / math.sqrt(key.shape[-1])

@@ -26,7 +26,9 @@ def mlp_forward(self, x):
 def attention_forward(self, hidden_states, position_embeddings, attention_mask, cache, **kwargs):
     batch, length, _ = hidden_states.shape
     query, key, value = (
-        operators.linear(hidden_states, x.weight).view(batch, length, -1, self.head_dim).transpose(1, 2)
+        operators.linear(hidden_states, x.weight)
+        .view(batch, length, -1, self.head_dim)
+        .transpose(1, 2)
         for x in (self.q_proj, self.k_proj, self.v_proj)
     )
     cos, sin = (x.expand(batch, -1, -1) for x in position_embeddings)

@@ -226,9 +226,10 @@ class Let(tile.Binding):
 
 @dataclass(eq=False, slots=True)
 class Allocate(Node):
-    """Gives a buffer of run-time size zeroed memory until the end of this block."""
+    """Gives a buffer of run-time size memory until the end of this block."""
 
     ref: Ref
+    is_zeroed: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -156,7 +156,7 @@ class _Generator:
                     case nests.Let():
                         frame.defined[node.sym] = nest.scalar_value(frame, node.value).to(Type.I64)
                     case nests.Allocate():
-                        self.allocate(frame, node.ref, allocations)
+                        self.allocate(frame, node, allocations)
                     case ir.Check():
                         self.check(frame, node)
                     case nests.HostCall():
@@ -228,12 +228,15 @@ class _Generator:
                 arguments += [start, frame.integer(axis.hi)]
             frame.routine.call("sort_keys", *arguments, self.scratch(frame, node))
 
-    def allocate(self, frame: Frame, ref: ir.Ref, cleanup: ExitStack) -> None:
+    def allocate(self, frame: Frame, node: nests.Allocate, cleanup: ExitStack) -> None:
         """The rest of the block runs only if there is memory."""
-        r, sizes = frame.routine, [frame.integer(size) for size in ref.shape]
+        r, ref = frame.routine, node.ref
+        sizes = [frame.integer(size) for size in ref.shape]
         rough = math.prod((size.to(Type.F64) for size in sizes), start=r.const(1, Type.F64))
         count = select(rough < _MAX_BYTES, math.prod(sizes, start=r.const(1)).max(1), -1)
-        frame.defined[ref.buffer] = memory = r.call("calloc", count, ref.buffer.dtype.size)
+        size = ref.buffer.dtype.size
+        memory = r.call("calloc", count, size) if node.is_zeroed else r.call("malloc", count * size)
+        frame.defined[ref.buffer] = memory
         with r.when(memory.eq(0)):
             caller = r.load(Type.I64, 1, frame.context, context.CALLER)
             r.store(context.OUT_OF_MEMORY, caller, context.STATUS)

@@ -106,7 +106,7 @@ class _Lowering:
         storage = self.storage
         match node:
             case ir.Alloc() if node.ref.buffer.size is None and node.ref.buffer not in self.buffers:
-                storage.emit(nests.Allocate(node.ref))
+                storage.emit(nests.Allocate(node.ref, isinstance(node, ir.Declare)))
                 self.buffers[node.ref.buffer] = node.ref.buffer
             case ir.Declare():
                 self.write(ir.zeros(node.ref, node.ref.shape), self.place(node.ref))

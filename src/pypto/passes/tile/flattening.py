@@ -19,6 +19,7 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr
 from pypto.ir.tile import UNBOUNDED
 from pypto.passes import compiler_pass
+from pypto.passes.bufferize.fusion import merges_axes
 from pypto.passes.tile import dead_code
 from pypto.passes.tile.tiling.parts import operand_axes
 
@@ -67,13 +68,13 @@ def _reshaped(tile: ir.Tile, box: unbounded.Box) -> tuple[Any, ...]:
 
 def _shares_weights(node: ir.Matmul) -> bool:
     a, b = node.operands
+    is_shared = len(node.shape) > 2 and set(b.shape[:-2]) == {1} and UNBOUNDED not in b.shape
     return (
-        len(node.shape) > 2
-        and b.shape[-3] == 1
+        is_shared
         and UNBOUNDED in a.shape[-3:-1]
+        and a.shape[-3] > 1
         and not _ENOUGH_ROWS <= a.shape[-2] < UNBOUNDED
         and a.valid[-3:-1] == node.valid[-3:-1] == unbounded.sizes(a.shape, a.valid)[-3:-1]
-        and a.shape[-3] > 1
     )
 
 
@@ -96,6 +97,13 @@ class _Merger:
         if not isinstance(node, ir.Store):
             return node
         x = node.value
+        if isinstance(x, ir.Reshape) and UNBOUNDED in x.shape and merges_axes(x) and _fills(node):
+            # A merged axis could not be cut, and memory takes any shape.
+            (source,) = x.operands
+            is_full = source.valid == unbounded.sizes(source.shape, source.valid)
+            if is_full and scalar.product(source.valid) is scalar.product(x.valid):
+                ref, origin = ir.Ref(node.ref.buffer, source.valid), (ZERO,) * len(source.shape)
+                return self._store(dataclasses.replace(node, ref=ref, offsets=origin, value=source))
         for axis in reversed(range(len(x.shape) - 1)):
             pair = slice(axis, axis + 2)
             wanted = UNBOUNDED in x.shape[pair] and scalar.product(x.valid[pair]) in self._extents
@@ -139,6 +147,12 @@ class _Merger:
                 return None
             fields["offsets"] = _joined(tile.offsets, axis, ZERO)
         return fields
+
+
+def _fills(store: ir.Store) -> bool:
+    x = store.value
+    is_full = store.ref.shape == x.valid == unbounded.sizes(x.shape, x.valid)
+    return is_full and set(store.offsets) == {ZERO}
 
 
 def _joined(items: Sequence[_T], axis: int, item: _T) -> tuple[_T, ...]:
@@ -188,6 +202,5 @@ def _forwarded(function: ir.Function) -> list[ir.Node]:
 def _returns(load: ir.Load, store: ir.Store) -> bool:
     """Whether a load gives just what was stored."""
     x = store.value
-    is_whole = {*load.offsets, *store.offsets} == {ZERO} and load.ref == store.ref
-    is_inside = store.ref.shape == unbounded.sizes(x.shape, x.valid)
-    return is_whole and is_inside and (load.shape, load.valid) == (x.shape, x.valid)
+    is_same = set(load.offsets) == {ZERO} and load.ref == store.ref
+    return is_same and _fills(store) and (load.shape, load.valid) == (x.shape, x.valid)

@@ -9,26 +9,27 @@ from pypto.passes.tile.tiling.parts import Cone, Cut
 
 _USUAL_LENGTH = 4096  # of a dynamic axis that has not been cut yet
 _LEAST_COLUMNS = 512  # Shorter runs of a row would not keep up with memory.
+_KEPT_ROWS = 64  # of a product whose rows wait in memory for a reduction, as attention's scores do
 
 
-def length(cone: Cone) -> int:
+def length(cone: Cone, *, sums_products: bool = False) -> int:
     """Products want long parts, which pay for packing. All else wants to stay in the cache."""
-    cuts = [*cone.sources, *cone.windows]
-    if wanted := [n for cut in cuts if (n := _for_product(cut))]:
-        computed = [cut for cut in cone.sources if not isinstance(cut.tile, (ir.Load, *VIEWS))]
-        fitting = options().tiled_product_elements // max(map(_width, computed))
-        return _power_below(min(*wanted, max(fitting, options().streamed_rows)))
-    fitting = options().tiled_elements // max(map(_width, cuts))
-    is_last = all(cut.axis == len(cut.tile.shape) - 1 for cut in cuts)
-    return _power_below(max(fitting, min(_LEAST_COLUMNS, options().tiled_elements) * is_last))
-
-
-def depth(cone: Cone) -> int:
-    """The length of the parts, where a product sums along the axis."""
+    wanted = [n for cut in cone.sources if (n := _for_product(cut))]
+    wanted += [options().merged_depth] * sums_products
+    if not wanted:
+        cuts = [*cone.sources, *cone.windows]
+        is_last = all(cut.axis == len(cut.tile.shape) - 1 for cut in cuts)
+        least = min(_LEAST_COLUMNS, options().tiled_elements) if is_last else 1
+        return _power_below(max(options().tiled_elements // max(map(_width, cuts)), least))
     computed = [cut for cut in cone.sources if not isinstance(cut.tile, (ir.Load, *VIEWS))]
     fitting = options().tiled_product_elements // max(map(_width, computed), default=1)
-    wanted = [n for cut in cone.sources if (n := _for_product(cut))]
-    return _power_below(min(options().merged_depth, fitting, *wanted))
+    if any(_needs_whole_rows(cut.tile) for cut in computed):
+        wanted.append(_KEPT_ROWS)
+    return _power_below(min(*wanted, max(fitting, options().streamed_rows)))
+
+
+def _needs_whole_rows(tile: ir.Tile) -> bool:
+    return isinstance(tile, ir.Reduce) and tile.operands[0].shape[tile.axis] == ir.UNBOUNDED
 
 
 def _for_product(cut: Cut) -> int | None:

@@ -32,8 +32,8 @@ class Loop:
     ) -> None:
         self.roots = roots
         self.cone = cone = Cone(movable, [cut for root in roots for cut in root.cuts])
-        is_deep = any(isinstance(root.node, ir.Matmul) for root in roots)
-        self.length = lengths.depth(cone) if is_deep else lengths.length(cone)
+        sums_products = any(isinstance(root.node, ir.Matmul) for root in roots)
+        self.length = lengths.length(cone, sums_products=sums_products)
         count = scalar.ceil_divide(roots[0].extent, self.length)
         if any(_combination(root.node) in ("min", "max") for root in roots):
             count = scalar.maximum(count, 1)  # An empty part gives the extreme of no elements.
