@@ -5,12 +5,27 @@ import functools
 
 import torch
 
+import pypto
 from benchmarks.harness import loading, machine, timing
 from benchmarks.harness.table import Table
 
+Rows = pypto.Tensor([pypto.DYNAMIC, pypto.STATIC])
+
+
+def double(x: Rows, out: Rows):
+    """It only moves memory, so it shows what the hardware fetches in vain between the rows."""
+    out[:] = x * 2
+
+
+def kernel_of(name):
+    """A new function each time, so that no side pays for the launchers of another."""
+    return pypto.jit(double) if name == "double" else getattr(loading.workload(name), name)
+
 
 def cases():
-    """A workload's name, the shapes of its inputs and its outputs, and its other arguments."""
+    """A kernel's name, the shapes of its inputs and its outputs, and its other arguments."""
+    for shape in (2048, 576), (8192, 4096):
+        yield "double", [shape], [shape], []
     for rows, columns in (4, 64), (64, 576), (4096, 64), (4096, 2048):
         yield "softmax", [(rows, columns)], [(rows, columns)], []
     for rows, columns in (2, 576), (128, 576), (2048, 4096):
@@ -41,7 +56,7 @@ def main():
     forms = "sliced input", "all sliced", "copied input"
     table = Table({"": 30, "contiguous, µs": ".1f", **{f"{x}, ratio": ".2f" for x in forms}})
     for name, read, written, others in cases():
-        dtype = torch.float32 if name == "softmax" else torch.bfloat16
+        dtype = torch.float32 if name in ("double", "softmax") else torch.bfloat16
         x, *tensors = (torch.randn(shape).to(dtype) for shape in (*read, *written))
         sides = [
             [x, *tensors],
@@ -51,9 +66,7 @@ def main():
         ]
         calls, results = {}, []
         for number, side in enumerate(sides):
-            # Each side has a function of its own, as it would in a program.
-            kernel = getattr(loading.workload(name), name)
-            calls[number] = functools.partial(kernel, *side, *others)
+            calls[number] = functools.partial(kernel_of(name), *side, *others)
             side[-1].zero_()
             calls[number]()
             results.append(side[-1].clone())

@@ -75,9 +75,7 @@ def of_access(
         start += place.expr * stride
         varying.add(place)
     # No two elements of an output share an address, so they meet as if it were contiguous.
-    strides = (sym for sym in start.syms if isinstance(sym, ir.Stride))
-    start = scalar.substitute(start, {x: x.dense for x in strides if x.dense is not None})
-    walk = None
+    start, walk = ir.without_gaps(start), None
     if across and (is_permutation or not access.lookups):
         walk = _walk(access, axes, across, changing)
     return Footprint((Span(start, expr(access.dtype.size), frozenset(varying), across, walk),))

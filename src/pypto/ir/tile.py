@@ -93,8 +93,7 @@ class Var:
 class Stride(Sym):
     """A stride of a parameter, in elements, which the launch gives.
 
-    With each stride replaced by its `dense` one, an address becomes that of the same element in a
-    contiguous tensor. Either all strides of a parameter have one, or none has.
+    `dense` is that of a contiguous tensor. Either all strides of a parameter have one, or none has.
     """
 
     __slots__ = ("dense",)
@@ -103,6 +102,12 @@ class Stride(Sym):
         super().__init__(name, 0, MAX_STRIDE)
         self.dense = dense
         self.scale = 1  # It appears only in addresses, which cannot overflow.
+
+
+def without_gaps(offset: Expr) -> Expr:
+    """The offset of the same element if the parameter were contiguous, where its strides tell."""
+    strides = (sym for sym in offset.syms if isinstance(sym, Stride))
+    return scalar.substitute(offset, {x: x.dense for x in strides if x.dense is not None})
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,11 +48,11 @@ def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Requests]:
 
 
 def _is_in_order(access: nests.Access, nest: nests.Nest) -> bool:
-    """Whether `nest` reads one row after the other, with no gaps between them."""
+    """Whether `nest` reads one row of an argument after the other, and the whole of each."""
     *outer, last = nest.axes
     if any(x.lookups for x in nests.fetches(nest)) or nest.along not in (None, len(outer)):
         return False
-    steps = [access.offset.split(axis.index)[0].value for axis in outer[-1:]]
+    steps = [ir.without_gaps(access.stride(axis)).value for axis in outer[-1:]]
     return all(step in (0, last.capacity * access.dtype.size) for step in steps)
 
 
