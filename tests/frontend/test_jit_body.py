@@ -285,7 +285,7 @@ def test_jumps_out_of_run_time_control_flow_are_refused():
                 break
 
     def returning(flags):
-        if flags.dim == 1:
+        if flags[0]:
             return
 
     for body in (continuing, breaking, returning, lambda flags: helper(flags)):

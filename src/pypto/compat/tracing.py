@@ -84,7 +84,6 @@ class DialectCall(Call):
         }
         carried: list[str] = []
         form.on_carry = functools.partial(self._on_carry, form, carried)
-        form.returns_early = self._is_old_jit
         form.replayed_loop = ReplayedLoop if self._replays else None
         for _ in form.explore(Loop.once(form)) if self._replays else [None]:
             if self._is_old_jit:

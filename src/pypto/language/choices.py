@@ -270,7 +270,7 @@ def copied(name: str, kind: Kind, sources: Sequence[Source], home: Point, copy: 
 
 
 def _merged_size(name: str, sizes: Sequence[tuple[Point, Expr]], home: Point) -> Expr:
-    if len({size for _, size in sizes}) == 1:
+    if len({trace.current().axes.canonical(size) for _, size in sizes}) == 1:
         return sizes[0][1]
     return merged(trace.current(), f"the size of {name}", sizes, home)
 

@@ -234,6 +234,8 @@ class Handle:
             self.type = cell.kind = kind  # as if it had been declared so
         elif isinstance(cell, Reference):
             self._detach()
+        if value and is_renamed(kind, self.type):
+            kind, value = self.type, renamed(value, self.type)
         if not kind.is_static and not kind.matches(self.type):
             text = f"a {kind} cannot be moved into a {self.type} from inside a loop or branch"
             cell.trace.refuse(FeError(ValueError(f"{text}, since its shape is dynamic")))
@@ -246,6 +248,22 @@ class Handle:
         if kind != self.type:
             self.cell.trace.retyped.append((self, self.type, causes))
             self.type = kind
+
+
+def is_renamed(kind: Kind, variable: Kind) -> bool:
+    """Whether a value may be of a variable's type, with other names for the dynamic sizes."""
+    is_alike = kind.resembles(variable) and not (kind.matches(variable) or kind.conflict)
+    return is_alike and trace.current().has_whole_tensors
+
+
+def renamed(value: Tile, variable: Kind) -> Tile:
+    """`value` with the sizes of the variable, which must be the same at run time."""
+    now, valid = trace.current(), list(value.valid)
+    for axis, size in enumerate(map(now.visible, variable.shape)):
+        if size.terms:
+            now.require_equal(size, valid[axis], "a loop or branch cannot resize a variable")
+            valid[axis] = size
+    return now.builder.window(value, [0] * len(valid), value.shape, valid)
 
 
 def conflict(name: str, kinds: Sequence[Kind]) -> Kind:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pypto.error import FeError
@@ -71,6 +71,16 @@ def write(tensor: Tensor, key: Any, value: Any) -> None:
         shape, valid = zip(*(next(axes) if isinstance(i, slice) else (1, 1) for i in items))
         value = check.result(x.reshape(shape, valid), value.dtype, value.format)
     views.assemble(value, _starts(tensor, items), tensor)
+    if not value._handle.kind.is_static:
+        views.require_filled(value, tensor, dict(_lengths(tensor, value, items)))
+
+
+def _lengths(tensor: Tensor, value: Tensor, items: Sequence[Any]) -> Iterator[tuple[int, Expr]]:
+    """The axes along which `value` is dynamic and its slice is more than a start, with lengths."""
+    for axis, (item, size) in enumerate(zip(items, map(trace.integer, tensor.shape))):
+        is_start = not isinstance(item, slice) or (item.start is not None and item.stop is None)
+        if value._handle.kind.shape[axis].terms and not is_start:
+            yield axis, _range(item, size)[1]
 
 
 def _is_whole(key: Any) -> bool:
@@ -126,9 +136,8 @@ def _span(item: slice, start: SymInt, size: SymInt) -> tuple[SymInt, SymInt]:
         length = SymbolicScalar._of(length).simplify()._expr
     extent = now.guesses.value(length)
     if extent is None and now.takes_whole_tensors:
-        n = trace.integer(size)
-        first, last = (_within(x, end, n) for x, end in ((item.start, ZERO), (item.stop, n)))
-        return SymbolicScalar._of(first), SymbolicScalar._of(scalar.maximum(last - first, 0))
+        first, count = _range(item, trace.integer(size))
+        return SymbolicScalar._of(first), SymbolicScalar._of(count)
     if extent is None or extent < 0:
         advice = "use pypto.view, with a constant shape and a valid_shape"
         text = f"the length of the slice {start}:{stop} must be a constant, and not negative"
@@ -136,9 +145,16 @@ def _span(item: slice, start: SymInt, size: SymInt) -> tuple[SymInt, SymInt]:
     return start, extent
 
 
-def _within(index: SymInt | None, default: Expr, size: Expr) -> Expr:
-    e = default if index is None else scalar.tame(trace.integer(index))
-    return scalar.select(scalar.less(e, 0), scalar.maximum(e + size, 0), scalar.minimum(e, size))
+def _range(item: slice, size: Expr) -> tuple[Expr, Expr]:
+    """The start and the length that Python gives a slice of a sequence of this size."""
+
+    def within(index: SymInt | None, default: Expr) -> Expr:
+        e = default if index is None else scalar.tame(trace.integer(index))
+        is_negative = scalar.less(e, 0)
+        return scalar.select(is_negative, scalar.maximum(e + size, 0), scalar.minimum(e, size))
+
+    start = within(item.start, ZERO)
+    return start, scalar.maximum(within(item.stop, size) - start, 0)
 
 
 def _check_integers(tensor: Tensor, done: str) -> None:

@@ -146,6 +146,11 @@ class Trace:
             raise RuntimeError(f"{refusal}\nhelp: {advice}")
         self.uses(Extension.DYNAMIC_OPERAND, name)
 
+    @property
+    def has_whole_tensors(self) -> bool:
+        """Whether it has computed along a dynamic axis so far, and so is no program of PyPTO's."""
+        return any(use.extension is Extension.DYNAMIC_OPERAND for use in self.extensions)
+
     # Points
 
     @property
@@ -241,10 +246,13 @@ class Trace:
         self.builder.check(site, [scalar.equal(self.visible(condition), 0)], ZERO, ZERO)
 
     def require_equal(self, left: Expr, right: Expr, reason: str) -> None:
-        """Two sizes must agree. If every launch comes here, they are compared before it starts."""
+        """Two sizes must agree. Unless a branch avoids that, a launch compares them first."""
         if left is right:
             return
-        if self.block is self.start.block and left.syms | right.syms <= {*self.builder.dims}:
+        block = self.block
+        while block.repeats and block.parent:
+            block = block.parent
+        if block is self.start.block and left.syms | right.syms <= {*self.builder.dims}:
             self.axes.identify(left, right, reason, user_position())
         else:
             text = f"the sizes {left} and {right} differ, but {reason}"

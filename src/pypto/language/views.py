@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pypto.error import FeError, PyptoError, unknown_keyword
@@ -188,9 +188,8 @@ def _move_to_parameter(source: Tensor, target: Tensor) -> None:
         if is_displaced:
             target._target().reinstate()
         return
-    if _is_whole_tensor_result(source) and len(given.shape) == len(kind.shape):
-        for size, extent in zip(map(now.visible, kind.shape), value.valid()):
-            now.require_equal(size, extent, f"'{target.name}' gets a whole tensor")
+    if not (given.is_static and kind.is_static) and len(given.shape) == len(kind.shape):
+        require_filled(source, target, dict(enumerate(map(now.visible, kind.shape))))
     is_misfit = _is_misfit(given, kind)
     is_partial = ZERO
     if is_misfit:
@@ -213,11 +212,17 @@ def _move_to_parameter(source: Tensor, target: Tensor) -> None:
     _refuse_unless_read(given, kind, is_partial, storage, handle.cell)
 
 
-def _is_whole_tensor_result(source: Tensor) -> bool:
-    """Whether it has been computed along a dynamic axis. PyPTO's own moves may drop a part."""
-    now, handle = trace.current(), source._handle
-    is_extended = any(use.extension is Extension.DYNAMIC_OPERAND for use in now.extensions)
-    return is_extended and not handle.kind.is_static and not isinstance(handle.cell, Alias)
+def require_filled(source: Tensor, target: Tensor, lengths: Mapping[int, Expr]) -> None:
+    """A result of whole tensors must have these lengths, where PyPTO's own stores may drop data."""
+    now = trace.current()
+    if now.has_whole_tensors:
+        valid, advice = (
+            source._handle.valid(),
+            "to write a part, give only its start: `out[0:] = v`",
+        )
+        for axis, length in lengths.items():
+            reason = f"the value must fill axis {axis} of '{target.name}'\nhelp: {advice}"
+            now.require_equal(length, valid[axis], reason)
 
 
 def _is_misfit(given: Kind, kind: Kind) -> bool:

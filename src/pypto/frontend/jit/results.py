@@ -18,22 +18,23 @@ from pypto.language.parameters import Parameters
 from pypto.language.tensor import Tensor
 
 
-def deliver(parameters: Parameters, returned: Any, kernel: object) -> None:
+def deliver(parameters: Parameters, returned: Any, kernel: object, line: int) -> None:
     """Moves the returned tensors into the results. Unless there are any yet, it adds them."""
     work = functools.partial(_deliver, parameters, returned)
     if returned is not None and isinstance(code := getattr(kernel, "__code__", None), CodeType):
-        _call_from_return(code, work)
+        _call_from_return(code, line, work)
     else:
         work()
 
 
-def _call_from_return(kernel: CodeType, work: Callable[[], None]) -> None:
-    """Calls `work` from a frame that stands at the kernel's last `return`.
+def _call_from_return(kernel: CodeType, line: int, work: Callable[[], None]) -> None:
+    """Calls `work` from a frame that stands at the kernel's `return` on that line.
 
     Nodes, errors and tools all take their line from the stack, and the kernel's own frame has gone.
     """
     returns = (x.positions for x in dis.get_instructions(kernel) if x.opname.startswith("RETURN_"))
     places = ([n or 0 for n in positions] for positions in returns if positions)
+    places = (place for place in places if place[0] == line or not line)
     fields = "lineno", "end_lineno", "col_offset", "end_col_offset"
     at: dict[str, Any] = dict(
         zip(fields, max(places, default=[kernel.co_firstlineno] * 2 + [0, 0]))

@@ -56,11 +56,11 @@ class Structured(Explorer):
     scales_factors = takes_whole_tensors = True
     is_quiet = False  # whether the kernel's prints and breakpoints are skipped
     has_paths = False  # whether it has met what replaying would treat otherwise, such as a branch
+    return_line = 0  # of the statement by which the kernel has returned
     # A dialect may set these.
     replayed_loop: type[LoopTracer] | None = None  # runs a body again for each path through it
     on_carry: Callable[[str, Position | None], None] | None = None  # gets a variable and its loop
     supplied: Mapping[str, Callable[..., Any]] = {}  # what the text of a translated kernel calls
-    returns_early = False  # whether the kernel may `return` before its last statement
 
     def __init__(self, reads: Reads) -> None:
         super().__init__()

@@ -111,7 +111,7 @@ class Call:
     ) -> None:
         """Calls the kernel's function. What that returns becomes the results of the launch."""
         returned = hooks.call(self.kernel)(*bound.args, **bound.kwargs)
-        results.deliver(parameters, returned, self.body)
+        results.deliver(parameters, returned, self.body, form.return_line)
 
     def expects_writes(self, parameters: Parameters) -> bool:
         """Whether an assignment to a parameter's name, which is never read, must be a mistake."""

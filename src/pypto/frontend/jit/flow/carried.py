@@ -23,8 +23,9 @@ from pypto.frontend.jit.flow.phis import (
 )
 from pypto.frontend.jit.flow.places import UNBOUND, Key
 from pypto.ir.expr import Expr, expr
-from pypto.language import trace
+from pypto.language import handle, trace
 from pypto.language.carrying import Carries, Carry, Plan, connecting
+from pypto.language.cells import Kind, Value
 from pypto.language.choices import Source
 from pypto.language.memory import Register
 from pypto.language.symbolic import SymbolicScalar, to_expr
@@ -184,6 +185,8 @@ class Carried(Phi):
                 ]
                 trimmed = Merge(self.name, sides, merge.after, self.header.frozen)
                 last = Side.of(final.point, trimmed).resolved(self.result)
+        if not self._fits(last) and self.carry and last.source:
+            last = _with_sizes_of(self.carry.kind, last.source) or last
         self._is_dropped = not self._fits(last)
         if self._is_dropped and not self._is_optional:
             conflict = last.value
@@ -282,3 +285,14 @@ def _is_constant(value: object) -> bool:
     if isinstance(value, SymbolicScalar):
         return value.is_concrete()
     return isinstance(value, Tensor | int | float | str | bytes | range | enum.Enum | None)
+
+
+def _with_sizes_of(kind: Kind, source: Source) -> Side | None:
+    """A value that has its dynamic sizes from other operands, as the variable of type `kind`."""
+    if not handle.is_renamed(source.handle.type, kind):
+        return None
+    with trace.current().at(source.point):
+        tile = handle.renamed(source.handle.read(), kind)
+        cell = Value(trace.current(), kind, tile)
+    cell.home = source.point
+    return Side.of(source.point, Tensor._holding(handle.Handle(kind, cell)))

@@ -244,16 +244,11 @@ def depth() -> int:
     return form.depth if form else 0
 
 
-def jump(keyword: str, target_depth: int, is_last: bool = False) -> None:
-    """Refuses a `break`, `continue` or `return` that would leave a run-time loop or branch.
-
-    A kernel returns only by its last statement.
-    """
-    form = active()
-    is_early = keyword == "return" and not is_last and form is not None and not form.returns_early
-    if form and is_early and sys._getframe(1).f_code is form.kernel:
-        text = "Return statements are not allowed in a kernel, except as its last statement"
-        raise FeError(SyntaxError(text))
+def jump(keyword: str, target_depth: int) -> None:
+    """Refuses a `break`, `continue` or `return` that would leave a run-time loop or branch."""
+    form, frame = active(), sys._getframe(1)
+    if form and keyword == "return" and frame.f_code is form.kernel:
+        form.return_line = frame.f_lineno
     if form and keyword == "continue" and depth() != target_depth:
         form.has_paths = True
         if form.replays:  # It only ends the path.

@@ -132,8 +132,7 @@ class _Rewriter(ast.NodeTransformer):
         # So are those that an operand may assign, since it moves into a lambda.
         operators = (x for x in nodes if isinstance(x, ast.BoolOp | ast.IfExp | ast.Compare))
         self._shared |= scopes.assigned_by_expressions(operators)
-        # These matter only for a kernel.
-        self._unread, self._last = scopes.unread_rebindings(root), scopes.body_of(root)[-1]
+        self._unread = scopes.unread_rebindings(root)  # These matter only for a kernel.
         self._scopes: list[_Scope] = []
         self._temporaries = (f"{HOOKS}{number}" for number in itertools.count())
 
@@ -280,10 +279,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         depths = [scope.depth] if isinstance(node, ast.Return) else scope.loops[-1:]
         return [
-            *(
-                _do(_hook(node, "jump", keyword, _load(depth), node is self._last))
-                for depth in depths
-            ),
+            *(_do(_hook(node, "jump", keyword, _load(depth))) for depth in depths),
             node,
         ]
 
