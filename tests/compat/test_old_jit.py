@@ -137,7 +137,7 @@ def test_new_wrappers_and_dynamic_sizes_do_not_trace_again(traces):
     [
         ((5, 7), torch.float32, 2.0, rows),
         ((5, 6), torch.float16, 2.0, rows),
-        ((5, 6), torch.float32, 3.0, rows),
+        ((5, 6), torch.float32, 3, rows),
         ((5, 6), torch.float32, 2.0, lambda x: from_torch(x, dynamic_axis=[])),
     ],
 )

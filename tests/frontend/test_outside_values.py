@@ -749,7 +749,7 @@ def test_variants_coexist_and_equal_objects_share_one():
     for scale, globals()["SCALE"] in [(2.0, 1.0), (3.0, 1.0), (2.0, 5.0)] * 3:
         kernel(x := torch.ones(1), Config(scale), a=1.0, b=7.0)
         assert x.item() == scale * SCALE
-    assert len(traces) == 3
+    assert len(traces) == 2  # The global is a constant until it changes.
     kernel(x := torch.ones(1), Config(2.0), b=7.0, a=1.0)
     assert x.item() == 70
 

@@ -59,7 +59,7 @@ def _interpreted():
 
 def spans_of(executable, addresses, dims, spacings):
     params, syms = strides.signature(executable.function, spacings)
-    values = dict(zip(syms, dims, strict=True))
+    values = dict(zip(syms + executable.function.floats, dims, strict=True))
     return [(at, at + scalar.evaluate(ref.span, values)) for at, ref in zip(addresses, params)]
 
 

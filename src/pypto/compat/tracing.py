@@ -22,7 +22,6 @@ from pypto.compat.results import Results
 from pypto.frontend.jit import hooks
 from pypto.frontend.jit.flow.phis import StaleField
 from pypto.frontend.jit.guards.builder import Guards
-from pypto.frontend.jit.guards.reads import Reads
 from pypto.frontend.jit.structured import Structured
 from pypto.frontend.jit.tracing import Call
 from pypto.frontend.traced import Traced
@@ -43,6 +42,7 @@ class DialectCall(Call):
     ) -> None:
         super().__init__(definition.function, binding.bound, tensors)
         self._definition, self._is_old_jit = definition, binding.is_old_jit
+        self.captured = definition.enclosing
         self._results = [] if binding.is_old_jit else definition.results
         self._optional = [] if binding.is_old_jit else definition.signature.extended(tensors)
         self._replays, self._dialect = False, Dialect(definition.decorator.position)
@@ -58,9 +58,6 @@ class DialectCall(Call):
             self._names = translation.returned_names(self.source, len(self._results))
             named = tuple(filter(None, self._names))
             self.source = translation.translated(self.source, tuple(definition.enclosing), named)
-
-    def reads(self, captured: Mapping[str, object] | None = None) -> Reads:
-        return super().reads(self._definition.enclosing)
 
     def trace(self) -> tuple[Traced, Guards]:
         try:

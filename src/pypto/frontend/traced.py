@@ -27,6 +27,7 @@ class Traced:
     tolerances: tuple[float, ...] | None  # relative and absolute, if verification is on
     goldens: verification.Goldens
     extensions: Sequence[Use]
+    floats: Sequence[float]  # the values of `function.floats` in the call that was traced
     runner: ir.Runner | None = None  # stands in for the back end, under a tool
     # Which parameters the latest launch read and which it wrote, if only the runner can tell.
     accesses: tuple[Sequence[bool], Sequence[bool]] | None = None
@@ -45,6 +46,7 @@ class Traced:
             tolerances=tuple(option("verify", "pass_verify_error_tol")) if verifies else None,
             goldens=verification.take_goldens(),
             extensions=trace.extensions,
+            floats=[*trace.builder.floats.values()],
         )
         if observing.observer:
             observing.observer.finish(traced)

@@ -72,6 +72,7 @@ class Builder:
         self.home: dict[Sym, Block] = {}
         self.params: list[Ref] = []
         self.dims: list[Sym] = []
+        self.floats: dict[Sym, float] = {}  # that a launch passes, each with its value for now
         self.callbacks: list[ir.Callback] = []
         self.sites: list[ir.Site] = []
         self.provenance = Provenance()
@@ -89,8 +90,8 @@ class Builder:
         for check in self._only_for_data:
             if not self.provenance.is_data(check.index):
                 check.lows, check.highs = (ONE,), (ZERO,)
-        params, dims = tuple(self.params), tuple(self.dims)
-        return ir.Function(name, params, dims, self.root.nodes, self.callbacks, self.sites)
+        params, dims, floats = tuple(self.params), tuple(self.dims), tuple(self.floats)
+        return ir.Function(name, params, dims, self.root.nodes, self.callbacks, self.sites, floats)
 
     # Control
 
@@ -235,6 +236,16 @@ class Builder:
                 self.emit(ir.Splat(Type.I64, *_box(shape, valid), (), value)), dtype
             )
         return self.emit(ir.Splat(dtype, *_box(shape, valid), (), dtype.fit(value)))
+
+    def passed(
+        self, number: float, dtype: Type, shape: Sequence[int], valid: Sequence[Int] | None = None
+    ) -> Tile:
+        """Like `splat`, but each launch passes its own value for this very object."""
+        sym = next((sym for sym, x in self.floats.items() if x is number), None)
+        if sym is None:
+            sym = Sym("float", wild=True)
+            self.floats[sym], self.home[sym] = number, self.root
+        return self.emit(ir.Splat(dtype, *_box(shape, valid), (), sym.expr))
 
     def iota(
         self, rank: int, axis: int, length: int, dtype: Type = Type.I32, valid: Int | None = None

@@ -87,6 +87,8 @@ class Const(Value):
 
 @dataclass(eq=False, slots=True)
 class Index(Value):
+    """An integer. With a float type it is a float that the launch passes, as in a `Splat`."""
+
     expr: Expr
 
 

@@ -24,7 +24,8 @@ class _Printer:
         self.indent = ""
 
     def function(self, function: Any) -> str:
-        self.lines.append(f"kernel{self.show(function.params)} dims {self.show(function.dims)}:")
+        given = *function.dims, *getattr(function, "floats", ())
+        self.lines.append(f"kernel{self.show(function.params)} dims {self.show(given)}:")
         self.block(function.body)
         return "\n".join(self.lines) + "\n"
 

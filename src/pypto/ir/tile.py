@@ -177,7 +177,10 @@ class Load(Tile):
 
 @dataclass(eq=False, slots=True)
 class Splat(Tile):
-    """One value everywhere. An expression needs the type I64."""
+    """One value everywhere. An expression needs the type I64, unless it is one of the `floats`.
+
+    That is rounded as by `Type.fit`. It is a leaf as a constant is, so that both get one schedule.
+    """
 
     value: float | Expr
 
@@ -427,7 +430,10 @@ Callback = Callable[[Sequence[Array], Sequence[int]], None]
 
 @dataclass(eq=False, slots=True)
 class Function:
-    """A kernel. The shapes of its parameters depend only on `dims`, which a launch gives."""
+    """A kernel. The shapes of its parameters depend only on `dims`, which a launch gives.
+
+    After those it gives the bits of an F64 for each of `floats`.
+    """
 
     name: str
     params: tuple[Ref, ...]
@@ -435,9 +441,10 @@ class Function:
     body: list[Node]
     callbacks: list[Callback] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
+    floats: tuple[Sym, ...] = ()
 
 
-# Runs a function on the flat bytes of each parameter, given the values of its `dims`.
+# Runs a function on the flat bytes of each parameter, given the values of its `dims` and `floats`.
 Runner = Callable[[Function, Sequence[Array], Sequence[int]], None]
 
 

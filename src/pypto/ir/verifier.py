@@ -19,7 +19,11 @@ def require(condition: object, problem: str) -> None:
 
 
 def verify(function: ir.Function) -> None:
-    visible: set[object] = {*function.dims, *(ref.buffer for ref in function.params)}
+    visible: set[object] = {
+        *function.dims,
+        *function.floats,
+        *(ref.buffer for ref in function.params),
+    }
     _block(function.body, visible, set())
 
 
@@ -90,7 +94,9 @@ def _tile(node: ir.Tile) -> None:
             require(len(node.offsets) == len(node.ref.shape) == rank, "has the wrong rank")
             require(node.dtype is node.ref.buffer.dtype, "has the wrong type")
         case ir.Splat():
-            require(node.dtype is Type.I64 or not isinstance(node.value, Expr), "is not I64")
+            if isinstance(node.value, Expr):
+                is_passed = node.dtype.is_float and node.value.atom is not None
+                require(node.dtype is Type.I64 or is_passed, "is not I64")
         case ir.Iota():
             require(node.dtype in (Type.I32, Type.I64) and 0 <= node.axis < rank, "is malformed")
         case ir.Map():

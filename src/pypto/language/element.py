@@ -3,6 +3,7 @@
 import numbers
 
 from pypto.error import FeError
+from pypto.language import floats
 from pypto.language.calls import public
 from pypto.language.dtypes import DataType, is_float
 
@@ -22,7 +23,7 @@ class Element:
             raise FeError(TypeError(f"the data of an Element is an int or a float, got {data!r}"))
         self._dtype: DataType = dtype
         is_int = isinstance(data, numbers.Integral) and not is_float(dtype)
-        self._value: float = int(data) if is_int else float(data)
+        self._value: float = int(data) if is_int else floats.as_float(data)
 
     @property
     def dtype(self) -> DataType:
@@ -32,7 +33,7 @@ class Element:
     @property
     def value(self) -> float:
         """The number, before any rounding to the data type. For a float type it is a float."""
-        return self._value
+        return self._value.real
 
     def __repr__(self) -> str:
         return f"Element({self._dtype}, {self._value})"

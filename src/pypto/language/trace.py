@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -19,10 +19,11 @@ from pypto.error import FeError, user_span
 from pypto.ir import rewriting, scalar
 from pypto.ir import tile as ir
 from pypto.ir.builder import Block, Builder, user_position
-from pypto.ir.expr import ZERO, Expr, Sym
+from pypto.ir.expr import ZERO, Expr, Int, Sym
 from pypto.ir.types import Type
 from pypto.language import dynamic, options, symbolic
 from pypto.language.extensions import Extension
+from pypto.language.floats import RunTimeFloat, as_float
 from pypto.language.guesses import Guesses
 from pypto.language.interface import NamedAxes
 from pypto.language.symbolic import SymInt
@@ -81,6 +82,15 @@ class _Builder(Builder):
         if isinstance(node, ir.Tile):
             dynamic.check(node)
         return super().emit(node)
+
+    def splat(
+        self, value: Any, dtype: Type, shape: Sequence[int], valid: Sequence[Int] | None = None
+    ) -> ir.Tile:
+        if type(value) is RunTimeFloat and dtype.is_float:
+            value = as_float(value)
+            if type(value) is RunTimeFloat:
+                return self.passed(value.number, dtype, shape, valid)
+        return super().splat(value, dtype, shape, valid)
 
 
 class Trace:

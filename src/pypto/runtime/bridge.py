@@ -3,6 +3,8 @@
     run(plan, idle, threads, arguments)     `arguments` are the packed addresses and sizes
     enter(plan, idle, threads, *tensors)    checks the tensors against the plan, and reads them
 
+Any floats that the plan counts follow the tensors.
+
 Both take a scratch from the list `idle`, run the plan's kernel with the GIL released, and give its
 status, or one of those below. For a failed check they give the bytes of its record instead. They
 use only the stable part of Python's C API, and DLPack's.
@@ -32,12 +34,14 @@ UNSURE = 17  # the tensors match, but `graphs.is_concerned` must be asked about 
 _STACK_BYTES = 8192  # `enter` keeps the addresses and sizes of a longer call on the heap.
 
 # A plan is I64 words: these, then those of each tensor, and then any of `bridge_strides`.
-_ENTRY, _SHARED_BYTES, _THREAD_BYTES, _HOST, _SCREENS, _HAS_STRIDES, _TENSORS = range(0, 56, 8)
+_ENTRY, _SHARED_BYTES, _THREAD_BYTES, _HOST, _SCREENS, _HAS_STRIDES = range(0, 48, 8)
+_FIRST_FLOAT, _FLOATS, _TENSORS = range(48, 72, 8)
 _CLASS, _DEVICE, _DTYPE, _IS_STRIDED, _RANK, _SIZES = range(0, 48, 8)
 # And these are what both builtins are bound to.
 _ADDRESS_NAME, _READ_TENSOR, _IS_NEGATED, _TRUE, _MAIN_THREAD = range(0, 40, 8)
 _IS_GRAD_ENABLED, _REQUIRES_GRAD, _IS_KEY_INCLUDED = range(40, 64, 8)
 _CLASS_OF_OBJECT, _SIZE_OF_OBJECT = object.__basicsize__ - 8, object.__basicsize__
+_VALUE_OF_FLOAT = object.__basicsize__
 _FASTCALL = 0x80
 
 
@@ -52,13 +56,19 @@ class Code(NamedTuple):
 
 
 def plan(
-    code: Code, tensors: Sequence[int] = (), strides: Sequence[int] = (), *, screens: bool = False
+    code: Code,
+    tensors: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    floats: range = range(0),
+    *,
+    screens: bool = False,
 ) -> bytes:
     """Whoever keeps the plan must keep the code and the tensors' classes alive.
 
     With a plan that `screens`, `enter` gives `UNSURE` in place of a launch that may concern torch.
+    `floats` are the positions of those among the words that the kernel gets.
     """
-    words = (*code, screens, bool(strides), *tensors, *strides)
+    words = (*code, screens, bool(strides), floats.start, len(floats), *tensors, *strides)
     return struct.pack(f"{len(words)}q", *words)
 
 
@@ -122,11 +132,14 @@ def _run(cpu: target.Target, execute: str) -> Routine:
 
 def _enter(cpu: target.Target, execute: str, match: str, place: str) -> Routine:
     r = Routine("enter", cpu)
-    self, args, count = r.parameters(3)
+    self, args, total = r.parameters(3)
     bound, plan = r.call("PyLong_AsVoidPtr", self), r.call("PyBytes_AsString", word(args))
+    first_float, floats = word(plan, _FIRST_FLOAT), word(plan, _FLOATS)
+    count = total - floats
     # A plan has at least a word for each address, size and stride, so its length is room enough.
     described = SEEN_BYTES * (count - 3)
-    room, heap = described + word(word(args), _SIZE_OF_OBJECT), r.cell(0)
+    room = described + word(word(args), _SIZE_OF_OBJECT) + 8 * (first_float + floats)
+    heap = r.cell(0)
     with r.when(room > _STACK_BYTES, rare=True):
         heap.value = r.call("PyMem_Malloc", room)
     seen = select(room > _STACK_BYTES, heap.value, r.stack(_STACK_BYTES))
@@ -144,6 +157,9 @@ def _enter(cpu: target.Target, execute: str, match: str, place: str) -> Routine:
         with r.when(_may_concern_torch(bound, plan, args, count)):
             result.value = r.call("PyLong_FromSsize_t", UNSURE)
         with r.otherwise():
+            with r.loop(0, floats) as k:
+                bits = word(word(args, 8 * (count + k)), _VALUE_OF_FLOAT)
+                r.store(bits, arguments, 8 * (first_float + k))
             result.value = r.call(execute, bound, plan, args, arguments)
     with r.otherwise():
         r.call("PyErr_Clear")

@@ -44,6 +44,10 @@ def compile_seconds() -> float:
     return linker.statistics.seconds
 
 
+def bits(*floats: float) -> tuple[int, ...]:
+    return struct.unpack(f"{len(floats)}q", struct.pack(f"{len(floats)}d", *floats))
+
+
 class Executable:
     def __init__(self, function: ir.Function, runner: ir.Runner | None = None) -> None:
         if _switches.verify_ir():
@@ -62,7 +66,8 @@ class Executable:
 
         The caller vouches that each address has as many bytes as its parameter's shape needs.
         Native code can take `constants` in place of some addresses, and chooses their layouts.
-        Compiled code can take `spacings`, whose given strides follow the axes.
+        Compiled code can take `spacings`, whose given strides follow the axes. The `bits` of any
+        floats come last.
         """
         latest, constants = self.latest, constants or {}
         with host.Launch():

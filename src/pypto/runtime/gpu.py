@@ -35,7 +35,7 @@ class Executable:
             raise PyptoRtError(NotImplementedError("pypto.distributed does not run on a GPU"))
         self.function, self._written = function, aliasing.written(function)
         self._compiled = functools.cache(self._compile)
-        self._limits = Limits(function)
+        self._limits, self._floats = Limits(function), len(function.floats)
         self._measured = functools.lru_cache(maxsize=1024)(self._measure)
         self._runs: dict[Hashable, Callable[..., None]] = {}
         with linker.lock:
@@ -47,12 +47,12 @@ class Executable:
     ) -> None:
         """`device` is the number of a GPU, or -1 for the host and Triton's interpreter.
 
-        The strides that `spacings` leave open follow the dynamic axes in `dims`.
+        After the dynamic axes, `dims` has the strides that `spacings` leave open, and any floats.
         """
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(addresses, dims, device, spacings)
-        (sizes, rough), at = self._measured(dims), addresses
+        (sizes, rough), at = self._measured(dims[: len(dims) - self._floats]), addresses
         # The usual launch, with aligned tensors that lie apart, is recognised quickly.
         key: tuple[Hashable, ...] = device, rough, spacings
         if functools.reduce(operator.or_, at, 0) % ALIGNMENT:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch.utils import _python_dispatch as dispatch_modes
@@ -15,6 +15,7 @@ from pypto.compat.definition import Binding, Decorator, Definition
 from pypto.compat.tracing import DialectCall
 from pypto.error import FeError, for_user
 from pypto.frontend.jit.guards.builder import Guards
+from pypto.frontend.jit.guards.open_numbers import History
 from pypto.frontend.jit.hooks import call as inlined
 from pypto.frontend.jit.tracing import Call
 from pypto.frontend.traced import Traced
@@ -45,7 +46,7 @@ class JitCallableWrapper:
         # The latest launcher stands apart, so that a repeated call pays for no loop.
         self._latest: Launcher = lambda args, kwargs: False
         self._earlier: tuple[Launcher, ...] = ()
-        self._backend = ""
+        self._backend, self._history = "", History()
         captured.defined.add(self)
         executable.warm_up()
 
@@ -86,9 +87,9 @@ class JitCallableWrapper:
             with definition.scope():
                 given = binding.bound.arguments
                 tensors, parameters, stand_ins = arguments.bind(binding.signature, given)
-                entry = self._entry(binding, parameters)
+                entry, floats = self._entry(binding, parameters)
             builder = self._launcher(args, kwargs, binding, tensors)
-        results = entry.kernel.launch(tensors, None, stand_ins)
+        results = entry.kernel.launch(tensors, None, stand_ins, floats)
         if entry.guards.check and not stand_ins and is_ready(entry.kernel, tensors):
             cached = builder.constant(self._kernel_module_cache.keys())
             builder.require(f"{builder.constant(entry.number)} in {cached}")
@@ -97,21 +98,24 @@ class JitCallableWrapper:
             self._latest = builder.build(entry.kernel)
         return results
 
-    def _entry(self, binding: Binding, parameters: dict[str, Parameter]) -> Entry:
-        """The kernel for this call, which is traced unless an earlier trace still holds."""
+    def _entry(
+        self, binding: Binding, parameters: dict[str, Parameter]
+    ) -> tuple[Entry, Sequence[float]]:
+        """The kernel for this call, and its floats. It is traced unless an earlier trace holds."""
         definition, cache = self._definition, self._kernel_module_cache
         self._backend = self._backend or _switches.backend()
         debugs, settings = _switches.debug(), options.settings()
         modes = self._backend, _switches.cpu(), debugs, config.revision
         key = repr([definition.key(binding), modes, parameters, settings])
-        if entry := cache.find(key, [*definition.roots, *binding.constants.values()]):
-            return entry
+        if found := cache.find(key, [*definition.roots, *binding.constants.values()]):
+            return found
         call = DialectCall(definition, binding, binding.signature.declare(parameters))
+        call.history = self._history
         traced, guards = self._trace(call, debugs)
         prepare_results(traced)
         if hooks.on_trace:
             hooks.on_trace(hooks.Tracing(definition.function, traced, parameters, settings, guards))
-        return cache.add(key, traced, guards)
+        return cache.add(key, traced, guards), traced.floats
 
     def _trace(self, call: Call, debugs: bool) -> tuple[Traced, Guards]:
         if not debugs:
@@ -171,8 +175,8 @@ def jit(
     """Makes a kernel of a function. It is compiled by its first call, and for each new static size.
 
     Parameters annotated with a `Tensor` take torch tensors, and come first unless they may be None;
-    the others are compile-time values. `new_ir=False` selects the older, narrower parser, and
-    `older` are the keywords of earlier releases.
+    the others are compile-time values, except for floats that it only computes with.
+    `new_ir=False` selects the older, narrower parser, and `older` are keywords of earlier releases.
     """
     given = {name: value for name, value in locals().items() if value is not None}
     mode = runtime_options.get("run_mode") if isinstance(runtime_options, Mapping) else None

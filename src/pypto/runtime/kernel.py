@@ -30,7 +30,7 @@ from pypto.passes.tile import results, shortfall
 from pypto.passes.tile.strides import Spacings
 from pypto.runtime import dlpack, graphs, hooks, placement, reports
 from pypto.runtime.arguments import ND, NZ, gpu_of, last_axis_factor, seen_shape, stored_shape
-from pypto.runtime.executable import Constants, Executable
+from pypto.runtime.executable import Constants, Executable, bits
 from pypto.runtime.placement import Placement
 from pypto.runtime.prepacked import Argument, Prepacked, outline
 
@@ -108,11 +108,12 @@ class Kernel:
         arguments: Sequence[Argument],
         formats: Sequence[TileOpFormat] | None = None,
         stand_ins: Mapping[int, StandIn] | None = None,
+        floats: Sequence[float] = (),
     ) -> Any:
         """Runs on the arguments, of which some may be `stand_ins`, and gives what it returns."""
         made = self._allocated(arguments) if self.traced.interface.results else []
         if self.executable:
-            self._launch([*arguments, *made], formats)
+            self._launch([*arguments, *made], formats, floats)
         written = self.traced.accesses[1] if self.traced.accesses else self.written
         for position, stand_in in (stand_ins or {}).items():
             if written and written[position]:
@@ -138,7 +139,10 @@ class Kernel:
         ]
 
     def _launch(
-        self, arguments: Sequence[Argument], formats: Sequence[TileOpFormat] | None
+        self,
+        arguments: Sequence[Argument],
+        formats: Sequence[TileOpFormat] | None,
+        floats: Sequence[float],
     ) -> None:
         if self.traced.accesses is None:
             self._refuse_writes(arguments, self.written)
@@ -155,7 +159,7 @@ class Kernel:
                 raise PyptoRtError(ValueError(text))
         layouts, dims = self._measure(tensors, formats)
         self.traced.interface.check(dims)
-        run = functools.partial(self._observed_run, tuple(arguments), layouts, dims)
+        run = functools.partial(self._observed_run, tuple(arguments), layouts, dims, floats)
         if hooks.observer:
             hooks.observer(run, written)
         else:
@@ -200,13 +204,17 @@ class Kernel:
         return layouts, dims
 
     def _observed_run(
-        self, arguments: Sequence[Argument], layouts: Sequence[_Layout], dims: Sequence[int]
+        self,
+        arguments: Sequence[Argument],
+        layouts: Sequence[_Layout],
+        dims: Sequence[int],
+        floats: Sequence[float],
     ) -> None:
         """Shows the launch to torch's profiler, and to autograd."""
         name, tensors = self.traced.function.name, tuple(map(outline, arguments))
         try:
             with torch._C._profiler._RecordFunctionFast(f"pypto::{name}", tensors):
-                self._run_on_copies(arguments, layouts, dims)
+                self._run_on_copies(arguments, layouts, dims, floats)
         finally:
             accesses = self.traced.accesses or (self.read, self.written)
             read, written = (list(itertools.compress(tensors, which)) for which in accesses)
@@ -215,7 +223,11 @@ class Kernel:
         graphs.note_launch(name, read, written, tensors[:count], tensors[count:])
 
     def _run_on_copies(
-        self, arguments: Sequence[Argument], layouts: Sequence[_Layout], dims: Sequence[int]
+        self,
+        arguments: Sequence[Argument],
+        layouts: Sequence[_Layout],
+        dims: Sequence[int],
+        floats: Sequence[float],
     ) -> None:
         """Of those arguments that the kernel cannot take where they lie."""
         tensors, constants = self._memory(arguments, layouts)
@@ -225,7 +237,7 @@ class Kernel:
             for k in group:
                 tensors[k] = copy.like(tensors[k])
         try:
-            self._run(tensors, constants, layouts, [*dims, *strides], spacings)
+            self._run(tensors, constants, layouts, [*dims, *strides, *bits(*floats)], spacings)
         finally:
             written = self.traced.accesses[1] if self.traced.accesses else self.written
             if self.traced.accesses and written:

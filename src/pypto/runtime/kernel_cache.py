@@ -34,11 +34,11 @@ class Entry:
 class KernelCache(dict[int, Entry]):
     """One key may have several entries, so a flag that alternates compiles nothing again."""
 
-    def find(self, key: str, roots: Sequence[object]) -> Entry | None:
-        """The entry whose guards hold for a kernel and its non-tensor arguments."""
+    def find(self, key: str, roots: Sequence[object]) -> tuple[Entry, Sequence[float]] | None:
+        """The entry whose guards hold for a kernel and its non-tensor arguments, and its floats."""
         for entry in self._entries(key):
-            if entry.guards.check and entry.guards.check.holds(*roots):
-                return entry
+            if entry.guards.check and (floats := entry.guards.check.passed(roots)) is not None:
+                return entry, floats
         return None
 
     def add(self, key: str, traced: Traced, guards: Guards) -> Entry:

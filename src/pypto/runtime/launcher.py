@@ -16,8 +16,7 @@ from typing import Any
 import torch
 
 from pypto.frontend.jit.guards.builder import Check, generate
-from pypto.ir import scalar
-from pypto.ir.expr import Expr
+from pypto.ir.expr import EVALUATE, Atom, Call, Expr, wrap
 from pypto.ir.tile import Strips
 from pypto.language import dtypes, trace
 from pypto.language.interface import Interface, Parameter
@@ -45,9 +44,9 @@ Launcher = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _NAMES = {
     "__builtins__": builtins,  # Python needs them to show a warning
     "adopt": dlpack.adopt,
+    "bits": executable.bits,
     "bump": torch._C._increment_version,
     "empty": torch.empty,
-    "evaluate": scalar.evaluate,
     "flipped": dlpack.flipped,
     "forward_ad": torch.autograd.forward_ad,
     "has_dense_rows": placement.has_dense_rows,
@@ -60,6 +59,7 @@ _NAMES = {
     "profiler": torch.autograd.profiler,
     "thread_count": torch.get_num_threads,
     "tracing": trace.active,
+    "wrap": wrap,
 }
 _CHECKING = """
 def launch(args, kwargs):
@@ -75,15 +75,15 @@ def launch(args, kwargs):
 """
 # With no scratch on offer, `enter` only checks the tensors, and the general way does the rest.
 _NATIVE = """
-    status = enter(plan, [] if is_watched else idle, {threads}, {tensors})
+    status = enter(plan, [] if is_watched else idle, {threads}, {tensors}{floats})
     if status:
         if status == {bridge.UNSURE}:
             is_watched = is_watched or is_concerned(({read}), ({written}), ({sources}))
-            status = enter(sure_plan, [] if is_watched else idle, {threads}, {tensors})
+            status = enter(sure_plan, [] if is_watched else idle, {threads}, {tensors}{floats})
         if status == {bridge.OTHER_TENSORS}:
             return False
         if status == {bridge.NOT_RUN}:
-            return general([{arguments}])
+            return general([{arguments}], floats=({floats}))
     bump(({written}))
     return ({returned}) if not status or has_run(status, sites) else False
 """
@@ -91,12 +91,12 @@ _ON_GPU = """
     if not all(addresses) and any(t.numel() and not t.data_ptr() for t in [{tensors}]):
         return False
     if is_watched or not on_gpu or is_concerned(({read}), ({written}), ({sources})):
-        return general([{arguments}])
+        return general([{arguments}], floats=({floats}))
     spacings, strides, copied = {placed}
     if copied:
-        return general([{arguments}])
+        return general([{arguments}], floats=({floats}))
     bump(({written}))
-    on_gpu(addresses, ({dims}) + strides, device, spacings)
+    on_gpu(addresses, ({dims}) + strides{bits}, device, spacings)
     return {returned}
 """
 
@@ -135,6 +135,7 @@ class LauncherBuilder:
         self._setup += [f"a{k} = kwargs[{key!r}]" for k, key in enumerate(kwargs, len(args))]
         self._checks = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
         self._guards: list[str] = []
+        self._floats: list[str] = []  # the variables in which the guards leave them
         self._tensors: list[str] = []
         self._prepacked: dict[int, str] = {}  # the variable of each such operand, by its position
         self._adopted: set[str] = set()
@@ -175,6 +176,7 @@ class LauncherBuilder:
         roots = *map(self.constant, fixed), *self._arguments.values()
         self._guards = [f"{name} = {root}" for name, root in zip(check.parameters, roots)]
         self._guards += check.lines
+        self._floats = check.floats
         self._constants |= check.constants
 
     def require_absent(self, parameter: str) -> None:
@@ -221,9 +223,11 @@ class LauncherBuilder:
             kernel.is_direct
             and not placed.copied
             and all(_fits(parameter, tensor) for parameter, tensor in pairs)
-            and self._require_equalities(interface, sizes := self._dims(interface, shapes))
         )
-        results = self._allocate_results(kernel, sizes, shapes) if is_direct else []
+        results = []
+        if is_direct:
+            self._require_equalities(interface, sizes := self._dims(interface, shapes))
+            results = self._allocate_results(kernel, sizes, shapes)
         variant = kernel.executable.latest if kernel.executable else None
         # Another thread may have launched the kernel since, with other arguments prepacked.
         layouts = variant.loaded.layouts if variant else {}
@@ -234,7 +238,7 @@ class LauncherBuilder:
         else:
             unconverted = self._take_prepacked(layouts)
             is_direct &= not variant or variant.pattern.spacings == placed.spacings
-            template, fields = self._native(kernel, variant, shapes, is_direct)
+            template, fields = self._native(kernel, variant, shapes, placed, is_direct)
         written = list(itertools.compress(self._tensors, kernel.written))
         self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
         read = list(itertools.compress(self._tensors, kernel.read))
@@ -246,7 +250,8 @@ class LauncherBuilder:
             checks=" and ".join(self._checks),
             guards="\n        ".join(self._guards),
             unconverted=unconverted,
-            tensors=", ".join(self._tensors),
+            tensors="".join(f"{name}, " for name in self._tensors),
+            floats="".join(f"{name}, " for name in self._floats),
             arguments=arguments,
             sources="".join(f"{name}, " for name in sources),
             returned=", ".join(returned) if isinstance(returned, tuple) else returned,
@@ -298,12 +303,6 @@ class LauncherBuilder:
     ) -> list[str]:
         """Makes new tensors the last arguments, and gives their variables."""
         interface, count = kernel.traced.interface, len(self._tensors)
-        values = ", ".join(f"{self.constant(dim.atom)}: {size}" for dim, size in spelt.items())
-
-        def length(size: Expr) -> str:
-            general = f"evaluate({self.constant(size)}, {{{values}}})"
-            return spelt.get(size, general) if size.terms else str(size.value)
-
         for parameter, shape, options in zip(
             interface.parameters[count:],
             result_shapes(interface),
@@ -312,27 +311,37 @@ class LauncherBuilder:
             model = torch.empty([1] * len(shape), **options)
             dtype, device = self.constant(model.dtype), self.constant(model.device)
             self._tensors.append(name := f"t{len(self._tensors)}")
-            lengths = ", ".join(map(length, shape))
+            lengths = ", ".join(self._integer(size, spelt) for size in shape)
             self._setup.append(f"{name} = empty({lengths}, dtype={dtype}, device={device})")
             self._models.append(model)
             shapes.append(_sizes(parameter, [size.value or 0 for size in shape]))
         return self._tensors[count:]
 
-    def _require_equalities(self, interface: Interface, spelt: Mapping[Expr, str]) -> bool:
-        """False if one of them compares more than plain axes and numbers."""
+    def _require_equalities(self, interface: Interface, spelt: Mapping[Expr, str]) -> None:
         allocated = {dim.expr for dim in interface.dims} - spelt.keys()
         for equality in (x for x in interface.equalities if x.left not in allocated):
-            left, right = (spelt.get(side, side.value) for side in (equality.left, equality.right))
-            if None in (left, right):
-                return False
+            left, right = (self._integer(side, spelt) for side in (equality.left, equality.right))
             self.require(f"{left} == {right}")
-        return True
+
+    def _integer(self, e: Expr, spelt: Mapping[Expr, str]) -> str:
+        """Python for an expression of the dynamic axes."""
+
+        def factor(atom: Atom) -> str:
+            if not isinstance(atom, Call):
+                return spelt[atom.expr]
+            operands = ", ".join(self._integer(x, spelt) for x in atom.args)
+            return f"{self.constant(EVALUATE[atom.op])}({operands})"
+
+        terms = [" * ".join([*map(factor, atoms), *[str(c)][c == 1 :]]) for atoms, c in e.terms]
+        text = " + ".join([*terms, str(e.const)] if e.const or not terms else terms)
+        return f"wrap({text})" if e.wraps else text
 
     def _native(
         self,
         kernel: Kernel,
         variant: executable.Variant | None,
         shapes: list[list[int]],
+        placed: Placement,
         is_direct: bool,
     ) -> tuple[str, dict[str, object]]:
         words = [
@@ -342,12 +351,14 @@ class LauncherBuilder:
         spacings = variant.pattern.spacings if variant and is_direct else ()
         strides = self._strides(kernel, spacings) if spacings else []
         enter, function = bridge.builtins().enter, kernel.traced.function
+        first = len(function.params) + len(function.dims) + len(placed.strides)
+        floats = range(first, first + len(self._floats))
         self._constants["kept"].append(variant)  # the plan has only the address of its code
         self._constants |= {
             "enter": executable.hosted(enter, function.sites) if function.callbacks else enter,
             "sites": function.sites,
-            "plan": bridge.plan(code, words, strides, screens=True),
-            "sure_plan": bridge.plan(code, words, strides),
+            "plan": bridge.plan(code, words, strides, floats, screens=True),
+            "sure_plan": bridge.plan(code, words, strides, floats),
         }
         count = "thread_count()" if variant and variant.loaded.uses_threads else 1
         return _NATIVE, {"bridge": bridge, "threads": count}
@@ -374,4 +385,5 @@ class LauncherBuilder:
         placed = self.constant(Placement())
         if any(map(placement.is_strided, self._models)):
             placed = f"{self.constant(kernel.place)}([{', '.join(self._tensors)}])"
-        return _ON_GPU, {"dims": "".join(f"{name}, " for name in dims), "placed": placed}
+        bits = f" + bits({', '.join(self._floats)})" if self._floats else ""
+        return _ON_GPU, {"dims": "".join(f"{x}, " for x in dims), "placed": placed, "bits": bits}

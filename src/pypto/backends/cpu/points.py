@@ -81,6 +81,11 @@ class Points(Indices):
                 return self.r.const(node.dtype.half_bits(node.number), Type.U16)
             case nests.Const():
                 return self.r.const(node.number, node.dtype)
+            case nests.Index() if node.dtype.is_float:
+                wide = self.names.integer(node.expr).bitcast(Type.F64)
+                if node.dtype.is_half:
+                    return convert(wide.to(Type.F32), Type.F32, node.dtype)
+                return wide.to(node.dtype)
             case nests.Index():
                 return self._spread(node.expr, self._first(node.expr).to(node.dtype))
             case nests.Within():

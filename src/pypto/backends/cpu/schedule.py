@@ -162,10 +162,19 @@ def _lanes(schedule: Schedule, nest: nests.Nest, values: Sequence[nests.Value], 
 
 
 def _is_bare_sum(nest: nests.Nest) -> bool:
-    """Range checks do not count, so that both versions of a nest add in the same order."""
+    """Range checks do not count, so that both versions of a nest add in the same order.
+
+    Nor does a factor, which vanishes if it is the constant 1 but not if the launch passes that.
+    """
     out, *others = nest.outputs
-    steps = {x.op for x in nests.values([out.value]) if isinstance(x, nests.Apply)}
+    applied = (x for x in nests.values([out.value]) if isinstance(x, nests.Apply))
+    steps = {x.op for x in applied if not _only_scales(x)}
     return not others and out.combine == "add" and steps <= {"select", "and"}
+
+
+def _only_scales(x: nests.Apply) -> bool:
+    is_number = isinstance(x.operands[-1], nests.Const | nests.Index)
+    return x.dtype.is_float and (x.op == "neg" or (x.op == "mul" and is_number))
 
 
 def _long_step(native: int) -> int:

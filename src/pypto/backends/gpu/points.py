@@ -154,6 +154,10 @@ class Points:
         match node:
             case nests.Const():
                 return self.s.constant(node.number, node.dtype)
+            case nests.Index() if node.dtype.is_float:
+                bits = self.index(node.expr, Type.I64)
+                wide = elementwise.apply(self.s, "bitcast", Type.I64, Type.F64, bits)
+                return elementwise.convert(self.s, wide, Type.F64, node.dtype)
             case nests.Index():
                 return self.index(node.expr, node.dtype)
             case nests.Within():

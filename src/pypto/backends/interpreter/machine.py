@@ -28,7 +28,7 @@ class Machine:
     def __init__(self, function: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
         self.callbacks, self.sites = function.callbacks, function.sites
         self.fault: Fault | None = None  # the first
-        self.syms: dict[Sym, int] = dict(zip(function.dims, dims, strict=True))
+        self.syms: dict[Sym, int] = dict(zip(function.dims + function.floats, dims, strict=True))
         self.vars: dict[ir.Var, int] = {}
         self.tiles: MutableMapping[ir.Tile, Array] = {}
         # Arguments that start at one address may share a buffer, which then spans the longest.

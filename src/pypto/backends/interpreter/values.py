@@ -101,6 +101,8 @@ def _compute(
     match node:
         case ir.Splat():
             value = ints([node.value])[0] if isinstance(node.value, Expr) else node.value
+            if isinstance(node.value, Expr) and node.dtype.is_float:
+                value = node.dtype.fit(np.int64(value).view(np.float64).item())
             return np.broadcast_to(np.array(value, dtype), valid)
         case ir.Iota():
             shape = [-1 if axis == node.axis else 1 for axis in range(len(valid))]

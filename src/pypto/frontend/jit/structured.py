@@ -21,7 +21,7 @@ from pypto.frontend.recording.paths import Explorer, user_frame
 from pypto.ir.builder import Block
 from pypto.ir.expr import Expr, Sym
 from pypto.ir.tile import Position
-from pypto.language import trace
+from pypto.language import floats, trace
 from pypto.language.control import Index, Loop
 from pypto.language.handle import Handle
 from pypto.language.symbolic import SymbolicScalar
@@ -76,6 +76,15 @@ class Structured(Explorer):
         self.carried_places: dict[Position | None, dict[Key, Place]] = {}  # for each open nest
         self.rebound: dict[str, tuple[Tensor, Position | None]] = {}  # parameters, never read again
         self.tests_for_none = False  # whether the operand of an `is None` is being evaluated
+
+    def enter(self) -> Callable[[], None]:
+        leave_trace, token = super().enter(), floats.watcher.set(self.reads.numbers)
+
+        def leave() -> None:
+            floats.watcher.reset(token)
+            leave_trace()
+
+        return leave
 
     def adopt(self, handle: Handle) -> bool:
         if handle.wraps_data:

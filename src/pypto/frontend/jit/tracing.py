@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 from pypto.error import FeError, Span
 from pypto.frontend.jit import hooks, results
 from pypto.frontend.jit.guards.builder import Guards
+from pypto.frontend.jit.guards.open_numbers import History
 from pypto.frontend.jit.guards.reads import Reads
+from pypto.frontend.jit.hooks import items
 from pypto.frontend.jit.rewriting import source
 from pypto.frontend.jit.structured import Structured
 from pypto.frontend.traced import Traced
@@ -40,18 +42,15 @@ class Call:
         self.name = getattr(kernel, "__name__", "kernel")
         self.kernel, self.tensors = kernel, tensors
         self.constants = {k: x for k, x in arguments.arguments.items() if k not in tensors}
+        self.history: History | None = None  # Without one, all numbers are constants.
+        self.captured: Mapping[str, object] = {}
         self._signature, self.body = arguments.signature, inspect.unwrap(kernel)
         self.source = source.find(self.body) if isinstance(self.body, FunctionType) else None
         self.latest: Parameters | None = None  # those of the latest run, which may have failed
 
-    def reads(self, captured: Mapping[str, object] | None = None) -> Reads:
+    def reads(self, history: History | None = None) -> Reads:
         """The guards take the kernel, the `captured` values and its constant arguments."""
-        reads = Reads(self.kernel, {**(captured or {}), **self.constants})
-        for name, value in self.constants.items():
-            parameter = self._signature.parameters[name]
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                reads.contents(value)  # The call unpacks it.
-        return reads
+        return Reads(self.kernel, self.captured, self.constants, history)
 
     def parameters(self) -> dict[str, Tensor]:
         """Tensors that are declared like the kernel's own, and have not been in any trace."""
@@ -64,7 +63,12 @@ class Call:
         parameters = self.latest = Parameters(form)
         for tensor in (tensors := self.parameters()).values():
             parameters.add(tensor)
-        bound = inspect.BoundArguments(self._signature, self.constants | tensors)
+        arguments = form.reads.outside.arguments | tensors
+        for name, parameter in self._signature.parameters.items():
+            is_packed = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if is_packed and name in arguments:
+                arguments[name] = items.unpacked(arguments[name])
+        bound = inspect.BoundArguments(self._signature, arguments)
         with _noting_missing_source(form):
             self.invoke(form, bound, parameters)
         if form.conflict:
@@ -81,15 +85,17 @@ class Call:
             return Traced.finish(form, self.name, parameters)
 
         traced, reads = self._traced(finish, is_rehearsal=False)
-        return traced, reads.finish()
+        return traced, reads.finish(traced.floats)
 
     def rehearse(self) -> None:
         """Raises what tracing would. It prints nothing, and undoes what the kernel assigns."""
         self._traced(lambda form, _: form.finish(self.name), is_rehearsal=True)
 
     def _traced(self, finish: Finish[T], *, is_rehearsal: bool) -> tuple[T, Reads]:
+        # The checker is to see the numbers, which are constants on Ascend.
+        history = None if is_rehearsal or observing.observer else self.history
         while True:
-            form = Structured(self.reads())
+            form = Structured(self.reads(history))
             form.is_quiet = is_undone = is_rehearsal
             leave = form.enter()
             try:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pypto.ir.expr import Expr
 from pypto.language.dtypes import DataType
 from pypto.language.enums import PrecisionType
 from pypto.language.ops import integers
@@ -75,7 +74,7 @@ def fmod(
 ) -> Tensor:
     """The remainder that has the sign of `input`."""
     divisor = None if check.is_tensor(other) else check.number("fmod", other)
-    if isinstance(divisor, float) and not math.isfinite(divisor):
+    if isinstance(divisor, float) and not abs(divisor) < math.inf:
         raise check.value_error(f"fmod needs a finite divisor, but got {divisor}")
 
     def formula(a: Value, b: Value) -> Value:
@@ -129,7 +128,7 @@ def pow(
         return check.result(apply("pow", _integer_power, [x, exponent]), dtype)
     if isinstance(exponent, Value):
         exponent = exponent.to(precision(dtype))
-    elif not isinstance(exponent, Expr) and exponent in _SIMPLE_POWERS:
+    elif exponent in [*_SIMPLE_POWERS]:  # Unlike a hash, comparisons leave a float open.
         return check.result(_SIMPLE_POWERS[exponent](x.to(precision(dtype))), dtype)
     return check.result(apply("pow", "pow", [x.to(precision(dtype)), exponent]), dtype)
 

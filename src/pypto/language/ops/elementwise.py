@@ -88,7 +88,7 @@ def common_dtype(
     first = check.tensor(op, tensors[0] if either and tensors else operands[0])
     dtype = check.same_dtype(op, first, *tensors)
     for value in (check.number(op, x, dtype) for x in operands if not check.is_tensor(x)):
-        if check.is_fraction(value) and not (truncate or dtype in FRACTIONAL):
+        if not (truncate or dtype in FRACTIONAL) and check.is_fraction(value):
             raise check.type_error(f"{op} cannot combine {dtype.name} with the float {value}")
     return check.supported(op, dtype, dtypes)
 

@@ -19,6 +19,7 @@ from pypto.language import dynamic, trace
 from pypto.language.dtypes import DataType, is_float
 from pypto.language.element import Element
 from pypto.language.enums import TileOpFormat
+from pypto.language.floats import as_float
 from pypto.language.ops.value import Value
 from pypto.language.symbolic import SymbolicScalar, Truncated
 from pypto.language.unknown import refuse_unknown
@@ -142,7 +143,7 @@ def number(op: str, x: object, dtype: DataType | None = None) -> float | Expr:
         advice = "for `t * (a / b)` write `t * a / b`, or write `a // b` if truncation is meant"
         raise type_error(f"{text}\nhelp: {advice}")
     if isinstance(x, Element):
-        return int(x.value) if x.dtype in INTEGERS and math.isfinite(x.value) else x.value
+        return int(x.value) if x.dtype in INTEGERS and math.isfinite(x.value) else x._value
     if isinstance(x, SymbolicScalar):
         e = trace.integer(x)
         return e if e.value is None else e.value
@@ -165,14 +166,14 @@ def unsigned_fits(op: str, x: object, dtype: DataType) -> None:
 
 
 def real(op: str, x: object) -> float:
-    """A number that is known while compiling."""
+    """A number that no tensor's data or shape decides. It may be a `RunTimeFloat`."""
     if isinstance(x, Element):
-        return float(x.value)
+        return as_float(x._value)
     if isinstance(x, SymbolicScalar):
         number(op, x, DataType.DT_FP32)
         return float(integer(op, x))
     if isinstance(x, float | numbers.Real):
-        return float(x)
+        return as_float(x)
     raise type_error(f"{op} needs a number, but got {kind(x)}")
 
 

@@ -113,14 +113,14 @@ def _padded(op: str, x: Tensor, amounts: Sequence[int] | None, mode: str, value:
     source, fill = check.held(op, x), check.number(op, value, x.dtype)
     if mode != "constant":
         raise RuntimeError(f"{op} supports only the mode 'constant', but got {mode!r}")
-    if check.is_fraction(fill) and x.dtype in INTEGERS:
+    if x.dtype in INTEGERS and check.is_fraction(fill):
         raise check.value_error(f"{op} cannot fill {x.dtype.name} with the float {fill}")
     shape = list(source.shape)
     valid: list[Int] = list(source.valid if amounts else source.sizes)
     for axis, amount in enumerate(amounts or ()):
         shape[~axis] = min(shape[~axis] + amount, UNBOUNDED)
         valid[~axis] += amount
-    if x.dtype in PLAIN and str(fill) in ("0", "0.0"):
+    if x.dtype in PLAIN and fill == 0 and str(fill) != "-0.0":
         return check.result(source.window(shape, valid), x.dtype)
     padding = constant(fill, x.dtype, source.rank).to(source.type)
     return check.result(filled(source, shape, valid, padding), x.dtype)

@@ -81,7 +81,7 @@ def _norm(op: str, x: Value, p: float, over: Sequence[int]) -> Value:
     order = check.real(op, p)
     if order == 2:
         return _reduced(x * x, "add", over).map("sqrt")
-    if order == 1 or math.isinf(order):
+    if order == 1 or abs(order) == math.inf:
         return _reduced(abs(x), "add" if order == 1 else "max" if order > 0 else "min", over)
     if order == 0:
         return _reduced(x.ne(0).to(x.type), "add", over)

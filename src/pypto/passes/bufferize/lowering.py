@@ -24,7 +24,8 @@ def run(function: ir.Function, *, for_cpu: bool) -> nests.Program:
     lowering = _Lowering(function, for_cpu)
     lowering.block(function.body)
     own = (*lowering.storage.locals, *lowering.globals)
-    return nests.Program(function.name, function.params, function.dims, own, lowering.storage.out)
+    given = *function.dims, *function.floats
+    return nests.Program(function.name, function.params, given, own, lowering.storage.out)
 
 
 class _Lowering:

@@ -15,6 +15,7 @@ from pypto.frontend.jit.flow.carried import Carried, Header, Leftover, Lessons
 from pypto.frontend.jit.flow.phis import Conflict, Exit, Phi, Side, alike, sample_of
 from pypto.frontend.jit.flow.places import UNBOUND, Element, Key, Local, Place, Whole
 from pypto.frontend.jit.flow.state import Change, Region
+from pypto.frontend.jit.guards.open_numbers import OpenInt
 from pypto.frontend.jit.numbers import ConcreteInt
 from pypto.ir.expr import ONE
 from pypto.ir.prover import at_most
@@ -203,7 +204,11 @@ class TracedLoop:
         elif phi is None and loop.body.repeats and not is_defined:
             value = Conflict.of(place, old, new)  # each trip updates it once more
         elif runs and not (phi is not None and (phi.carry or isinstance(new, Phi))):
-            value = ConcreteInt(new) if type(new) is int and isinstance(place, Local) else new
+            value = (
+                ConcreteInt(new)
+                if type(new) in (int, OpenInt) and isinstance(place, Local)
+                else new
+            )
         else:
             value = Exit(
                 str(place), [final] if runs else [entry, final], self._form.here(), state.frozen

@@ -18,7 +18,7 @@ import numpy as np
 from pypto.frontend.jit.flow import places, records
 from pypto.frontend.jit.flow.places import UNBOUND, Snapshot
 from pypto.ir.expr import Expr, expr
-from pypto.language import choices, trace
+from pypto.language import choices, floats, trace
 from pypto.language.cells import Cell, PathDependent
 from pypto.language.choices import Source
 from pypto.language.handle import CONFLICT
@@ -132,7 +132,9 @@ def alike(a: Any, b: Any, containers: list[object] | None = None) -> bool:
         return len(a) == len(b) and all(alike(x, y, containers) for x, y in zip(a, b))
     if isinstance(a, Snapshot):
         return bool(a == b)
-    return isinstance(a, float | str | bytes | range) and repr(a) == repr(b)
+    if is_alike := isinstance(a, float | str | bytes | range) and repr(a) == repr(b):
+        floats.watcher.get().fix((a, b))
+    return is_alike
 
 
 def sample_of(value: Any) -> Any:

@@ -36,8 +36,10 @@ class Path:
     template: str
     operands: Sequence[Path] = ()
     variable: str = ""  # It gets one when a guard first needs it.
+    from_argument: bool = False  # whether it begins at an argument of the call
 
     def __post_init__(self) -> None:
+        self.from_argument |= any(x.from_argument for x in self.operands)
         if len(self.name) > _LONGEST_NAME:
             self.name = f"{self.name[: _LONGEST_NAME // 2]}…{self.name[-_LONGEST_NAME // 3 :]}"
 
@@ -46,11 +48,22 @@ class Check:
     """Statements that return False unless all guards hold. A launcher has them inline.
 
     The `parameters` are the kernel and its non-tensor arguments. An exception counts as False.
+    The statements leave the floats that a launch passes in the variables `floats`.
     """
 
-    def __init__(self, parameters: list[str], lines: list[str], constants: dict[str, Any]) -> None:
+    def __init__(
+        self, parameters: list[str], lines: list[str], constants: dict[str, Any], floats: list[str]
+    ) -> None:
         self.parameters, self.lines, self.constants = parameters, lines, constants
-        self.holds: Callable[..., bool] = self._function([*lines, "return True"], "False")
+        self.floats = floats
+        self._run = self._function([*lines, f"return [{', '.join(floats)}]"], "False")
+
+    def holds(self, *roots: object) -> bool:
+        return self.passed(roots) is not None
+
+    def passed(self, roots: Sequence[object]) -> list[float] | None:
+        """The floats for a launch, or None unless the guards hold."""
+        return None if (floats := self._run(*roots)) is False else floats
 
     def first_failure(self, roots: Sequence[object]) -> int:
         """The index of the first line that fails."""
@@ -93,9 +106,9 @@ class GuardBuilder:
         self._names: list[str] = []  # of what each line reads
         self._expected: dict[str, object] = {}
 
-    def parameter(self, name: str) -> Path:
+    def parameter(self, name: str, is_argument: bool = False) -> Path:
         self._parameters.append(variable := self._new_variable())
-        return Path(name, "", (), variable)
+        return Path(name, "", (), variable, is_argument)
 
     def constant(self, value: object) -> Path:
         if (path := self._spelt.get(id(value))) is None:
@@ -137,9 +150,19 @@ class GuardBuilder:
             path.name, Identity(id(kind)), "type({}) is {}", path, self.reference("", kind)
         )
 
-    def finish(self, roots: Sequence[object]) -> Guards:
+    def require_class(self, path: Path, kind: type) -> None:
+        """The same for a number, which a report is not to take for a value that has changed."""
+        name = f"the type of {path.name}"
+        self.require(name, kind.__name__, "type({}) is {}", path, self.constant(kind))
+
+    def evaluate(self, path: Path) -> None:
+        """The path must lead to any value."""
+        self._variable(path)
+
+    def finish(self, roots: Sequence[object], floats: Sequence[Path]) -> Guards:
         """The guards, provided that they hold now: a trace may have changed what it had read."""
-        check = Check(self._parameters, self._lines, self._constants)
+        variables = [*map(self._variable, floats)]
+        check = Check(self._parameters, self._lines, self._constants, variables)
         if check.holds(*roots):
             return Guards(check, "", self._expected)
         return self.abandon(f"{self._names[check.first_failure(roots)]} changes while it is traced")

@@ -34,6 +34,8 @@ def call(reads: Reads, function: Any, args: Arguments, kwargs: Keywords) -> Any:
     if _guard_method(reads, function, args) or _guard_special_case(reads, function, args):
         return function(*args, **kwargs)
     effect = _effect(reads, function, args)
+    if effect in (Effect.SINK, Effect.LOOKUP, Effect.QUERY) and reads.numbers:
+        reads.escapes.guard([args, kwargs], only_own=True)
     if effect in (Effect.LOOKUP, Effect.QUERY):
         return _call_repeatably(reads, effect, function, args, kwargs)
     if effect is Effect.WHOLE:
@@ -114,6 +116,7 @@ def _guard_method(reads: Reads, function: Any, args: Arguments) -> bool:
             reads.item(owner, key, owner[key])
     elif name in library.LISTING or name in _TAKING:
         reads.contents(owner)
+        reads.kept(owner, args[1:])
         for key in args[:1]:
             reads.use_as_key(key)
     elif (name in _ADDING or name in _EXTENDING) and isinstance(owner, library.BUILT_IN):
@@ -128,6 +131,7 @@ def _guard_addition(reads: Reads, owner: object, method: str, args: Arguments) -
     for argument in args if method in _EXTENDING else ():
         is_copied = method.startswith("extend") or library.is_mapping(argument)
         (reads.contents if is_copied and library.is_container(argument) else reads.escape)(argument)
+    reads.kept(owner, args)
     if reads.outside.path(owner):
         is_idempotent = type(owner) in (dict, set)
         (reads.outside.change if is_idempotent else reads.outside.accumulate)(owner)

@@ -36,14 +36,21 @@ class Escapes:
         self._outside = outside
         self.guarded: set[int] = set()  # the outside objects that are guarded whole
 
-    def guard(self, value: object) -> bool:
-        """Says whether the value holds a function or a generator that the trace has made."""
+    def guard(self, value: object, *, only_own: bool = False) -> bool:
+        """Says whether the value holds a function or a generator that the trace has made.
+
+        With `only_own`, it passes over objects from outside, and so guards only open numbers.
+        """
         outside, waiting, seen, has_callback = self._outside, [value], set[int](), False
         while waiting and not outside.reason:
             value = waiting.pop()
             if type(value) in plain.EXACT or id(value) in self.guarded or id(value) in seen:
                 continue
-            if path := outside.path(value):
+            if outside.numbers.is_open(value):
+                outside.numbers.fix(value)
+            elif path := outside.path(value):
+                if only_own:
+                    continue
                 self.guarded.add(id(value))
                 outside.check_steady(value)
                 waiting += self._parts(value, path)
@@ -51,6 +58,8 @@ class Escapes:
                 seen.add(id(value))
                 has_callback |= type(value) in (types.FunctionType, types.GeneratorType)
                 waiting += self._parts_of_own(value)
+        if has_callback:  # No hook sees it read the variables of the function that made it.
+            outside.numbers.fix_all()
         return has_callback
 
     def _parts_of_own(self, value: Any) -> Iterable[object]:

@@ -20,18 +20,21 @@ import marshal
 import os
 import reprlib
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pypto.frontend.jit import library
 from pypto.frontend.jit.guards import plain
 from pypto.frontend.jit.guards.builder import GuardBuilder, Guards, Identity, Path
+from pypto.frontend.jit.guards.open_numbers import History, OpenNumbers
 from pypto.frontend.jit.guards.plain import MISSING, is_plain
 from pypto.ir.builder import user_position
 from pypto.language.tensor import Tensor
 
 # A place is known by its holder's id, by whether its key is an attribute, and by that key.
 _PlaceId = tuple[int, bool, Hashable]
+
+NO_PATH = object()
 
 _MARSHALLED = {int, bool, float, str, type(None)}
 _EXACT_CONTAINERS = list, tuple, dict
@@ -40,23 +43,35 @@ _EXACT_CONTAINERS = list, tuple, dict
 class Outside:
     """Knows the path of each outside object, and which of its places were read or written."""
 
-    def __init__(self, kernel: object, arguments: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        kernel: object,
+        captured: Mapping[str, object],
+        arguments: Mapping[str, object],
+        history: History | None,
+    ) -> None:
         self.guards = GuardBuilder()
+        self.numbers = OpenNumbers(self.guards, history)
         self.reason = ""  # why no guards can vouch for this trace
         self.scalars: list[object] = []  # the numbers and strings whose classes are the user's
-        self._roots = kernel, *arguments.values()
+        self._roots = kernel, *captured.values(), *arguments.values()
         self._objects: dict[int, tuple[Any, Path]] = {}  # Holding them keeps their ids unique.
         self._read: dict[_PlaceId, object] = {}
+        self._copies: dict[_PlaceId, object] = {}  # what the kernel got for a place's numbers
         self._listed: set[int] = set()
         self._written: dict[_PlaceId, Callable[[], bool]] = {}  # whether each is in force
         self._changed: dict[int, int] = {}  # a glance at each object before the trace changed it
         self._accumulators: set[int] = set()
         self._counters: dict[Hashable, list[tuple[Any, bool]]] = {}  # their holders, by key
         self._distinct: set[int] = set()
-        names = "the kernel", *(f"argument {name}" for name in arguments)
-        self._parameters = [*map(self.guards.parameter, names)]
-        for path, value in zip(self._parameters, self._roots):
+        names = "the kernel", *(f"argument {name}" for name in captured)
+        fixed = [*map(self.guards.parameter, names)]
+        given = [self.guards.parameter(f"argument {name}", is_argument=True) for name in arguments]
+        self._parameters = fixed + given
+        for path, value in zip(fixed, self._roots):
             self.admit(path, value)
+        # What the kernel is to be called with.
+        self.arguments = dict(zip(arguments, map(self._open, given, arguments.values())))
 
     @property
     def has_written(self) -> bool:
@@ -68,13 +83,14 @@ class Outside:
             at = user_position()
             self.reason = f"{reason} ({os.path.basename(at.file)}:{at.line})" if at else reason
 
-    def finish(self) -> Guards:
+    def finish(self, floats: Sequence[float]) -> Guards:
+        paths = self.numbers.finish(floats)
         if self.reason:
             return self.guards.abandon(self.reason)
         self._guard_effects()
         self._guard_distinctness()
         self._guard_special_methods()
-        return self.guards.finish(self._roots)
+        return self.guards.finish(self._roots, paths)
 
     def _guard_effects(self) -> None:
         """Has a kernel traced if it keeps another log or counter, which must be updated too.
@@ -147,6 +163,13 @@ class Outside:
             elif type(value) is not types.FunctionType:
                 self.guards.require_type(path, type(value))
             self._register(path, value)
+
+    def _open(self, path: Path, value: Any) -> Any:
+        """The same for a value that goes to rewritten code, which is to get the result instead."""
+        if is_plain(value):
+            return self.numbers.opened(path, value)
+        self.admit(path, value)
+        return value
 
     def _register(self, path: Path, value: Any) -> None:
         """Also guards the parts of the object that Python uses without a visible read."""
@@ -235,33 +258,53 @@ class Outside:
             if type(known) is type(value) is types.MethodType and known == value:
                 self._objects.setdefault(id(value), (value, self._path(known)))
                 return False
-            if is_plain(known) and is_plain(value) and plain.token(known) == plain.token(value):
+            if _are_interchangeable(known, value):
                 return False
         self._read[place] = value
         return True
 
-    def variable(self, holder: Any, name: str, value: object) -> None:
+    def _found(self, place: _PlaceId, value: Any, read: Callable[[], Path], opens: bool) -> Any:
+        """Guards the read of a place. With `opens`, the reader takes the result for the value."""
+        copy = self._copies.get(place, MISSING) if opens else MISSING
+        is_same = copy is not MISSING and _are_interchangeable(self.numbers.original(copy), value)
+        if is_same and not self._is_written(place):
+            self._check_counters(place, value)
+            return copy
+        if not self._is_new(place, value):
+            return value
+        if not opens:
+            self.admit(read(), value)
+        elif (copy := self._open(read(), value)) is not value:
+            self._copies[place] = copy
+            del self._read[place]  # Any other reader still needs the guard on its value.
+            return copy
+        return value
+
+    def variable(self, holder: Any, name: str, value: object, *, opens: bool = False) -> Any:
         if not (path := self.path(holder)):
-            return
+            return value
+        place = _place(holder, name, False)
         if type(holder) is types.CellType:
-            if self._is_new((id(holder), False, None), value):
-                read = Path(name, "{}.cell_contents", [path])
-                if value is MISSING:
-                    read = Path(name, "{}({})", [self.guards.constant(cell_value), path])
-                self.admit(read, value)
-        elif name not in holder and value is not MISSING:
+            read = Path(name, "{}.cell_contents", [path])
+            if value is MISSING:
+                read = Path(name, "{}({})", [self.guards.constant(cell_value), path])
+            return self._found(place, value, lambda: read, opens)
+        if value is MISSING:
+            if self._is_new(place, value):
+                self.guards.require(name, MISSING, f"{name!r} not in {{}}", path)
+        elif name in holder:
+            return self._found(place, value, lambda: Path(name, f"{{}}[{name!r}]", [path]), opens)
+        else:
             self.variable(holder, name, MISSING)
             self.pin("builtins", builtins)
             self.fields(builtins, [name])
-        elif self._is_new((id(holder), False, name), value):
-            if value is MISSING:
-                self.guards.require(name, MISSING, f"{name!r} not in {{}}", path)
-            else:
-                self.admit(Path(name, f"{{}}[{name!r}]", [path]), value)
+        return value
 
-    def attribute(self, owner: object, name: str, value: object) -> None:
-        if not self._is_new((id(owner), True, name), value):
-            return
+    def attribute(self, owner: object, name: str, value: object, *, opens: bool = False) -> Any:
+        read = functools.partial(self._attribute_path, owner, name, value)
+        return self._found((id(owner), True, name), value, read, opens)
+
+    def _attribute_path(self, owner: object, name: str, value: object) -> Path:
         path = self._path(owner)
         if (
             value is not MISSING
@@ -269,17 +312,15 @@ class Outside:
             and name.isidentifier()
             and not keyword.iskeyword(name)
         ):
-            read = Path(f"{path.name}.{name}", f"{{}}.{name}", [path])
-        else:
-            operands = [path, *map(self.guards.constant, (name, MISSING))]
-            # The hooks go on to observe a `__getattr__` that is the user's own.
-            fallback = getattr(type(owner), "__getattr__", None)
-            is_own = fallback and (
-                not library.package(fallback) or library.is_borrowed(fallback, "__getattr__")
-            )
-            operands.insert(0, self.guards.constant(_stored if is_own else getattr))
-            read = Path(f"{path.name}.{name}", "{}({}, {}, {})", operands)
-        self.admit(read, value)
+            return Path(f"{path.name}.{name}", f"{{}}.{name}", [path])
+        operands = [path, *map(self.guards.constant, (name, MISSING))]
+        # The hooks go on to observe a `__getattr__` that is the user's own.
+        fallback = getattr(type(owner), "__getattr__", None)
+        is_own = fallback and (
+            not library.package(fallback) or library.is_borrowed(fallback, "__getattr__")
+        )
+        operands.insert(0, self.guards.constant(_stored if is_own else getattr))
+        return Path(f"{path.name}.{name}", "{}({}, {}, {})", operands)
 
     def fields(self, owner: object, names: Iterable[str]) -> list[Any]:
         """Reads attributes of an outside object, and gives their values."""
@@ -296,20 +337,18 @@ class Outside:
             operands = [path, *map(self.guards.constant, (name, MISSING))]
             self.admit(Path(f"{path.name}.{name}", "{}.__dict__.get({}, {})", operands), value)
 
-    def item(self, container: object, key: object, value: object) -> bool:
-        """Guards `container[key]`. The result is False if the key has no path."""
+    def item(self, container: object, key: object, value: object, *, opens: bool = False) -> Any:
+        """Guards `container[key]`. The result is `NO_PATH` if the key has none."""
         if not isinstance(container, dict):
             self.check_steady(container)
-        if not self._is_new((id(container), False, _key(key)), value):
-            return True
+        place = _place(container, key, False)
         if (index := self.spell(key)) is None:
-            return False
+            return NO_PATH if self._is_new(place, value) else value
         path = self._path(container)
         read = Path(f"{path.name}[{index.name}]", "{}[{}]", [path, index])
         if value is MISSING:
             read = Path(read.name, "{}({}, {})", [self.guards.constant(_item), path, index])
-        self.admit(read, value)
-        return True
+        return self._found(place, value, lambda: read, opens)
 
     def has(self, container: Any, key: object) -> bool:
         """Guards `key in container`. The result is False if the key has no path."""
@@ -422,6 +461,10 @@ class Outside:
             ):
                 name = key if isinstance(key, str) else self._path(holder).name
                 self.give_up(f"it adds to {name}, and then reads it")
+
+
+def _are_interchangeable(a: object, b: object) -> bool:
+    return is_plain(a) and is_plain(b) and plain.token(a) == plain.token(b)
 
 
 def _is_known_by_identity(value: Any) -> bool:

@@ -19,7 +19,8 @@ from pypto.frontend.jit import library
 from pypto.frontend.jit.guards import calls, plain
 from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.jit.guards.escapes import Escapes
-from pypto.frontend.jit.guards.outside import Outside
+from pypto.frontend.jit.guards.open_numbers import History
+from pypto.frontend.jit.guards.outside import NO_PATH, Outside
 from pypto.frontend.jit.guards.plain import MISSING, is_plain
 from pypto.language.tensor import Tensor
 
@@ -37,15 +38,27 @@ _TRANSPARENT = (
 
 
 class Reads:
-    def __init__(self, kernel: Callable[..., Any], arguments: Mapping[str, object]) -> None:
-        self.outside = Outside(kernel, arguments)
-        self.escapes = Escapes(self.outside)
+    """Rewritten code must go on with what a read gives, in which numbers may be open."""
+
+    def __init__(
+        self,
+        kernel: Callable[..., Any],
+        captured: Mapping[str, object],
+        arguments: Mapping[str, object],
+        history: History | None,
+    ) -> None:
+        self.outside = Outside(kernel, captured, arguments, history)
+        self.escapes, self.numbers = Escapes(self.outside), self.outside.numbers
+        self._kept: list[object] = []
         self.is_called_back = False  # whether unobserved code gets what rewritten code returns
 
-    def finish(self) -> Guards:
+    def finish(self, floats: Sequence[float] = ()) -> Guards:
+        """`floats` are those that a launch must pass."""
         for scalar in self.outside.scalars:  # The hooks let their operators run unobserved.
             self.escape(scalar)
-        return self.outside.finish()
+        if self.numbers:  # Another number would have left something else behind.
+            self.escapes.guard(self._kept, only_own=True)
+        return self.outside.finish(floats)
 
     def can_be_repeated(self) -> bool:
         """Whether the trace so far has left all that it read as it was. This ends it."""
@@ -63,15 +76,15 @@ class Reads:
         """A function of the user's is about to be called in rewritten form."""
         self.outside.pin(function.__qualname__, function)
 
-    def variable(self, holder: dict[str, Any] | types.CellType, name: str, value: object) -> None:
+    def variable(self, holder: dict[str, Any] | types.CellType, name: str, value: object) -> Any:
         """A global was read from the dict `holder`, or a closure variable from that cell."""
-        self.outside.variable(holder, name, value)
-        if self.is_called_back:
-            self._hand_back(value)
+        return self._handed(self.outside.variable(holder, name, value, opens=True))
 
-    def attribute(self, owner: Any, name: str, value: Any) -> None:
+    def attribute(self, owner: Any, name: str, value: Any, *, opens: bool = False) -> Any:
         """An attribute was read. Its value is `MISSING` if it is not there."""
         outside, kind = self.outside, type(owner)
+        if self.numbers.is_open(owner):
+            self.numbers.fix(owner)
         if kind is types.ModuleType and owner.__name__.partition(".")[0] == "pypto":
             # Nobody rebinds these, but some of them have state, as `pypto.platform` has.
             if not (callable(value) or is_plain(value)):
@@ -84,13 +97,12 @@ class Reads:
         ):
             pass  # The type of the owner settles it.
         elif outside.path(owner):
-            outside.attribute(owner, name, value)
+            value = outside.attribute(owner, name, value, opens=opens)
         elif kind is super:
             self._inherit(owner.__self_class__, owner.__thisclass__, owner.__self__, name)
         elif kind not in plain.EXACT:
             self._inherit(owner if isinstance(owner, type) else kind, None, owner, name)
-        if self.is_called_back:
-            self._hand_back(value)
+        return self._handed(value)
 
     def referent(self, proxy: object) -> object:
         """Gives the object behind a weak proxy."""
@@ -131,15 +143,18 @@ class Reads:
             name = key if isinstance(key, str) else f"an item of {path.name}"
             self.give_up(f"it assigns {name} on some run-time paths only, and then reads it")
 
-    def item(self, container: object, key: object, value: object) -> None:
+    def item(self, container: object, key: object, value: object, *, opens: bool = False) -> Any:
         """An item was read. Its value is `MISSING` if it is not there."""
-        if not (self.outside.path(container) and self.outside.item(container, key, value)):
+        key, found = self.numbers.fix(key), NO_PATH
+        if self.outside.path(container):
+            found = self.outside.item(container, key, value, opens=opens)
+        if found is NO_PATH:
             self._miss(container, key)
-        if self.is_called_back:
-            self._hand_back(value)
+        return self._handed(value if found is NO_PATH else found)
 
     def contains(self, container: object, key: object) -> None:
         """`key in container` is about to be evaluated."""
+        key = self.numbers.fix(key)
         is_keyed = library.is_container(container) and (
             library.is_mapping(container) or isinstance(container, set | frozenset)
         )
@@ -196,7 +211,9 @@ class Reads:
 
     def escape(self, value: object) -> None:
         """The value, with all that it holds, goes to code that is not observed."""
-        if type(value) not in plain.EXACT and type(value) not in _INERT:
+        if type(value) is float:
+            self.numbers.fix(value)
+        elif type(value) not in plain.EXACT and type(value) not in _INERT:
             self.escapes.guard(value)
 
     def identity(self, left: object, right: object) -> None:
@@ -227,6 +244,13 @@ class Reads:
             self.outside.write(holder, key, is_attribute, is_in_force)
             self.changing(holder)
 
+    def kept(self, holder: object, value: object) -> Any:
+        """Gives the value to put into an object, where it stays if that is from outside."""
+        if not self.outside.path(holder):
+            return value
+        self._kept.append(value)
+        return self.numbers.fix_int(value)
+
     def update(self, holder: object, key: object, is_attribute: bool) -> None:
         """An augmented assignment is about to change a number or a text.
 
@@ -249,7 +273,8 @@ class Reads:
             return function(*args, **kwargs)
         return calls.call(self, function, args, kwargs)
 
-    def _hand_back(self, value: object) -> None:
+    def _handed(self, value: object) -> Any:
         """Rewritten code that unobserved code has called may return any data that it reads."""
-        if not (callable(value) or isinstance(value, types.ModuleType)):
+        if self.is_called_back and not (callable(value) or isinstance(value, types.ModuleType)):
             self.escape(value)
+        return value

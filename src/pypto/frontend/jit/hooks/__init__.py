@@ -32,7 +32,7 @@ from pypto.frontend.jit.hooks.control import (
     sent_on,
     yielded,
 )
-from pypto.frontend.jit.hooks.items import DICTS, Item, has_key, item
+from pypto.frontend.jit.hooks.items import DICTS, Item, has_key, item, unpacked
 from pypto.frontend.jit.hooks.names import Name, name
 from pypto.frontend.jit.hooks.operators import equal, escaped, identical, is_none, operate, update
 from pypto.frontend.jit.numbers import settled

@@ -115,12 +115,12 @@ class Reference(abc.ABC):
         elif isinstance(self.holder, OURS):
             form.reads.escape((self.key, value))
             refuse_unknown([value])
-            self.put(value)
+            self.put(form.reads.numbers.fix(value))
         elif (place := self.place(form)) is None:
             self.put_by_code(value)
         else:
             form.reads.write(self.holder, self.key, self.is_attribute, form.state.lifetime())
-            old = form.state.get(place)
+            old, value = form.state.get(place), form.reads.kept(self.holder, value)
             if value is UNBOUND and isinstance(place, Entry) and form.state.regions:
                 place.remember_order()
             self.put(value)
@@ -150,7 +150,7 @@ class Reference(abc.ABC):
 
         def update(other: Any) -> None:
             before = form.state.get(place)
-            place.put(operators.update(operation, old, other))
+            place.put(form.reads.kept(self.holder, operators.update(operation, old, other)))
             form.state.wrote(place, before, defines=is_followed)
 
         return update

@@ -52,8 +52,7 @@ def _stored_attribute(form: Structured, owner: Any, name: str) -> Any:
         if fallback is None:
             raise
     else:
-        form.reads.attribute(owner, name, value)
-        return control.read(value)
+        return control.read(form.reads.attribute(owner, name, value, opens=True))
     return fallback(name)
 
 

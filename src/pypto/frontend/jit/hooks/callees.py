@@ -20,6 +20,8 @@ from pypto.frontend.jit.rewriting import source
 from pypto.frontend.jit.rewriting.rewrite import HOOKS
 from pypto.frontend.jit.structured import Structured, active
 from pypto.ir.builder import PACKAGE_DIR
+from pypto.language import floats
+from pypto.language.element import Element
 from pypto.language.tensor import Tensor
 from pypto.language.unknown import refuse_unknown
 
@@ -29,6 +31,8 @@ Callee = Callable[..., Any]
 FUNCTIONS: dict[int, Callee] = {}  # by the id of the builtin
 METHODS: dict[tuple[type, str], Callee] = {}
 
+# The functions of these packages keep no number for later, so they can take a `RunTimeFloat`.
+_COMPUTING = "pypto.language.ops", "pypto.language.pytorch"
 # These look at their caller's frame, so they must be called from it.
 _INTROSPECTIVE = frozenset(map(id, (super, locals, globals, eval, exec, sys._getframe)))
 # A weak proxy's special methods apply these functions to the object behind it.
@@ -63,7 +67,7 @@ def adapt(callee: Any) -> Any:
             form.reads.give_up(f"it calls {callee.__name__}")
         return callee
     if _is_sink(callee):
-        return _silent if form.is_quiet else callee
+        return _sink(form, callee)
     if isinstance(callee, BuiltinMethodType | MethodWrapperType | MethodType):
         kind = tuple if isinstance(callee.__self__, tuple) else type(callee.__self__)
         if stand_in := METHODS.get((kind, getattr(callee, "__name__", ""))):
@@ -109,6 +113,22 @@ def _is_sink(callee: object) -> bool:
     return library.effect(callee) is library.Effect.SINK
 
 
+def _sink(form: Structured, function: Callee) -> Callee:
+    """What a kernel shows it must show again for other numbers."""
+    if form.is_quiet:
+        return _silent
+    if function is print:
+        return functools.partial(_print, form)
+    form.reads.numbers.fix_all()  # The others look at their caller, so no hook can come between.
+    return function
+
+
+def _print(form: Structured, /, *args: Any, **kwargs: Any) -> None:
+    if form.reads.numbers:
+        form.reads.escapes.guard(args, only_own=True)
+    print(*args, **kwargs)
+
+
 def _silent(*args: object, **kwargs: object) -> None:
     """Stands for `print` and its like in a trace that must show nothing."""
 
@@ -141,7 +161,7 @@ def _function(form: Structured, function: FunctionType) -> Callee:
     elif _is_ours(function):
         return functools.partial(_operation, form, function)
     elif _is_sink(function):
-        return _silent if form.is_quiet else function
+        return _sink(form, function)
     else:
         form.sourceless += [code] if is_users(function) else []
         return FUNCTIONS.get(id(function)) or functools.partial(unseen, function)
@@ -161,8 +181,17 @@ def _hooks() -> CellType:
     return CellType(sys.modules[str(__package__)])
 
 
+def operand(form: Structured, value: Any) -> Any:
+    """What an operation on tensors gets for a value, which may be an open number."""
+    return form.reads.numbers.fix(floats.lent(value))
+
+
 def _operation(form: Structured, function: Callee, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a function of the language, which reads its arguments and changes none."""
+    if form.reads.numbers:
+        computes = function is Element or function.__module__.startswith(_COMPUTING)
+        take = functools.partial(operand, form) if computes else form.reads.numbers.fix
+        args, kwargs = tuple(map(take, args)), {name: take(x) for name, x in kwargs.items()}
     values = [x for x in (*args, *kwargs.values()) if not isinstance(x, given.SIMPLE)]
     refuse_unknown([*args, *kwargs.values()])
     if values:

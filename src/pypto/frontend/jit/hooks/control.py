@@ -16,7 +16,7 @@ from pypto.frontend.jit.flow.places import Element, Local
 from pypto.frontend.jit.hooks.callees import special
 from pypto.frontend.jit.structured import Driver, Structured, active
 from pypto.ir import scalar
-from pypto.language import assertions
+from pypto.language import assertions, floats
 from pypto.language.control import Condition, Iterations
 from pypto.language.symbolic import SymbolicScalar, SymInt, to_expr
 from pypto.language.tensor import Tensor
@@ -44,6 +44,8 @@ def truth(value: Any) -> Any:
     """`bool(value)`, or the value itself if it is a run-time scalar."""
     if is_run_time(value):
         return value
+    if (numbers := floats.watcher.get()).is_open(value):
+        return numbers.compute(bool, value)
     if isinstance(value, Unknown) and active():
         value.on_use()
     if isinstance(value, int | Tensor | SymbolicScalar | None) or not (form := active()):

@@ -7,15 +7,17 @@ import operator
 from collections import Counter, OrderedDict, defaultdict
 from typing import Any
 
+from pypto.frontend.jit import library
 from pypto.frontend.jit.flow import places
 from pypto.frontend.jit.flow.places import UNBOUND, Element, Entry, Place
-from pypto.frontend.jit.guards.plain import MISSING
+from pypto.frontend.jit.guards.plain import MISSING, is_plain
 from pypto.frontend.jit.hooks import control
 from pypto.frontend.jit.hooks.access import Reference, presence, read_first
 from pypto.frontend.jit.hooks.callees import adapt, special
 from pypto.frontend.jit.hooks.control import Thunk
 from pypto.frontend.jit.hooks.unseen import unseen
 from pypto.frontend.jit.structured import Structured, active
+from pypto.language import floats
 from pypto.language.tensor import Tensor
 from pypto.language.unknown import refuse_unknown
 
@@ -25,6 +27,7 @@ DICTS = dict, OrderedDict, defaultdict, Counter
 def item(container: Any, key: Any) -> Any:
     if (form := active()) is None:
         return container[key]
+    key = form.reads.numbers.fix(key)
     if isinstance(container, Tensor):
         form.reads.escape(key)
         return container[key]
@@ -38,6 +41,22 @@ def item(container: Any, key: Any) -> Any:
     return _plain_item(form, container, key)
 
 
+def unpacked(value: Any) -> Any:
+    """What Python is to unpack for `value`. Floats from outside stay open if read one by one."""
+    form, kind = active(), type(value)
+    if form and form.reads.outside.path(value) and library.is_container(value):
+        numbers = form.reads.numbers
+        if (kind is list or issubclass(kind, tuple)) and numbers.may_open_some(value):
+            form.reads.length(value)
+            return tuple(item(value, index) for index in range(len(value)))
+        if kind is dict and numbers.may_open_some(value.values()) and is_plain(keys := (*value,)):
+            form.state.read_keys(value)
+            form.reads.outside.check_steady(value)
+            form.reads.outside.repeat(tuple, [value], keys)
+            return {key: item(value, key) for key in keys}
+    return control.contents(value)
+
+
 def _plain_item(form: Structured, container: Any, key: Any) -> Any:
     if (place := _item_place(form, container, key)) is None:
         is_sequence = isinstance(container, (tuple, *places.SEQUENCES))
@@ -48,7 +67,7 @@ def _plain_item(form: Structured, container: Any, key: Any) -> Any:
         try:
             value = container[key]
         finally:
-            form.reads.item(container, key, value)
+            value = form.reads.item(container, key, value, opens=True)
         is_new = type(key) is slice and type(value) is list
         return form.state.born(value) if is_new else control.read(value)
 
@@ -87,7 +106,7 @@ class Item(Reference):
     def __init__(self, container: Any, key: Any) -> None:
         if type(container) in places.WRAPPERS and (form := active()):
             container = _field(form, container, "data")
-        super().__init__(container, key)
+        super().__init__(container, floats.watcher.get().fix(key))
 
     def get(self) -> Any:
         return item(self.holder, self.key)

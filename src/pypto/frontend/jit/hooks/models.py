@@ -19,6 +19,7 @@ from pypto.frontend.jit import library
 from pypto.frontend.jit.flow import places, records
 from pypto.frontend.jit.flow.phis import Stale
 from pypto.frontend.jit.flow.places import UNBOUND
+from pypto.frontend.jit.guards.open_numbers import is_number
 from pypto.frontend.jit.hooks import attributes, control, items
 from pypto.frontend.jit.hooks.attributes import Attribute
 from pypto.frontend.jit.hooks.callees import FUNCTIONS, METHODS, adapt, special
@@ -64,6 +65,8 @@ def _extreme(
     values = list(control.iterate(args[0])) if len(args) == 1 else args
     if not kwargs and any(isinstance(item, SymbolicScalar) for item in values):
         return functools.reduce(symbolic, values)
+    if not kwargs and len(values) > 1 and all(map(is_number, values)):
+        return _form().reads.numbers.compute(builtin, *values)
     return unseen(builtin, *([values] if args else []), **kwargs)
 
 
@@ -320,6 +323,7 @@ def _adding(name: str, container: Any, *args: Any) -> None:
     if form.state.drops_elements(container) or (is_bounded and name == "extend"):
         unseen(method, *args)
         return
+    args = tuple(form.reads.kept(container, x) for x in args)
     if name == "extend":
         args = tuple(list(control.iterate(added)) for added in args)
     form.state.extend(container, lambda: form.reads.call(method, args, {}))

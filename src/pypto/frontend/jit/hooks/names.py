@@ -29,7 +29,7 @@ def name(mention: FunctionType) -> Any:
     try:
         value = mention()
     finally:
-        form.reads.variable(place.holder, place.name, value)
+        value = form.reads.variable(place.holder, place.name, value)
     return control.read(value)
 
 

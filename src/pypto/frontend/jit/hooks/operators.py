@@ -9,12 +9,13 @@ from typing import Any
 
 from pypto.frontend.jit.flow import given, integers
 from pypto.frontend.jit.flow.phis import Conflict, Phi, is_integer, sample_of
-from pypto.frontend.jit.hooks import control
+from pypto.frontend.jit.guards.open_numbers import is_number
+from pypto.frontend.jit.hooks import callees, control
 from pypto.frontend.jit.hooks.callees import adapt, special
 from pypto.frontend.jit.hooks.unseen import unseen
 from pypto.frontend.jit.numbers import settled
 from pypto.frontend.jit.structured import active
-from pypto.language import assertions, choices, symbolic
+from pypto.language import assertions, choices, floats, symbolic
 from pypto.language.symbolic import NotConcrete, SymbolicScalar
 from pypto.language.tensor import Tensor
 from pypto.language.unknown import Unknown
@@ -28,12 +29,18 @@ def operate(name: str, *operands: Any) -> Any:
     function = getattr(operator, f"__{name}__")
     if name == "mod" and type(operands[0]) is str and symbolic.quote.get():
         function = assertions.interpolated
+    if (form := active()) and (numbers := form.reads.numbers):
+        if any(map(numbers.is_open, operands)) and all(map(is_number, operands)):
+            return numbers.compute(function, *operands)
+        has_tensor = any(type(x) is Tensor for x in operands)
+        take = functools.partial(callees.operand, form) if has_tensor else numbers.fix
+        operands = tuple(map(take, operands))
     for operand in operands:
         if isinstance(operand, Unknown):
             return _on_unknown(function, operand, operands)
         if not isinstance(operand, _ATOMS):
             return _on_objects(name, function, *operands)
-    if name in integers.RULES and (form := active()) and form.phi_inputs:
+    if name in integers.RULES and form and form.phi_inputs:
         form.integers.note(name, operands)
     return function(*operands)
 
@@ -94,10 +101,12 @@ def _goes_first(right: type, left: type, reflected: str) -> bool:
 
 def escaped(value: Any) -> Any:
     """Gives `value`, which Python is about to read in some way that no hook sees."""
-    if not isinstance(value, _ATOMS) and (form := active()):
+    if (form := active()) is None:
+        return value
+    if not isinstance(value, _ATOMS):
         form.state.escape([value])
         form.reads.escape(value)
-    return value
+    return form.reads.numbers.fix(value)
 
 
 def is_number_or_text(value: object) -> bool:
@@ -117,6 +126,7 @@ def update(name: str, old: Any, other: Any) -> Any:
     It is no error to update what no variable can hold, as long as nothing reads the result.
     """
     is_lost = isinstance(old, Phi | Conflict) and not is_followed(old)
+    other = floats.watcher.get().fix(other) if is_lost else other
     if not (is_lost and is_number_or_text(old) and type(other) in (int, float, str, bytes, tuple)):
         return settled(operate(name, control.read(old), other))
     sample = operate(name, old.sample, other)
@@ -131,9 +141,11 @@ def identical(a: Any, b: Any) -> Any:
     """`a is b`."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return choices.identical(a, b)
+    if (form := active()) and form.reads.numbers:
+        a, b = form.reads.numbers.for_identity(a, b)
     if any(map(control.is_run_time, (a, b))) and bool in (type(a), type(b)):
         return a == b  # a flag that the paths set differently has become a scalar
-    if (form := active()) and not (isinstance(a, _ATOMS) or isinstance(b, _ATOMS)):
+    if form and not (isinstance(a, _ATOMS) or isinstance(b, _ATOMS)):
         form.reads.identity(a, b)
         if a is not b and type(a) is type(b) and form.state.frozen.keys() & {id(a), id(b)}:
             Conflict.of("(an operand of `is`)", a, b).refuse()

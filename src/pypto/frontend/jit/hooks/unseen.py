@@ -38,6 +38,15 @@ _WRITING = "add", "discard", "update", "append", "extend", "insert", "fill", "cl
 def unseen(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (form := active()) is None:
         return function(*args, **kwargs)
+    numbers = form.reads.numbers
+    if any(map(numbers.is_open, (*args, *kwargs.values()))):
+        if function is type or function is isinstance:
+            return unseen(function, *map(numbers.original, args), **kwargs)
+        if not kwargs and numbers.can_compute(function, args):
+            return numbers.compute(function, *args)
+        # Guards know of the calls that only move an object, but an int may be a count there.
+        args = tuple(map(numbers.fix_int, args))
+        kwargs = {name: numbers.fix_int(value) for name, value in kwargs.items()}
     values = [*args, *kwargs.values()]
     run = functools.partial(form.reads.call, function, args, kwargs)
     refuse_unknown(values)

@@ -394,7 +394,9 @@ class _Rewriter(ast.NodeTransformer):
         names = () if isinstance(node.value, ast.Constant) else self._locals(node.targets)
         depth = max(map(_depth, node.targets))
         self.generic_visit(node)
-        if depth > isinstance(node.value, ast.Tuple):
+        if depth == len(node.targets) == 1 and not isinstance(node.value, ast.Tuple):
+            node.value = _hook(node.value, "unpacked", node.value)
+        elif depth > isinstance(node.value, ast.Tuple):
             node.value = _hook(node.value, "contents", node.value, depth)
         return self._after(node, names)
 
@@ -472,7 +474,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         is_read = node.arg is None if isinstance(node, ast.keyword) else type(node.ctx) is ast.Load
         if is_read:
-            node.value = _hook(node, "contents", node.value)
+            node.value = _hook(node, "unpacked", node.value)
         return node
 
     visit_Starred = visit_keyword = _unpacked
