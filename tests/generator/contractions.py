@@ -7,7 +7,7 @@ as it is, unless a later product might read it: then only its four lowest bits a
 from contextlib import ExitStack, contextmanager
 
 from generator.factors import FLOATS, FP8, SCALES, Factors, Span, listed, sizes, spliced, whole
-from generator.writer import FOUR_BITS, NUMBERS
+from generator.writer import is_among, summed_in, FOUR_BITS, NUMBERS
 
 POWERS = range(1, 4)  # As FP8E8M0, these are 1, 2 and 4.
 TINY = (1, 2, 3, 4, 5)
@@ -31,7 +31,7 @@ class Contractions(Factors):
         kinds = [self.product] * 3 + [self.tiled] * 4 + [self.linear] * 9
         self.pick(*kinds, self.recurrence, self.scan, *[self.convolution] * 3)()
         for x in self.params if self.chance(0.2) else ():
-            x.has_nan = x.dtype in FLOATS and self.chance(0.5)
+            x.has_nan = is_among(x.dtype, FLOATS) and self.chance(0.5)
         known = (f"    {x} = {self.extents.get(x, total)}" for x, total in self.totals.items())
         self.lines[:0] = known
         program = self.finish(self.params)
@@ -97,7 +97,7 @@ class Contractions(Factors):
     def multiplied(self, a, b, m, k, n, dtype, *, plain=False):
         """Gives the product and its type. A `plain` one is not rounded."""
         (a, a_trans), (b, b_trans) = a, b
-        exact = "INT32" if dtype == "INT8" else "FP32"
+        exact = summed_in(dtype)
         result, extras = exact, {}
         if not plain:
             if self.chance(0.2):
@@ -125,7 +125,7 @@ class Contractions(Factors):
     def product(self):
         """One product, perhaps of batches, which a loop may walk."""
         dtype = self.dtype()
-        rank = self.pick(0, 0, 0, 1, 1, 2) if dtype in (*FLOATS, "INT8") else 0
+        rank = self.pick(0, 0, 0, 1, 1, 2) if is_among(dtype, (*FLOATS, "INT8")) else 0
         among = {axis: SIZES[axis][:9] if rank else SIZES[axis] for axis in "mkn"}
         m, k, n = (self.span(self.size(among[axis], axis, dtype)) for axis in "mkn")
         batch = [self.span(self.pick(*SIZES["b"][: 5 // rank + 1])) for _ in range(rank)]
@@ -206,7 +206,7 @@ class Contractions(Factors):
             spans["k"] = k
             return self.group_scaled(*part(plain=self.chance(0.9)), spans, kind)
 
-        exact = self.pick("INT32", "FP32") if dtype == "INT8" else "FP32"
+        exact = self.pick("INT32", "FP32") if dtype == "INT8" else summed_in(dtype)
         # A narrow accumulator rounds at each step, so its loop cannot become one product.
         kind = exact if self.chance(0.9) else "BF16"
         in_variable = walked[-1] == "k" and self.chance(0.85)
@@ -408,7 +408,7 @@ class Contractions(Factors):
     def multiplied_again(self, x, box, dtype):
         (m, k), n, dtype = box, whole(self.pick(*SIZES["n"][:-2])), self.pick(*FLOATS)
         a, b = (self.wrapped(x, dtype), False), self.operand([], k, n, dtype)
-        return self.multiplied(a, b, m, k, n, dtype, plain=True)[0], [m, n], "FP32"
+        return self.multiplied(a, b, m, k, n, dtype, plain=True)[0], [m, n], summed_in(dtype)
 
     def overwritable(self, params, rank):
         """The parameters that may hold any small number."""

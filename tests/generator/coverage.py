@@ -15,7 +15,7 @@ REQUIRED = {
     *("loops.blocking", "loops.collapsing", "loops.merging", "loops.epilogues"),
     *("tile.store_forwarding", "merged along m", "merged along n", "merged along k"),
     *("fused", "inspected", "threaded", "ragged"),
-    *("aliased", "fault", "jit", "recorded", "strided", "tile.strides"),
+    *("aliased", "fault", "fp64", "jit", "recorded", "strided", "tile.strides"),
     *("bit field", "words as bytes", "varying shifts", "unchecked columns", "woven totals"),
     *("depthwise", "rejoined", "split scatter", "repeated loads"),
     *["table", "short lookup", "small bias", "hasty rounding"] * target.current().has("avx2"),

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from generator import bit_fields
-from generator.writer import FOUR_BITS, NUMBERS, Parameter, Writer
+from generator.writer import FOUR_BITS, NUMBERS, Parameter, Writer, is_among
 
 FLOATS = ("FP32", "FP32", "BF16", "FP16")
 FP8 = ("FP8E4M3", "FP8E5M2")
@@ -112,15 +112,15 @@ class Factors(Writer):
         forms = [self.sliced, self.paged, self.paged, self.regrouped]
         if dtype not in FOUR_BITS:
             forms += [self.converted, self.transposed, self.concatenated, self.gathered]
-        if dtype in FLOATS:
+        if is_among(dtype, FLOATS):
             forms += [self.converted, self.scaled]
-        if dtype in (*FLOATS, "INT8") and depth == 0:
+        if is_among(dtype, (*FLOATS, "INT8")) and depth == 0:
             # Weights are usually quantised, and activations seldom.
             forms += [self.quantised] * (8 if spans[axis].size % 8 == 0 else 1)
         return self.rng.choice(forms)(spans, dtype, axis, depth + 1)
 
     def converted(self, spans, dtype, axis, depth):
-        source = self.pick(*FLOATS, *(("INT8", "INT8", *FP8) if dtype in FLOATS else ()))
+        source = self.pick(*FLOATS, *(("INT8", "INT8", *FP8) if is_among(dtype, FLOATS) else ()))
         return self.cast(self.factor(spans, source, depth), dtype)
 
     def scaled(self, spans, dtype, axis, depth):

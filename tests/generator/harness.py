@@ -25,6 +25,7 @@ from pypto.ir.types import Type
 from pypto.runtime import disk_cache, threads
 
 TORCH = {
+    "DOUBLE": torch.float64,
     "FP32": torch.float32,
     "BF16": torch.bfloat16,
     "FP16": torch.float16,
@@ -209,7 +210,8 @@ def check(seed):
 
 def traits(program, outcome):
     form = "recorded" if program.recorded else "jit"
-    return {form, *["aliased"] * bool(program.shared), *["fault"] * bool(outcome.faults)}
+    found = {"aliased": program.shared, "fault": outcome.faults, "fp64": "DOUBLE" in program.source}
+    return {form, *filter(found.get, found)}
 
 
 def difference(program, got, wanted):

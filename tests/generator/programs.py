@@ -13,6 +13,6 @@ def is_contraction(seed):
 def generate(seed):
     rng = random.Random(seed)
     real, recorded = rng.random() < 0.1, rng.random() < 0.3
-    if is_contraction(seed):
-        return Contractions(rng, recorded).program()
-    return Statements(rng, real, recorded).program()
+    writer = Contractions(rng, recorded) if is_contraction(seed) else Statements(rng, real, recorded)
+    writer.doubles = seed % 7 == 0 and not writer.real
+    return writer.program()

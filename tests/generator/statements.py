@@ -69,7 +69,7 @@ class Statements(Values):
         target = self.rng.choice([y for y in self.scope.memory if len(y.shape) == len(x.shape)])
         x = self.converted(self.small(x), target.dtype)
         offsets = self.offsets(x.shape)
-        if self.chance(0.15) and target.dtype == "FP32":
+        if self.chance(0.15) and target.dtype in ("FP32", "DOUBLE"):
             # Signs keep the sums small however often they are added to.
             self.line(f"p.atomic_add(p.clip({x.name}, -1, 1), {offsets}, {target.name})")
         elif self.chance(0.08) and target in self.params:
@@ -229,7 +229,7 @@ class Statements(Values):
     def routing(self):
         """Each iteration adds to rows that the table names, as the experts of a mixture do."""
         target = self.rng.choice(self.params[:2])
-        if target.dtype not in ("FP32", "INT32"):
+        if target.dtype not in ("FP32", "DOUBLE", "INT32"):
             return
         with self.looping() as index:
             if self.chance(0.8):

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 
 from generator import bit_fields
-from generator.writer import Writer
+from generator.writer import Writer, is_among, summed_in
 
 SMALL = 64  # the bound of everything in a parameter or a variable
 EXACT = 1024
@@ -64,7 +64,7 @@ class Values(Writer):
         return [self.size() if k >= rank - 2 else self.rng.randint(1, 4) for k in range(rank)]
 
     def dtype(self, choices=DTYPES):
-        return "FP32" if self.real else self.rng.choice(choices)
+        return "FP32" if self.real else self.pick(*choices)
 
     def scalar(self, top):
         names = self.scope.indices + self.scope.scalars + self.scope.counters
@@ -122,7 +122,7 @@ class Values(Writer):
                     for k, n in enumerate(source.shape)
                 ],
             )
-        return x if dtypes is None or x.dtype in dtypes else self.converted(x, self.dtype(dtypes))
+        return x if dtypes is None or is_among(x.dtype, dtypes) else self.converted(x, self.dtype(dtypes))
 
     def operand(self, shape, dtype):
         alike = [x for x in self.scope.tiles + self.scope.variables if x.shape == shape]
@@ -189,7 +189,7 @@ class Values(Writer):
         forms += ["p.triu({}, 1)"] * (len(x.shape) > 1)
         if self.real and x.dtype in FLOATS:
             forms += ["p.sigmoid({})", "p.softmax({}, -1)"]
-        elif x.dtype in FLOATS:
+        elif is_among(x.dtype, FLOATS):
             forms += ["p.floor({} / 3.0)", "p.round(p.exp(p.clip({}, -2.0, 2.0)))"]
         return self.define(self.rng.choice(forms).format(x.name), x.shape, x.dtype, 2 * x.bound + 8)
 
@@ -223,7 +223,7 @@ class Values(Writer):
             a = self.operand(self.shape(2), a.dtype)
         a, flips = self.small(a), (self.chance(0.15), self.chance(0.5))
         m, k = a.shape[-2:][:: -1 if flips[0] else 1]
-        n, result = self.size(), "INT32" if a.dtype == "INT8" else "FP32"
+        n, result = self.size(), summed_in(a.dtype)
         b = self.small(
             self.operand(
                 [*self.stretchable(a.shape[:-2]), *((n, k) if flips[1] else (k, n))], a.dtype
@@ -328,7 +328,7 @@ class Values(Writer):
             )
         part = self.rng.randrange(2)
         text = f"p.topk({x.name}, {k}, -1, {self.chance(0.5)})[{part}]"
-        return self.define(text, [*x.shape[:-1], k], ["FP32", "INT32"][part], math.inf)
+        return self.define(text, [*x.shape[:-1], k], [x.dtype, "INT32"][part], math.inf)
 
     def reinterpret(self):
         x = self.tile(["INT16", "INT32"])

@@ -7,6 +7,16 @@ NUMBERS = range(-8, 9)
 FOUR_BITS = ("INT4", "FP4_E2M1", "FP4_E1M2")
 
 
+def summed_in(dtype):
+    """The type of a product's totals."""
+    return {"INT8": "INT32", "DOUBLE": "DOUBLE"}.get(dtype, "FP32")
+
+
+def is_among(dtype, dtypes):
+    """What holds for FP32 holds for DOUBLE."""
+    return dtype in dtypes or (dtype == "DOUBLE" and "FP32" in dtypes)
+
+
 @dataclass
 class Parameter:
     name: str
@@ -43,13 +53,15 @@ class Writer:
 
     def __init__(self, rng, real, recorded):
         self.rng, self.real, self.recorded = rng, real, recorded
+        self.doubles = False  # It draws DOUBLE in place of FP32.
         self.lines, self.depth, self.count = [], 1, 0
 
     def chance(self, probability):
         return self.rng.random() < probability
 
     def pick(self, *choices):
-        return self.rng.choice(choices)
+        choice = self.rng.choice(choices)
+        return "DOUBLE" if self.doubles and choice == "FP32" else choice
 
     def fresh(self, prefix):
         self.count += 1
