@@ -54,6 +54,10 @@ class _Language:
     def multiple_of(self, x: Any, divisor: int) -> Any:
         return x
 
+    def inline_asm_elementwise(self, text: str, constraints: str, args: Any, *_: Any) -> Any:
+        """The only such text is a copy."""
+        return args[0]
+
     def cast(self, x: Any, dtype: Any) -> Any:
         if dtype == tl.bfloat16:
             return _tensor(_array(x).astype(Type.BF16.numpy).view(np.uint16), dtype, x.shape)

@@ -13,6 +13,10 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym
 from pypto.ir.types import Type
 
+# Triton lays a factor out for the narrowest load that it stems from, which fails for F64. This
+# copy hides where it stems from.
+_OPAQUE = 'tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d", [{}], tl.float64, False, 1)'
+
 
 def scalar_value(memory: Memory, value: nests.Value) -> str:
     result = Points(memory, nests.Nest((), ()), {}, []).value(value)
@@ -179,7 +183,10 @@ class Loops:
         in_memory = access and access.buffer not in self.memory.registers
         if not (access and in_memory and self.nest.axes[k].index in access.offset.syms):
             block = at.where(at.exists(k), block, self.s.constant(0, value.dtype))
-        return at.spread(block, axes)
+        block = at.spread(block, axes)
+        if value.dtype is Type.F64 and not (access is value and in_memory):
+            return self.s.apply(_OPAQUE, block)
+        return block
 
     def scatter(self, k: int) -> None:
         """Points that collide are written in turns, so that they take effect in order."""
