@@ -34,6 +34,7 @@ FAMILIES = {
     "statistics": "From PyTorch: reductions and normalisation",
     "shapes": "From PyTorch: rearranging",
     "parts": "From PyTorch: rearranging",
+    "einstein": "From PyTorch: products",
     "products": "From PyTorch: products",
     "operations": "Communication",
     "experimental": "Experimental",

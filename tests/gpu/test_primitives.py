@@ -96,3 +96,16 @@ def test_a_sum_of_products_keeps_full_precision(gpu, monkeypatch):
     (kernel,) = kernels
     assert kernel.programs.value == 1
     assert "tf32" not in toolchain.binary(kernel.code, tiling.H100).asm["ptx"]
+
+
+def test_a_product_of_widened_fp64_factors_compiles(gpu, monkeypatch):
+    a, b = np.arange(256.0).reshape(16, 16), np.arange(256, dtype=np.int16).reshape(16, 16)
+    kernels, out = [], np.zeros((16, 16))
+    monkeypatch.setattr(hooks, "on_schedule", lambda *seen: kernels.extend(seen[-1].kernels))
+
+    def build(builder, tiles, refs):
+        builder.store(refs[2], [0, 0], builder.matmul(tiles[0], builder.convert(tiles[1], Type.F64)))
+
+    run(build, (Type.F64, a), (Type.I16, b), (Type.F64, out))
+    assert np.array_equal(out, a @ b)
+    assert "mma" in toolchain.binary(kernels[-1].code, tiling.H100).asm["ptx"]

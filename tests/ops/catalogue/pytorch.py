@@ -28,6 +28,8 @@ import pypto
 
 SOME = (*FLOAT, "INT32", "INT8", "BOOL")
 CLOSE = {"error": 1e-5}
+# Products in a chain round what lies between them.
+SUMS = {"FP16": 8e-3, "BF16": 6e-2, "FP32": 1e-5, "DOUBLE": 1e-5}
 
 
 def layer(name, operands=(X,), *arguments, dtypes=FLOAT, error=1e-6):
@@ -65,6 +67,23 @@ def joining(name, operands, dim):
 
 def product(name, axes, body):
     return alike(name, FLOAT, [*map(Operand, axes.split())], body, error=1e-3)
+
+
+def einsum(equation, axes):
+    def oracle(*tensors):
+        return torch.atleast_1d(torch.einsum(equation, *tensors))
+
+    operands = [Operand(each, -1, 1) for each in axes.split()]
+    return Entry("einsum", FLOAT, operands, oracle, lambda *x: pypto.einsum(equation, *x), None, SUMS)
+
+
+def cross_entropy(axes, target, **options):
+    def side(module):
+        return lambda x, classes: module.cross_entropy(x, classes, **options)
+
+    oracle = side(functional)
+    sides = (lambda *x: torch.atleast_1d(oracle(*x))), side(pypto)
+    return Entry("cross_entropy", FLOAT, [Operand(axes), target], *sides, **CLOSE)
 
 
 def attention(operands, *masks, **options):
@@ -141,6 +160,9 @@ STATISTICS = [
     *(given("norm", FLOAT, [X], p, 1) for p in (0, 1, 3, math.inf, -math.inf)),
     *(given("logsumexp", FLOAT, [CUBE], dim, **CLOSE) for dim in (1, (0, -1))),
     *(given("log_softmax", FLOAT, [CUBE], dim, **CLOSE) for dim in (1, -1)),
+    cross_entropy("mn", index("m", 4), ignore_index=2),
+    cross_entropy("bnm", index("bm", 22), reduction="none"),
+    cross_entropy("mn", index("m", 22), reduction="sum"),
     layer("normalize"),
     layer("normalize", [X], 1, 0, 20.0),
     normalisation("layer_norm", 1, [X, ROW, ROW._replace(dtype="FP32")]),
@@ -208,6 +230,14 @@ PRODUCTS = [
     product("mm", "mk kn", lambda a, b: a.mm(b)),
     product("bmm", "bmk bkn", lambda a, b: a.bmm(b)),
     product("outer", "m n", lambda a, b: a.outer(b)),
+    einsum("bik,bjk->bij", "bmk bnk"),
+    einsum("...ik,kj", "2bmk kn"),
+    einsum("abk,cdk->dabc", "bmk 2nk"),
+    einsum("ijk,jk->i", "bmk mk"),
+    einsum("i,j->ji", "m n"),
+    einsum("ij,ij->", "mk mk"),
+    einsum("ijk->ki", "bmn"),
+    einsum("ij,jk,lk->l", "bm mk nk"),
     attention("bmK bnK bnk"),
     attention("2MkK 23nK 23nk", is_causal=True, enable_gqa=True),
     attention("bmk bnk bnK", MASK, scale=0.3),

@@ -9,6 +9,7 @@ lets PyPTO's own operations be called as torch's are.
 from typing import TYPE_CHECKING
 
 from pypto.language.pytorch.activations import *
+from pypto.language.pytorch.einstein import *
 from pypto.language.pytorch.parts import *
 from pypto.language.pytorch.pointwise import *
 from pypto.language.pytorch.products import *

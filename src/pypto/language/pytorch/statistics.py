@@ -11,10 +11,11 @@ import numpy as np
 from pypto.ir import scalar
 from pypto.ir.tile import Combine
 from pypto.ir.types import Type
+from pypto.language import ops
 from pypto.language.dtypes import DataType, storage
 from pypto.language.ops import operands as check
 from pypto.language.ops.elementwise import apply, computed, rounded
-from pypto.language.ops.operands import FLOATS, Scalar
+from pypto.language.ops.operands import FLOATS, INTEGERS, Scalar
 from pypto.language.ops.value import Value, splat
 from pypto.language.pytorch.arguments import Dims, axes, listed, same_size
 from pypto.language.pytorch.registry import operation
@@ -122,6 +123,37 @@ def log_softmax(input: Tensor, dim: int) -> Tensor:
     x, over = _floats("log_softmax", input, check.integer("log_softmax", dim))
     shifted = x - _reduced(x, "max", over)
     return _stored(shifted - _log_of_sum(shifted, over), input.dtype)
+
+
+@operation
+def cross_entropy(
+    input: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """Minus the `log_softmax` along axis 1, at the classes that the integers in `target` name.
+
+    `reduction` is "mean", "sum" or "none". A target of `ignore_index` does not count.
+    """
+    op = "cross_entropy"
+    if reduction not in ("mean", "sum", "none"):
+        raise check.value_error(f"{op}: reduction is 'mean', 'sum' or 'none', not {reduction!r}")
+    x, over = _floats(op, input, 1)
+    classes = check.tensor(op, target, INTEGERS).long().unsqueeze(1)
+    counts = classes != ignore_index
+    # Any other negative class is to be out of range, where `gather` would read 0.
+    index = ops.where(counts, ops.where(classes < 0, input.shape[1], classes), -1)
+    peak, chosen = _reduced(x, "max", over), computed(op, ops.gather(input, 1, index))
+    weight = check.read(op, counts)
+
+    def formula(top: Value, log: Value, logit: Value, is_counted: Value) -> Value:
+        return is_counted.select(log - (logit - top), 0)
+
+    losses = apply(op, formula, [peak, _log_of_sum(x - peak, over), chosen, weight])
+    if reduction == "none":
+        return _stored(losses.squeeze(1), input.dtype)
+    total = _reduced(losses, "add", everything := axes(op, None, x.rank))
+    if reduction == "mean":
+        total /= _reduced(weight.window(losses.shape, losses.valid).to(x.type), "add", everything)
+    return _stored(total.squeeze(*everything), input.dtype)
 
 
 def _features(op: str, input: Tensor, shape: int | Sequence[int]) -> tuple[Value, list[int]]:
