@@ -7,7 +7,7 @@ as it is, unless a later product might read it: then only its four lowest bits a
 from contextlib import ExitStack, contextmanager
 
 from generator.factors import FLOATS, FP8, SCALES, Factors, Span, listed, sizes, spliced, whole
-from generator.writer import is_among, summed_in, FOUR_BITS, NUMBERS
+from generator.writer import FOUR_BITS, NUMBERS, is_among, summed_in
 
 POWERS = range(1, 4)  # As FP8E8M0, these are 1, 2 and 4.
 TINY = (1, 2, 3, 4, 5)

@@ -122,7 +122,11 @@ class Values(Writer):
                     for k, n in enumerate(source.shape)
                 ],
             )
-        return x if dtypes is None or is_among(x.dtype, dtypes) else self.converted(x, self.dtype(dtypes))
+        return (
+            x
+            if dtypes is None or is_among(x.dtype, dtypes)
+            else self.converted(x, self.dtype(dtypes))
+        )
 
     def operand(self, shape, dtype):
         alike = [x for x in self.scope.tiles + self.scope.variables if x.shape == shape]

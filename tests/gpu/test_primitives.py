@@ -104,7 +104,9 @@ def test_a_product_of_widened_fp64_factors_compiles(gpu, monkeypatch):
     monkeypatch.setattr(hooks, "on_schedule", lambda *seen: kernels.extend(seen[-1].kernels))
 
     def build(builder, tiles, refs):
-        builder.store(refs[2], [0, 0], builder.matmul(tiles[0], builder.convert(tiles[1], Type.F64)))
+        builder.store(
+            refs[2], [0, 0], builder.matmul(tiles[0], builder.convert(tiles[1], Type.F64))
+        )
 
     run(build, (Type.F64, a), (Type.I16, b), (Type.F64, out))
     assert np.array_equal(out, a @ b)

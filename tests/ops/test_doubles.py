@@ -13,7 +13,9 @@ Rows, Fixed = pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]), pypto.Tensor()
 @pypto.jit
 def layer_backward(x: Rows, weight: Fixed, grad_output: Rows):
     hidden = x @ weight.T
-    grad = (grad_output - hidden.tanh().softmax(-1) * grad_output.sum(-1, True)) / hidden.cosh() ** 2
+    grad = (
+        grad_output - hidden.tanh().softmax(-1) * grad_output.sum(-1, True)
+    ) / hidden.cosh() ** 2
     return grad @ weight, grad.T @ x
 
 
@@ -34,7 +36,11 @@ def test_gradcheck_passes_through_products_and_library_functions(backend):
 def test_numbers_are_not_rounded_to_fp32(backend):
     def body(x):
         chosen = pypto.where(x > 0.1, x * 0.1 + 1e-50, 0.3)
-        return chosen, pypto.arange(0.1, 0.35, 0.1, dtype=pypto.DT_FP64), x.masked_fill(x < 1, 1e200)
+        return (
+            chosen,
+            pypto.arange(0.1, 0.35, 0.1, dtype=pypto.DT_FP64),
+            x.masked_fill(x < 1, 1e200),
+        )
 
     results = run(body, data([0.1, 0.1 + 2e-17, 7], "DOUBLE"))
     expected = [0.3, (0.1 + 2e-17) * 0.1, 7 * 0.1], [0.1, 0.2, 0.1 * 2 + 0.1], [1e200, 1e200, 7]

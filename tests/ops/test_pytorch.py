@@ -51,6 +51,17 @@ def test_methods_that_work_in_place_update_parameters(backend):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_torchs_keywords_do_not_make_such_a_kernel_one_of_an_old_release(backend):
+    @pypto.jit
+    def kernel(x: pypto.Tensor(), count: pypto.Tensor()):
+        total = x.add(x, alpha=2)
+        for _ in pypto.loop(count[0]):
+            total = pypto.mul(input=total, other=2)
+        return total.square()
+
+    assert kernel(torch.ones(2), torch.tensor([2])).tolist() == [144, 144]
+
+
 def test_a_view_may_be_carried_round_a_loop(backend):
     @pypto.jit
     def kernel(x: pypto.Tensor(), count: pypto.Tensor(), out: pypto.Tensor()):

@@ -9,6 +9,7 @@ release gets the answer that fits the features so far, and the end of the trace 
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,9 +18,11 @@ from pypto.error import FeError, Span, warn
 from pypto.ir.builder import user_position
 from pypto.ir.tile import Position
 from pypto.language import options, trace
+from pypto.language.extensions import Extension
 
 # The group of the settings that record which features have set the options in force.
 EVIDENCE = "feature"
+_AS_FOR_TORCH = Extension.TORCH_SPELLING, Extension.DYNAMIC_OPERAND
 
 
 class Difference(NamedTuple):
@@ -32,10 +35,12 @@ class Difference(NamedTuple):
 
 
 class Dialect:
-    """`evidence` has each feature that the kernel uses, with the first line that does."""
+    """What a kernel uses, and the answers that its lines have got."""
 
     def __init__(self, kernel: Position | None) -> None:
-        self.evidence: dict[Feature, Position | None] = {}
+        self._features: dict[Feature, Position | None] = {}
+        self._torchs: set[Feature] = set()  # those of them that torch has too
+        self._extensions: list[list[trace.Use]] = []  # of each trace
         self.chosen: set[Difference] = set()  # departures that the kernel asks for by a keyword
         self._answers: dict[tuple[Difference, Position | None], bool] = {}
         # What another file has set for the whole process says nothing of this kernel.
@@ -44,8 +49,20 @@ class Dialect:
             if group == EVIDENCE and (not is_global or _share_file(value[1], kernel)):
                 self.note(*value)
 
-    def note(self, feature: Feature, position: Position | None) -> None:
-        self.evidence.setdefault(feature, position)
+    def note(self, feature: Feature, position: Position | None, is_torchs: bool = False) -> None:
+        self._features.setdefault(feature, position)
+        self._torchs.update([feature] * is_torchs)
+
+    @property
+    def evidence(self) -> dict[Feature, Position | None]:
+        """Each feature that the kernel uses, with the first line that does.
+
+        In a kernel that is written as for torch, torch's keywords are no sign of a release.
+        """
+        uses = itertools.chain(*self._extensions) if self._torchs else ()
+        if not any(use.extension in _AS_FOR_TORCH for use in uses):
+            return self._features
+        return {x: at for x, at in self._features.items() if x not in self._torchs}
 
     def note_settings(self, settings: options.Settings) -> None:
         for (group, _), value in settings.items():
@@ -56,6 +73,7 @@ class Dialect:
         """Begins a trace of the kernel. What earlier ones have found stays known."""
         _dialects[now] = self
         self._answers.clear()
+        self._extensions.append(now.extensions)
         now.final_checks.append(self._settle)
 
     # The release
@@ -149,6 +167,6 @@ def current() -> Dialect:
     return _dialects[now]
 
 
-def uses(feature: Feature) -> None:
+def uses(feature: Feature, is_torchs: bool = False) -> None:
     """Notes that the current line uses a feature."""
-    current().note(feature, user_position())
+    current().note(feature, user_position(), is_torchs)

@@ -32,6 +32,7 @@ _LABELS = "file", "lineno"
 _EXTREMES = "amax amin argmax argmin maximum minimum Tensor.argmax Tensor.argmin"
 
 # These functions take another keyword for a parameter, which is given by its name or its position.
+# Those that only some releases have are torch's.
 _RENAMED: list[tuple[str, str, str | int, Releases]] = [
     ("from_torch", "tensor", 0, ALL),
     (_PASS_CONFIGS, "identifier", "name", ALL),
@@ -47,9 +48,9 @@ _LIMITED: list[tuple[str, str | None, Releases]] = [
 ]
 
 
-def _note(name: str, releases: Releases) -> None:
+def _note(name: str, releases: Releases, is_torchs: bool = False) -> None:
     if releases != ALL:
-        dialect.uses(Feature(name, releases))
+        dialect.uses(Feature(name, releases), is_torchs)
 
 
 def alias(name: str, function: Function, releases: Releases) -> Function:
@@ -76,7 +77,7 @@ def _with_alpha(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """`input + alpha * other`, and the same for a difference."""
     if "alpha" not in kwargs:
         return function(*args, **kwargs)
-    _note(f"{function.__name__}(alpha=)", TO_0_2_0)
+    _note(f"{function.__name__}(alpha=)", TO_0_2_0, is_torchs=True)
     alpha = _plain(kwargs.pop("alpha"))
     try:
         input, other = inspect.signature(function).bind(*args, **kwargs).args
@@ -119,7 +120,7 @@ translate("quant_mx", _quant_mx)
 translate("set_cube_tile_shapes", with_load_hint, LOAD_HINT_KEYWORDS)
 for _names, _keyword, _parameter, _releases in _RENAMED:
     for _name in _names.split():
-        _noted = functools.partial(_note, f"{_name}({_keyword}=)", _releases)
+        _noted = functools.partial(_note, f"{_name}({_keyword}=)", _releases, is_torchs=True)
         rename(_name, _keyword, _parameter, _noted)
 for _names, _limited, _releases in _LIMITED:
     for _name in _names.split():

@@ -74,7 +74,9 @@ def einsum(equation, axes):
         return torch.atleast_1d(torch.einsum(equation, *tensors))
 
     operands = [Operand(each, -1, 1) for each in axes.split()]
-    return Entry("einsum", FLOAT, operands, oracle, lambda *x: pypto.einsum(equation, *x), None, SUMS)
+    return Entry(
+        "einsum", FLOAT, operands, oracle, lambda *x: pypto.einsum(equation, *x), None, SUMS
+    )
 
 
 def cross_entropy(axes, target, **options):

@@ -30,8 +30,8 @@ class _Term(NamedTuple):
         order = [self.labels.index(label) for label in labels if label in own]
         spare = [axis for axis, label in enumerate(self.labels) if label not in own]
         x = check.held("einsum", ops.permute(self.tensor, [*order, *spare]))
-        boxes = [iter(x.shape), iter(x.valid)]
-        shape, valid = ([next(box) if k in own else 1 for k in labels or _UNIT] for box in boxes)
+        axes = zip(x.shape, x.valid)
+        shape, valid = zip(*(next(axes) if k in own else (1, 1) for k in labels or _UNIT))
         return check.result(x.reshape(shape, valid), self.tensor.dtype)
 
     def summed(self, kept: str) -> _Term:

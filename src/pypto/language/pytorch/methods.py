@@ -236,9 +236,6 @@ def _in_place(function: Function) -> Function:
     name = f"{function.__name__}_"
 
     def update(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        # In `add` itself, `alpha` would be the sign of an old release.
-        if name in ("add_", "sub_") and "alpha" in kwargs and len(args) == 1:
-            args = (args[0] * kwargs.pop("alpha"),)
         return _updated(name, self, function(self, *args, **kwargs))
 
     update.__name__ = name
