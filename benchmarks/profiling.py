@@ -1,40 +1,33 @@
 """What `openpto profile` costs: each workload with probes over the same without, taking turns."""
 
 import argparse
-import contextlib
 import math
 import statistics
 
+import pypto
 from benchmarks.harness import loading, machine, timing
 from benchmarks.harness.table import Table
-from pypto.runtime.jit import JitCallableWrapper
-from pypto.tools.performance.profiler import Profiler
-from pypto.tools.performance.timeline import Timeline
+from pypto.runtime import hooks
 
 TOTAL_MS = 1000
 
 
 def compare(path):
     """All three run on the same tensors."""
-    workload = loading.workload(path)
-    run = workload.make(False).run
-    kernels = [x for x in vars(workload).values() if isinstance(x, JitCallableWrapper)]
-    cache, compiled = JitCallableWrapper._kernel_module_cache, []
-    for profiler in None, Profiler(), Profiler(Timeline()):
-        cache.clear()
-        with profiler.installed() if profiler else contextlib.nullcontext():
+    run, sessions = loading.workload(path).make(False).run, [None]
+    run()
+    for timeline in False, True:
+        with pypto.profile(timeline=timeline, quiet=True):
             run()
-        compiled.append((dict(cache), [kernel._latest for kernel in kernels]))
+            sessions.append(hooks.session)  # It keeps its code, where a new block would compile.
 
     def install(number):
-        entries, launchers = compiled[number]
-        cache.update(entries)
-        for kernel, own in zip(kernels, launchers):
-            kernel._latest = own
+        hooks.session = sessions[number]
 
-    rounds = max(math.ceil(TOTAL_MS / len(compiled) / timing.milliseconds(run)), 5)
-    calls = dict.fromkeys(range(len(compiled)), run)
+    rounds = max(math.ceil(TOTAL_MS / len(sessions) / timing.milliseconds(run)), 5)
+    calls = dict.fromkeys(range(len(sessions)), run)
     plain, *profiled = timing.by_turns(calls, rounds=rounds, before=install).values()
+    install(0)
     ratios = (statistics.median(b / a for a, b in zip(plain, times)) for times in profiled)
     return statistics.median(plain), *ratios
 

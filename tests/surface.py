@@ -60,9 +60,10 @@ def live():
     """For each name, its parameters. One that takes only a keyword starts with a colon."""
     found, seen = {}, {}
     for module in map(importlib.import_module, MODULES.split()):
-        own = [k for k, v in vars(module).items() if k[0] != "_" and not inspect.ismodule(v)]
+        names = {k: getattr(module, k) for k in dir(module)}
+        own = [k for k, v in names.items() if k[0] != "_" and not inspect.ismodule(v)]
         if module.__name__ not in ("pypto", "torch_npu", "torch_npu.npu"):
-            own = [k for k in own if getattr(vars(module)[k], "__module__", "") == module.__name__]
+            own = [k for k in own if getattr(names[k], "__module__", "") == module.__name__]
         for key in sorted(own if module.__name__ == "pypto" else getattr(module, "__all__", own)):
             found.update(_entries(f"{module.__name__}.{key}", getattr(module, key), seen))
     for group, options in options_schema.GROUPS.items():

@@ -62,4 +62,20 @@ if not _typing.TYPE_CHECKING:
 from pypto.language.pytorch import *
 from pypto.language.pytorch import forms as _forms
 
-__getattr__ = error.unknown_names(__name__)
+if _typing.TYPE_CHECKING:
+    from pypto.tools.performance import explain, profile
+
+_TOOLS = "explain", "profile"  # They are imported at their first use.
+_unknown = error.unknown_names(__name__)
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _TOOLS:
+        _unknown(name)
+    from pypto.tools import performance
+
+    return getattr(performance, name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_TOOLS]

@@ -202,8 +202,9 @@ def unknown_names(module: str) -> Callable[[str], NoReturn]:
     """A `__getattr__` for the module of this name, whose error has a `suggestion`."""
 
     def __getattr__(name: str) -> NoReturn:
-        names = vars(sys.modules[module])
-        advice = "" if name.startswith("__") else suggestion(name, names.get("__all__", names))
+        own = vars(sys.modules[module])
+        names = own["__dir__"]() if "__dir__" in own else own.get("__all__", own)
+        advice = "" if name.startswith("__") else suggestion(name, names)
         # An import would replace an AttributeError with its own text, or else find a submodule.
         if _is_importing() and f"{module}.{name}" not in sys.modules:
             raise ImportError(f"cannot import name {name!r} from {module!r}{advice}", name=module)

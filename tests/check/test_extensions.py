@@ -82,6 +82,44 @@ def whole_tensors():
         torch.testing.assert_close(out, wanted)
 
 
+@case
+def strides():
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor()):
+        pypto.set_vec_tile_shapes(8, 8)
+        out[:] = x + 1.0
+
+    wide, out = X.repeat(1, 2), torch.empty(8, 3).T
+    kernel(X, torch.empty_like(X))
+    kernel(wide[:, 8:], torch.empty_like(X))  # finds: strides
+    kernel(wide[:, 8:], out)  # finds: strides
+    assert torch.equal(out, X + 1)
+
+
+@case
+def doubles():
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor()):
+        out[:] = pypto.exp(x) + 1e-12  # finds: fp64
+
+    kernel(x := X.double(), out := torch.empty_like(x))
+    torch.testing.assert_close(out, x.exp() + 1e-12, rtol=1e-14, atol=0)
+
+
+@case
+def torch_spellings():
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor()):
+        pypto.set_vec_tile_shapes(8, 8)
+        gated = pypto.silu(x)  # finds: torch-spelling
+        mean = gated.mean(dim=-1, keepdim=True)  # finds: torch-spelling
+        flipped = x.T  # finds: torch-spelling
+        out[:] = pypto.transpose(flipped, 0, 1) + mean
+
+    kernel(X, out := torch.empty_like(X))
+    torch.testing.assert_close(out, X + torch.nn.functional.silu(X).mean(-1, True))
+
+
 def marked(function):
     lines, first = inspect.getsourcelines(function)
     return {

@@ -14,7 +14,7 @@ def mode(request, monkeypatch):
 @pytest.fixture
 def traces(monkeypatch):
     """The list of the traces that jit kernels have had."""
-    monkeypatch.setattr(hooks, "on_trace", (seen := []).append)
+    monkeypatch.setattr(hooks, "session", hooks.Session(on_trace=(seen := []).append))
     return seen
 
 

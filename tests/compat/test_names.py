@@ -304,7 +304,7 @@ def doubling(**keywords):
 @pytest.mark.parametrize(("use_cache", "count"), [(True, 1), (False, 2)])
 def test_without_the_cache_equal_kernels_share_nothing(interpreted, monkeypatch, use_cache, count):
     traces, x = [], torch.ones(4)
-    monkeypatch.setattr(hooks, "on_trace", traces.append)
+    monkeypatch.setattr(hooks, "session", hooks.Session(on_trace=traces.append))
     for kernel in [doubling(use_cache=use_cache) for _ in "ab"] * 2:
         kernel(x)
     assert (len(traces), x.tolist()) == (count, [16] * 4)

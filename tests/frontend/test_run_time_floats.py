@@ -32,7 +32,8 @@ Pair = collections.namedtuple("Pair", "first second")
 def traces(monkeypatch):
     """The functions of all traces."""
     found = []
-    monkeypatch.setattr(hooks, "on_trace", lambda tracing: found.append(tracing.traced.function))
+    session = hooks.Session(on_trace=lambda tracing: found.append(tracing.traced.function))
+    monkeypatch.setattr(hooks, "session", session)
     return found
 
 

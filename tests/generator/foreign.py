@@ -50,7 +50,7 @@ def check(target, seed):
     features = set()
     with (
         harness.optimisations_forced(seed, features),
-        mock.patch.object(hooks, "load_kernel", load),
+        mock.patch.object(hooks, "session", hooks.Session(load_kernel=load)),
         pytest.raises(_Compiled),
     ):
         harness.run(programs.generate(seed), seed, "cpu", io.StringIO())

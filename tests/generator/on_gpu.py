@@ -26,10 +26,11 @@ def check(seed):
     """What the program exercised, and what differed, if anything. For use in `gpu_back_end`."""
     program, rng, features = programs.generate(seed), random.Random(seed), set()
     wanted = harness.run(program, seed, "interpreter")
+    session = hooks.Session(on_schedule=lambda *seen: features.update(_features(seen[-1])))
     with ExitStack() as patches:
         patches.enter_context(processors(rng.choice([2, 132])))
         for owner, name, value in [
-            (hooks, "on_schedule", lambda *arguments: features.update(_features(arguments[-1]))),
+            (hooks, "session", session),
             (tiling, "LAUNCH", rng.choice([1, 200, tiling.LAUNCH])),
             (tiling, "TILE", rng.choice([64, tiling.TILE])),
             (tiling, "MAX_WORDS", rng.choice([16, 256, tiling.MAX_WORDS])),

@@ -84,7 +84,8 @@ def test_a_sum_of_products_keeps_full_precision(gpu, monkeypatch):
     shapes = (16, 16, 1), (1, 16, 16), (16, 1, 16)
     a, b, out = (np.random.default_rng(0).random(shape, np.float32) for shape in shapes)
     kernels = []
-    monkeypatch.setattr(hooks, "on_schedule", lambda *seen: kernels.extend(seen[-1].kernels))
+    session = hooks.Session(on_schedule=lambda *seen: kernels.extend(seen[-1].kernels))
+    monkeypatch.setattr(hooks, "session", session)
     monkeypatch.setattr(tiling, "_START", 10**6)  # so that one program takes it all
 
     def build(builder, tiles, refs):

@@ -19,7 +19,8 @@ def schedules(gpu, monkeypatch):
     """Launches count as cheap and a few programs as many, so small kernels plan as large do."""
     found = []
     monkeypatch.setattr(tiling, "LAUNCH", 100)
-    monkeypatch.setattr(hooks, "on_schedule", lambda *seen: found.append(seen[-1]))
+    session = hooks.Session(on_schedule=lambda *seen: found.append(seen[-1]))
+    monkeypatch.setattr(hooks, "session", session)
     with processors(8):
         yield found
 

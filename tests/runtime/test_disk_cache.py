@@ -28,6 +28,7 @@ kernel(x, w, out)
 torch.testing.assert_close(out, (x @ w).topk(4).values, rtol=1e-4, atol=1e-4)
 kernel(x.bfloat16(), w.bfloat16(), out.bfloat16())
 assert "ml_dtypes" not in sys.modules, "it is slow to import"
+assert "pypto.tools" not in sys.modules, "they are imported at their first use"
 print(linker.statistics.compilations)
 """
 

@@ -150,7 +150,8 @@ def test_column_slices_of_one_tensor_are_separate_arguments(backend, routes):
 
 def test_column_slices_of_one_tensor_share_the_code_of_separate_ones(monkeypatch):
     patterns, split = [], splitting()
-    monkeypatch.setattr(hooks, "load_kernel", lambda *x: patterns.append(x[1]) or linker.kernel(*x))
+    session = hooks.Session(load_kernel=lambda *x: patterns.append(x[1]) or linker.kernel(*x))
+    monkeypatch.setattr(hooks, "session", session)
     split(*(numbers(5, 50)[:, :WIDTH] for _ in range(3)))
     split(*numbers(5, 3 * WIDTH).chunk(3, -1))
     assert [x.groups for x in patterns] == [(0, 1, 2)]
@@ -349,7 +350,8 @@ def test_debugging_takes_strides_and_refuses_overlaps(monkeypatch):
 
 def test_a_launch_notes_the_extension(monkeypatch):
     traces, double = [], doubling()
-    monkeypatch.setattr(hooks, "on_trace", lambda tracing: traces.append(tracing.traced))
+    session = hooks.Session(on_trace=lambda tracing: traces.append(tracing.traced))
+    monkeypatch.setattr(hooks, "session", session)
     double(numbers(3, WIDTH), torch.zeros(3, WIDTH))
     assert not traces[0].extensions
     double(numbers(3, WIDTH), torch.zeros(WIDTH, 3).T)

@@ -21,7 +21,7 @@ def test_info_names_the_cache_and_has_no_colour_in_a_pipe(capsys, monkeypatch, t
     assert cli.main(["info"]) == 0
     text = capsys.readouterr().out
     assert str(tmp_path) in text
-    assert terminal.paint("plain", "red") == "plain"
+    assert terminal.paint("plain", "red", sys.stdout) == "plain"
 
 
 def test_clearing_the_cache_removes_only_its_own_files(capsys, monkeypatch, tmp_path):

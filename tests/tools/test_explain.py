@@ -3,7 +3,6 @@ import textwrap
 
 import pytest
 
-from pypto.runtime.jit import JitCallableWrapper
 from pypto.tools import cli
 
 PRELUDE = """\
@@ -43,7 +42,6 @@ CHAIN = """
 
 
 def test_the_kernels_of_the_npu_are_still_compiled(explain):
-    JitCallableWrapper._kernel_module_cache.clear()
     report = explain("""
         x = torch.zeros(2, 3).npu().scatter(1, torch.tensor([[2], [0]]).npu(), 5.0)
         assert x.tolist() == [[0, 0, 5], [5, 0, 0]]
@@ -83,30 +81,30 @@ def test_a_sequential_loop(explain, body, reason):
 
 def test_each_recompilation_has_its_reason(explain):
     report = explain("""
-        SCALE = 2.0
+        SCALE = 2
 
         @pypto.jit
-        def scale(x: Tensor(), out: Tensor(), shift: float = 0.0):
+        def scale(x: Tensor(), out: Tensor(), shift: int = 0):
             out[:] = x * SCALE + shift
 
         x, out = torch.ones(2, 8), torch.ones(2, 8)
         scale(x, out)
         scale(x, out)
         scale(x, x)
-        scale(x, out, shift=1.0)
+        scale(x, out, shift=1)
         scale(x, torch.ones(3, 8)[:2])
         with pypto.options(pass_options={"enable_slice": True}):
             scale(x, out)
-        SCALE = 3.0
+        SCALE = 3
         scale(x, out)
         scale(x[:1], out[:1])
     """)
     advice = " (annotating axis 0 as pypto.DYNAMIC would allow any size)"
     assert re.findall("compiled again: (.*)", report) == [
         "x and out are the same memory; before, no arguments share memory",
-        "argument shift was 0.0, and is 1.0",
+        "argument shift was 0, and is 1",
         "option pass.enable_slice was unset, and is True",
-        "SCALE was 2.0, and is 3.0",
+        "SCALE was 2, and is 3",
         f"argument x was DT_FP32[2, 8], and is DT_FP32[1, 8]{advice}",
         f"argument out was DT_FP32[2, 8], and is DT_FP32[1, 8]{advice}",
     ]
@@ -124,13 +122,11 @@ def test_a_field_that_has_changed_and_a_kernel_that_no_guard_can_check(explain):
         def timed(x: Tensor()):
             x[:] = x + (time.time() > 0)
 
-        for factor in 2.0, 3.0:
+        for factor in 2, 3:
             scale(torch.ones(2), types.SimpleNamespace(scale=factor))
             timed(torch.ones(2))
     """)
-    assert re.findall("compiled again: (.*)", report) == [
-        "argument config.scale was 2.0, and is 3.0"
-    ]
+    assert re.findall("compiled again: (.*)", report) == ["argument config.scale was 2, and is 3"]
     assert re.findall("traced at each launch: (.*)", report) == ["it calls time.time (k.py:12)"]
 
 
@@ -145,6 +141,41 @@ def test_the_ir_and_the_assembly_on_request(explain, tmp_path):
 
 def test_a_name_that_matches_nothing(explain):
     assert explain(CHAIN, "-k", "other").startswith("No kernel named 'other'")
+
+
+def test_whole_tensors_say_how_they_are_cut_and_shared(explain):
+    report = explain("""
+        @pypto.jit
+        def normed(x: Tensor([DYNAMIC, 512])):
+            return x * pypto.rsqrt(pypto.sum(x * x, -1, True))
+
+        normed(torch.ones(4, 512))
+    """)
+    cut, shared, *work = notes(report, "return")
+    assert re.fullmatch(r"whole tensors are cut into tiles of length \d+", cut)
+    assert shared.startswith("parallel: threads share the iterations")
+    assert "writes result" in work and "parallel" not in "".join(work)
+
+
+def test_strided_arguments(explain):
+    report = explain("""
+        @pypto.jit
+        def pair(x: Tensor(), y: Tensor()):
+            return x + pypto.reshape(y, [8, 4], inplace=True).T
+
+        wide, plain = torch.ones(4, 16), torch.ones(4, 8)
+        pair(plain, plain)
+        pair(wide[:, :8], plain)
+        pair(wide[:, ::2], wide[:, 8:])
+    """)
+    assert re.findall("compiled again: (.*)", report)[0] == (
+        "x has the strides [any, dense]; before, all arguments are contiguous"
+    )
+    assert re.findall(r"(\w+) is not contiguous, and is (.*)", report) == [
+        ("x", "used in place"),
+        ("x", "copied, since its last axis is not dense"),
+        ("y", "copied, since no strides express its shape at k.py:6"),
+    ]
 
 
 def test_a_result_is_written_at_the_return(explain):

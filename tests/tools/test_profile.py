@@ -6,7 +6,6 @@ import torch
 
 import pypto
 from pypto.tools import cli
-from pypto.tools.performance.profiler import Profiler
 from pypto.tools.performance.timeline import Timeline
 
 LABEL = 'a "quoted"/label\n投影'
@@ -61,14 +60,13 @@ def test_work_is_counted_exactly(timeline):
             out[row:, :] = x[row : row + 1, :] * 2.0 + bias
 
     x, bias, out = torch.randn(5001, 64), torch.randn(1, 64), torch.empty(5001, 64)
-    with (profiler := Profiler(Timeline() if timeline else None)).installed():
+    with pypto.profile(timeline=timeline, quiet=True) as report:
         kernel(x, bias, out)
         kernel(x[:7], bias, out[:7])
-    (profile,) = profiler.profiles
-    costs = profile.lines().values()
-    assert torch.equal(out, x * 2 + bias) and profile.launches()[0] == 2
-    assert sum(cost.flops for cost in costs) == 5008 * 64 * 2
-    assert sum(cost.bytes for cost in costs) == 5008 * 64 * 3 * 4
+    (found,) = report.kernels
+    assert torch.equal(out, x * 2 + bias) and found.calls == 2
+    assert found.flops == sum(line.flops for line in found.lines) == 5008 * 64 * 2
+    assert found.bytes == sum(line.bytes for line in found.lines) == 5008 * 64 * 3 * 4
 
 
 def test_a_full_timeline_says_so(program, tmp_path, capsys, monkeypatch):

@@ -143,6 +143,7 @@ class Dialect:
             if answer:
                 text = f"{difference.meaning}, since the kernel is for PyPTO {self}"
                 warn(f"{text}; for one meaning in every release, {difference.remedy}", position)
+        trace.current().dialect = "" if self.release is Release.HEAD else str(self)
 
     def _doubt(self, difference: Difference) -> str:
         text = f"{difference.meaning} in PyPTO {difference.releases} only"

@@ -28,6 +28,7 @@ class Traced:
     goldens: verification.Goldens
     extensions: Sequence[Use]
     floats: Sequence[float]  # the values of `function.floats` in the call that was traced
+    dialect: str
     runner: ir.Runner | None = None  # stands in for the back end, under a tool
     # Which parameters the latest launch read and which it wrote, if only the runner can tell.
     accesses: tuple[Sequence[bool], Sequence[bool]] | None = None
@@ -47,6 +48,7 @@ class Traced:
             goldens=verification.take_goldens(),
             extensions=trace.extensions,
             floats=[*trace.builder.floats.values()],
+            dialect=trace.dialect,
         )
         if observing.observer:
             observing.observer.finish(traced)

@@ -21,6 +21,7 @@ from pypto.ir.types import Type
 from pypto.language.dtypes import DataType, storage
 from pypto.language.enums import TileOpFormat
 from pypto.language.memory import Slot, Storage
+from pypto.language.naming import variable_of
 from pypto.language.symbolic_terms import fold
 from pypto.language.trace import Point, Trace, active
 
@@ -110,7 +111,7 @@ class Cell:
     """A variable that starts unwritten at `home`. Each type assigned to it has a slot."""
 
     is_result = False  # whether its value means nothing in another trace
-    name = "local"  # of its memory, for reports
+    name = ""  # of its memory, for reports
     stand_in: Cell | None = None  # keeps what has been moved into a parameter, and does not fit it
     on_read: Callable[[], None] | None = None  # is called at each read, until the next write
 
@@ -200,7 +201,7 @@ class Cell:
         else:
             with trace.at(self.home):
                 shape = [trace.visible(size) for size in kind.shape]
-            ref = trace.builder.local(self.name, dtype, shape)
+            ref = trace.builder.local(self.name or variable_of(self) or "local", dtype, shape)
             slot = Slot(Storage(trace, ref, self.home), ref, ref.shape, home)
         self.slots[kind.layout] = slot
         return slot

@@ -26,6 +26,7 @@ from pypto.language.extensions import Extension
 from pypto.language.floats import RunTimeFloat, as_float
 from pypto.language.guesses import Guesses
 from pypto.language.interface import NamedAxes
+from pypto.language.naming import labelled
 from pypto.language.symbolic import SymInt
 from pypto.language.writes import Writes
 
@@ -81,6 +82,7 @@ class _Builder(Builder):
             raise FeError(ValueError(f"{text}\nhelp: {advice}"))
         if isinstance(node, ir.Tile):
             dynamic.check(node)
+        node.position = node.position or labelled(user_position())
         return super().emit(node)
 
     def splat(
@@ -128,6 +130,7 @@ class Trace:
         self.conflict: FeError | None = None  # It stands even if the kernel catches it.
         self.final_checks: list[Callable[[], None]] = []  # They need to know the whole kernel.
         self.extensions: list[Use] = []
+        self.dialect = ""  # the release that the kernel is for and why, unless that is head
         self._constructs: list[_Construct] = []
         self._escaped: dict[Sym, ir.Var] = {}
         self._origins: dict[Sym, Origin] = {}

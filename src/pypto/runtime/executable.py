@@ -56,8 +56,10 @@ class Executable:
         self._target = target.current() if _switches.backend() == "cpu" and not runner else None
         self.wants_gpu = _switches.backend() == "gpu" and not runner
         self._interpret = runner or interpreter.run
-        self._variants: dict[aliasing.Pattern, Variant] = {}
-        self.latest: Variant | None = None
+        self._variants = Variants()
+
+    def variants(self, session: hooks.Session | None) -> "Variants":
+        return session.kept(self, Variants) if session else self._variants
 
     def __call__(
         self, arguments: Sequence[int], constants: Constants | None = None, spacings: Spacings = ()
@@ -69,7 +71,7 @@ class Executable:
         Compiled code can take `spacings`, whose given strides follow the axes. The `bits` of any
         floats come last.
         """
-        latest, constants = self.latest, constants or {}
+        latest, constants = self.variants(hooks.session).latest, constants or {}
         with host.Launch():
             # Native code first checks the aliases and sizes that it was compiled for.
             if not (
@@ -121,12 +123,14 @@ class Executable:
         spans = [(0, 0) if k in constants else span for k, span in enumerate(spans)]
         pattern = aliasing.find(function.params, self.written, spans, spacings)
         pattern = dataclasses.replace(pattern, constants=tuple(constants))
-        if pattern not in self._variants:
+        variants = self.variants(session := hooks.session)
+        if pattern not in variants:
             with linker.lock:
-                if pattern not in self._variants:  # another thread may have been first
-                    loaded = (hooks.load_kernel or linker.kernel)(function, pattern, self._target)
-                    self._variants[pattern] = Variant(loaded, function, pattern)
-        self.latest = variant = self._variants[pattern]
+                if pattern not in variants:  # another thread may have been first
+                    load = session.load_kernel if session else linker.kernel
+                    loaded = load(function, pattern, self._target)
+                    variants[pattern] = Variant(loaded, function, pattern)
+        variants.latest = variant = variants[pattern]
         if not variant.run(arguments, constants):
             self._limits.check(dims)
             raise AssertionError("native code disagrees about which arguments overlap")
@@ -158,6 +162,10 @@ class Variant:
         if self._host:
             host.launch().raise_failure()
         return has_run(status, self._sites)
+
+
+class Variants(dict[aliasing.Pattern, Variant]):
+    latest: Variant | None = None  # the one that has run last
 
 
 def hosted(

@@ -34,6 +34,7 @@ class Executable:
         if any(isinstance(x, ir.HostCall) and x.result for x in ir.walk(function.body)):
             raise PyptoRtError(NotImplementedError("pypto.distributed does not run on a GPU"))
         self.function, self._written = function, aliasing.written(function)
+        self._scheduled = functools.cache(self._schedule)
         self._compiled = functools.cache(self._compile)
         self._limits, self._floats = Limits(function), len(function.floats)
         self._measured = functools.lru_cache(maxsize=1024)(self._measure)
@@ -61,10 +62,15 @@ class Executable:
         if spacings:
             spans = [(0, 0) if spacing else span for spacing, span in zip(spacings, spans)]
         key += tuple((a, b, at[a] == at[b]) for a, b in aliasing.overlapping(spans))
-        if (run := self._runs.get(key)) is None:
+        runs = session.kept(self, dict) if (session := hooks.session) else self._runs
+        if (run := runs.get(key)) is None:
             pattern = aliasing.find(self.function.params, self._written, spans, spacings)
             traits = compiler.Traits(*rough, compiler.alignments(at))
-            run = self._runs[key] = self._compiled(pattern, traits, device)
+            if session:
+                schedule = self._scheduled(pattern, traits, device)
+                with linker.lock:
+                    session.on_schedule(self.function, pattern, traits, schedule)
+            run = runs[key] = self._compiled(pattern, traits, device)
         run(*addresses, *dims)
         return self._faults.raise_fault()
 
@@ -74,9 +80,9 @@ class Executable:
         sizes = [scalar.evaluate(ref.bytes, values) for ref in self.function.params]
         return sizes, compiler.rough(self.function, dims)
 
-    def _compile(
+    def _schedule(
         self, pattern: aliasing.Pattern, traits: compiler.Traits, device: int
-    ) -> Callable[..., None]:
+    ) -> compiler.Schedule:
         function = self.function
         for ref, alignment in zip(function.params, traits.alignments):
             if alignment < ref.buffer.dtype.size:
@@ -84,10 +90,14 @@ class Executable:
                 raise PyptoRtError(ValueError(f"{text}\nhelp: pass a copy made with .clone()"))
         machine = _machine(device)
         with linker.lock:
-            schedule = compiler.schedule(lowering.lower(function, pattern), traits, machine)
-            if hooks.on_schedule:
-                hooks.on_schedule(function, pattern, traits, schedule)
-            launches = _loaded(schedule.kernels, machine, device)
+            return compiler.schedule(lowering.lower(function, pattern), traits, machine)
+
+    def _compile(
+        self, pattern: aliasing.Pattern, traits: compiler.Traits, device: int
+    ) -> Callable[..., None]:
+        function, schedule = self.function, self._scheduled(pattern, traits, device)
+        with linker.lock:
+            launches = _loaded(schedule.kernels, _machine(device), device)
             text = host.source(schedule)
         where = torch.device("cuda", device) if device >= 0 else torch.device("cpu")
         names: dict[str, Any] = {f"kernel{k}": launch for k, launch in enumerate(launches)}

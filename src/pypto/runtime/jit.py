@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -26,7 +27,7 @@ from pypto.language.tensor import Tensor
 from pypto.runtime import arguments, captured, executable, graphs, hooks
 from pypto.runtime.kernel import prepare_results
 from pypto.runtime.kernel_cache import Entry, KernelCache
-from pypto.runtime.launcher import Launcher, LauncherBuilder, is_ready
+from pypto.runtime.launcher import Launcher, LauncherBuilder
 from pypto.runtime.prepacked import Argument
 
 Group = Mapping[str, Any] | None
@@ -60,6 +61,9 @@ class JitCallableWrapper:
             for launch in self._earlier:
                 if (results := launch(args, kwargs)) is not False:
                     return results
+            for launch in session.kept(self, list[Launcher]) if (session := hooks.session) else ():
+                if (results := launch(args, kwargs)) is not False:
+                    return results
             return self._call(args, kwargs)
         except Exception as caught:
             # As `boundary` does, whose own frame would add a fifth to a small launch.
@@ -90,13 +94,21 @@ class JitCallableWrapper:
                 entry, floats = self._entry(binding, parameters)
             builder = self._launcher(args, kwargs, binding, tensors)
         results = entry.kernel.launch(tensors, None, stand_ins, floats)
-        if entry.guards.check and not stand_ins and is_ready(entry.kernel, tensors):
+        if entry.guards.check and not stand_ins and builder.is_ready(entry.kernel):
             cached = builder.constant(self._kernel_module_cache.keys())
             builder.require(f"{builder.constant(entry.number)} in {cached}")
             builder.require_guards(entry.guards.check, definition.roots)
-            self._earlier = (self._latest, *self._earlier[: _LAUNCHERS - 2])
-            self._latest = builder.build(entry.kernel)
+            self._keep(builder.build(entry.kernel), builder.session)
         return results
+
+    def _keep(self, launcher: Launcher, session: hooks.Session | None) -> None:
+        """Those of a session stand apart, so that they slow no call after it."""
+        if session:
+            launchers = session.kept(self, list[Launcher])
+            launchers[:] = launcher, *launchers[: _LAUNCHERS - 1]
+        else:
+            self._earlier = (self._latest, *self._earlier[: _LAUNCHERS - 2])
+            self._latest = launcher
 
     def _entry(
         self, binding: Binding, parameters: dict[str, Parameter]
@@ -113,9 +125,12 @@ class JitCallableWrapper:
         call.history = self._history
         traced, guards = self._trace(call, debugs)
         prepare_results(traced)
-        if hooks.on_trace:
-            hooks.on_trace(hooks.Tracing(definition.function, traced, parameters, settings, guards))
-        return cache.add(key, traced, guards), traced.floats
+        body = inspect.unwrap(definition.function)
+        source, defaults = getattr(body, "__code__", id(body)), options.defaults.copy()
+        tracing = hooks.Tracing(source, traced, parameters, settings, defaults, guards)
+        if session := hooks.session:
+            session.on_trace(tracing)
+        return cache.add(key, tracing), traced.floats
 
     def _trace(self, call: Call, debugs: bool) -> tuple[Traced, Guards]:
         if not debugs:

@@ -12,6 +12,7 @@ from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.traced import Traced
 from pypto.ir import printer
 from pypto.ir import tile as ir
+from pypto.runtime.hooks import Tracing
 from pypto.runtime.kernel import Kernel
 
 _CAPACITY = 1024  # Beyond this many kernels the oldest are forgotten.
@@ -25,6 +26,7 @@ class Entry:
     key: str  # It describes the call: the function's code, the tensors and the options.
     guards: Guards  # They cover all else that the trace read.
     kernel: Kernel
+    tracing: Tracing  # for tools, which may ask about it at any later time
 
     @cached_property
     def program(self) -> bytes | None:
@@ -41,13 +43,13 @@ class KernelCache(dict[int, Entry]):
                 return entry, floats
         return None
 
-    def add(self, key: str, traced: Traced, guards: Guards) -> Entry:
+    def add(self, key: str, tracing: Tracing) -> Entry:
         """Makes an entry for a new trace. It shares the code of any that gave the same program."""
-        earlier = self._entries(key)
+        traced, guards, earlier = tracing.traced, tracing.guards, self._entries(key)
         program = _program(traced) if earlier else None
         twin = next((x for x in earlier if x.program == program), None) if program else None
         kernel = Kernel(traced, twin.kernel.executable if twin else None)
-        entry = Entry(next(_numbers), key, guards, kernel)
+        entry = Entry(next(_numbers), key, guards, kernel, tracing)
         # Without guards, an entry is kept only for the sake of its code.
         if guards.check or (not twin and _is_shareable(traced)):
             self[entry.number] = entry

@@ -101,12 +101,6 @@ _ON_GPU = """
 """
 
 
-def is_ready(kernel: Kernel, tensors: Sequence[Argument]) -> bool:
-    """Not while it awaits its native code, which a launcher would then never use."""
-    code = kernel.executable
-    return kernel.uses_gpu(tensors) or not (code and code.is_native and code.latest is None)
-
-
 def _fits(parameter: Parameter, tensor: torch.Tensor) -> bool:
     """Whether the tensor has the declared shape, and the bytes for it."""
     has_axes = tensor.dim() > 0 or None not in parameter.shape
@@ -133,7 +127,9 @@ class LauncherBuilder:
         self._constants: dict[str, Any] = {"kept": [], **_NAMES}
         self._setup = ["[{}] = args".format(", ".join(f"a{k}" for k in range(len(args))))]
         self._setup += [f"a{k} = kwargs[{key!r}]" for k, key in enumerate(kwargs, len(args))]
+        self.session = hooks.session  # the only one in which the launcher serves
         self._checks = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
+        self.require(f"hooks.session is {self.session and self.constant(self.session)}")
         self._guards: list[str] = []
         self._floats: list[str] = []  # the variables in which the guards leave them
         self._tensors: list[str] = []
@@ -209,6 +205,12 @@ class LauncherBuilder:
         self._constants["kept"].append(type(tensor))
         self._models.append(tensor)
 
+    def is_ready(self, kernel: Kernel) -> bool:
+        """Not while it awaits its native code, which the launcher would then never use."""
+        code = kernel.executable
+        is_awaited = code and code.is_native and code.variants(self.session).latest is None
+        return kernel.uses_gpu(self._models) or not is_awaited
+
     def build(self, kernel: Kernel) -> Launcher:
         """For the aliases of the kernel's latest launch."""
         interface = kernel.traced.interface
@@ -228,7 +230,7 @@ class LauncherBuilder:
         if is_direct:
             self._require_equalities(interface, sizes := self._dims(interface, shapes))
             results = self._allocate_results(kernel, sizes, shapes)
-        variant = kernel.executable.latest if kernel.executable else None
+        variant = kernel.executable.variants(self.session).latest if kernel.executable else None
         # Another thread may have launched the kernel since, with other arguments prepacked.
         layouts = variant.loaded.layouts if variant else {}
         is_direct &= layouts.keys() <= self._prepacked.keys()

@@ -21,7 +21,7 @@ from pypto.runtime.arguments import ND, contiguous, from_torch, prepack, unblock
 from pypto.runtime.kernel import Kernel
 
 # Many programs record what they never run, so compiling waits for the first launch.
-_kernels: WeakKeyDictionary[Function, Kernel] = WeakKeyDictionary()
+kernels: WeakKeyDictionary[Function, Kernel] = WeakKeyDictionary()
 _launchers: WeakKeyDictionary[Function, launcher.Launcher] = WeakKeyDictionary()
 
 
@@ -60,9 +60,9 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
         text = f"{function.raw_name} has {count} parameters, but got {len(tensors)} arguments"
         raise PyptoRtError(TypeError(text))
     with trace.lock():
-        if function not in _kernels:
-            _kernels[function] = Kernel(function._traced)
-    kernel, memory = _kernels[function], [x._torch for x in tensors]
+        if function not in kernels:
+            kernels[function] = Kernel(function._traced)
+    kernel, memory = kernels[function], [x._torch for x in tensors]
     found = (unblocked(x, p.shape, p.format) for x, p in zip(memory, parameters))
     stand_ins = {position: x for position, x in enumerate(found) if x}
     given = [stand_ins[k].tensor if k in stand_ins else x for k, x in enumerate(memory)]
@@ -72,13 +72,14 @@ def _device_run_once_data_from_host(*tensors: Tensor) -> None:
         x.format is ND and len(t.shape) == len(p.shape) and x.dtype is p.dtype
         for x, t, p in triples
     )
-    if plain and launcher.is_ready(kernel, memory):
+    if plain:
         named = {f"a{position}": tensor for position, tensor in enumerate(tensors)}
         listed = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in named]
         builder = launcher.LauncherBuilder(inspect.Signature(listed).bind(*tensors), tensors, {})
         for name, tensor in named.items():
             builder.require_tensor(name, tensor, tensor._torch)
-        _launchers[function] = builder.build(kernel)
+        if builder.is_ready(kernel):
+            _launchers[function] = builder.build(kernel)
 
 
 hide_from_dynamo(from_torch, prepack, _device_run_once_data_from_host)

@@ -21,9 +21,9 @@ class CommandError(Exception):
     """Ends the command with this message, no traceback, and the status 2."""
 
 
-def paint(text: str, style: Style, stream: TextIO | None = None) -> str:
-    """Coloured only if `stream`, by default standard output, is a terminal."""
-    if not (stream or sys.stdout).isatty() or not _switches.colour():
+def paint(text: str, style: Style, stream: TextIO | None) -> str:
+    """Coloured only if `stream` is a terminal."""
+    if not (stream and stream.isatty() and _switches.colour()):
         return text
     return f"\x1b[{_CODES[style]}m{text}\x1b[0m"
 
@@ -42,11 +42,11 @@ def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
     ]
 
 
-def duration(nanoseconds: float) -> str:
-    for unit, scale in ("s", 1e9), ("ms", 1e6):
-        if nanoseconds >= scale:
-            return f"{nanoseconds / scale:.2f} {unit}"
-    return f"{nanoseconds / 1e3:.2f} us"
+def duration(seconds: float) -> str:
+    for unit, scale in ("s", 1), ("ms", 1e-3):
+        if seconds >= scale:
+            return f"{seconds / scale:.2f} {unit}"
+    return f"{seconds * 1e6:.2f} us"
 
 
 class _Draft(io.StringIO):

@@ -11,7 +11,6 @@ from pypto.ir.expr import Expr, Int, exprs
 from pypto.ir.prover import at_most
 from pypto.ir.tile import UNBOUNDED, Combine, Tile
 from pypto.ir.types import Type
-from pypto.language.extensions import Extension
 from pypto.language.trace import builder, current
 
 T = TypeVar("T")
@@ -169,8 +168,6 @@ class Value:
         return Value(builder().sort(self.tile, count))
 
     def __matmul__(self, other: Value) -> Value:
-        if self.type is Type.F64:  # The checker's tables of dtypes cover all other arithmetic.
-            current().uses(Extension.FP64)
         return Value(builder().matmul(self.tile, other.tile))
 
     def gather(self, indices: Sequence[Value], valid: Sequence[Int]) -> Value:

@@ -22,6 +22,7 @@ from pypto.ir.types import Array
 from pypto.language import trace
 from pypto.language.control import KEYWORDS
 from pypto.language.enums import TileOpFormat
+from pypto.language.extensions import Extension
 from pypto.language.tensor import Tensor
 from pypto.tools.checker import machine, outputs
 from pypto.tools.checker.ascend import Ascend, extensions
@@ -111,6 +112,8 @@ class _Watch:
             return call.result.through(functools.partial(self._loop, call))
         self._carrying.see(call)
         self._view_stores.see(call)
+        if self._ascend and extensions.computes_in_fp64(call):
+            self.trace.uses(Extension.FP64, op)
         if self._ascend and len(self.trace.extensions) == uses:  # The rules know only PyPTO.
             self._ascend.see(call)
         return result

@@ -21,9 +21,14 @@ class Decisions:
         self._obstacles: dict[ir.Position, list[str | None]] = defaultdict(list)
         self._least: dict[ir.Node, int] = dict(x.detail for x in remarks if x.kind == "threads")
         self._coarsened = [x for x in remarks if x.kind == "tiles"]
+        # The line at which each strided parameter has a shape that forces a copy, by its name.
+        self.reshaped = {x.detail.name: line_of(x.position) for x in remarks if x.kind == "copied"}
+        self._cuts: dict[ir.Position, dict[str, None]] = defaultdict(dict)
         # For each line, the lines whose loop nests do its work, and the operations that they do.
         self._fused: dict[ir.Position, dict[ir.Position, dict[str, None]]] = defaultdict(dict)
         for kind, position, detail in remarks:
+            if kind == "cut":
+                self._cuts[line_of(position)][str(detail)] = None
             if kind == "loop":
                 self._obstacles[line_of(position)].append(detail)
             for tile in detail if kind == "nest" else ():
@@ -59,10 +64,12 @@ class Decisions:
         return {line: list(found[line]) for line in sorted(found) if line.file}
 
     def _loops(self) -> Iterator[tuple[ir.Position, str]]:
+        for line, lengths in self._cuts.items():
+            yield line, f"whole tensors are cut into tiles of length {', '.join(lengths)}"
         for _, position, (iterations, axes) in self._coarsened:
             along = " and ".join(axes)
             yield line_of(position), f"tiles merged along {along}: {iterations} iterations as one"
-        left = dict(self._obstacles)
+        left, independent = dict(self._obstacles), defaultdict(list)
         for node in ir.walk(self.program.body):
             if not isinstance(node, nests.For):
                 continue
@@ -77,15 +84,25 @@ class Decisions:
                 for obstacle in filter(None, self._obstacles.get(line, ())):
                     yield line, f"{verdict} {obstacle}"
             elif line in self._obstacles:
-                yield line, self._threads(node, "iterations")
+                independent[line].append(node)
             else:
                 others = set(_working_lines(node.body))
                 others |= {x for x in self.guests() if self.hosts(x) & others}
                 company = f" with {listing.lines(others - {line}, line)}" * (len(others) > 1)
                 yield line, f"runs in blocks{company}; {self._threads(node, 'blocks')}"
+        for line, loops in independent.items():
+            yield line, self._shared(loops)
         for line, obstacles in left.items():
             if not any(obstacles):
                 yield line, "parallel: joined with the loop around it"
+
+    def _shared(self, loops: Sequence[nests.For]) -> str:
+        """One verdict on the independent loops of a line, of which a whole tensor may need many."""
+        inner = {node for loop in loops for node in ir.walk(loop.body)}
+        outer = [loop for loop in loops if loop not in inner]
+        first, *others = dict.fromkeys(self._threads(loop, "iterations") for loop in outer)
+        several = f"parallel: threads share each of {len(outer)} loops that has enough work"
+        return several if others else first
 
     def _threads(self, loop: nests.For, parts: str) -> str:
         if loop.count.hi < (least := self._least.get(loop, 2)):

@@ -27,9 +27,13 @@ def place(line: ir.Position) -> str:
     return printable(f"{os.path.basename(line.file)}:{line.line}") if line.file else "-"
 
 
-def source(line: ir.Position, width: int = 100) -> str:
-    text = printable(linecache.getline(line.file, line.line).strip())
-    return text if len(text) <= width else text[: width - 3] + "..."
+def text(line: ir.Position) -> str:
+    return linecache.getline(line.file, line.line).strip()
+
+
+def shortened(source: str, width: int = 100) -> str:
+    source = printable(source)
+    return source if len(source) <= width else source[: width - 3] + "..."
 
 
 def lines(others: Iterable[ir.Position], here: ir.Position) -> str:

@@ -26,6 +26,8 @@ from pypto.tools.performance.timeline import Timeline
 # The words that each thread has for each site. Before them is one that names the current site.
 RUNS, NANOSECONDS, BYTES, FLOPS, FASTEST, _SKIP, _WEIGHT, _START = range(_WORDS := 8)
 
+_ROWS = 4 * MAX_THREADS  # Pages that are never touched cost nothing.
+_BORROWED, _GIVEN_BACK = 1, 2  # the states of a row that has been used
 _BETWEEN_SAMPLES = 8000  # nanoseconds of a statement's own time
 _MAX_SKIP = 127
 _NO_ARITHMETIC = ("convert", "bitcast", "select")
@@ -41,21 +43,23 @@ class Site:
 
 
 class Probes:
-    """For one kernel. `first_name` is the number by which the timeline knows its first site."""
+    """For one kernel. Each thread of a launch borrows a row of counters, since launches overlap."""
 
-    def __init__(self, target: Target, timeline: Timeline | None, first_name: int) -> None:
+    def __init__(self, target: Target, timeline: Timeline | None) -> None:
         self.sites: list[Site] = []
-        self._target, self._timeline, self._first_name = target, timeline, first_name
+        self._target, self._timeline = target, timeline
+        self._first_name = len(timeline.names) if timeline else 0
         self._open: list[Site] = []
         self._arguments: set[ir.Buffer] = set()
         self._counts = np.zeros((0, 0, 0), np.int64)
+        self._states = np.zeros(_ROWS, np.int64)
 
-    def totals(self) -> Array:
-        """The words of each site, summed over the threads."""
-        return self._counts[:, 1:].sum(0)  # type: ignore[no-any-return]
+    def rows(self) -> Array:
+        """The words of each site, in each row that has been used."""
+        return self._counts[self._states != 0, 1:]
 
     def routines(self) -> list[Routine]:
-        return [self._begin(), self._end()]
+        return [self._borrow(), self._give_back(), self._begin(), self._end()]
 
     @contextmanager
     def __call__(self, frame: Frame, node: ir.Node | nests.Program) -> Iterator[None]:
@@ -65,7 +69,9 @@ class Probes:
         r, site = frame.routine, Site(len(self.sites), node)
         self.sites.append(site)
         if isinstance(node, nests.Program):
-            self._hand_out_counters(frame, node)
+            self._allocate_counters(node)
+            threads = r.load(Type.I64, 1, frame.context, context.THREADS)
+            r.call("probe_borrow", frame.context, threads)
         else:
             self._open[-1].children.append(site)
         own, name = (
@@ -87,17 +93,37 @@ class Probes:
         self._open.pop()
         with r.when(is_timed):
             r.call("probe_end", words, name, int(isinstance(node, nests.Program)))
+        if isinstance(node, nests.Program):
+            r.call("probe_give_back", frame.context, threads)
 
-    def _hand_out_counters(self, frame: Frame, program: nests.Program) -> None:
-        r, self._arguments = frame.routine, {ref.buffer for ref in program.params}
+    def _allocate_counters(self, program: nests.Program) -> None:
+        self._arguments = {ref.buffer for ref in program.params}
         most = sum(1 for _ in ir.walk(program.body)) + 1
-        self._counts = np.zeros((MAX_THREADS, most + 4, _WORDS), np.int64)
-        threads, stride = (
-            r.load(Type.I64, 1, frame.context, x) for x in (context.THREADS, context.STRIDE)
-        )
+        self._counts = np.zeros((_ROWS, most + 4, _WORDS), np.int64)
+
+    def _borrow(self) -> Routine:
+        """The threads that find no row free share the last, and may then miss some counts."""
+        r = Routine("probe_borrow", self._target)
+        first, threads = r.parameters(2)
+        stride, row = r.load(Type.I64, 1, first, context.STRIDE), r.cell(-1)
         with r.loop(0, threads) as thread:
-            own = thread * self._counts.strides[0] + self._counts.ctypes.data
-            r.store(own, frame.context + thread * stride, context.PROFILE)
+            with r.repeat() as again:
+                row.value = (row.value + 1).min(_ROWS - 1)
+                state = r.atomic("xchg", row.value * 8 + self._states.ctypes.data, _BORROWED)
+                again(state.eq(_BORROWED) & (row.value < _ROWS - 1))
+            own = row.value * self._counts.strides[0] + self._counts.ctypes.data
+            r.store(own, first + thread * stride, context.PROFILE)
+        return r
+
+    def _give_back(self) -> Routine:
+        r = Routine("probe_give_back", self._target)
+        first, threads = r.parameters(2)
+        stride = r.load(Type.I64, 1, first, context.STRIDE)
+        with r.loop(0, threads) as thread:
+            own = r.load(Type.I64, 1, first + thread * stride, context.PROFILE)
+            row = (own - self._counts.ctypes.data) / self._counts.strides[0]
+            r.atomic("store", row * 8 + self._states.ctypes.data, _GIVEN_BACK)
+        return r
 
     def _begin(self) -> Routine:
         r = Routine("probe_begin", self._target)

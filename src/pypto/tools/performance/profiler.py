@@ -1,111 +1,159 @@
-"""Compiles kernels with probes, and turns what they count into time by source line."""
+"""`pypto.profile`: the time of each kernel and of each of its lines, as data and as text."""
 
+from __future__ import annotations
+
+import os
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
-from unittest import mock
+from pathlib import Path
+from typing import TextIO
 
-from pypto.backends.cpu import compiler
-from pypto.backends.cpu.target import Target
-from pypto.ir import nests, remarks
-from pypto.ir import tile as ir
-from pypto.language import observing
-from pypto.passes.tile.aliasing import Pattern
-from pypto.runtime import executable, hooks, linker
-from pypto.runtime.jit import JitCallableWrapper
-from pypto.tools.performance import listing, probes
-from pypto.tools.performance.decisions import Decisions
-from pypto.tools.performance.observers import Labelled, Labeller
-from pypto.tools.performance.timeline import Timeline
+from pypto.ir.tile import Position
+from pypto.tools import terminal
+from pypto.tools.performance import listing, probed, timeline
+from pypto.tools.performance.probed import Cost, Probed
+from pypto.tools.performance.session import Tool
+
+_MOST_LINES = 40  # of a kernel: the slowest
+_SOURCE_WIDTH = 64
 
 
-@dataclass
-class Cost:
-    nanoseconds: float = 0
-    bytes: int = 0
-    flops: int = 0
+@dataclass(frozen=True)
+class ProfiledLine:
+    """Totals over all calls. What no line explains has the `file` "" and the `line` 0."""
+
+    file: str
+    line: int
+    source: str
+    seconds: float
+    bytes: int
+    flops: int
+    counted_in: tuple[tuple[str, int], ...]  # the other lines whose figures include its work
 
 
-class Profile:
-    """Of one compiled kernel."""
+@dataclass(frozen=True)
+class ProfiledKernel:
+    """Totals over all calls of one compilation. `fastest` is the seconds of a single call."""
 
-    def __init__(self, function: ir.Function, probed: probes.Probes, decisions: Decisions) -> None:
-        self.function, self.probes, self.decisions = function, probed, decisions
-
-    def launches(self) -> tuple[int, int]:
-        """Their number, and the nanoseconds of the fastest."""
-        words = self.probes.totals()[0]
-        return int(words[probes.RUNS]), int(words[probes.FASTEST])
-
-    def lines(self) -> dict[ir.Position, Cost]:
-        """The times add up to that of the launches. What no line explains is the kernel's own."""
-        totals, found = self.probes.totals().tolist(), defaultdict[ir.Position, Cost](Cost)
-
-        def visit(site: probes.Site, wall: float) -> None:
-            # Threads overlap, so the statements of a loop share its time by their busy time.
-            busy = [totals[child.number][probes.NANOSECONDS] for child in site.children]
-            whole = max(totals[site.number][probes.NANOSECONDS], sum(busy), 1)
-            for child, time in zip(site.children, busy):
-                visit(child, wall * time / whole)
-            if totals[site.number][probes.RUNS]:
-                cost = found[listing.line_of(getattr(site.node, "position", None))]
-                cost.nanoseconds += wall * (1 - sum(busy) / whole)
-                cost.bytes += totals[site.number][probes.BYTES]
-                cost.flops += totals[site.number][probes.FLOPS]
-
-        visit(self.probes.sites[0], totals[0][probes.NANOSECONDS])
-        return found
+    name: str
+    signature: str
+    calls: int
+    seconds: float
+    fastest: float
+    bytes: int
+    flops: int
+    lines: tuple[ProfiledLine, ...]
 
 
-class Profiler:
-    def __init__(self, timeline: Timeline | None = None) -> None:
-        self.profiles: list[Profile] = []
-        self.names: list[dict[str, Any]] = []
-        self._timeline = timeline
+class profile(Tool):
+    """Times the kernels that any thread launches in the block, line by line.
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Kernels that are called meanwhile are compiled again, and stay profiled."""
-        executable.warm_up()
-        JitCallableWrapper._kernel_module_cache.clear()
-        with (
-            mock.patch.object(hooks, "load_kernel", self._load),
-            mock.patch.object(observing, "observer", Labeller() if self._timeline else None),
-        ):
-            yield
+    The end of the block prints the report, unless `quiet`. The object has it too: `str()` gives the
+    text, and `kernels` the figures. With `timeline`, it keeps spans for `save_timeline`.
+    """
 
-    def _load(self, function: ir.Function, pattern: Pattern, target: Target) -> linker.Loaded:
-        with linker.lock:
-            probed = probes.Probes(target, self._timeline, len(self.names))
-            with remarks.listening() as heard:
-                kernel = compiler.generate(function, pattern, target, probed)
-            for routine in probed.routines():
-                kernel.module.add(routine, export=True)
-            self.names += (_event(function, site.node) for site in probed.sites)
-            self.profiles.append(Profile(function, probed, Decisions(heard)))
-            binary = compiler.Compilation(target).of_kernel(kernel)
-            routine_of = self._timeline.routine if self._timeline else linker.routine
-            loaded = linker.link(binary, lambda name: routine_of(name, target))
-            vars(loaded)["profiler"] = self  # the code has the addresses of its counters
-            return loaded
+    _wants_probes = True
+
+    def __init__(self, *, timeline: bool = False, quiet: bool = False) -> None:
+        if not isinstance(timeline, bool):
+            raise TypeError("timeline is True or False; give the file to save_timeline()")
+        super().__init__(quiet)
+        self._wants_timeline = timeline
+        self._compiled: list[Probed] = []
+
+    @property
+    def kernels(self) -> list[ProfiledKernel]:
+        """Those that have run, with the most time first."""
+        # A kernel is compiled again for each block, and whenever another opens or ends meanwhile.
+        same = defaultdict(list)
+        for x in self._compiled[:]:
+            same[x.function, x.pattern].append(x)
+        return sorted(filter(None, map(_summed, same.values())), key=lambda x: -x.seconds)
+
+    def save_timeline(self, path: str | os.PathLike[str]) -> None:
+        """Writes what each thread did as a Chrome trace, which Perfetto opens."""
+        if not self._wants_timeline:
+            raise RuntimeError("no timeline was kept\nhelp: use pypto.profile(timeline=True)")
+        Path(path).write_text(self._chrome_trace(), encoding="utf-8")
+
+    def _probed(self, kernel: Probed) -> None:
+        self._compiled.append(kernel)
+
+    def _timelines(self) -> set[timeline.Timeline]:
+        return {x.timeline for x in self._compiled[:] if x.timeline and self._wants_timeline}
+
+    def _chrome_trace(self) -> str:
+        return timeline.chrome_trace(self._timelines())
+
+    def _text(self, stream: TextIO | None) -> str:
+        lines = list(_report(self.kernels, stream))
+        if any(x.is_full for x in self._timelines()):
+            lines.append(f"\nThe timeline holds only the first {timeline.Timeline.CAPACITY} spans.")
+        return "\n".join(lines)
 
 
-def _event(function: ir.Function, node: ir.Node | nests.Program) -> dict[str, Any]:
-    if isinstance(node, nests.Program):
-        return {
-            "name": function.name,
-            "cat": "kernel",
-            "args": {"signature": listing.signature(function)},
-        }
-    line = listing.line_of(node.position)
-    # A loop goes by the labels of its statements, which are often too short for spans of their own.
-    labels = dict.fromkeys(
-        x.position.label for x in ir.walk([node]) if isinstance(x.position, Labelled)
+def _summed(versions: Sequence[Probed]) -> ProfiledKernel | None:
+    launches = [x for x in map(Probed.launches, versions) if x[1]]
+    if not launches:
+        return None
+    function, decisions = versions[0].function, versions[0].decisions
+    costs, lines = probed.by_line(versions), []
+    for at in sorted({*costs, *decisions.guests()}):
+        time, moved, flops = costs.get(at, Cost())
+        if (hosts := tuple(sorted(decisions.hosts(at) & costs.keys()))) or at in costs:
+            lines.append(ProfiledLine(*at, listing.text(at), time / 1e9, moved, flops, hosts))
+    whole, (calls, times) = probed.total(costs.values()), zip(*launches)
+    return ProfiledKernel(
+        function.name,
+        listing.signature(function),
+        sum(calls),
+        whole.nanoseconds / 1e9,
+        min(times) / 1e9,
+        whole.bytes,
+        whole.flops,
+        tuple(lines),
     )
-    return {
-        "name": ", ".join(labels) or listing.source(line, 60) or listing.place(line),
-        "cat": "line",
-        "args": {"kernel": function.name, "file": line.file, "line": line.line},
-    }
+
+
+def _report(kernels: Sequence[ProfiledKernel], stream: TextIO | None) -> Iterator[str]:
+    if not kernels:
+        yield "No kernel ran on the CPU back end."
+        return
+    rows = [["kernel", "calls", "total", "mean", "fastest", "GB/s", "GFLOP/s"]]
+    for x in kernels:
+        times = map(terminal.duration, (x.seconds, x.seconds / x.calls, x.fastest))
+        rows.append([terminal.printable(x.name), str(x.calls), *times, *_rates(x)])
+    yield from _table(rows, "<>>>>>>", stream)
+    for x in kernels:
+        yield "\n" + terminal.paint(x.signature, "bold", stream)
+        yield from _table(_lines(x), "<>>>><", stream)
+
+
+def _lines(kernel: ProfiledKernel) -> list[list[str]]:
+    """In the order of the source, with times for one call."""
+    own = [x for x in kernel.lines if x.seconds or not x.counted_in]
+    slowest = sorted(own, key=lambda x: -x.seconds)[:_MOST_LINES]
+    shown = {(x.file, x.line) for x in slowest if x.file or x.seconds > kernel.seconds / 200}
+    rows = [["line", "time", "share", "GB/s", "GFLOP/s", ""]]
+    for x in kernel.lines:
+        if (at := Position(x.file, x.line)) in shown:
+            share = f"{x.seconds / kernel.seconds:.0%}"
+            figures = [terminal.duration(x.seconds / kernel.calls), share, *_rates(x)]
+        elif shown.intersection(x.counted_in):
+            hosts = listing.lines(map(Position._make, x.counted_in), at)
+            figures = [f"in {hosts.partition(' ')[2]}", "", "", ""]
+        else:
+            continue
+        source = listing.shortened(x.source, _SOURCE_WIDTH) if x.file else "(between the lines)"
+        rows.append([listing.place(at), *figures, source])
+    return rows
+
+
+def _rates(x: ProfiledKernel | ProfiledLine) -> list[str]:
+    return [f"{n / x.seconds / 1e9:.1f}" if n and x.seconds else "" for n in (x.bytes, x.flops)]
+
+
+def _table(rows: list[list[str]], align: str, stream: TextIO | None) -> list[str]:
+    heading, *rest = terminal.table(rows, align)
+    return [terminal.paint(heading, "dim", stream), *rest]

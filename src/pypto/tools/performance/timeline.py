@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
-from typing import Any, TextIO
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -21,13 +21,14 @@ class Timeline:
     SHORTEST = 2000  # nanoseconds; a statement that takes less is left to the span around it
 
     def __init__(self) -> None:
+        self.names: list[dict[str, Any]] = []  # the fields of an event, for each span's number
         self._count = np.zeros(1, np.int64)
         self._spans = np.zeros((self.CAPACITY, 4), np.int64)
         self._routines: dict[tuple[str, Target], linker.Loaded] = {}
 
     @property
-    def dropped(self) -> int:
-        return max(int(self._count[0]) - len(self._spans), 0)
+    def is_full(self) -> bool:
+        return int(self._count[0]) > len(self._spans)
 
     def record(self, name: Value, start: Value, stop: Value) -> None:
         """Generates the code that adds a span to the current thread."""
@@ -66,23 +67,21 @@ class Timeline:
         module.add(r, export=True)
         return module
 
-    def write(self, names: Sequence[dict[str, Any]], out: TextIO) -> None:
-        """`names` has the fields of an event for each number that spans were recorded under."""
-        spans = self._spans[: int(self._count[0])]
-        spans = spans[np.lexsort((-spans[:, 3], spans[:, 2]))]
-        origin, pid = int(spans[:1, 2].sum()), os.getpid()
-        threads = {thread: k for k, thread in enumerate(dict.fromkeys(spans[:, 1].tolist()), 1)}
-        events = [
-            {
-                "ph": "M",
-                "name": "thread_name",
-                "pid": pid,
-                "tid": k,
-                "args": {"name": f"thread {k}"},
-            }
-            for k in threads.values()
-        ]
-        for name, thread, start, stop in spans.tolist():
-            times = {"ts": (start - origin) / 1e3, "dur": (stop - start) / 1e3}
-            events.append({"ph": "X", "pid": pid, "tid": threads[thread], **times, **names[name]})
-        out.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
+    def spans(self) -> list[tuple[dict[str, Any], int, int, int]]:
+        """Each has the fields of its event, its thread, its start and its end."""
+        recorded = self._spans[: int(self._count[0])].tolist()
+        return [(self.names[name], thread, a, b) for name, thread, a, b in recorded if b]
+
+
+def chrome_trace(timelines: Iterable[Timeline]) -> str:
+    spans = sorted((x for one in timelines for x in one.spans()), key=lambda x: (x[2], -x[3]))
+    origin, pid = spans[0][2] if spans else 0, os.getpid()
+    threads = {thread: k for k, thread in enumerate(dict.fromkeys(x[1] for x in spans), 1)}
+    events = [
+        {"ph": "M", "name": "thread_name", "pid": pid, "tid": k, "args": {"name": f"thread {k}"}}
+        for k in threads.values()
+    ]
+    for fields, thread, start, stop in spans:
+        times = {"ts": (start - origin) / 1e3, "dur": (stop - start) / 1e3}
+        events.append({"ph": "X", "pid": pid, "tid": threads[thread], **times, **fields})
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})

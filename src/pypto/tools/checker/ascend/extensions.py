@@ -6,8 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pypto.ir.tile import Position
+from pypto.language.dtypes import DT_DOUBLE
 from pypto.language.extensions import Extension
 from pypto.language.trace import Use
+from pypto.tools.checker.ascend.rules import MOVES
+from pypto.tools.checker.calls import Call
 from pypto.tools.checker.findings import Report
 
 # The name of each one's finding, and its advice.
@@ -35,6 +38,12 @@ FINDINGS = {
         "use the operations of PyPTO, with their own names and keywords",
     ),
 }
+
+
+def computes_in_fp64(call: Call) -> bool:
+    """Any operation may, so this is seen here, and not recorded by each of them."""
+    tensors = () if call.op in MOVES else (*call.operands, *call.results)
+    return any(x._handle.type.dtype is DT_DOUBLE for x in tensors)
 
 
 def tell(uses: Iterable[Use], kernel: Position, report: Report) -> None:

@@ -33,7 +33,7 @@ from pypto.tools.checker.verdicts import Placed, Problem
 
 _MATRIX = ("matmul", "scaled_mm", "transposed_batchmatmul")
 # These need no vector tile.
-_MOVES = ("view", "assemble", "atomic_add", "move", "reshape", "unsqueeze", "read", "write")
+MOVES = ("view", "assemble", "atomic_add", "move", "reshape", "unsqueeze", "read", "write")
 _OTHERS = ("conv", "gather_in_l1", "nop")
 
 
@@ -76,7 +76,7 @@ class Ascend:
             makers = {x.id: self._made_by.get(x.id) for x in call.operands}
             reshaped = {k for k, maker in makers.items() if maker and maker.op == "reshape"}
             yield from matrix.problems(call, self._chip, reshaped)
-        elif call.op in _MOVES:
+        elif call.op in MOVES:
             yield from self._move_problems(call)
         elif call.op in gradients.OPERATIONS:
             yield from dtypes.problems(call, self._chip)
@@ -182,7 +182,7 @@ def _sizes(call: Call) -> Problems:
             continue
         count = math.prod(tensor.shape) if is_static(tensor) else 1
         # A larger tensor may lie in global memory, as long as only parts of it are moved.
-        is_whole = call.op not in _MOVES or any(tensor is x for x in call.results)
+        is_whole = call.op not in MOVES or any(tensor is x for x in call.results)
         if count == 0 or (is_whole and count > MAX_ELEMENTS):
             text = f"a tensor of shape {tensor.shape} has {count} elements"
             yield Problem("ascend-size", text, f"Ascend takes 1 to {MAX_ELEMENTS}")

@@ -1,21 +1,23 @@
-"""Says why a kernel was compiled again."""
+"""What a kernel's traces say of it: its dialect, and why it was compiled again."""
 
-import inspect
 import reprlib
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pypto.compat import dialect
 from pypto.frontend.jit.guards.builder import Identity
 from pypto.frontend.jit.guards.plain import MISSING
 from pypto.ir import tile as ir
-from pypto.language import options
 from pypto.language.interface import Parameter
 from pypto.passes.tile.aliasing import Pattern
+from pypto.passes.tile.strides import Step
+from pypto.runtime import recorded
 from pypto.runtime.hooks import Tracing
-from pypto.tools.terminal import printable
+from pypto.runtime.jit import JitCallableWrapper
 
 _COMPARED = 64  # of a function's latest traces
+_STEPS = {Step.DENSE: "dense", Step.GIVEN: "any", Step.UNIT: "1"}
 
 
 class _Fact(NamedTuple):
@@ -28,43 +30,53 @@ _Facts = dict[str, _Fact]
 
 
 class History:
+    """The traces in a block. Those before it are known for as long as their kernels are kept."""
+
     def __init__(self) -> None:
-        self._facts: dict[object, list[_Facts]] = defaultdict(list)
-        self._reasons: dict[ir.Function, list[str]] = {}
-        self._unguarded: dict[ir.Function, str] = {}
+        self._earlier: dict[object, list[Tracing]] = {}  # by the source
+        self._seen: dict[ir.Function, tuple[Tracing, list[Tracing]]] = {}
         self._patterns: dict[ir.Function, Pattern] = {}
 
-    def traced(self, tracing: Tracing) -> None:
-        """Compares it with the most similar of the same source's earlier traces."""
-        body = inspect.unwrap(tracing.function)
-        earlier, facts = self._facts[getattr(body, "__code__", id(body))], _facts(tracing)
-        if reason := tracing.guards.reason:
-            self._unguarded[tracing.traced.function] = printable(reason)
-        if earlier:
-            changes = min((_changes(old, facts) for old in reversed(earlier)), key=len)
-            self._reasons[tracing.traced.function] = changes or [
-                printable(reason)
-                or "the function was defined again, or its kernel had been forgotten"
-            ]
-        earlier[:] = *earlier[1 - _COMPARED :], facts
+    def add(self, tracing: Tracing) -> None:
+        source, function = tracing.source, tracing.traced.function
+        earlier = self._earlier.get(source) or [x for x in _kept() if x.source == source]
+        self._seen[function] = tracing, earlier
+        self._earlier[source] = [*earlier[1 - _COMPARED :], tracing]
 
-    def why_unguarded(self, function: ir.Function) -> str:
-        """Why the kernel is traced at each launch, if it is."""
-        return self._unguarded.get(function, "")
+    def notes(self, function: ir.Function, pattern: Pattern) -> Iterator[str]:
+        """On compiling `function` for this pattern."""
+        kept = next((x for x in _kept() if x.traced.function is function), None)
+        tracing, earlier = self._seen.get(function, (kept, []))
+        traces = [tracing.traced] if tracing else [x.traced for x in recorded.kernels.values()]
+        yield from (f"dialect: {x.dialect}" for x in traces if x.function is function and x.dialect)
+        if (first := self._patterns.setdefault(function, pattern)) != pattern:
+            kinds = _prepacked, _strided, _aliases
+            states = [(say(function, pattern), say(function, first)) for say in kinds]
+            now, before = next((x for x in states if x[0] != x[1]), states[-1])
+            yield f"compiled again: {now}; before, {before}"
+        elif tracing and earlier:
+            yield from (f"compiled again: {reason}" for reason in _reasons(tracing, earlier))
+        if tracing and tracing.guards.reason:
+            yield f"traced at each launch: {tracing.guards.reason}"
 
-    def reasons(self, function: ir.Function, pattern: Pattern) -> list[str]:
-        """For compiling `function` now. There are none the first time."""
-        if (first := self._patterns.setdefault(function, pattern)) == pattern:
-            return self._reasons.get(function, [])
-        describe = _aliases if first.constants == pattern.constants else _prepacked
-        return [f"{describe(function, pattern)}; before, {describe(function, first)}"]
+
+def _kept() -> list[Tracing]:
+    return [entry.tracing for entry in list(JitCallableWrapper._kernel_module_cache.values())]
+
+
+def _reasons(tracing: Tracing, earlier: list[Tracing]) -> list[str]:
+    """How it differs from the most similar of the earlier traces."""
+    facts = _facts(tracing)
+    changes = min((_changes(_facts(old), facts) for old in reversed(earlier)), key=len)
+    otherwise = "the function was defined again, or its kernel had been forgotten"
+    return changes or [tracing.guards.reason or otherwise]
 
 
 def _facts(tracing: Tracing) -> _Facts:
     facts = {f"argument {name}": _fact(value) for name, value in tracing.parameters.items()}
     for key, value in tracing.settings.items():
         facts |= {} if key[0] == dialect.EVIDENCE else {f"option {'.'.join(key)}": _fact(value)}
-    for key, value in options.defaults.items():
+    for key, value in tracing.defaults.items():
         facts[f"the default of {'.'.join(key)}"] = _fact(value)
     return facts | {name: _fact(value) for name, value in tracing.guards.expected.items()}
 
@@ -89,7 +101,7 @@ def _changes(old: _Facts, new: _Facts) -> list[str]:
             continue
         is_shown = before.text and now.text and before.text != now.text
         text = f"{name} was {before.text}, and is {now.text}" if is_shown else f"{name} has changed"
-        found.append(printable(text) + _advice(before.value, now.value))
+        found.append(text + _advice(before.value, now.value))
     return found
 
 
@@ -103,7 +115,16 @@ def _advice(before: object, now: object) -> str:
 
 def _prepacked(function: ir.Function, pattern: Pattern) -> str:
     names = [function.params[k].buffer.name for k in pattern.constants]
-    return printable(f"{' and '.join(names) or 'nothing'} {'are' if names[1:] else 'is'} prepacked")
+    return f"{' and '.join(names) or 'nothing'} {'are' if names[1:] else 'is'} prepacked"
+
+
+def _strided(function: ir.Function, pattern: Pattern) -> str:
+    texts = [
+        f"{ref.buffer.name} has the strides [{', '.join(_STEPS[x] for x in spacing.steps)}]"
+        for ref, spacing in zip(function.params, pattern.spacings)
+        if spacing
+    ]
+    return ", ".join(texts) or "all arguments are contiguous"
 
 
 def _aliases(function: ir.Function, pattern: Pattern) -> str:
@@ -116,4 +137,4 @@ def _aliases(function: ir.Function, pattern: Pattern) -> str:
         for group, names in groups.items()
         if len(names) > 1
     ]
-    return printable(", ".join(texts)) or "no arguments share memory"
+    return ", ".join(texts) or "no arguments share memory"
