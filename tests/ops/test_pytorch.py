@@ -34,6 +34,10 @@ def test_a_text_means_what_it_does_in_torch(text):
         assert_same(result, expected, 1e-5, 1e-6)
 
 
+def test_a_base_beyond_the_range_of_fp16_is_not_rounded_to_it():
+    assert run(lambda x: 1e6**x, data([0.5, 0], "FP16")).tolist() == [1000, 1]
+
+
 def test_methods_that_work_in_place_update_parameters(backend):
     def step(p, m, g):
         m.lerp_(g, 0.1)
@@ -97,6 +101,7 @@ def test_a_write_that_torch_would_pass_on_to_the_source_is_refused(text):
         ("x.mean((0, -2))", "names an axis twice"),
         ("x.int().mean()", "does not support DT_INT32"),
         ("x.int().clamp(0.5)", "cannot combine DT_INT32 with the float"),
+        ("2**40 // x.int()", "DT_INT32"),
         ("x.clamp()", "needs a min or a max"),
         ("x.gelu('fast')", "'none' or 'tanh'"),
         ("x.layer_norm([4])", "needs the size 6, but got 4"),

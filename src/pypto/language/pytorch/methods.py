@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
-from pypto.ir.expr import Expr
 from pypto.language import dtypes, ops, pytorch
+from pypto.language.ops import integers
 from pypto.language.ops import operands as check
 from pypto.language.ops.operands import Operand, Scalar
 from pypto.language.pytorch import shapes
@@ -52,9 +52,13 @@ def _of_number(op: str, function: Function) -> Function:
     """An operator with a number on its left."""
 
     def apply(number: Scalar, x: Tensor) -> Any:
-        is_whole = x.dtype not in check.FRACTIONAL
-        x = x.float() if is_whole and not isinstance(check.number(op, number), int | Expr) else x
-        return function(pytorch.full_like(x, number), x)
+        if x.dtype not in check.FRACTIONAL and isinstance(check.number(op, number), float):
+            x = x.float()
+        integers.require_fit(op, number, x)
+        # As in all arithmetic, the number is not rounded to a 16-bit float.
+        wide = dtypes.DT_FP32 if dtypes.storage(x.dtype).is_half else x.dtype
+        numbers = check.read(op, pytorch.full_like(x, number, dtype=wide))
+        return function(check.result(numbers, x.dtype), x)
 
     return _operator(f"{op} after a number", apply, reflected=True)
 
