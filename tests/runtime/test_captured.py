@@ -319,3 +319,23 @@ def test_strided_views_are_read_and_written():
     expected = torch.zeros(4, 6)
     expected[:, 1:4], expected[:, 4:] = (x := torch.rand(3, 4)).T * 2, x[:2].T * 2
     assert_close(compiled(function, "aot_eager")[0](x), expected)
+
+
+def test_a_kernel_that_only_asserts_is_not_dropped():
+    @pypto.jit
+    def validate(x: Tensor()):
+        assert x[0] > 0, "not positive"
+
+    function, _ = compiled(lambda x: (validate(x), x + 1)[1], "aot_eager")
+    assert function(torch.tensor([1])).item() == 2
+    with pytest.raises(PyptoRtError, match="not positive"):
+        function(torch.tensor([0]))
+
+
+def test_no_graph_holds_a_kernel_that_calls_the_host():
+    @pypto.jit(verify_options={"enable_pass_verify": True})
+    def show(x: Tensor()):
+        pypto.pass_verify_print(x)
+
+    with pytest.raises(FeError, match="prints or communicates"):
+        make_fx(lambda x: show(x))(torch.ones(2))

@@ -20,6 +20,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
+from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_map_only
 
@@ -74,10 +75,10 @@ class Call:
         binding = definition.bind(args, kwargs, arguments.is_tensor)
         self.name, self._is_guarded = definition.signature.name, is_guarded
         self.preview = preview.of_call(definition, binding)
-        if not self.preview.guards.check:
-            text = f"no graph can hold the kernel {self.name}, whose Python must run at each call:"
-            advice = "pass that value as an argument, or wrap the kernel in pypto.custom_op"
-            raise FeError(RuntimeError(f"{text} {self.preview.guards.reason}\nhelp: {advice}"))
+        if obstacle := self.preview.obstacle:
+            text = f"no graph can hold the kernel {self.name}, {obstacle}"
+            advice = "call it outside the graph, or wrap the kernel in pypto.custom_op"
+            raise FeError(RuntimeError(f"{text}\nhelp: {advice}"))
         self._kernel, self._count, self._keys = held(kernel), len(args), [*kwargs]
         self._slots = [k for k, value in enumerate(values) if isinstance(value, torch.Tensor)]
         self._values = [None if k in self._slots else held(x) for k, x in enumerate(values)]
@@ -152,7 +153,7 @@ class Call:
         except Exception:
             return False  # An ordinary call reports it.
         is_same = self._is_guarded or now.program == self.preview.program
-        if not (now.guards.check and now.effects == self.preview.effects and is_same):
+        if now.obstacle or now.effects != self.preview.effects or not is_same:
             return False
         self.preview = now
         return True
@@ -298,6 +299,8 @@ def _define(name: str, roles: str, results: int) -> None:
     library.impl(name, _launch, "CompositeExplicitAutograd")
     library.impl(name, functools.partial(_with_autograd, operator), "Autograd", with_keyset=True)
     library._register_fake(name, _imitate)
+    if not (results or "w" in roles):  # It may still assert, so a compiler must not drop it.
+        library._register_effectful_op(f"{_NAMESPACE}::{name}", EffectType.ORDERED)
 
 
 class _Namespace(torch._ops._OpNamespace):

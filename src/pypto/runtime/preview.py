@@ -46,6 +46,13 @@ class Preview:
         self.read = [name for name, is_so in zip(parameters, self._kernel.read) if is_so]
         self.written = [name for name, is_so in zip(parameters, self._kernel.written) if is_so]
 
+    @property
+    def obstacle(self) -> str:
+        """Why a compiler that moves, merges or drops launches would change the meaning."""
+        if not self.guards.check:
+            return f"whose Python must run at each call: {self.guards.reason}"
+        return "which prints or communicates" if self._kernel.traced.function.callbacks else ""
+
     @cached_property
     def effects(self) -> str:
         """All that a graph assumes about the launch."""
