@@ -339,3 +339,20 @@ def test_no_graph_holds_a_kernel_that_calls_the_host():
 
     with pytest.raises(FeError, match="prints or communicates"):
         make_fx(lambda x: show(x))(torch.ones(2))
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_a_changing_float_is_guarded_only_if_it_decides_something(compiler):
+    @pypto.jit
+    def kernel(x: Tensor(), share, *, rate):
+        assert rate > 0, "not positive"
+        return x[0 : int(8 * share)] * (1 - rate)
+
+    function, graphs = compiled(lambda x, share, rate: kernel(x, share, rate=rate / 2), compiler)
+    x, counts = torch.rand(8, dtype=torch.double), []
+    for share, rate in (0.5, 0.1), (0.5, 0.2), (0.5, 0.3), (0.25, 0.4), (0.25, 0.5), (0.75, 0.6):
+        assert torch.equal(function(x, share, rate), x[: int(8 * share)] * (1 - rate / 2))
+        counts.append(len(graphs))
+    assert counts == [1, 2, 2, 3, 3, 4]
+    with pytest.raises(pypto.error.PyptoError, match="not positive"):
+        function(x, 0.75, -1.0)

@@ -24,7 +24,7 @@ from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_map_only
 
-from pypto.compat.definition import Binding, Definition
+from pypto.compat.definition import Definition
 from pypto.error import FeError, PyptoError, PyptoRtError, boundary
 from pypto.runtime import arguments, constants, graphs, preview
 from pypto.runtime.operators import is_plain_keys
@@ -32,6 +32,8 @@ from pypto.runtime.operators import is_plain_keys
 _NAMESPACE = "openpto"
 _NAME = re.compile(r"\w+_([rw]*)(\d+)")
 _TENSOR = ["tensor"]
+
+Floats = Mapping[int, float]  # by the position of the argument
 
 
 class JitKernel(Protocol):
@@ -56,6 +58,9 @@ class Call:
     A launch is an ordinary call. With `is_guarded`, the graph's owner asks `holds()` before each
     run, and drops the graph if one of the objects in `borrowed` dies. Otherwise the graph stands
     for the program that was captured, and a launch raises if the kernel has come to mean another.
+
+    `changing` are the positions of floats, counted on through the keywords, that the owner would
+    rather not guard. Those in `varying` follow the tensors of each launch, as tensors without axes.
     """
 
     def __init__(
@@ -66,6 +71,7 @@ class Call:
         *,
         is_guarded: bool = False,
         borrowed: Sequence[object] = (),
+        changing: Sequence[int] = (),
     ) -> None:
         def held(value: object) -> object:
             is_weak = any(value is x for x in borrowed) and type(value).__weakrefoffset__
@@ -74,32 +80,42 @@ class Call:
         definition, values = kernel._definition, [*args, *kwargs.values()]
         binding = definition.bind(args, kwargs, arguments.is_tensor)
         self.name, self._is_guarded = definition.signature.name, is_guarded
-        self.preview = preview.of_call(definition, binding)
+        self._opens_floats = bool(changing)
+        self.preview = preview.of_call(definition, binding, self._opens_floats)
         if obstacle := self.preview.obstacle:
             text = f"no graph can hold the kernel {self.name}, {obstacle}"
             advice = "call it outside the graph, or wrap the kernel in pypto.custom_op"
             raise FeError(RuntimeError(f"{text}\nhelp: {advice}"))
         self._kernel, self._count, self._keys = held(kernel), len(args), [*kwargs]
         self._slots = [k for k, value in enumerate(values) if isinstance(value, torch.Tensor)]
-        self._values = [None if k in self._slots else held(x) for k, x in enumerate(values)]
-        self._roots = list(map(held, binding.constants.values()))
-        names = [*itertools.islice(definition.signature.python.parameters, len(args))]
-        self._names = [
-            names[k] if k < len(args) else self._keys[k - len(args)] for k in self._slots
+        self._values: list[Any] = [
+            None if k in self._slots else held(x) for k, x in enumerate(values)
         ]
+        self._constants = {name: held(value) for name, value in binding.constants.items()}
+        names = dict(enumerate(definition.signature.python.parameters))
+        self._names = [*map(names.get, range(len(args))), *kwargs]
+        self.varying = [k for k in changing if self._may_vary(k)]
+
+    def _may_vary(self, position: int) -> bool:
+        """Whether the trace serves quite other values too. Each launch asks about its own."""
+        check, value = self.preview.guards.check, self._values[position]
+        if not (check and value is self._constants.get(self._names[position] or "")):
+            return False  # It is an item of `*args` or `**kwargs`.
+        others = self._values[position] / 1024, (self._values[position] + 1) / 2
+        return all(check.holds(*self.roots({position: x})) for x in others)
 
     def operator(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, str]:
         """The operator for these tensors, and its last argument."""
         # A compiler may give the kernel a copy of what it writes, and must keep the aliases there.
         written = self.among(self.preview.written, tensors)
         is_shared = ([torch._C._is_alias_of(x, y) for y in written] for x in tensors)  # type: ignore[attr-defined]
-        roles = "".join("w" if any(x) else "r" for x in is_shared)
+        roles = "".join("w" if any(x) else "r" for x in is_shared) + "r" * len(self.varying)
         name = re.sub(r"(?a)\W", "", self.name).strip("_0123456789") or "kernel"
         packet = getattr(_namespace, f"{name}_{roles}{len(self.preview.interface.results)}")
         return packet.default, self._register(tensors)
 
     def among(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [tensor for name, tensor in zip(self._names, tensors) if name in names]
+        return [tensor for k, tensor in zip(self._slots, tensors) if self._names[k] in names]
 
     def _register(self, tensors: Sequence[torch.Tensor]) -> str:
         values = [_TENSOR if k in self._slots else _encoded(x) for k, x in enumerate(self._held())]
@@ -108,6 +124,7 @@ class Call:
             "program": self.preview.program,
             "args": values[: self._count],
             "kwargs": dict(zip(self._keys, values[self._count :])),
+            "varying": self.varying,
             "leaves": [k for k, x in enumerate(tensors) if x.requires_grad and x.is_leaf],
         }
         texts = (json.dumps(described | {"number": number}) for number in itertools.count())
@@ -126,32 +143,36 @@ class Call:
     def _held(self) -> list[Any]:
         return list(map(_strong, self._values))
 
-    def _arguments(self, tensors: Sequence[object]) -> tuple[list[Any], dict[str, Any]]:
+    def _arguments(
+        self, tensors: Sequence[object], floats: Floats
+    ) -> tuple[list[Any], dict[str, Any]]:
         values = self._held()
-        for k, tensor in zip(self._slots, tensors):
-            values[k] = tensor
+        for k, value in (*zip(self._slots, tensors), *floats.items()):
+            values[k] = value
         return values[: self._count], dict(zip(self._keys, values[self._count :]))
 
-    def _bind(self, tensors: Sequence[object]) -> tuple[Definition, Binding]:
-        definition, (args, kwargs) = _strong(self._kernel)._definition, self._arguments(tensors)
-        return definition, definition.bind(args, kwargs, arguments.is_tensor)
-
-    @property
-    def roots(self) -> list[object]:
+    def roots(self, floats: Floats) -> list[object]:
         """What the guards of the preview take."""
-        return [*_strong(self._kernel)._definition.roots, *map(_strong, self._roots)]
+        given = self._constants | {self._names[k]: value for k, value in floats.items()}
+        return [*_strong(self._kernel)._definition.roots, *map(_strong, given.values())]
 
-    def holds(self) -> bool:
-        """Whether what the kernel reads from outside still lets it do what the graph assumes."""
-        if _strong(self._kernel) is None:
+    def holds(self, floats: Floats) -> bool:
+        """Whether what the kernel reads from outside still lets it do what the graph assumes.
+
+        It raises what tracing the kernel now would.
+        """
+        if (kernel := _strong(self._kernel)) is None:
             return False
-        if (check := self.preview.guards.check) and check.holds(*self.roots):
+        if (check := self.preview.guards.check) and check.holds(*self.roots(floats)):
             return True
-        try:
-            bound = self._bind([...] * len(self._slots))
-            now = preview.of_parameters(*bound, self.preview.parameters)
-        except Exception:
-            return False  # An ordinary call reports it.
+        definition, (args, kwargs) = (
+            kernel._definition,
+            self._arguments([...] * len(self._slots), floats),
+        )
+        binding = definition.bind(args, kwargs, arguments.is_tensor)
+        now = preview.of_parameters(
+            definition, binding, self.preview.parameters, self._opens_floats
+        )
         is_same = self._is_guarded or now.program == self.preview.program
         if now.obstacle or now.effects != self.preview.effects or not is_same:
             return False
@@ -159,15 +180,16 @@ class Call:
         return True
 
     def launch(self, tensors: Sequence[torch.Tensor]) -> Any:
-        if not (self._is_guarded or self.holds()):
+        floats = {k: x.item() for k, x in zip(self.varying, tensors[len(self._slots) :])}
+        if (floats or not self._is_guarded) and not self.holds(floats):
             text = f"the kernel {self.name} reads a value that has changed since it was captured"
-            advice = "capture the graph again, or pass that value as an argument"
+            advice = "capture the graph again"
             raise PyptoRtError(RuntimeError(f"{text}\nhelp: {advice}"))
-        args, kwargs = self._arguments(tensors)
+        args, kwargs = self._arguments(tensors, floats)
         return _without_gaps(_strong(self._kernel)(*args, **kwargs))
 
     def imitate(self, tensors: Sequence[torch.Tensor]) -> Any:
-        return _without_gaps(imitated(_strong(self._kernel), *self._arguments(tensors)))
+        return _without_gaps(imitated(_strong(self._kernel), *self._arguments(tensors, {})))
 
 
 def _without_gaps(returned: Any) -> Any:

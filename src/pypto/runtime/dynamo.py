@@ -38,10 +38,18 @@ def _capture(context: Any) -> None:
     args = list(map(values.argument, given))
     kwargs = {key: values.argument(x) for key, x in named}
     tensors = list(map(_fake, values.tensors))
-    is_guarded = not tx.output.export
+    is_guarded, flat = not tx.output.export, [*given, *(value for _, value in named)]
+    changing = [k for k, value in enumerate(flat) if _is_changing_float(value.realize())]
     try:
         borrowed = values.borrowed if is_guarded else ()
-        made = captured.Call(kernel, args, kwargs, is_guarded=is_guarded, borrowed=borrowed)
+        made = captured.Call(
+            kernel,
+            args,
+            kwargs,
+            is_guarded=is_guarded,
+            borrowed=borrowed,
+            changing=changing * is_guarded,
+        )
     except Exception as error:
         _break(str(for_user(error, FeError)))
     if _reads_pending(tx.output.side_effects, made):
@@ -50,12 +58,16 @@ def _capture(context: Any) -> None:
         map(graphs.is_of_leaf, made.among(made.preview.written, tensors))
     ):
         _break(f"the kernel {made.name} writes a leaf that requires a gradient")
+    for k in {*changing} - {*made.varying}:
+        flat[k].evaluate_expr(tx.output)
     operator, text = made.operator(tensors)
-    _guard(source.GlobalStateSource(), lambda _: made.holds(), f"what {made.name} reads")
+    _guard(source.GlobalStateSource(), lambda _: _holds(made), f"what {made.name} reads")
     for variable, tensor in zip(values.tensors, tensors):
         if variable.source and tensor.requires_grad:
             _guard_leaf(variable.source, tensor.is_leaf)
-    operands = [*values.tensors, variables.ConstantVariable.create(text)]
+    as_tensor = variables.VariableTracker.build(tx, _as_tensor)
+    floats = (as_tensor.call_function(tx, [flat[k]], {}) for k in made.varying)
+    operands = [*values.tensors, *floats, variables.ConstantVariable.create(text)]
     function = variables.TorchInGraphFunctionVariable(operator)
     result, interface = function.call_function(tx, operands, {}), made.preview.interface
     if interface.gaps:
@@ -63,6 +75,23 @@ def _capture(context: Any) -> None:
         gap = variables.ConstantVariable.create(None)
         result = variables.TupleVariable([*interface.returned(results, gap)])
     frame["result"] = result
+
+
+def _is_changing_float(variable: Any) -> bool:
+    number = variable.sym_num if isinstance(variable, SymNodeVariable) else None
+    return isinstance(number, torch.SymFloat) and number.node.hint is not None
+
+
+def _as_tensor(number: float) -> torch.Tensor:
+    """Torch's compilers keep a float symbolic only as an operand of arithmetic on tensors."""
+    return torch.ones((), dtype=torch.float64, device="cpu") * number
+
+
+def _holds(made: captured.Call) -> bool:
+    try:
+        return made.holds({})
+    except Exception:
+        return False  # An ordinary call will report it.
 
 
 def _break(reason: str) -> NoReturn:
@@ -106,6 +135,8 @@ class _Values:
         if isinstance(variable, variables.TensorVariable) and not is_array:
             self.tensors.append(variable)
             return _fake(variable)
+        if _is_changing_float(variable):
+            return float(variable.sym_num.node.hint)  # `_capture` decides about its guard.
         return self._constant(variable)
 
     def borrow(self, variable: Any) -> Any:
@@ -151,7 +182,7 @@ def _reads_pending(effects: Any, call: captured.Call) -> bool:
     check = call.preview.guards.check
     assert check
     text = " ".join([*check.lines, *(x for x in check.constants.values() if isinstance(x, str))])
-    words, seen = set(re.findall(r"\w+", text)), _with_contents(check.visited(call.roots))
+    words, seen = set(re.findall(r"\w+", text)), _with_contents(check.visited(call.roots({})))
     for key, variable in effects.id_to_variable.items():
         if not (variable.source and effects.is_modified(variable)):
             continue

@@ -20,6 +20,7 @@ from pypto.compat.definition import Binding, Definition
 from pypto.compat.tracing import DialectCall
 from pypto.error import FeError
 from pypto.frontend.jit.guards.builder import Guards
+from pypto.frontend.jit.guards.open_numbers import History
 from pypto.frontend.jit.structured import Structured
 from pypto.frontend.signature import Annotation
 from pypto.frontend.traced import Traced
@@ -83,18 +84,23 @@ class Preview:
         ]
 
 
-def of_call(definition: Definition, binding: Binding) -> Preview:
+def of_call(definition: Definition, binding: Binding, opens_floats: bool = False) -> Preview:
+    """With `opens_floats`, it serves any value of a float that the kernel only computes with."""
     given = binding.bound.arguments
     tensors = binding.signature.tensors.items()
-    return of_parameters(definition, binding, {k: _parameter(x, given[k]) for k, x in tensors})
+    parameters = {name: _parameter(annotation, given[name]) for name, annotation in tensors}
+    return of_parameters(definition, binding, parameters, opens_floats)
 
 
 def of_parameters(
-    definition: Definition, binding: Binding, parameters: Mapping[str, Parameter]
+    definition: Definition,
+    binding: Binding,
+    parameters: Mapping[str, Parameter],
+    opens_floats: bool,
 ) -> Preview:
     """The tensors of `binding` do not count."""
     with trace.lock(), definition.scope(), _real_torch():
-        key = repr([definition.key(binding), parameters, options.settings()])
+        key = repr([definition.key(binding), parameters, options.settings(), opens_floats])
         roots = [*definition.roots, *binding.constants.values()]
         earlier = _previews.setdefault(definition, [])
         for preview in earlier:
@@ -104,10 +110,10 @@ def of_parameters(
 
         def finish(form: Structured, declared: Parameters) -> Preview:
             traced = Traced.finish(form, call.name, declared)
-            return Preview(key, parameters, traced, form.reads.finish())
+            return Preview(key, parameters, traced, form.reads.finish(traced.floats))
 
         with unobserved():
-            preview, _ = call._traced(finish, is_rehearsal=True)
+            preview = call.rehearsed(finish, History() if opens_floats else None)
         earlier[:] = [preview, *earlier[: _KEPT - 1]]
         return preview
 

@@ -84,16 +84,22 @@ class Call:
         def finish(form: Structured, parameters: Parameters) -> Traced:
             return Traced.finish(form, self.name, parameters)
 
-        traced, reads = self._traced(finish, is_rehearsal=False)
+        # The checker is to see the numbers, which are constants on Ascend.
+        history = None if observing.observer else self.history
+        traced, reads = self._traced(finish, history, is_rehearsal=False)
         return traced, reads.finish(traced.floats)
 
     def rehearse(self) -> None:
         """Raises what tracing would. It prints nothing, and undoes what the kernel assigns."""
-        self._traced(lambda form, _: form.finish(self.name), is_rehearsal=True)
+        self.rehearsed(lambda form, _: form.finish(self.name))
 
-    def _traced(self, finish: Finish[T], *, is_rehearsal: bool) -> tuple[T, Reads]:
-        # The checker is to see the numbers, which are constants on Ascend.
-        history = None if is_rehearsal or observing.observer else self.history
+    def rehearsed(self, finish: Finish[T], history: History | None = None) -> T:
+        """What `finish` makes of a rehearsal, before that is undone."""
+        return self._traced(finish, history, is_rehearsal=True)[0]
+
+    def _traced(
+        self, finish: Finish[T], history: History | None, *, is_rehearsal: bool
+    ) -> tuple[T, Reads]:
         while True:
             form = Structured(self.reads(history))
             form.is_quiet = is_undone = is_rehearsal
