@@ -102,7 +102,8 @@ def test_a_sum_of_products_keeps_full_precision(gpu, monkeypatch):
 def test_a_product_of_widened_fp64_factors_compiles(gpu, monkeypatch):
     a, b = np.arange(256.0).reshape(16, 16), np.arange(256, dtype=np.int16).reshape(16, 16)
     kernels, out = [], np.zeros((16, 16))
-    monkeypatch.setattr(hooks, "on_schedule", lambda *seen: kernels.extend(seen[-1].kernels))
+    session = hooks.Session(on_schedule=lambda *seen: kernels.extend(seen[-1].kernels))
+    monkeypatch.setattr(hooks, "session", session)
 
     def build(builder, tiles, refs):
         builder.store(
