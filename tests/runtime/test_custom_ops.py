@@ -366,3 +366,17 @@ def test_a_kernel_gets_its_arguments_where_they_lie():
         addresses = []
         assert_close(op(x).view(-1), x.flatten() * 2)
         assert addresses == [x.data_ptr()]
+
+
+def test_the_constants_of_a_kernel_get_the_types_of_their_annotations_or_defaults():
+    @pypto.jit
+    def kernel(x: Tensor(), by, dtype=torch.half, shape: list[int] = None):  # noqa: RUF013
+        y = pypto.cast(x * by, pypto.DT_FP16 if dtype is torch.half else pypto.DT_BF16)
+        return y.reshape(shape) if shape else y
+
+    op, x = pypto.custom_op("test::constants")(kernel), torch.rand(4)
+    for call in op, torch.ops.test.constants:
+        assert_close(call(x, 2), (x * 2).half())
+        assert_close(call(x, 0.5, torch.bfloat16, (2, 2)), (x / 2).bfloat16().view(2, 2))
+    with pytest.raises(FeError, match=r"Parameter dtype has .*unsupported"):
+        pypto.custom_op("test::unsupported")(pypto.jit(lambda dtype=pypto.DT_FP32: None))

@@ -122,8 +122,10 @@ class _Forward:
         except ValueError as error:
             if declared:
                 raise
-            text = f"torch cannot make {name} an operator of its kernel's signature: {error}"
-            raise FeError(TypeError(text)) from None
+            reason = str(error).partition(" The valid types")[0]  # The list fills a screen.
+            text = f"torch cannot make {name} an operator of its kernel's signature: {reason}"
+            advice = "an operator takes tensors, numbers, strings, torch's dtypes and lists"
+            raise FeError(TypeError(f"{text}\nhelp: {advice}")) from None
         self.op = Operator(name, schema, inspect.signature(prototype), self._run, self._fake)
         self.names = list(self.op.types)
         self.tensors = [name for name, kind in self.op.types.items() if kind in _TENSORS]

@@ -59,7 +59,7 @@ def _annotation(signature: Signature, parameter: inspect.Parameter) -> Any:
     if name in signature.tensors:
         return torch.Tensor | None if name in signature.optional else torch.Tensor
     if (own := signature.annotations.get(name, parameter.empty)) is not parameter.empty:
-        return own | None if default is None and isinstance(own, type) else own
+        return own | None if default is None and hasattr(own, "__or__") else own
     if default is None:
         return Number | None
     return Number if default is parameter.empty or type(default) is int else type(default)
