@@ -107,6 +107,25 @@ def test_messages(debugs, monkeypatch):
     assert failure(kernel, numbers(6, -7, 8), 1) in ("hex(a)", "-0x7")
 
 
+def test_any_and_all_stop_where_python_does(backend):
+    @pypto.jit
+    def kernel(n: Numbers, looked: Numbers):
+        count = 0
+
+        def is_positive(k):
+            nonlocal count
+            count += 1
+            return n[k] > 0
+
+        assert any([n[0] == 9, n[1], False]), "none"
+        looked[0:] = pypto.full([1], all(is_positive(k) for k in range(3)) + 10 * count, n.dtype)
+
+    for values, expected in ((1, 2, 3), 31), ((1, -2, 3), 20), ((-1, 2, 3), 10), ((9, 0, 1), 20):
+        kernel(numbers(*values), looked := numbers(0))
+        assert looked.item() == expected
+    assert failure(kernel, numbers(1, 0, 1), looked) == "none"
+
+
 def test_traces_that_differ_only_in_a_message_keep_their_own(backend):
     @pypto.jit
     def kernel(n: Numbers, name):

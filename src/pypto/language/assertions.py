@@ -18,7 +18,7 @@ from pypto.language.trace import Trace
 def require(now: Trace, test: SymbolicScalar, message: Callable[[], object], source: str) -> None:
     """Makes a launch fail if it gets here while `test` is zero.
 
-    `source` stands in for a message that needs the value of a scalar for more than to show it.
+    `source` stands in for a message that cannot be made now, such as `hex(n)`.
     """
     now.uses(Extension.ASSERTION)
     if (condition := scalar.truth(now.visible(test._expr))) is ONE:
@@ -54,7 +54,7 @@ def _quoting(message: Callable[[], object], source: str) -> tuple[str, list[Expr
     token = symbolic.quote.set(quote)
     try:
         return str(message()), [*numbers]
-    except NotConcrete:
+    except Exception:  # Python would not have evaluated it while the assertion holds.
         return source, []
     finally:
         symbolic.quote.reset(token)

@@ -76,7 +76,9 @@ class Preview:
                 sizes[dim] = arguments.seen_shape(tensors[position], dtype, arguments.ND)[axis]
         known = {dim: size for dim, size in sizes.items() if isinstance(size, int)}
         for equality in interface.equalities:  # The launch checks the others.
-            if equality.left.syms | equality.right.syms <= known.keys():
+            if all(
+                e.syms <= known.keys() for e in (equality.left, equality.right, *equality.shown)
+            ):
                 equality.check(known)
         return [
             torch.empty([_evaluate(size, sizes) for size in shape], **kind)

@@ -79,6 +79,27 @@ def _bool(value: object = False) -> Any:
     return control.boolean(value)
 
 
+def _quantified(decisive: bool, iterable: Any, /) -> Any:
+    """`any` or `all`. The items after a run-time one are evaluated only where Python would."""
+    items = iter(control.iterate(iterable))
+
+    def rest() -> Any:
+        if places.is_iterator(iterable):
+            _form().state.consume(iterable)
+        for test in map(control.boolean, items):
+            if isinstance(test, SymbolicScalar):
+                return (control.either if decisive else control.both)(test, rest)
+            if test is decisive:
+                return decisive
+        return not decisive
+
+    return rest()
+
+
+_models(any)(functools.partial(_quantified, True))
+_models(all)(functools.partial(_quantified, False))
+
+
 @_models(len)
 def _len(value: Any) -> Any:
     if method := special(value, "__len__"):
