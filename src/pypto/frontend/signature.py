@@ -104,14 +104,15 @@ class Annotation:
     def parameter(self, dtype: DataType, shape: Sequence[Any], format: TileOpFormat) -> Parameter:
         """What a kernel sees of an accepted argument."""
         sizes = (None if self.is_dynamic(k) else size for k, size in enumerate(shape))
-        return Parameter(dtype, tuple(sizes), format)
+        example = (size if isinstance(size, int) else None for size in shape)
+        return Parameter(dtype, tuple(sizes), format, tuple(example))
 
     def declare(self, parameter: Parameter) -> Tensor:
         """The tensor that the kernel's body gets."""
         named = {k: x for k, x in enumerate(self.axes) if isinstance(x, SymbolicScalar)}
         shape = [named.get(k, -1) if n is None else n for k, n in enumerate(parameter.shape)]
         tensor = Tensor(shape, parameter.dtype, self.name, parameter.format)
-        tensor._is_vector = self._has_extra_axes(shape)
+        tensor._is_vector, tensor._example = self._has_extra_axes(shape), parameter.example
         return tensor
 
     def names(self, tensor: Tensor) -> Iterator[tuple[Sym, Expr]]:

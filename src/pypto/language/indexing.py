@@ -71,15 +71,18 @@ def write(tensor: Tensor, key: Any, value: Any) -> None:
         shape, valid = zip(*(next(axes) if isinstance(i, slice) else (1, 1) for i in items))
         value = check.result(x.reshape(shape, valid), value.dtype, value.format)
     views.assemble(value, _starts(tensor, items), tensor)
-    if not value._handle.kind.is_static:
+    if trace.current().has_whole_tensors:
         views.require_filled(value, tensor, dict(_lengths(tensor, value, items)))
 
 
 def _lengths(tensor: Tensor, value: Tensor, items: Sequence[Any]) -> Iterator[tuple[int, Expr]]:
-    """The axes along which `value` is dynamic and its slice is more than a start, with lengths."""
+    """The length of each slice that is more than a start, where `value` cannot be a tile's tail."""
     for axis, (item, size) in enumerate(zip(items, map(trace.integer, tensor.shape))):
         is_start = not isinstance(item, slice) or (item.start is not None and item.stop is None)
-        if value._handle.kind.shape[axis].terms and not is_start:
+        if is_start or (own := value._handle.kind.shape[axis]).value not in (None, 1):
+            continue
+        is_row = item.start is not None and to_expr(item.stop) - to_expr(item.start) is ONE
+        if own.terms or not is_row:
             yield axis, _range(item, size)[1]
 
 

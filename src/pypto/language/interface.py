@@ -7,14 +7,14 @@ read it, so they accept the same calls.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pypto.error import FeError, FeValueError, PyptoRtError, Span
 from pypto.ir import faults, messages, scalar
-from pypto.ir.expr import ONE, Call, Expr, Sym
+from pypto.ir.expr import ONE, ZERO, Call, Expr, Sym
 from pypto.ir.tile import Position, Site
 from pypto.language import symbolic
 from pypto.language.dtypes import DataType
@@ -28,6 +28,8 @@ class Parameter:
     dtype: DataType
     shape: tuple[int | None, ...]
     format: TileOpFormat
+    # The sizes of the argument at hand, where known. They decide only which axes are broadcast.
+    example: tuple[int | None, ...] = field(default=(), compare=False, repr=False)
 
     def fits(self, shape: Sequence[int]) -> bool:
         return len(self.shape) == len(shape) and all(
@@ -72,6 +74,26 @@ class Equality(NamedTuple):
         raise error.at(Span(*self.position)) if self.position else error
 
 
+class Broadcast(NamedTuple):
+    """A dynamic size that meets `others` in an operation. A trace either stretches it, or not."""
+
+    size: Expr
+    others: Sequence[Expr]
+    is_stretched: bool = False
+    is_compared: bool = False  # whether the equalities fail for every call that needs otherwise
+
+    def condition(self, known: Set[Sym]) -> Expr:
+        """For another call to get the same choice. An unknown size is taken not to be 1."""
+        sizes = self.size, *self.others
+        own, *others = (scalar.equal(e, 1) if e.syms <= known else ZERO for e in sizes)
+        if self.is_stretched:
+            return own
+        return scalar.logical_or(1 - own, scalar.logical_and(*others))
+
+    def holds(self, dims: Mapping[Sym, int]) -> bool:
+        return bool(scalar.evaluate(self.condition(dims.keys()), dims))
+
+
 @dataclass(frozen=True)
 class Interface:
     """A launch passes the address of each parameter, and then the value of each of `dims`.
@@ -84,6 +106,7 @@ class Interface:
     equalities: Sequence[Equality]
     results: Sequence[Sequence[Expr]] = ()
     gaps: Sequence[int] = ()  # where the returned tuple has None
+    broadcasts: Sequence[Broadcast] = ()
 
     def returned(self, results: Sequence[Any], gap: Any = None) -> Any:
         """The value of a call that has these results: None, one of them, or a tuple."""
@@ -102,6 +125,14 @@ class Interface:
             if size is None
         ]
 
+    def suits(self, parameters: Iterable[Parameter]) -> bool:
+        """Whether a trace for their examples would broadcast the same axes."""
+        shapes = [parameter.example for parameter in parameters]
+        axes = zip(self.dims, self.dynamic_axes)
+        sizes = ((dim, shapes[k][axis]) for dim, (k, axis) in axes if k < len(shapes) and shapes[k])
+        known = {dim: size for dim, size in sizes if size is not None}
+        return all(broadcast.holds(known) for broadcast in self.broadcasts)
+
     def check(self, dims: Sequence[int]) -> None:
         """Raises unless these values of the dynamic axes go together."""
         for equality in self.equalities:
@@ -115,13 +146,17 @@ class NamedAxes:
         self._dims = dims
         # The kernel's own size comes first, and then that of each inlined call in progress.
         self._sizes: dict[str, list[Expr]] = {}
+        self._named: set[Sym] = set()  # the dynamic axes that a name stands for
         self.equalities: list[Equality] = []
         self.identified: dict[Sym, Expr] = {}  # axes that the code may take for earlier ones
+        self.examples: dict[Sym, int] = {}  # the sizes in the call that is traced
+        self.broadcasts: list[Broadcast] = []
 
     def bind(self, sym: Sym, size: Expr) -> None:
         """Notes that an axis of one of the kernel's parameters has this name."""
         first = self._sizes.setdefault(sym.name, [size])[0]
         if symbolic.is_named_axis(sym):
+            self._named |= size.syms
             self._require_one_size(sym.name, first, size)
 
     @contextmanager
@@ -182,6 +217,31 @@ class NamedAxes:
             equality.check({})
         elif left != right and symbols <= set(self._dims) and equality not in self.equalities:
             self.equalities.append(equality)
+
+    def stretched(self, sizes: Sequence[Expr], fixed: Sequence[Expr], compares: bool) -> list[bool]:
+        """Which of these sizes are to be broadcast, where they meet each other and the `fixed`.
+
+        The others must be equal. `compares` says that a launch sees to that where it can.
+        """
+        plain = set(self._dims) - self._named
+
+        def meeting(size: Expr, others: Iterable[Expr]) -> Broadcast | None:
+            others = [x for x in others if self.canonical(x) is not self.canonical(size)]
+            if not (others and size.terms and size.syms <= plain):
+                return None
+            is_compared = compares and all(x.syms <= {*self._dims} for x in others)
+            return Broadcast(size, others, is_compared=is_compared)
+
+        tried = (meeting(size, [*sizes, *fixed]) for size in sizes)
+        found = [bool(x and not x.holds(self.examples)) for x in tried]
+        kept = [*(size for size, is_unit in zip(sizes, found) if not is_unit), *fixed]
+        for size, is_unit in zip(sizes, found):
+            made = Broadcast(size, (), True, True) if is_unit else meeting(size, kept)
+            if made and made not in self.broadcasts:
+                self.broadcasts.append(made)
+            if is_unit:
+                self.require_equal(size, ONE, "the kernel was compiled to broadcast that axis")
+        return found
 
     def require(self, condition: Expr, site: Site, shown: Sequence[Expr]) -> None:
         """Has each launch test an assertion about the dynamic axes, before the kernel runs."""

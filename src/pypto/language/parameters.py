@@ -107,15 +107,18 @@ class Parameters:
         for named, size in zip(declared or tensor._handle.type.shape, shape):
             if isinstance(sym := named.atom, Sym) and is_free(sym):
                 axes.bind(sym, size)
+        for size, example in zip(shape, tensor._example):
+            if isinstance(size.atom, Sym) and example is not None:
+                axes.examples[size.atom] = example
         if tensor._is_vector:
             reason = f"'{tensor.name}' has more axes than its annotation\nhelp: {EXTRA_AXES}"
             for size in shape[:-1]:
                 axes.require_equal(size, ONE, reason)
 
     def interface(self) -> Interface:
-        trace = self._trace
+        dims, axes = self._trace.builder.dims, self._trace.axes
         return Interface(
-            self.declared, trace.builder.dims, trace.axes.equalities, self._result_shapes, self.gaps
+            self.declared, dims, axes.equalities, self._result_shapes, self.gaps, axes.broadcasts
         )
 
     def _packed(self, tensor: Tensor, shape: list[Expr]) -> Storage:

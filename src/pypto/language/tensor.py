@@ -45,6 +45,7 @@ class Tensor(TensorMethods):
     ori_shape: Sequence[int] | None = None
     # What the constructor was told, which is what counts in an annotation.
     _declared: tuple[Sequence[Axis], DataType | None, TileOpFormat | None] = ((), None, None)
+    _example: tuple[int | None, ...] = ()  # that of the parameter which it was declared as
     _is_vector = False  # whether a parameter accepts only 1 for each axis but its last
     _torch: Any = None  # the tensor that `from_torch` wrapped
     _dynamic_axes: tuple[int, ...] = ()  # those that it made dynamic

@@ -262,14 +262,22 @@ class Trace:
         """Two sizes must agree. Unless a branch avoids that, a launch compares them first."""
         if left is right:
             return
-        block = self.block
-        while block.repeats and block.parent:
-            block = block.parent
-        if block is self.start.block and left.syms | right.syms <= {*self.builder.dims}:
+        if self._is_unconditional and left.syms | right.syms <= {*self.builder.dims}:
             self.axes.identify(left, right, reason, user_position())
         else:
             text = f"the sizes {left} and {right} differ, but {reason}"
             self.require(scalar.equal(left, right), text)
+
+    def stretched(self, sizes: Sequence[Expr], fixed: Sequence[Expr]) -> list[bool]:
+        """Which sizes are 1 in this call, and meet another. The trace serves only such calls."""
+        return self.axes.stretched(sizes, fixed, self._is_unconditional)
+
+    @property
+    def _is_unconditional(self) -> bool:
+        block = self.block
+        while block.repeats and block.parent:
+            block = block.parent
+        return block is self.start.block
 
     def open(self, block: Block) -> Block:
         """Enters a loop's body or a side of a branch, which is a scope for options too."""

@@ -30,6 +30,7 @@ __all__ = ["assemble", "atomic_add", "clone", "reshape", "unsqueeze", "view"]
 
 # In a kernel these count 4-bit elements, and a tile holds one code in each byte.
 NIBBLES = check.FP4 | {DataType.DT_INT4, DataType.DT_HF4}
+_TO_FILL = "to broadcast it, use expand; to write a part, give only its start: `out[0:] = v`"
 
 
 def _per_axis(what: str, items: object, rank: int) -> list[Any]:
@@ -188,8 +189,12 @@ def _move_to_parameter(source: Tensor, target: Tensor) -> None:
         if is_displaced:
             target._target().reinstate()
         return
-    if not (given.is_static and kind.is_static) and len(given.shape) == len(kind.shape):
-        require_filled(source, target, dict(enumerate(map(now.visible, kind.shape))))
+    if not (given.is_static and kind.is_static):
+        if len(given.shape) == len(kind.shape):
+            require_filled(source, target, dict(enumerate(map(now.visible, kind.shape))))
+        elif now.has_whole_tensors:
+            reason = f"the value must have as many elements as '{target.name}'\nhelp: {_TO_FILL}"
+            now.require_equal(now.visible(kind.count), now.visible(given.count), reason)
     is_misfit = _is_misfit(given, kind)
     is_partial = ZERO
     if is_misfit:
@@ -216,12 +221,9 @@ def require_filled(source: Tensor, target: Tensor, lengths: Mapping[int, Expr]) 
     """A result of whole tensors must have these lengths, where PyPTO's own stores may drop data."""
     now = trace.current()
     if now.has_whole_tensors:
-        valid, advice = (
-            source._handle.valid(),
-            "to write a part, give only its start: `out[0:] = v`",
-        )
+        valid = source._handle.valid()
         for axis, length in lengths.items():
-            reason = f"the value must fill axis {axis} of '{target.name}'\nhelp: {advice}"
+            reason = f"the value must fill axis {axis} of '{target.name}'\nhelp: {_TO_FILL}"
             now.require_equal(length, valid[axis], reason)
 
 

@@ -12,6 +12,7 @@ use only the stable part of Python's C API, and DLPack's.
 
 import ctypes
 import functools
+import itertools
 import struct
 import sys
 import threading
@@ -33,9 +34,10 @@ NOT_RUN = 16  # the tensors match, but may overlap, or there is no kernel or no 
 UNSURE = 17  # the tensors match, but `graphs.is_concerned` must be asked about the launch
 _STACK_BYTES = 8192  # `enter` keeps the addresses and sizes of a longer call on the heap.
 
-# A plan is I64 words: these, then those of each tensor, and then any of `bridge_strides`.
+# A plan is I64 words: these, then those of each tensor and each tie, and any of `bridge_strides`.
 _ENTRY, _SHARED_BYTES, _THREAD_BYTES, _HOST, _SCREENS, _HAS_STRIDES = range(0, 48, 8)
-_FIRST_FLOAT, _FLOATS, _TENSORS = range(48, 72, 8)
+_FIRST_FLOAT, _FLOATS, _TIES, _TENSORS = range(48, 80, 8)
+_TIED, _SOURCE, _FACTOR, _OFFSET, _TIE_BYTES = range(0, 40, 8)
 _CLASS, _DEVICE, _DTYPE, _IS_STRIDED, _RANK, _SIZES = range(0, 48, 8)
 # And these are what both builtins are bound to.
 _ADDRESS_NAME, _READ_TENSOR, _IS_NEGATED, _TRUE, _MAIN_THREAD = range(0, 40, 8)
@@ -55,9 +57,19 @@ class Code(NamedTuple):
     host: int = 0
 
 
+class Tie(NamedTuple):
+    """Admits only calls in which `dims[tied] == dims[source] * factor + offset`."""
+
+    tied: int
+    source: int
+    factor: int
+    offset: int
+
+
 def plan(
     code: Code,
     tensors: Sequence[int] = (),
+    ties: Sequence[Tie] = (),
     strides: Sequence[int] = (),
     floats: range = range(0),
     *,
@@ -68,7 +80,8 @@ def plan(
     With a plan that `screens`, `enter` gives `UNSURE` in place of a launch that may concern torch.
     `floats` are the positions of those among the words that the kernel gets.
     """
-    words = (*code, screens, bool(strides), floats.start, len(floats), *tensors, *strides)
+    head = *code, screens, bool(strides), floats.start, len(floats), len(ties)
+    words = (*head, *tensors, *itertools.chain(*ties), *strides)
     return struct.pack(f"{len(words)}q", *words)
 
 
@@ -149,6 +162,9 @@ def _enter(cpu: target.Target, execute: str, match: str, place: str) -> Routine:
         slots = seen + SEEN_BYTES * (k - 3), arguments + 8 * (k - 3), dims.value
         dims.value = r.call(match, bound, word(args, 8 * k), wanted.value, *slots)
         wanted.value += 8 * word(wanted.value, _RANK) + _SIZES
+    with r.when(dims.value.ne(0)), r.loop(0, word(plan, _TIES)):
+        dims.value = select(_is_kept(wanted.value, arguments + 8 * (count - 3)), dims.value, 0)
+        wanted.value += _TIE_BYTES
     verdict = r.cell(select(dims.value.ne(0), r.const(bridge_strides.FITS), bridge_strides.DIFFERS))
     with r.when(dims.value.ne(0) & word(plan, _HAS_STRIDES).ne(0)):
         verdict.value = r.call(place, wanted.value, seen, dims.value)
@@ -169,6 +185,11 @@ def _enter(cpu: target.Target, execute: str, match: str, place: str) -> Routine:
         r.call("PyMem_Free", heap.value)
     r.result = result.value
     return r
+
+
+def _is_kept(tie: Value, dims: Value) -> Value:
+    tied, source = (word(dims, 8 * word(tie, field)) for field in (_TIED, _SOURCE))
+    return tied.eq(source * word(tie, _FACTOR) + word(tie, _OFFSET))
 
 
 def _may_concern_torch(bound: Value, plan: Value, args: Value, count: Value) -> Value:

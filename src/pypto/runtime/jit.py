@@ -119,7 +119,8 @@ class JitCallableWrapper:
         debugs, settings = _switches.debug(), options.settings()
         modes = self._backend, _switches.cpu(), debugs, config.revision
         key = repr([definition.key(binding), modes, parameters, settings])
-        if found := cache.find(key, [*definition.roots, *binding.constants.values()]):
+        roots = [*definition.roots, *binding.constants.values()]
+        if found := cache.find(key, roots, parameters.values()):
             return found
         call = DialectCall(definition, binding, binding.signature.declare(parameters))
         call.history = self._history

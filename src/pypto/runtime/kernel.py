@@ -82,6 +82,11 @@ class Kernel:
             p.format is ND or None not in p.shape[-2:] for p in traced.interface.parameters
         )
 
+    def suits(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether a trace for these would broadcast the same axes."""
+        dims = dict(zip(self.traced.interface.dims, self._measure(tensors, None)[1]))
+        return all(broadcast.holds(dims) for broadcast in self.traced.interface.broadcasts)
+
     def uses_gpu(self, arguments: Sequence[Argument]) -> bool:
         is_on_gpu = gpu_of(list(map(outline, arguments))) >= 0
         return is_on_gpu or bool(self.executable and self.executable.wants_gpu)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pypto._locks import cached_property
@@ -12,6 +12,7 @@ from pypto.frontend.jit.guards.builder import Guards
 from pypto.frontend.traced import Traced
 from pypto.ir import printer
 from pypto.ir import tile as ir
+from pypto.language.interface import Parameter
 from pypto.runtime.hooks import Tracing
 from pypto.runtime.kernel import Kernel
 
@@ -36,10 +37,13 @@ class Entry:
 class KernelCache(dict[int, Entry]):
     """One key may have several entries, so a flag that alternates compiles nothing again."""
 
-    def find(self, key: str, roots: Sequence[object]) -> tuple[Entry, Sequence[float]] | None:
+    def find(
+        self, key: str, roots: Sequence[object], parameters: Collection[Parameter]
+    ) -> tuple[Entry, Sequence[float]] | None:
         """The entry whose guards hold for a kernel and its non-tensor arguments, and its floats."""
         for entry in self._entries(key):
-            if entry.guards.check and (floats := entry.guards.check.passed(roots)) is not None:
+            check = entry.kernel.traced.interface.suits(parameters) and entry.guards.check
+            if check and (floats := check.passed(roots)) is not None:
                 return entry, floats
         return None
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from pypto.frontend.jit.guards.builder import Check, generate
-from pypto.ir.expr import EVALUATE, Atom, Call, Expr, wrap
+from pypto.ir.expr import MAX_EXTENT, Expr, Sym
 from pypto.ir.tile import Strips
 from pypto.language import dtypes, trace
 from pypto.language.interface import Interface, Parameter
@@ -29,11 +29,13 @@ from pypto.runtime import (
     executable,
     graphs,
     hooks,
+    launcher_sizes,
     placement,
     threads,
 )
 from pypto.runtime.arguments import ND, gpu_of, last_axis_factor, seen_shape
 from pypto.runtime.kernel import Kernel, result_shapes
+from pypto.runtime.launcher_sizes import Axis, Sizes
 from pypto.runtime.placement import Placement
 from pypto.runtime.prepacked import Argument, Prepacked, outline
 
@@ -47,6 +49,8 @@ _NAMES = {
     "bits": executable.bits,
     "bump": torch._C._increment_version,
     "empty": torch.empty,
+    # Inductor's code allocates with this, which takes less than half the time.
+    "empty_on_cpu": torch._C._dynamo.guards._empty_strided_cpu,
     "flipped": dlpack.flipped,
     "forward_ad": torch.autograd.forward_ad,
     "has_dense_rows": placement.has_dense_rows,
@@ -59,7 +63,7 @@ _NAMES = {
     "profiler": torch.autograd.profiler,
     "thread_count": torch.get_num_threads,
     "tracing": trace.active,
-    "wrap": wrap,
+    **launcher_sizes.NAMES,
 }
 _CHECKING = """
 def launch(args, kwargs):
@@ -118,6 +122,18 @@ def _sizes(parameter: Parameter, shape: Sequence[int]) -> list[int]:
 def _scaled(length: str, size: int) -> str:
     """What the kernel sees of a dynamic axis whose length in torch is the expression `length`."""
     return length if size == -1 else f"{-size} * {length}"
+
+
+def _tie(zero: Expr, dims: Sequence[Sym]) -> bridge.Tie | None:
+    """The tie that makes this expression zero, if it is so simple."""
+    factors = {atoms[0]: c for atoms, c in zero.terms if len(atoms) == 1 and atoms[0] in dims}
+    tied = next((dim for dim in dims if factors.get(dim) in (1, -1)), None)
+    if not tied or len(factors) != len(zero.terms) or len(factors) > 2 or zero.scale > MAX_EXTENT:
+        return None
+    sign = -factors.pop(tied)
+    source = next((dim for dim in dims if dim in factors), tied)
+    factor = factors.get(source, 0)
+    return bridge.Tie(dims.index(tied), dims.index(source), sign * factor, sign * zero.const)
 
 
 class LauncherBuilder:
@@ -226,21 +242,24 @@ class LauncherBuilder:
             and not placed.copied
             and all(_fits(parameter, tensor) for parameter, tensor in pairs)
         )
-        results = []
+        uses_gpu, results, ties = kernel.uses_gpu(self._models), [], []
+        sizes = Sizes(self._setup, self._axes(interface, shapes) if is_direct else {})
         if is_direct:
-            self._require_equalities(interface, sizes := self._dims(interface, shapes))
+            ties = self._require_sizes(interface, sizes, not uses_gpu)
             results = self._allocate_results(kernel, sizes, shapes)
+        elif interface.broadcasts:
+            self.require(f"{self.constant(kernel.suits)}([{', '.join(self._outlines())}])")
         variant = kernel.executable.variants(self.session).latest if kernel.executable else None
         # Another thread may have launched the kernel since, with other arguments prepacked.
         layouts = variant.loaded.layouts if variant else {}
         is_direct &= layouts.keys() <= self._prepacked.keys()
-        if kernel.uses_gpu(self._models):
+        if uses_gpu:
             unconverted = self._take_prepacked({})
-            template, fields = self._on_gpu(kernel, shapes, is_direct)
+            template, fields = self._on_gpu(kernel, sizes, shapes, is_direct)
         else:
             unconverted = self._take_prepacked(layouts)
             is_direct &= not variant or variant.pattern.spacings == placed.spacings
-            template, fields = self._native(kernel, variant, shapes, placed, is_direct)
+            template, fields = self._native(kernel, variant, shapes, ties, placed, is_direct)
         written = list(itertools.compress(self._tensors, kernel.written))
         self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
         read = list(itertools.compress(self._tensors, kernel.read))
@@ -292,17 +311,21 @@ class LauncherBuilder:
         missing = " or ".join(f"m{k} is None" for k in self._prepacked)
         return missing and f"is_watched = is_watched or {missing}"
 
-    def _dims(self, interface: Interface, shapes: list[list[int]]) -> dict[Expr, str]:
-        """The expression that gives each dynamic axis of the arguments."""
+    def _axes(self, interface: Interface, shapes: list[list[int]]) -> dict[Sym, Axis]:
+        """Where each dynamic axis of the arguments is read."""
+        names = self._outlines()
         return {
-            dim.expr: _scaled(f"{self._tensors[position]}.size({axis})", shapes[position][axis])
-            for dim, (position, axis) in zip(interface.dims, interface.dynamic_axes)
-            if position < len(shapes)
+            dim: Axis(names[k], len(shapes[k]), axis, -shapes[k][axis])
+            for dim, (k, axis) in zip(interface.dims, interface.dynamic_axes)
+            if k < len(shapes)
         }
 
-    def _allocate_results(
-        self, kernel: Kernel, spelt: Mapping[Expr, str], shapes: list[list[int]]
-    ) -> list[str]:
+    def _outlines(self) -> list[str]:
+        """Tensors of the arguments' shapes."""
+        prepacked = {k: f"{name}._outline" for k, name in self._prepacked.items()}
+        return [prepacked.get(k, name) for k, name in enumerate(self._tensors)]
+
+    def _allocate_results(self, kernel: Kernel, sizes: Sizes, shapes: list[list[int]]) -> list[str]:
         """Makes new tensors the last arguments, and gives their variables."""
         interface, count = kernel.traced.interface, len(self._tensors)
         for parameter, shape, options in zip(
@@ -311,38 +334,37 @@ class LauncherBuilder:
             kernel.result_options(self._models),
         ):
             model = torch.empty([1] * len(shape), **options)
-            dtype, device = self.constant(model.dtype), self.constant(model.device)
+            dtype, lengths = self.constant(model.dtype), ", ".join(map(sizes.of, shape))
+            if model.is_cpu:
+                made = f"empty_on_cpu(({lengths},), ({', '.join(sizes.strides(shape))},), {dtype})"
+            else:
+                made = f"empty({lengths}, dtype={dtype}, device={self.constant(model.device)})"
             self._tensors.append(name := f"t{len(self._tensors)}")
-            lengths = ", ".join(self._integer(size, spelt) for size in shape)
-            self._setup.append(f"{name} = empty({lengths}, dtype={dtype}, device={device})")
+            self._setup.append(f"{name} = {made}")
             self._models.append(model)
             shapes.append(_sizes(parameter, [size.value or 0 for size in shape]))
         return self._tensors[count:]
 
-    def _require_equalities(self, interface: Interface, spelt: Mapping[Expr, str]) -> None:
-        allocated = {dim.expr for dim in interface.dims} - spelt.keys()
-        for equality in (x for x in interface.equalities if x.left not in allocated):
-            left, right = (self._integer(side, spelt) for side in (equality.left, equality.right))
-            self.require(f"{left} == {right}")
-
-    def _integer(self, e: Expr, spelt: Mapping[Expr, str]) -> str:
-        """Python for an expression of the dynamic axes."""
-
-        def factor(atom: Atom) -> str:
-            if not isinstance(atom, Call):
-                return spelt[atom.expr]
-            operands = ", ".join(self._integer(x, spelt) for x in atom.args)
-            return f"{self.constant(EVALUATE[atom.op])}({operands})"
-
-        terms = [" * ".join([*map(factor, atoms), *[str(c)][c == 1 :]]) for atoms, c in e.terms]
-        text = " + ".join([*terms, str(e.const)] if e.const or not terms else terms)
-        return f"wrap({text})" if e.wraps else text
+    def _require_sizes(
+        self, interface: Interface, sizes: Sizes, is_native: bool
+    ) -> list[bridge.Tie]:
+        """Requires the equalities and the same broadcasts. Gives those that native code checks."""
+        ties, allocated = [], {*interface.dims} - sizes.axes.keys()
+        for left, right, *_ in (x for x in interface.equalities if x.left.atom not in allocated):
+            if is_native and (tie := _tie(left - right, interface.dims)):
+                ties.append(tie)
+            else:
+                self.require(f"{sizes.of(left)} == {sizes.of(right)}")
+        for broadcast in (x for x in interface.broadcasts if not x.is_compared):
+            self.require(sizes.of(broadcast.condition(sizes.axes.keys())))
+        return ties
 
     def _native(
         self,
         kernel: Kernel,
         variant: executable.Variant | None,
         shapes: list[list[int]],
+        ties: Sequence[bridge.Tie],
         placed: Placement,
         is_direct: bool,
     ) -> tuple[str, dict[str, object]]:
@@ -359,19 +381,18 @@ class LauncherBuilder:
         self._constants |= {
             "enter": executable.hosted(enter, function.sites) if function.callbacks else enter,
             "sites": function.sites,
-            "plan": bridge.plan(code, words, strides, floats, screens=True),
-            "sure_plan": bridge.plan(code, words, strides, floats),
+            "plan": bridge.plan(code, words, ties, strides, floats, screens=True),
+            "sure_plan": bridge.plan(code, words, ties, strides, floats),
         }
         count = "thread_count()" if variant and variant.loaded.uses_threads else 1
         return _NATIVE, {"bridge": bridge, "threads": count}
 
     def _on_gpu(
-        self, kernel: Kernel, shapes: list[list[int]], is_direct: bool
+        self, kernel: Kernel, spelt: Sizes, shapes: list[list[int]], is_direct: bool
     ) -> tuple[str, dict[str, object]]:
         dims = []
         for name, tensor, sizes in zip(self._tensors, self._models, shapes):
-            own = [f"{name}_{axis}" for axis in range(len(sizes))]
-            self._setup.append(f"[{', '.join(own)}] = {name}.shape")
+            own = spelt.shape(name, len(sizes))
             dims += [_scaled(x, size) for x, size in zip(own, sizes) if size < 0]
             self._checks += [
                 f"type({name}) is {self.constant(type(tensor))}",

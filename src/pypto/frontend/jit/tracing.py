@@ -142,6 +142,7 @@ class Call:
 def _renewed(tensor: Tensor) -> Tensor:
     made = Tensor._holding(Handle(tensor._handle.type), tensor.name)
     made._declared, made._is_vector = tensor._declared, tensor._is_vector
+    made._example = tensor._example
     return made
 
 

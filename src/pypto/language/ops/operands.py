@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import operator
@@ -48,6 +49,11 @@ FACTORS = FLOATS | FP8 | FP4 | _named("HF8 INT8")
 MINIFLOATS = FP8 | FP4 | _named("HF8 FP8E8M0")
 ANY = frozenset(DataType) - _named("HF4 BOTTOM")
 FRACTIONAL = frozenset(filter(is_float, ANY))
+
+_UNLESS_BROADCAST = (
+    "\nhelp: a size of 1 is broadcast, unless it is that of a named axis, or comes from data"
+    " or from a loop's index"
+)
 
 
 def type_error(text: str) -> PyptoError:
@@ -234,7 +240,7 @@ def static(op: str, x: Value, *axes: int) -> Value:
     return x
 
 
-def matched(op: str, *meeting: tuple[Value, int]) -> list[Value]:
+def matched(op: str, *meeting: tuple[Value, int], advice: str = "") -> list[Value]:
     """The values, with one capacity along the given axis of each if some of those are dynamic.
 
     A dynamic axis must be as long as the valid part of the others. Static ones are left to the
@@ -243,12 +249,10 @@ def matched(op: str, *meeting: tuple[Value, int]) -> list[Value]:
     if all(x.shape[axis] != UNBOUNDED for x, axis in meeting):
         return [x for x, _ in meeting]
     capacity, length = min(((x.shape[k], x.valid[k]) for x, k in meeting), key=lambda box: box[0])
-    advice = "a dynamic axis is never broadcast; declare one of size 1 as 1 or STATIC"
     found = []
     for x, axis in meeting:
         if x.shape[axis] == UNBOUNDED:
-            reason = f"{op} needs them equal\nhelp: {advice}"
-            trace.current().require_equal(length, x.valid[axis], reason)
+            trace.current().require_equal(length, x.valid[axis], f"{op} needs them equal{advice}")
             x = x.along(axis, capacity, length)
         found.append(x)
     return found
@@ -258,15 +262,33 @@ def broadcastable(op: str, values: Sequence[Value], skipped: int = 0) -> list[Va
     """The values `matched` along each axis that is not stretched, but for the last `skipped`."""
     found = list(values)
     for axis in range(-max(x.rank for x in values), -skipped):
+        found = narrowed(found, axis)
         long = [k for k, x in enumerate(found) if x.rank >= -axis and x.shape[axis] != 1]
-        for k, x in zip(long, matched(op, *((found[k], found[k].rank + axis) for k in long))):
+        meeting = [(found[k], found[k].rank + axis) for k in long]
+        for k, x in zip(long, matched(op, *meeting, advice=_UNLESS_BROADCAST)):
             found[k] = x
+    return found
+
+
+def narrowed(values: Sequence[Value], axis: int, *lengths: Expr) -> list[Value]:
+    """The values, with a static 1 for a dynamic `axis` that this call broadcasts.
+
+    It counts from the end, and meets that of the other values, and the `lengths`.
+    """
+    found = list(values)
+    long = [k for k, x in enumerate(found) if x.rank >= -axis and x.shape[axis] != 1]
+    if free := [k for k in long if found[k].shape[axis] == UNBOUNDED]:
+        fixed = [*lengths, *(found[k].valid[axis] for k in long if k not in free)]
+        is_unit = trace.current().stretched([found[k].valid[axis] for k in free], fixed)
+        for k in itertools.compress(free, is_unit):
+            found[k] = found[k].along(found[k].rank + axis, 1, 1)
     return found
 
 
 def like(op: str, x: Value, model: Value) -> Value:
     """`x` with the capacity of `model` on each axis that is dynamic in either and not stretched."""
     for axis in range(-min(x.rank, model.rank), 0):
+        (x,) = narrowed([x], axis, model.valid[axis])
         if x.shape[axis] != 1 and UNBOUNDED in (x.shape[axis], model.shape[axis]):
             trace.current().require_equal(
                 model.valid[axis], x.valid[axis], f"{op} needs them equal"

@@ -60,8 +60,9 @@ def expand_clone(
     sizes, valid = check.box("expand_clone", shape, valid_shape)
     if len(sizes) != x.rank or not check.stretches(x.shape, sizes):
         raise RuntimeError(f"expand_clone cannot expand {input.shape} to {list(shape)}")
-    for axis, (have, want) in enumerate(zip(x.shape, sizes)):
-        if have != 1 and UNBOUNDED in (have, want):
+    for axis, want in enumerate(sizes):
+        (x,) = check.narrowed([x], axis - x.rank, valid[axis])
+        if x.shape[axis] != 1 and UNBOUNDED in (x.shape[axis], want):
             trace.current().require_equal(
                 x.valid[axis], valid[axis], "expand_clone keeps that axis"
             )

@@ -79,11 +79,14 @@ def expanded(
     for axis, size in enumerate(map(trace.integer, sizes)):
         if axis >= added and size.value == -1:
             continue
+        (x,) = check.narrowed([x], axis - x.rank, size)
         if x.shape[axis] != 1:
             same_size(op, sizes[axis], input.shape[axis - added])
         elif (size.value or 0) < 0:
             raise RuntimeError(f"{op} cannot stretch {input.shape} to {list(sizes)}")
-        elif size.value != 1:
+        elif size.value == 1:
+            shape[axis], valid[axis] = 1, x.valid[axis]
+        else:
             shape[axis] = UNBOUNDED if size.value is None else size.value
             valid[axis] = trace.integer(extents[axis]) if extents else size
     return as_view(op, check.result(x.broadcast(shape, valid), input.dtype))
