@@ -81,7 +81,7 @@ class Call:
         binding = definition.bind(args, kwargs, arguments.is_tensor)
         self.name, self._is_guarded = definition.signature.name, is_guarded
         self._opens_floats = bool(changing)
-        self.preview = preview.of_call(definition, binding, self._opens_floats)
+        self.preview = preview.of_any_sizes(definition, binding, self._opens_floats)
         if obstacle := self.preview.obstacle:
             text = f"no graph can hold the kernel {self.name}, {obstacle}"
             advice = "call it outside the graph, or wrap the kernel in pypto.custom_op"

@@ -50,7 +50,7 @@ _NAMES = {
     "bump": torch._C._increment_version,
     "empty": torch.empty,
     # Inductor's code allocates with this, which takes less than half the time.
-    "empty_on_cpu": torch._C._dynamo.guards._empty_strided_cpu,
+    "empty_on_cpu": torch._C._dynamo.guards._empty_strided_cpu,  # type: ignore[attr-defined]
     "flipped": dlpack.flipped,
     "forward_ad": torch.autograd.forward_ad,
     "has_dense_rows": placement.has_dense_rows,

@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,7 +28,7 @@ from pypto.frontend.traced import Traced
 from pypto.ir import printer
 from pypto.ir.expr import EVALUATE, Atom, Call, Expr, Sym
 from pypto.language import observing, options, trace, verification
-from pypto.language.interface import Parameter
+from pypto.language.interface import Broadcast, Parameter
 from pypto.language.parameters import Parameters
 from pypto.runtime import arguments
 from pypto.runtime.kernel import Kernel, result_shapes
@@ -67,7 +68,7 @@ class Preview:
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def results(self, given: Sequence[Argument]) -> list[torch.Tensor]:
-        """Tensors like those that the launch returns. No symbolic size gets a guard."""
+        """Tensors like those that the launch returns. No symbolic axis gets a guard."""
         interface, tensors = self.interface, list(map(outline, given))
         sizes: dict[Sym, Any] = {}
         for dim, (position, axis) in zip(interface.dims, interface.dynamic_axes):
@@ -80,17 +81,22 @@ class Preview:
                 e.syms <= known.keys() for e in (equality.left, equality.right, *equality.shown)
             ):
                 equality.check(known)
+        for broadcast in interface.broadcasts:
+            _guard_broadcast(broadcast, sizes)
         return [
             torch.empty([_evaluate(size, sizes) for size in shape], **kind)
             for shape, kind in zip(result_shapes(interface), self._kernel.result_options(given))
         ]
 
 
-def of_call(definition: Definition, binding: Binding, opens_floats: bool = False) -> Preview:
+def of_call(definition: Definition, binding: Binding) -> Preview:
+    """For the sizes of this call, which decide the axes that are broadcast."""
+    return of_parameters(definition, binding, _parameters(binding), opens_floats=False)
+
+
+def of_any_sizes(definition: Definition, binding: Binding, opens_floats: bool) -> Preview:
     """With `opens_floats`, it serves any value of a float that the kernel only computes with."""
-    given = binding.bound.arguments
-    tensors = binding.signature.tensors.items()
-    parameters = {name: _parameter(annotation, given[name]) for name, annotation in tensors}
+    parameters = {name: replace(x, example=()) for name, x in _parameters(binding).items()}
     return of_parameters(definition, binding, parameters, opens_floats)
 
 
@@ -105,8 +111,9 @@ def of_parameters(
         key = repr([definition.key(binding), parameters, options.settings(), opens_floats])
         roots = [*definition.roots, *binding.constants.values()]
         earlier = _previews.setdefault(definition, [])
-        for preview in earlier:
-            if preview.key == key and preview.guards.check and preview.guards.check.holds(*roots):
+        for preview in (x for x in earlier if x.key == key):
+            check = preview.interface.suits(parameters.values()) and preview.guards.check
+            if check and check.holds(*roots):
                 return preview
         call = DialectCall(definition, binding, binding.signature.declare(parameters))
 
@@ -139,6 +146,11 @@ def _real_torch() -> Iterator[None]:
         yield
 
 
+def _parameters(binding: Binding) -> dict[str, Parameter]:
+    given, tensors = binding.bound.arguments, binding.signature.tensors
+    return {name: _parameter(annotation, given[name]) for name, annotation in tensors.items()}
+
+
 def _parameter(annotation: Annotation, argument: object) -> Parameter:
     """A symbolic size gets a guard unless its axis is dynamic."""
     if isinstance(argument, Prepacked):
@@ -146,18 +158,33 @@ def _parameter(annotation: Annotation, argument: object) -> Parameter:
     if not isinstance(argument, torch.Tensor):
         text = f"argument '{annotation.name}' must be a torch tensor where a graph is captured,"
         raise FeError(TypeError(f"{text} but is a {type(argument).__name__}"))
-    shape = [
-        _example(size) if annotation.is_dynamic(k) else int(size)
+    hints = [
+        _hint(size) if annotation.is_dynamic(k) else int(size)
         for k, size in enumerate(argument.shape)
     ]
     with _real_torch():
+        shape = [1 if hint is None else hint for hint in hints]
         model = torch.empty(shape, dtype=argument.dtype, device="meta")
-        return arguments.describe(annotation, model)
+        made = arguments.describe(annotation, model)
+    return replace(made, example=tuple(hint and n for hint, n in zip(hints, made.example)))
 
 
-def _example(size: Any) -> int:
+def _hint(size: Any) -> int | None:
     hint = size if isinstance(size, int) else size.node.hint
-    return 1 if hint is None else int(hint)
+    return None if hint is None else int(hint)
+
+
+def _guard_broadcast(broadcast: Broadcast, sizes: Mapping[Sym, Any]) -> None:
+    """Torch has no symbol for an axis of size 1, but a size that stems from one may be 1."""
+    if broadcast.size.atom in sizes or not isinstance(
+        size := _evaluate(broadcast.size, sizes), torch.SymInt
+    ):
+        return
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+    others = [_evaluate(x, sizes) for x in broadcast.others if x.syms <= sizes.keys()]
+    if not (others and all(statically_known_true(size == other) for other in others)):
+        guard_or_false(size == 1)
 
 
 def _evaluate(e: Expr, sizes: Mapping[Sym, Any]) -> Any:

@@ -78,6 +78,9 @@ def _facts(tracing: Tracing) -> _Facts:
         facts |= {} if key[0] == dialect.EVIDENCE else {f"option {'.'.join(key)}": _fact(value)}
     for key, value in tracing.defaults.items():
         facts[f"the default of {'.'.join(key)}"] = _fact(value)
+    stretched = [str(x.size) for x in tracing.traced.interface.broadcasts if x.is_stretched]
+    text = ", ".join(stretched) or "no dynamic axis"
+    facts["what is broadcast"] = _Fact(text, text, None)
     return facts | {name: _fact(value) for name, value in tracing.guards.expected.items()}
 
 
