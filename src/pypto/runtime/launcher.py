@@ -88,7 +88,7 @@ _NATIVE = """
             return False
         if status == {bridge.NOT_RUN}:
             return general([{arguments}], floats=({floats}))
-    bump(({written}))
+    {bump}
     return ({returned}) if not status or has_run(status, sites) else False
 """
 _ON_GPU = """
@@ -99,7 +99,7 @@ _ON_GPU = """
     spacings, strides, copied = {placed}
     if copied:
         return general([{arguments}], floats=({floats}))
-    bump(({written}))
+    {bump}
     on_gpu(addresses, ({dims}) + strides{bits}, device, spacings)
     return {returned}
 """
@@ -263,6 +263,7 @@ class LauncherBuilder:
         written = list(itertools.compress(self._tensors, kernel.written))
         self._checks += [f"not is_read_only({name})" for name in written if name in self._adopted]
         read = list(itertools.compress(self._tensors, kernel.read))
+        changed = "".join(f"{name}, " for name in written if name not in results)
         returned = interface.returned(results, "None")
         self._constants["general"] = kernel.launch
         text = (_CHECKING + template).format(
@@ -274,6 +275,7 @@ class LauncherBuilder:
             tensors="".join(f"{name}, " for name in self._tensors),
             floats="".join(f"{name}, " for name in self._floats),
             arguments=arguments,
+            bump=changed and f"bump(({changed}))",
             sources="".join(f"{name}, " for name in sources),
             returned=", ".join(returned) if isinstance(returned, tuple) else returned,
             read="".join(f"{name}, " for name in read),
