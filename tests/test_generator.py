@@ -20,6 +20,18 @@ def test_the_cpu_back_end_agrees_with_the_interpreter(exhaustive):
     assert coverage.REQUIRED - seen == set()
 
 
+def test_whole_tensors_agree_with_pytorch(exhaustive):
+    seen = set()
+    for seed in range(
+        programs.WHOLE_TENSORS, programs.WHOLE_TENSORS + (1000 if exhaustive else 30)
+    ):
+        for check in harness.check, each_pass.check:
+            features, problem = check(seed)
+            assert problem is None, f"seed {seed}:\n{programs.generate(seed).source}"
+            seen.update(features)
+    assert {"tile.tiling", "tile.flattening", "tile.strides", "aliased", "fp64"} - seen == set()
+
+
 def test_each_tile_pass_keeps_the_meaning(exhaustive):
     seen = Counter()
     for seed in range(500 if exhaustive else 20):

@@ -22,7 +22,12 @@ from pypto.backends.cpu import target
 
 def options():
     parser = argparse.ArgumentParser(description="Compare the back ends on random programs.")
-    parser.add_argument("--seed", type=int, default=0, help="of the first program")
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=0,
+        help=f"of the first program; from {programs.WHOLE_TENSORS} on they take whole tensors",
+    )
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--plant", choices=bugs.BUGS, help="a bug that should be found")
     parser.add_argument("--keep-going", action="store_true", help="sum up by kind of finding")

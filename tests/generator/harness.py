@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 import pypto
-from generator import coverage, programs
+from generator import coverage, programs, whole_tensors
 from generator.memory import guarded, spread
 from generator.writer import FOUR_BITS
 from pypto import _tuning
@@ -51,6 +51,8 @@ THRESHOLDS = {
     "merged_rows": [8, 40, USUAL, USUAL],
     "merged_columns": [8, 40, USUAL, USUAL],
     "merged_depth": [8, 40, USUAL, USUAL],
+    "tiled_elements": [4, 64, 2**13, USUAL],
+    "tiled_product_elements": [64, 2**14, USUAL],
     "block_bytes": [64, 512, USUAL],
     "lazy_zeroing_bytes": [0, 2**62],
     "partial_zeroing_bytes": [0],
@@ -198,6 +200,10 @@ def check(seed):
         got = run(program, seed, "interpreter", io.StringIO(), strided)
         if problem := difference(program, got, wanted):
             return features, f"on the interpreter, {problem}"
+    if seed >= programs.WHOLE_TENSORS:
+        whole_tensors.run_in_torch(program, tensors := arguments(program, seed), TORCH)
+        if problem := difference(program, wanted, Outcome(tensors, set())):
+            return features, f"beside PyTorch, {problem}"
     for scratch in threads.idle:
         for words in scratch.shared_words, *scratch.words[:, context.LOCALS // 8 :]:
             words[: 2**15] = _NEVER_WRITTEN

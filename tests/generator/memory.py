@@ -68,7 +68,7 @@ def spread(tensors, rng):
     groups = {}
     for view, (start, stop) in spans.items():
         is_alone = sum(a < stop and start < b for a, b in spans.values()) == 1
-        if is_alone and rng.random() < 0.8:
+        if is_alone and start < stop and rng.random() < 0.8:
             groups.setdefault(view[1:] if rng.random() < 0.5 else view, []).append(view)
     copies, moved = [], {}
     for group in groups.values():

@@ -47,6 +47,7 @@ class WholeTensors(Writer):
         self.params, self.arguments, self.values = [], [], []
 
     def program(self):
+        self.float = self.pick("FP32")
         self.values.append(self.operand([self.axes[0], *self.some_axes(self.pick(0, 1, 1, 2))]))
         self.statements(self.rng.randint(2, 12))
         self.store(self.values[-1])
@@ -68,8 +69,8 @@ class WholeTensors(Writer):
         if earlier and self.chance(known):
             return self.pick(*earlier)
         x = self.parameter(axes)
-        if x.dtype != "FP32":
-            return Value(f"p.cast({x.name}, p.DT_FP32)", tuple(axes))
+        if x.dtype != self.float:
+            return Value(f"p.cast({x.name}, p.DT_{self.float})", tuple(axes))
         self.arguments.append(Value(x.name, tuple(axes)))
         return self.arguments[-1]
 
@@ -95,7 +96,7 @@ class WholeTensors(Writer):
         a, b = self.rng.sample([x.text, y.text], 2)
         forms = f"{a} + {b}", f"{a} - {b}", f"{a} * {b}", f"p.maximum({a}, {b})"
         costly = f"p.floor(p.sqrt({a} * {a}) + p.exp({b} * 0.0))"
-        return Value(self.pick(*forms, costly, f"p.where({a} > {b}, {a}, 3.0)"), x.axes)
+        return Value(self.pick(*forms, costly, f"p.where({a} > {b}, {a}, {b} * 0.0)"), x.axes)
 
     def reduction(self, x):
         k = self.axis(x)
@@ -119,9 +120,9 @@ class WholeTensors(Writer):
             b = f"{self.operand([*others, n, k]).text}.transpose(-1, -2)"
         else:
             b = self.operand([*others, k, n]).text
-        if self.chance(0.3):
+        if self.chance(0.3) and not self.doubles:
             a, b = (f"p.cast({y}, p.DT_BF16)" for y in (a, b))
-        return Value(f"p.matmul({a}, {b}, p.DT_FP32)", axes)
+        return Value(f"p.matmul({a}, {b}, p.DT_{self.float})", axes)
 
     def transpose(self, x):
         order = self.rng.sample(range(len(x.axes)), len(x.axes))
@@ -183,7 +184,7 @@ class WholeTensors(Writer):
             return Value(f"{x.text}.{self.pick('triu', 'tril')}({self.pick(-1, 0, 2)})", x.axes)
         if not x.axes[-1].size:
             return None
-        return Value(f"{x.text} + p.cast(p.arange({x.text}.shape[-1]), p.DT_FP32)", x.axes)
+        return Value(f"{x.text} + p.cast(p.arange({x.text}.shape[-1]), p.DT_{self.float})", x.axes)
 
     def control(self, x):
         """A variable that a run-time loop or branch assigns."""
