@@ -61,7 +61,8 @@ def test_programs_compile_for_other_processors(name, exhaustive):
 @pytest.mark.parametrize("bug", bugs.BUGS)
 def test_a_planted_bug_is_found(bug, exhaustive):
     """In a process of its own, since the bug may run into a guard page."""
-    first = 0 if exhaustive else bugs.FOUND_BY[bug]
+    first = bugs.FOUND_BY[bug]
+    first -= first % programs.WHOLE_TENSORS if exhaustive else 0
     command = [sys.executable, "-m", "generator", "--threads=1", f"--seed={first}"]
     command += ["--count=2000", f"--plant={bug}"]
     run = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)

@@ -2,13 +2,14 @@
 
 from unittest import mock
 
+from generator.programs import WHOLE_TENSORS
 from pypto.analysis import footprint
 from pypto.backends.cpu import points
 from pypto.backends.cpu.matmul import packing
 from pypto.ir.expr import ZERO
 from pypto.ir.types import Type
 from pypto.passes.bufferize import lowering
-from pypto.passes.tile import inspection
+from pypto.passes.tile import inspection, tiling
 
 
 def _all_lanes(self):
@@ -23,6 +24,7 @@ def _one_too_short(*arguments, of_tile=footprint.of_tile):
 # The test searches from these seeds, which save it time. It uses one thread, so that nothing is
 # left to chance, but which program is first to show a bug may depend on the processor.
 FOUND_BY = {"fusion": 69, "tail": 24, "dependence": 233, "inspection": 1, "packing": 2}
+FOUND_BY["tiling"] = WHOLE_TENSORS
 
 BUGS = {
     # The check at launch never finds two iterations that meet.
@@ -33,6 +35,8 @@ BUGS = {
     "tail": mock.patch.object(points.Points, "mask", property(_all_lanes)),
     # A packed B ends with the last whole unit, and lacks the one that K ends in.
     "packing": mock.patch.object(packing._Packer, "finish", lambda *_: None),
+    # Statements on whole tensors share a loop, whatever they read and write.
+    "tiling": mock.patch.object(tiling._Plan, "_keeps_order", lambda *_: True),
     # Tiles that overlap by one element count as disjoint.
     "dependence": mock.patch.object(footprint, "of_tile", _one_too_short),
 }

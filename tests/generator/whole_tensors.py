@@ -44,6 +44,7 @@ class WholeTensors(Writer):
         self.axes = [Axis(name, self.pick(*lengths)) for name in "abc"]
         self.axes += [Axis(name, self.pick(2, 4, 6, 20), False) for name in "de"]
         self.dtypes = self.pick(["FP32"], ["FP32"], ["FP32", "BF16", "FP16", "INT32", "INT8"])
+        self.mixes = self.chance(0.15)  # Some arguments declare a dynamic axis with its size.
         self.params, self.arguments, self.values = [], [], []
 
     def program(self):
@@ -57,7 +58,9 @@ class WholeTensors(Writer):
         return tuple(self.pick(*self.axes) for _ in range(count))
 
     def parameter(self, axes, dtype=None, **settings):
-        is_dynamic = [x.is_dynamic and (x.size == 1 or self.chance(0.97)) for x in axes]
+        is_dynamic = [
+            x.is_dynamic and (x.size == 1 or self.chance(1 - self.mixes / 5)) for x in axes
+        ]
         dynamic = tuple(k for k, chosen in enumerate(is_dynamic) if chosen)
         shape, dtype = [axis.size for axis in axes], dtype or self.pick(*self.dtypes)
         self.params.append(Parameter(self.fresh("x"), shape, dtype, dynamic, **settings))
@@ -188,7 +191,7 @@ class WholeTensors(Writer):
 
     def control(self, x):
         """A variable that a run-time loop or branch assigns."""
-        if self.depth > 2:
+        if self.depth > 2 or self.mixes:  # A variable cannot go from dynamic to static.
             return None
         name, known, size = self.let(f"{x.text} + 1.0"), len(self.values), f"{x.text}.shape[0]"
         loop = f"for {self.fresh('i')} in p.loop({size} % 3):"

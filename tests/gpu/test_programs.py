@@ -28,6 +28,11 @@ def test_random_programs_agree_with_the_interpreter(gpu, part, exhaustive):
     assert count < 12 or all(seen[x] for x in ("grid", "stages", "scratch", "barrier", "aliased"))
 
 
+def test_random_programs_on_whole_tensors(gpu, exhaustive):
+    for seed in range(programs.WHOLE_TENSORS, programs.WHOLE_TENSORS + (24 if exhaustive else 2)):
+        assert on_gpu.check(seed)[1] is None, f"seed {seed}:\n{programs.generate(seed).source}"
+
+
 def test_a_sample_of_the_catalogue(gpu):
     """`pytest --gpu tests/ops` runs all of it."""
     rng = random.Random(0)

@@ -32,7 +32,7 @@ def lower(function: ir.Function, pattern: aliasing.Pattern, target: Target) -> n
     # The later passes count on this one to see through variables and first iterations.
     function = forwarding.run(function)
     function = dead_code.run(function)
-    function = flattening.run(function)
+    function = flattening.run(function, pattern.spacings)
     function = tiling.run(function)
     function = store_forwarding.run(function)
     function = dead_code.run(function)

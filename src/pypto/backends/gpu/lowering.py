@@ -34,7 +34,7 @@ def lower(function: ir.Function, pattern: aliasing.Pattern) -> nests.Program:
     # The later passes count on this one to see through variables and first iterations.
     function = forwarding.run(function)
     function = dead_code.run(function)
-    function = flattening.run(function)
+    function = flattening.run(function, pattern.spacings)
     function = tiling.run(function)
     function = updates.run(function)
     function = copies.run(function)

@@ -6,7 +6,8 @@
 
 A batch that shares its weights should read them once, however short its sequences. Dynamic axes
 merge only in memory, so such a product goes through two locals, as the user's own reshapes do.
-Stores then take the merged layout where their values allow it, which leaves most locals needless.
+Stores and sums then take the merged layout where their operands allow it. That leaves most of the
+locals needless, and makes one long axis of two that may be short.
 """
 
 import dataclasses
@@ -16,11 +17,12 @@ from typing import Any, TypeVar
 
 from pypto.ir import reshapes, rewriting, scalar, unbounded
 from pypto.ir import tile as ir
-from pypto.ir.expr import ZERO, Expr
+from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.tile import UNBOUNDED
 from pypto.passes import compiler_pass
 from pypto.passes.bufferize.fusion import merges_axes
 from pypto.passes.tile import dead_code
+from pypto.passes.tile.strides import Spacings
 from pypto.passes.tile.tiling.parts import operand_axes
 
 _T = TypeVar("_T")
@@ -29,14 +31,24 @@ _MERGEABLE = (ir.Splat, ir.Map, ir.Window, ir.Reshape, ir.Concat, ir.Reduce, ir.
 
 
 @compiler_pass
-def run(function: ir.Function) -> ir.Function:
+def run(function: ir.Function, spacings: Spacings) -> ir.Function:
     if not unbounded.occurs(function):
         return function
     body = _with_flat_products(function.body)
     tiles = (x for x in ir.walk(body) if isinstance(x, ir.Tile))
-    merger = _Merger({v for x in tiles for n, v in zip(x.shape, x.valid) if n == UNBOUNDED})
-    function = dead_code.run(dataclasses.replace(function, body=merger.block(body)))
-    return dead_code.run(dataclasses.replace(function, body=_forwarded(function)))
+    extents = {v for x in tiles for n, v in zip(x.shape, x.valid) if n == UNBOUNDED}
+    # A strided argument would be copied for a merged layout, and a tile computed in both layouts
+    # would cost twice. Either is worth it only where a product or the user has merged those axes.
+    for is_eager in (False,) if spacings else (True, False):
+        merger = _Merger(extents, is_eager)
+        merged = dead_code.run(dataclasses.replace(function, body=merger.block(body)))
+        if _work(merged.body) <= _work(body):
+            break
+    return dead_code.run(dataclasses.replace(merged, body=_forwarded(merged)))
+
+
+def _work(block: Sequence[ir.Node]) -> int:
+    return sum(isinstance(x, ir.Map | ir.Reduce | ir.Scan) for x in ir.walk(block))
 
 
 def _with_flat_products(block: Sequence[ir.Node]) -> list[ir.Node]:
@@ -79,23 +91,48 @@ def _shares_weights(node: ir.Matmul) -> bool:
 
 
 class _Merger:
-    """Merges the axes of stores, if their product is one of the `extents` that other tiles have."""
+    """Merges axes whose product is one of `extents`, and if it `is_eager` any two dynamic ones."""
 
-    def __init__(self, extents: Set[Expr]) -> None:
-        self._extents = extents
+    def __init__(self, extents: Set[Expr], is_eager: bool) -> None:
+        self._extents, self._is_eager = extents, is_eager
         self._merged: dict[tuple[ir.Tile, int], ir.Tile | None] = {}
         self._made = defaultdict[ir.Node, list[ir.Node]](list)  # These follow an old node.
+        self._totals: dict[ir.Tile, ir.Tile] = {}
 
     def block(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
-        nodes = rewriting.expanded(nodes, lambda x: [self._store(x)])
-        return self._with_made(nodes)
+        nodes = rewriting.expanded(nodes, self._root)
+        return rewriting.replaced(self._with_made(nodes), self._totals)
+
+    def _is_wanted(self, x: ir.Tile, axis: int, is_plain: bool = False) -> bool:
+        pair = x.shape[axis : axis + 2]
+        if self._is_eager and not is_plain and set(pair) == {UNBOUNDED}:
+            return True
+        is_known = x.valid[axis] * x.valid[axis + 1] in self._extents
+        return is_known and UNBOUNDED in pair and 1 not in pair
+
+    def _root(self, node: ir.Node) -> list[ir.Node]:
+        match node:
+            case ir.Store():
+                return [self._store(node)]
+            case ir.Reduce(operands=(ir.Reduce(operands=(x,)) as first,)) if first.op == node.op:
+                axis = min(first.axis, node.axis)
+                if abs(first.axis - node.axis) == 1 and self._is_wanted(x, axis):
+                    return [*self._reduced(node, self._merge(x, axis), axis), node]
+        return [node]
+
+    def _reduced(self, node: ir.Reduce, x: ir.Tile | None, axis: int) -> list[ir.Node]:
+        """Makes two reductions one, along the merged axis of `x`."""
+        if x is None:
+            return []
+        box, at = (_joined(node.shape, axis, 1), _joined(node.valid, axis, ONE)), node.position
+        total = ir.Reduce(node.dtype, *box, (x,), node.op, axis, position=at)
+        self._totals[node] = ir.Reshape(node.dtype, node.shape, node.valid, (total,), False)
+        return [total, self._totals[node]]
 
     def _with_made(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
         return rewriting.expanded(nodes, lambda x: [x, *self._with_made(self._made.get(x, ()))])
 
-    def _store(self, node: ir.Node) -> ir.Node:
-        if not isinstance(node, ir.Store):
-            return node
+    def _store(self, node: ir.Store) -> ir.Store:
         x = node.value
         if isinstance(x, ir.Reshape) and UNBOUNDED in x.shape and merges_axes(x) and _fills(node):
             # A merged axis could not be cut, and memory takes any shape.
@@ -104,10 +141,9 @@ class _Merger:
             if is_full and scalar.product(source.valid) is scalar.product(x.valid):
                 ref, origin = ir.Ref(node.ref.buffer, source.valid), (ZERO,) * len(source.shape)
                 return self._store(dataclasses.replace(node, ref=ref, offsets=origin, value=source))
+        is_plain = isinstance(x, ir.Load | ir.Splat)  # Later passes look for whole copies.
         for axis in reversed(range(len(x.shape) - 1)):
-            pair = slice(axis, axis + 2)
-            wanted = UNBOUNDED in x.shape[pair] and scalar.product(x.valid[pair]) in self._extents
-            place = _merged_place(node, x, axis) if wanted and 1 not in x.shape[pair] else None
+            place = _merged_place(node, x, axis) if self._is_wanted(x, axis, is_plain) else None
             if place and (value := self._merge(x, axis)):
                 return self._store(dataclasses.replace(node, value=value, **place))
         return node
