@@ -45,6 +45,20 @@ def test_an_assertion_about_shapes_fails_before_anything_is_written(backend):
         assert not out.any()
 
 
+def test_the_launcher_tests_an_assertion_about_shapes_itself(backend, monkeypatch):
+    @pypto.jit
+    def kernel(x: Rows):
+        n = x.shape[0]
+        assert (n - 6) // 4 == 0 or (min(n, 13) % 3 == 0 if n > 9 else max(n, 1) // 2), "rows"
+
+    kernel(torch.ones(6, 4))
+    declined = []
+    monkeypatch.setattr(type(kernel), "_call", lambda _, args, __: declined.append(len(args[0])))
+    for rows in range(16):
+        kernel(torch.ones(rows, 4))
+    assert declined == [0, 1, 10, 11, 13, 14, 15]
+
+
 def test_an_assertion_about_data_holds_only_on_its_path(backend):
     def check(index, place, limit):
         assert index < limit, f"index {index:+d} at {place} is not below {limit}"
