@@ -113,7 +113,7 @@ def _overhangs(item: Any, size: object) -> bool:
 
 def _clamped(item: slice, size: int) -> slice:
     start, stop, _ = slice(item.start, item.stop).indices(size)
-    return slice(start, max(start, stop))
+    return slice(start, max(start, stop), item.step)
 
 
 def _loop_unroll(loop_unroll: Function, /, *args: Any, **kwargs: Any) -> Any:

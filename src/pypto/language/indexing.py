@@ -25,23 +25,19 @@ def read(tensor: Tensor, key: Any) -> Any:
         return tensor
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
         return ops.gather(tensor, key.start, key.stop)
-    items = per_axis(tensor, key)
-    starts = _starts(tensor, items)
+    items = _without_steps(per_axis(tensor, key))
+    starts, shape = box(tensor, items)
     if not any(isinstance(item, slice) for item in items):
         return _element(tensor, [trace.integer(start) for start in starts])
-    shape: list[SymInt] = [1] * len(items)
-    for axis, (item, size) in enumerate(zip(items, tensor.shape)):
-        if isinstance(item, slice):
-            starts[axis], shape[axis] = _span(item, starts[axis], size)
-    box = views.view(tensor, shape, starts)
+    part = views.view(tensor, shape, starts)
     indexed = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
     if not indexed:
-        return box
-    x = check.held("view", box)
+        return part
+    x = check.held("view", part)
     # The result is valid along the other axes even if an index lies past the end of its own.
     claimed = [ONE if axis in indexed else extent for axis, extent in enumerate(x.valid)]
     bounds.check_view(tensor, [trace.integer(start) for start in starts], claimed)
-    return check.result(x.squeeze(*indexed), box.dtype, box.format)
+    return check.result(x.squeeze(*indexed), part.dtype, part.format)
 
 
 @observed
@@ -52,7 +48,7 @@ def write(tensor: Tensor, key: Any, value: Any) -> None:
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
         ops.scatter_(tensor, key.start, key.stop, value)
         return
-    items = per_axis(tensor, key)
+    items = _without_steps(per_axis(tensor, key))
     slices = sum(isinstance(item, slice) for item in items)
     if not slices:
         _check_integers(tensor, "written")
@@ -83,7 +79,7 @@ def _lengths(tensor: Tensor, value: Tensor, items: Sequence[Any]) -> Iterator[tu
             continue
         is_row = item.start is not None and to_expr(item.stop) - to_expr(item.start) is ONE
         if own.terms or not is_row:
-            yield axis, _range(item, size)[1]
+            yield axis, python_range(item, size)[1]
 
 
 def _is_whole(key: Any) -> bool:
@@ -104,6 +100,19 @@ def per_axis(tensor: Tensor, key: Any) -> list[Any]:
         raise FeError(IndexError(f"too many indices for a tensor of shape {tensor.shape}: {key}"))
     at = ellipses[0] if ellipses else len(items)
     items[at : at + 1] = [slice(None)] * missing
+    return items
+
+
+def box(tensor: Tensor, items: Sequence[Any]) -> tuple[list[SymInt], list[SymInt]]:
+    """The start and the length along each axis."""
+    starts, shape = _starts(tensor, items), list[SymInt]([1] * len(items))
+    for axis, (item, size) in enumerate(zip(items, tensor.shape)):
+        if isinstance(item, slice):
+            starts[axis], shape[axis] = _span(item, starts[axis], size)
+    return starts, shape
+
+
+def _without_steps(items: list[Any]) -> list[Any]:
     for item in items:
         if isinstance(item, slice) and item.step is not None and to_expr(item.step).value != 1:
             raise FeError(ValueError(f"the step of a slice must be 1, not {item.step}"))
@@ -139,7 +148,7 @@ def _span(item: slice, start: SymInt, size: SymInt) -> tuple[SymInt, SymInt]:
         length = SymbolicScalar._of(length).simplify()._expr
     extent = now.guesses.value(length)
     if extent is None and now.takes_whole_tensors:
-        first, count = _range(item, trace.integer(size))
+        first, count = python_range(item, trace.integer(size))
         return SymbolicScalar._of(first), SymbolicScalar._of(count)
     if extent is None or extent < 0:
         advice = "use pypto.view, with a constant shape and a valid_shape"
@@ -148,7 +157,7 @@ def _span(item: slice, start: SymInt, size: SymInt) -> tuple[SymInt, SymInt]:
     return start, extent
 
 
-def _range(item: slice, size: Expr) -> tuple[Expr, Expr]:
+def python_range(item: slice, size: Expr) -> tuple[Expr, Expr]:
     """The start and the length that Python gives a slice of a sequence of this size."""
 
     def within(index: SymInt | None, default: Expr) -> Expr:

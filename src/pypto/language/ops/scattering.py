@@ -34,7 +34,7 @@ _REDUCTIONS: dict[str | None, Combine | None] = {None: None, "add": "add", "mult
 _WIDE_INDICES = (DataType.DT_INT32, DataType.DT_INT64)
 
 
-def _write(
+def write_at(
     ref: Ref,
     indices: Sequence[Value],
     value: Value,
@@ -120,7 +120,7 @@ def scatter(
     else:
         value = constant(check.number("scatter", src, input.dtype), input.dtype, x.rank)
     indices, combine = coordinates(positions, axis, positions), _REDUCTIONS[reduce]
-    updated = _updated(target, lambda ref: _write(ref, indices, value, positions.valid, combine))
+    updated = _updated(target, lambda ref: write_at(ref, indices, value, positions.valid, combine))
     return check.result(updated.to(x.type), input.dtype)
 
 
@@ -157,7 +157,7 @@ def _adder(
     bounds.check_indices(op, input, axis, positions.tile, end)
     indices = coordinates(terms, axis, positions.unsqueeze(axis, terms.rank - axis - 1))
     valid = replaced(terms.valid, axis, *positions.valid)
-    return lambda ref: _write(ref, indices, terms, valid, "add")
+    return lambda ref: write_at(ref, indices, terms, valid, "add")
 
 
 @operation
@@ -228,7 +228,7 @@ def index_put_(
     for axis, (x, end) in enumerate(zip(lists, _ends(input, in_place=True))):
         bounds.check_indices(op, input, axis, x.window(x.shape, valid[:1]).tile, end)
     rows = rows.widened() if accumulate else rows
-    _write(input._storage(), places, rows, valid, "add" if accumulate else None)
+    write_at(input._storage(), places, rows, valid, "add" if accumulate else None)
 
 
 @operation
@@ -261,7 +261,7 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
 
     def write(ref: Ref) -> None:
         flat = Ref(ref.buffer, (scalar.product(ref.shape[:outer]), *ref.shape[outer:]))
-        _write(flat, places, rows, valid)
+        write_at(flat, places, rows, valid)
 
     ref = input._parameter_ref()
     end = scalar.product(_ends(input, in_place=ref is not None)[:outer])

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from pypto.language import calls, ops
+from pypto.language import calls, ops, trace
 from pypto.language.dtypes import DT_DOUBLE, DataType
 from pypto.language.ops import operands as check
-from pypto.language.pytorch import products, shapes, statistics
+from pypto.language.pytorch import products, shapes, statistics, steps
 from pypto.language.pytorch.arguments import as_view, axes, data_type, listed
 from pypto.language.pytorch.methods import takes_tensor_first
 from pypto.language.pytorch.registry import note, spelling
@@ -179,6 +179,23 @@ def _our_dtypes(native: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _items(key: object) -> tuple[object, ...]:
     return key if isinstance(key, tuple) else (key,)
+
+
+def _has_step(tensor: Tensor, key: object, *_: object) -> bool:
+    """Outside the jit form a step is an error, as in PyPTO."""
+    given = [x for x in _items(key) if isinstance(x, slice) and x.step is not None]
+    is_extended = bool(given) and trace.current().takes_whole_tensors
+    return is_extended and any(steps.step_of(item) > 1 for item in given)
+
+
+@_form("read", "a slice with a step", _has_step)
+def _read_with_steps(read: Function, tensor: Tensor, key: Any) -> Tensor:
+    return as_view("a slice with a step", steps.read(tensor, key))
+
+
+@_form("write", "a slice with a step", _has_step)
+def _write_with_steps(write: Function, tensor: Tensor, key: Any, value: Any) -> None:
+    steps.write(tensor, key, value)
 
 
 @_form("read", "None in a subscript", lambda _, key: any(x is None for x in _items(key)))
