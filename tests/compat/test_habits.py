@@ -247,7 +247,7 @@ def test_uint8_stands_for_bool(backend):
         ([torch.ones(6)], ValueError),
         ([torch.ones(2, 4)], ValueError),
         ([torch.ones(2, 3).int()], ValueError),
-        ([torch.ones(3, 2).T], FeError),
+        ([torch.ones(3).expand(2, 3)], FeError),
     ],
 )
 def test_wrong_arguments_are_errors_of_the_older_classes_too(arguments, kind):
