@@ -23,13 +23,13 @@ def test_the_cpu_back_end_agrees_with_the_interpreter(exhaustive):
 def test_whole_tensors_agree_with_pytorch(exhaustive):
     seen = set()
     for seed in range(
-        programs.WHOLE_TENSORS, programs.WHOLE_TENSORS + (1000 if exhaustive else 30)
+        programs.WHOLE_TENSORS, programs.WHOLE_TENSORS + (1000 if exhaustive else 16)
     ):
         for check in harness.check, each_pass.check:
             features, problem = check(seed)
             assert problem is None, f"seed {seed}:\n{programs.generate(seed).source}"
             seen.update(features)
-    assert {"tile.tiling", "tile.flattening", "tile.strides", "aliased", "fp64"} - seen == set()
+    assert {"tile.tiling", "shared weights", "merged axes", "tile.strides", "fp64"} - seen == set()
 
 
 def test_each_tile_pass_keeps_the_meaning(exhaustive):

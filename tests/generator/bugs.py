@@ -24,7 +24,7 @@ def _one_too_short(*arguments, of_tile=footprint.of_tile):
 # The test searches from these seeds, which save it time. It uses one thread, so that nothing is
 # left to chance, but which program is first to show a bug may depend on the processor.
 FOUND_BY = {"fusion": 69, "tail": 24, "dependence": 233, "inspection": 1, "packing": 2}
-FOUND_BY["tiling"] = WHOLE_TENSORS
+FOUND_BY["tiling"] = WHOLE_TENSORS + 3
 
 BUGS = {
     # The check at launch never finds two iterations that meet.

@@ -49,7 +49,8 @@ class WholeTensors(Writer):
 
     def program(self):
         self.float = self.pick("FP32")
-        self.values.append(self.operand([self.axes[0], *self.some_axes(self.pick(0, 1, 1, 2))]))
+        others = self.some_axes(self.pick(0, 1, 1, 2)) if self.chance(0.7) else self.axes[1::2]
+        self.values.append(self.operand([self.axes[0], *others]))
         self.statements(self.rng.randint(2, 12))
         self.store(self.values[-1])
         return self.finish(self.params)
@@ -116,6 +117,8 @@ class WholeTensors(Writer):
             return None
         *batch, m, k = x.axes
         n, others = self.pick(*self.axes), [UNIT if self.chance(0.4) else axis for axis in batch]
+        if not k.is_dynamic and self.chance(0.7):  # These are weights.
+            n, others = self.pick(*self.axes[3:]), [UNIT] * len(batch)
         a, axes = x.text, (*batch, m, n)
         if self.chance(0.3):
             a, axes, k = f"{a}.transpose(-1, -2)", (*batch, k, n), m

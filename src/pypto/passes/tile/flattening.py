@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Sequence, Set
 from typing import Any, TypeVar
 
-from pypto.ir import reshapes, rewriting, scalar, unbounded
+from pypto.ir import remarks, reshapes, rewriting, scalar, unbounded
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.tile import UNBOUNDED
@@ -57,6 +57,7 @@ def _with_flat_products(block: Sequence[ir.Node]) -> list[ir.Node]:
     def expand(node: ir.Node) -> list[ir.Node]:
         if not (isinstance(node, ir.Matmul) and _shares_weights(node)):
             return [node]
+        remarks.note("technique", node.position, "shared weights")
         (a, b), axis = node.operands, len(node.shape) - 3
         *before, rows = _reshaped(a, _merged_box(a, axis))
         weights = _squeezed(b, axis)
@@ -145,6 +146,7 @@ class _Merger:
         for axis in reversed(range(len(x.shape) - 1)):
             place = _merged_place(node, x, axis) if self._is_wanted(x, axis, is_plain) else None
             if place and (value := self._merge(x, axis)):
+                remarks.note("technique", node.position, "merged axes")
                 return self._store(dataclasses.replace(node, value=value, **place))
         return node
 
