@@ -15,6 +15,7 @@ import functools
 import itertools
 import linecache
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -38,6 +39,8 @@ R = TypeVar("R")
 
 _PACKAGE_DIR = os.path.dirname(__file__) + os.sep
 _LIBRARIES = sys.stdlib_module_names | {"llvmlite", "ml_dtypes", "numpy", "torch"}
+# A scalar must print so, but an error is to speak the user's language.
+_DYNAMIC_AXIS = re.compile(r"RUNTIME_GetInputShapeDim\(ARG_(\w+),(\d+)\)")
 
 
 class ExternalError(enum.IntEnum):
@@ -104,7 +107,7 @@ class PyptoError(Exception):
 
     def __init__(self, code: int, msg: str | BaseException) -> None:
         self.code = 0xF00000 | code
-        text = str(msg)
+        text = _DYNAMIC_AXIS.sub(r"\1.shape[\2]", str(msg))
         if isinstance(msg, PyptoError):
             self.span = msg.span
         if "ErrCode" not in text:

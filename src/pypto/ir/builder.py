@@ -61,6 +61,16 @@ class Block:
         return block
 
 
+class Computed:
+    """A number that the program computes. It may stand wherever a constant float does."""
+
+    __slots__ = ()
+
+    def tile(self, builder: Builder) -> Tile:
+        """Its value, as the one element of a vector."""
+        raise NotImplementedError
+
+
 class Builder:
     """Appends nodes to the current block, inferring their shapes and valid extents.
 
@@ -231,6 +241,9 @@ class Builder:
         shape: Sequence[int],
         valid: Sequence[Int] | None = None,
     ) -> Tile:
+        if isinstance(value, Computed):
+            number = self.reshape(self.convert(value.tile(self), dtype), [1] * len(shape), None)
+            return self.broadcast(number, shape, valid)
         if isinstance(value, Expr):
             return self.convert(
                 self.emit(ir.Splat(Type.I64, *_box(shape, valid), (), value)), dtype

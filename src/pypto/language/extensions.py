@@ -11,5 +11,6 @@ class Extension(enum.Enum):
     STRIDES = "an argument that is not contiguous"
     OPTIONAL_TENSOR = "an optional tensor"
     ASSERTION = "an assertion about a run-time scalar"
+    SCALAR_FLOAT = "float arithmetic on a scalar"
     FP64 = "arithmetic in FP64"
     TORCH_SPELLING = "an operation, a method or a keyword of PyTorch's"

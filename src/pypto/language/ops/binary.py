@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from pypto.ir.builder import Computed
 from pypto.language.dtypes import DataType
 from pypto.language.enums import PrecisionType
 from pypto.language.ops import integers
@@ -128,7 +129,8 @@ def pow(
         return check.result(apply("pow", _integer_power, [x, exponent]), dtype)
     if isinstance(exponent, Value):
         exponent = exponent.to(precision(dtype))
-    elif exponent in [*_SIMPLE_POWERS]:  # Unlike a hash, comparisons leave a float open.
+    # Unlike a hash, comparisons leave a float open.
+    elif not isinstance(exponent, Computed) and exponent in [*_SIMPLE_POWERS]:
         return check.result(_SIMPLE_POWERS[exponent](x.to(precision(dtype))), dtype)
     return check.result(apply("pow", "pow", [x.to(precision(dtype)), exponent]), dtype)
 

@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from pypto.language.enums import TileOpFormat
 from pypto.language.floats import as_float
 from pypto.language.ops.value import Value
 from pypto.language.symbolic import SymbolicScalar, Truncated
+from pypto.language.symbolic_floats import FloatOperand, SymbolicFloat
 from pypto.language.unknown import refuse_unknown
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def is_tensor(x: object) -> TypeGuard[Tensor]:
 
 
 def is_scalar(x: object) -> bool:
-    return isinstance(x, int | float | Element | SymbolicScalar | numbers.Real | np.bool_)
+    return isinstance(x, int | float | Element | SymbolicScalar | SymbolicFloat | numbers.Real | np.bool_)
 
 
 def is_sequence(x: object) -> bool:
@@ -172,7 +173,9 @@ def unsigned_fits(op: str, x: object, dtype: DataType) -> None:
 
 
 def real(op: str, x: object) -> float:
-    """A number that no tensor's data or shape decides. It may be a `RunTimeFloat`."""
+    """A float, or a `RunTimeFloat` or a `FloatOperand` that passes for one."""
+    if isinstance(x, SymbolicFloat):
+        return cast(float, FloatOperand(x, trace.current().visible))
     if isinstance(x, Element):
         return as_float(x._value)
     if isinstance(x, SymbolicScalar):

@@ -31,12 +31,13 @@ from pypto.frontend.jit.flow.places import UNBOUND, Element, Entry, Field, Place
 from pypto.frontend.jit.rewriting import source
 from pypto.language.floats import RunTimeFloat
 from pypto.language.symbolic import SymbolicScalar
+from pypto.language.symbolic_floats import SymbolicFloat
 from pypto.language.tensor import Tensor
 
 # Values of these types hold nothing that a kernel can assign.
 ATOMS = frozenset(
     {int, float, bool, complex, str, bytes, range, slice, type(None), type(...)}
-    | {Tensor, SymbolicScalar, RunTimeFloat}
+    | {Tensor, SymbolicScalar, SymbolicFloat, RunTimeFloat}
 )
 SIMPLE = (*ATOMS, enum.Enum)  # The same holds for their subclasses.
 # A logger has state, but none that a kernel computes with.

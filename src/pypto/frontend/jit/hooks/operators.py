@@ -10,7 +10,7 @@ from typing import Any
 from pypto.frontend.jit.flow import given, integers
 from pypto.frontend.jit.flow.phis import Conflict, Phi, is_integer, sample_of
 from pypto.frontend.jit.guards.open_numbers import is_number
-from pypto.frontend.jit.hooks import callees, control
+from pypto.frontend.jit.hooks import callees, control, fractions
 from pypto.frontend.jit.hooks.callees import adapt, special
 from pypto.frontend.jit.hooks.unseen import unseen
 from pypto.frontend.jit.numbers import settled
@@ -29,7 +29,9 @@ def operate(name: str, *operands: Any) -> Any:
     function = getattr(operator, f"__{name}__")
     if name == "mod" and type(operands[0]) is str and symbolic.quote.get():
         function = assertions.interpolated
-    if (form := active()) and (numbers := form.reads.numbers):
+    if (form := active()) and (result := fractions.operate(form, name, operands)) is not None:
+        return result
+    if form and (numbers := form.reads.numbers):
         if any(map(numbers.is_open, operands)) and all(map(is_number, operands)):
             return numbers.compute(function, *operands)
         has_tensor = any(type(x) is Tensor for x in operands)

@@ -32,6 +32,10 @@ FINDINGS = {
         "always pass a tensor, with a bool parameter that says if it counts",
     ),
     Extension.ASSERTION: ("extension-assertion", "test the sizes in Python, before the call"),
+    Extension.SCALAR_FLOAT: (
+        "extension-scalar-float",
+        "declare the axis STATIC, or compute the number in Python and pass it",
+    ),
     Extension.FP64: ("extension-fp64", "compute in FP32"),
     Extension.TORCH_SPELLING: (
         "extension-torch-spelling",
