@@ -21,7 +21,13 @@ def scales(x: Matrix, eps):
 def serves_as_any_number(x: Matrix, eps):
     limit = math.log(x.shape[0] + eps) / x.shape[1]
     limit -= 2.0 ** -x.shape[0]
-    return x.clamp(-limit, limit), limit < x, limit - x, x.abs() ** limit, x.masked_fill(x > 0, limit)
+    return (
+        x.clamp(-limit, limit),
+        limit < x,
+        limit - x,
+        x.abs() ** limit,
+        x.masked_fill(x > 0, limit),
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])

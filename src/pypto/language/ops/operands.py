@@ -75,7 +75,9 @@ def is_tensor(x: object) -> TypeGuard[Tensor]:
 
 
 def is_scalar(x: object) -> bool:
-    return isinstance(x, int | float | Element | SymbolicScalar | SymbolicFloat | numbers.Real | np.bool_)
+    return isinstance(
+        x, int | float | Element | SymbolicScalar | SymbolicFloat | numbers.Real | np.bool_
+    )
 
 
 def is_sequence(x: object) -> bool:
