@@ -198,6 +198,12 @@ class NamedAxes:
         """`e` with one symbol for all the axes that have been identified."""
         return scalar.substitute(e, self.identified)
 
+    def known(self) -> dict[Sym, Expr]:
+        """What the finished code may put in the place of axes. One that is broadcast is 1."""
+        atoms = [self.canonical(x.size).atom for x in self.broadcasts if x.is_stretched]
+        units = {dim: ONE for dim in self._dims if dim in atoms}
+        return {dim: scalar.substitute(e, units) for dim, e in self.identified.items()} | units
+
     def identify(self, left: Expr, right: Expr, reason: str, position: Position | None) -> None:
         """Requires two sizes to be equal, and lets the code rely on that."""
         atoms = [self.canonical(size).atom for size in (left, right)]

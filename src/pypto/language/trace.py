@@ -401,7 +401,7 @@ class Trace:
             check()
         function = self.builder.finish(name)
         function.body = self._spliced(function.body)
-        rewriting.substitute(function, self.axes.identified)
+        rewriting.substitute(function, self.axes.known())
         return function
 
     def _spliced(self, nodes: list[ir.Node]) -> list[ir.Node]:
