@@ -31,8 +31,7 @@ def attention_forward(self, hidden_states, position_embeddings, attention_mask, 
         .transpose(1, 2)
         for x in (self.q_proj, self.k_proj, self.v_proj)
     )
-    cos, sin = (x.expand(batch, -1, -1) for x in position_embeddings)
-    query, key = operators.rope(query, cos, sin), operators.rope(key, cos, sin)
+    query, key = (operators.rope(x, *position_embeddings) for x in (query, key))
     if cache is not None:
         key, value = cache.update(key, value, self.layer_idx)
     mixed = operators.attention(query, key, value, attention_mask)

@@ -55,6 +55,18 @@ def optional():
 
 
 @case
+def scalar_float():
+    @pypto.jit
+    def kernel(x: Rows):
+        pypto.set_vec_tile_shapes(8, 8)
+        share = 1.0 / x.shape[0]  # finds: scalar-float
+        x[0:, :] = x[0:1, :] * share
+
+    kernel(x := X.clone())
+    torch.testing.assert_close(x[0], X[0] / 3)
+
+
+@case
 def assertion():
     @pypto.jit
     def kernel(x: Tensor([DYNAMIC, 8])):
