@@ -103,10 +103,13 @@ def test_unusable_memory_is_refused_even_after_a_good_call(make, text):
         double(x, out)
 
 
-def test_a_read_only_array_is_only_read():
+@pytest.mark.parametrize("debugs", ["0", "1"])
+def test_a_read_only_array_is_only_read(debugs, monkeypatch):
+    monkeypatch.setenv("PYPTO_DEBUG", debugs)
     double, frozen, out = doubler(), np.ones((4, 3), np.float32), np.zeros((4, 3), np.float32)
     frozen.flags.writeable = False
     double(frozen, out)
+    double(np.broadcast_to(frozen[0], (4, 3)), out)
     with pytest.raises(PyptoRtError, match="'out', but that array is read-only"):
         double(out, frozen)
     assert (out == 2).all() and (frozen == 1).all()

@@ -346,6 +346,10 @@ def test_debugging_takes_strides_and_refuses_overlaps(monkeypatch):
     assert torch.equal(out, 2 * row.expand(3, -1))
     with pytest.raises(pypto.error.FeError, match="whose elements overlap"):
         double(out, row.expand(3, -1))
+    memory = row.repeat(3, 1)
+    with pytest.raises(pypto.error.FeError, match="which overlaps"):
+        double(memory[:1].expand(3, -1), memory)
+    assert torch.equal(memory, row.expand(3, -1))
 
 
 def test_a_launch_notes_the_extension(monkeypatch):

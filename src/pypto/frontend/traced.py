@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pypto.error import FeError
@@ -32,6 +32,8 @@ class Traced:
     runner: ir.Runner | None = None  # stands in for the back end, under a tool
     # Which parameters the latest launch read and which it wrote, if only the runner can tell.
     accesses: tuple[Sequence[bool], Sequence[bool]] | None = None
+    # That runner calls this before it first writes a parameter, so that the launch can refuse.
+    screen_writes: Callable[[Sequence[bool]], None] = lambda written: None
 
     @staticmethod
     def finish(trace: Trace, name: str, parameters: Parameters) -> Traced:

@@ -58,7 +58,7 @@ def defer_kernel(call: tracing.Call) -> tuple[Traced, Guards]:
     _rehearse(call)
 
     def run(_: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
-        form = Eager(call.reads(), memory, dims)
+        form = Eager(call.reads(), _Executing(memory, dims, traced.screen_writes))
         with options.Scope(settings), np.errstate(all="ignore"), form.entered():
             traced.accesses = form.builder.read, form.builder.written
             parameters = call.run(form)
@@ -100,12 +100,14 @@ def _rehearse(call: tracing.Call) -> None:
 class _Executing(Builder):
     """Runs the nodes of `live` blocks at once, and keeps a value only as long as its node."""
 
-    def __init__(self, memory: Sequence[Array], dims: Sequence[int]) -> None:
+    def __init__(
+        self, memory: Sequence[Array], dims: Sequence[int], screen: Callable[[Sequence[bool]], None]
+    ) -> None:
         super().__init__()
         self.live = {self.root}
         self.revisits = False
         self.read, self.written = [False] * len(memory), [False] * len(memory)
-        self._memory, self._sizes = iter(memory), dims
+        self._memory, self._sizes, self._screen = iter(memory), dims, screen
         self.machine = Machine(ir.Function("", (), (), [], self.callbacks, self.sites), [], [])
         self.machine.tiles, self.machine.buffers = WeakKeyDictionary(), WeakKeyDictionary()
 
@@ -138,7 +140,9 @@ class _Executing(Builder):
             effects = Effects().of(node)
             for k, ref in enumerate(self.params):
                 self.read[k] |= ref.buffer in effects.exposed
-                self.written[k] |= ref.buffer in effects.writes
+                if ref.buffer in effects.writes and not self.written[k]:
+                    self._screen([is_so or j == k for j, is_so in enumerate(self.written)])
+                    self.written[k] = True
             self.machine.execute(node)
         return node
 
@@ -162,10 +166,10 @@ class Eager(Structured):
 
     builder: _Executing
 
-    def __init__(self, reads: Reads, memory: Sequence[Array], dims: Sequence[int]) -> None:
+    def __init__(self, reads: Reads, builder: _Executing) -> None:
         self._mark = Mark()
         super().__init__(reads)
-        self.builder = _Executing(memory, dims)
+        self.builder = builder
         self.axes = NamedAxes(self.builder.dims)
         self.start, self.guesses, self.homes = self.here(), _Known(self), _Forgetful()
         self._is_running = False  # afterwards the arguments' memory may be gone

@@ -75,6 +75,11 @@ class Kernel:
         return tuple(ref.buffer in exposed for ref in function.params)
 
     @property
+    def _accessed(self) -> tuple[Sequence[bool], Sequence[bool]]:
+        """What the latest launch has read, and what it has written."""
+        return self.traced.accesses or (self.read, self.written)
+
+    @property
     def is_direct(self) -> bool:
         """Whether tensors of the declared shapes can be passed on as addresses and sizes."""
         traced = self.traced
@@ -119,11 +124,13 @@ class Kernel:
         made = self._allocated(arguments) if self.traced.interface.results else []
         if self.executable:
             self._launch([*arguments, *made], formats, floats)
-        written = self.traced.accesses[1] if self.traced.accesses else self.written
         for position, stand_in in (stand_ins or {}).items():
-            if written and written[position]:
+            if self._has_written(position):
                 stand_in.write_back()
         return self.traced.interface.returned(made)
+
+    def _has_written(self, position: int) -> bool:
+        return any(self._accessed[1][position : position + 1])
 
     def result_options(self, arguments: Sequence[Argument]) -> list[dict[str, Any]]:
         """The dtype and the device of each result."""
@@ -151,17 +158,13 @@ class Kernel:
     ) -> None:
         if self.traced.accesses is None:
             self._refuse_writes(arguments, self.written)
+        else:
+            self.traced.screen_writes = functools.partial(self._refuse_writes, arguments)
         tensors = list(map(outline, arguments))
         self._note_strides(tensors)
         name, written = self.traced.function.name, list(itertools.compress(tensors, self.written))
         graphs.refuse_capture(name)
         graphs.refuse_tangents(f"the kernel {name}", tensors)
-        for ref, tensor in itertools.compress(
-            zip(self.traced.function.params, tensors), self.written
-        ):
-            if dlpack.is_read_only(tensor):
-                text = f"the kernel writes to '{ref.buffer.name}', but that array is read-only"
-                raise PyptoRtError(ValueError(text))
         layouts, dims = self._measure(tensors, formats)
         self.traced.interface.check(dims)
         run = functools.partial(self._observed_run, tuple(arguments), layouts, dims, floats)
@@ -191,6 +194,9 @@ class Kernel:
                 text = f"the kernel writes to {name}, but a prepacked operand is read-only"
                 advice = "pass a plain tensor, such as the one that its .unpack() gives"
                 raise PyptoRtError(ValueError(f"{text}\nhelp: {advice}"))
+            if dlpack.is_read_only(argument):
+                text = f"the kernel writes to '{ref.buffer.name}', but that array is read-only"
+                raise PyptoRtError(ValueError(text))
 
     def _measure(
         self, tensors: Sequence[torch.Tensor], formats: Sequence[TileOpFormat] | None
@@ -221,8 +227,7 @@ class Kernel:
             with torch._C._profiler._RecordFunctionFast(f"pypto::{name}", tensors):
                 self._run_on_copies(arguments, layouts, dims, floats)
         finally:
-            accesses = self.traced.accesses or (self.read, self.written)
-            read, written = (list(itertools.compress(tensors, which)) for which in accesses)
+            read, written = (list(itertools.compress(tensors, which)) for which in self._accessed)
             torch._C._increment_version(written)
         count = len(tensors) - len(self.traced.interface.results)
         graphs.note_launch(name, read, written, tensors[:count], tensors[count:])
@@ -244,11 +249,8 @@ class Kernel:
         try:
             self._run(tensors, constants, layouts, [*dims, *strides, *bits(*floats)], spacings)
         finally:
-            written = self.traced.accesses[1] if self.traced.accesses else self.written
-            if self.traced.accesses and written:
-                self._refuse_writes(arguments, written)
             for group, copy in copies.items():
-                if written and any(written[k] for k in group):
+                if any(map(self._has_written, group)):
                     copy.write_back()
 
     def _memory(
@@ -264,8 +266,6 @@ class Kernel:
             is_exact = 0 < layout.size == tensors[k].nbytes and not _is_padded(tensors[k], layout)
             if is_native and is_exact and self.traced.tolerances is None:
                 constants[k] = argument
-            elif self.written[k]:  # Under PYPTO_DEBUG, only the run tells whether it really is.
-                tensors[k] = argument._copy()
             else:
                 tensors[k] = argument._memory(None)
         return tensors, constants
@@ -281,18 +281,16 @@ class Kernel:
         assert self.executable
         traced, executable, addresses = self.traced, self.executable, []
         stagings: dict[tuple[int, ...], _Staging] = {}
-        outputs: dict[int, _Staging] = {}
+        staged: dict[int, _Staging] = {}  # by the position of the argument
         short: list[tuple[int, int]] = []
         for k, (tensor, layout) in enumerate(zip(tensors, layouts)):
             if _is_padded(tensor, layout):
                 stored, size = layout
                 key = (tensor.data_ptr(), tensor.nbytes, size, *stored)  # aliases stay aliases
-                staging = stagings[key] = stagings.get(key) or _stage(tensor, stored, size)
-                if self.written[k]:
-                    outputs[id(staging)] = staging
+                staged[k] = stagings[key] = stagings.get(key) or _stage(tensor, stored, size)
                 if size > (present := math.prod(stored) * tensor.element_size()):
                     short.append((k, present))
-                tensor = staging.memory
+                tensor = staged[k].memory
             addresses.append(tensor.data_ptr())
         if short:
             executable = self._for_short_arguments(tuple(short))
@@ -304,8 +302,8 @@ class Kernel:
                 executable([*addresses, *dims], constants, spacings)
             seconds = time.perf_counter() - start
         finally:
-            for staging in outputs.values():
-                staging.original.copy_(staging.mirror)
+            for k in filter(self._has_written, staged):
+                staged[k].original.copy_(staged[k].mirror)
         if traced.simulates:
             self._timeline.record(start, seconds)
         if traced.tolerances is not None:
