@@ -230,3 +230,18 @@ def test_bad_arguments(tmp_path):
         pypto.profile().save_timeline(tmp_path / "trace.json")
     with pytest.raises(AttributeError, match="did you mean 'profile'"):
         pypto.profiler()
+
+
+def test_copies_and_zeros_count_for_the_lines_that_need_them():
+    @pypto.jit
+    def kernel(x: Tensor(), out: Tensor()):
+        made = pypto.tensor([64, 8], x.dtype)
+        made[0:2, :] = x[0:2, :] + 1.0
+        out[0:2, :] = x[2:4, :] * 2.0
+        return made
+
+    with pypto.profile(quiet=True) as report:
+        kernel(torch.ones(8, 48).T, torch.ones(8, 24).T)
+    moved = {x.source: x.bytes for x in report.kernels[0].lines if x.bytes}
+    assert moved.keys() == {"made[0:2, :] = x[0:2, :] + 1.0", "out[0:2, :] = x[2:4, :] * 2.0"}
+    assert sum(moved.values()) >= (64 + 48 + 2 * 24) * 8 * 4

@@ -467,6 +467,10 @@ def walk(block: Sequence[Node]) -> Iterator[Node]:
             yield from walk(inner)
 
 
+def accesses(block: Sequence[Node], buffer: Buffer) -> list[Node]:
+    return [x for x in walk(block) if hasattr(x, "ref") and x.ref.buffer is buffer]
+
+
 def inputs(node: Node) -> tuple[Tile, ...]:
     """The tiles that `node` itself reads."""
     if isinstance(node, Tile):

@@ -27,12 +27,14 @@ def run(function: ir.Function, count: int) -> ir.Function:
     # Forwarding sees through variables, but turns the tails of an unrolled loop into branches.
     bodies = function.body, dead_code.run(forwarding.run(function)).body
     unwritten = (ref for ref in results if not any(zeroing.is_overwritten(x, ref) for x in bodies))
-    zeros = [x for ref in unwritten for x in zeroing.zero(ref, [ZERO] * len(ref.shape), ref.shape)]
+    zeros = [x for ref in unwritten for x in _zeros(function, ref)]
     return dataclasses.replace(function, body=[*zeros, *function.body])
 
 
-def _accesses(body: Sequence[ir.Node], buffer: ir.Buffer) -> list[ir.Node]:
-    return [x for x in ir.walk(body) if hasattr(x, "ref") and x.ref.buffer is buffer]
+def _zeros(function: ir.Function, result: ir.Ref) -> list[ir.Node]:
+    """They count as the work of the first line that needs them."""
+    at = next((x.position for x in ir.accesses(function.body, result.buffer)), None)
+    return zeroing.zero(result, [ZERO] * len(result.shape), result.shape, at)
 
 
 def _covers(ref: ir.Ref, offsets: Sequence[Expr], valid: Sequence[Expr], whole: ir.Ref) -> bool:
@@ -42,12 +44,12 @@ def _covers(ref: ir.Ref, offsets: Sequence[Expr], valid: Sequence[Expr], whole: 
 
 def _in_place(function: ir.Function, result: ir.Ref) -> ir.Function:
     body = function.body
-    match _accesses(body, result.buffer):
+    match ir.accesses(body, result.buffer):
         case [ir.Store(value=ir.Load() as load, combine=None) as copy] if {load, copy} <= {*body}:
             local = load.ref.buffer
         case _:
             return function
-    first, *others = uses = _accesses(body, local)
+    first, *others = uses = ir.accesses(body, local)
     if not (
         isinstance(first, ir.Declare)
         and first in body

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pypto.analysis.effects import Effects
 from pypto.ir import remarks, rewriting
 from pypto.ir import tile as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Sym
@@ -76,12 +75,14 @@ def run(function: ir.Function, spacings: Spacings) -> ir.Function:
                 copied[buffer] = _local(node.ref)
                 remarks.note("copied", node.position, buffer)
     body = rewriting.renamed(function, copied, views).body
-    written = Effects().of_block(function.body).writes
     for buffer, local in copied.items():
         there = next(ref for ref in params if ref.buffer is buffer)
-        here = ir.Ref(local, there.shape)
-        back = _copy(here, there) if buffer in written else []
-        body = [ir.Alloc(here), *_copy(there, here), *body, *back]
+        here, uses = ir.Ref(local, there.shape), ir.accesses(function.body, buffer)
+        writes = [node for node in uses if not isinstance(node, ir.Load)]
+        # The copies count as the work of the first line that needs them, and of the last.
+        back = _copy(here, there, writes[-1].position) if writes else []
+        copy = _copy(there, here, uses[0].position) if uses else []
+        body = [ir.Alloc(here), *copy, *body, *back]
     return dataclasses.replace(function, params=params, dims=dims, body=body)
 
 
@@ -130,7 +131,9 @@ def _local(ref: ir.Ref) -> ir.Buffer:
     return ir.Buffer(ref.buffer.name, ref.buffer.dtype, ref.buffer.size)
 
 
-def _copy(source: ir.Ref, target: ir.Ref) -> list[ir.Node]:
+def _copy(source: ir.Ref, target: ir.Ref, at: ir.Position | None) -> list[ir.Node]:
     origin = (ZERO,) * len(source.shape)
-    load = ir.Load(source.buffer.dtype, source.capacity, source.shape, (), source, origin)
-    return [load, ir.Store(target, origin, load)]
+    load = ir.Load(
+        source.buffer.dtype, source.capacity, source.shape, (), source, origin, position=at
+    )
+    return [load, ir.Store(target, origin, load, position=at)]

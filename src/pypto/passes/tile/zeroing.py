@@ -217,9 +217,11 @@ def _joined(node: ir.Node, a: _State, b: _State) -> _State:
     return joined
 
 
-def zero(ref: ir.Ref, offsets: Sequence[Expr], valid: Sequence[Expr]) -> list[ir.Node]:
+def zero(
+    ref: ir.Ref, offsets: Sequence[Expr], valid: Sequence[Expr], at: ir.Position | None = None
+) -> list[ir.Node]:
     zeros = ir.zeros(ref, valid)
-    return [zeros, ir.Store(ref, tuple(offsets), zeros)]
+    return [zeros, ir.Store(ref, tuple(offsets), zeros, position=at)]
 
 
 def _has_bytes(buffer: ir.Buffer, least: int) -> bool:
@@ -243,7 +245,7 @@ def _reach(
     """`rest` is what follows the declaration in its block."""
 
     def uses(statement: ir.Node) -> bool:
-        return any(x.ref.buffer is ref.buffer for x in ir.walk([statement]) if hasattr(x, "ref"))
+        return bool(ir.accesses([statement], ref.buffer))
 
     rest = list(itertools.dropwhile(lambda statement: not uses(statement), rest))
     later = set(ir.walk(rest))
