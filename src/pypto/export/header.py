@@ -121,8 +121,10 @@ def text(
         lines.append(" ".join(["   ", pointer, *(f"int64_t {x}," for x in dynamic), comment]))
     notes = [f"{names[a]} and {names[b]} must be the same memory." for a, b in pairs]
     spelt = {dim: Sym(own).expr for dim, own in zip(interface.dims, dims)}
-    for left, right, *_ in interface.equalities:
+    for left, right, reason, *_ in interface.equalities:
         equal = f"{substitute(left, spelt)} equals {substitute(right, spelt)}"
+        if not isinstance(reason, str) and reason.position:
+            equal = f"the kernel's assertion in line {reason.position.line} holds"
         notes.append(f"Gives OPENPTO_BAD_ARGUMENT unless {equal}.")
     return _HEADER.format(
         name=name,
