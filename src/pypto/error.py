@@ -340,4 +340,5 @@ def is_users_frame(frame: FrameType) -> bool:
         return False
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     is_generated = frame.f_code.co_qualname.startswith("__create_fn__.")  # by `dataclasses`
+    is_generated |= frame.f_code.co_filename.startswith("<eval_with_key>")  # by `torch.fx`
     return not is_generated and package not in _LIBRARIES

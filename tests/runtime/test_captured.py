@@ -8,6 +8,7 @@ import shutil
 import weakref
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.exc import Unsupported
@@ -16,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import pypto
+import torch_npu
 from pypto import DYNAMIC, STATIC, Tensor
 from pypto.error import FeError, PyptoRtError
 from pypto.runtime import captured
@@ -228,6 +230,36 @@ def test_a_change_inside_the_compiled_function_reaches_the_kernel(monkeypatch):
     assert results == [3, 15, 105, 210]
 
 
+@pytest.mark.parametrize("make", [torch.ones, np.ones])
+def test_a_write_inside_the_compiled_function_reaches_a_kernel_that_reads_it_from_outside(make):
+    table, constant = make(2), make(1)
+
+    @pypto.jit
+    def kernel(x: Tensor(), numbers):
+        return x * float(numbers.scale[0])
+
+    def change(x, numbers):
+        table[0] += 1
+        return kernel(x, numbers)
+
+    function, _ = compiled(change, "aot_eager", fullgraph=False)
+    changing = Plain(table[:1])
+    assert [function(torch.ones(1), changing).item() for _ in range(2)] == [2, 3]
+    assert compiled(change)[0](torch.ones(1), Plain(constant)).item() == 1
+
+
+def test_a_graph_refuses_a_result_whose_shape_stems_from_padding():
+    @pypto.jit
+    def double(w: Tensor()):
+        return w * 2.0
+
+    whole, padded = (torch_npu.npu_format_cast(torch.ones(n, 8).npu(), 29) for n in (16, 20))
+    function, _ = compiled(lambda w: double(w))
+    assert function(whole).shape == (16, 8)
+    with pytest.raises(PyptoRtError, match="padding of an NZ argument"):
+        function(padded)
+
+
 def test_a_kernel_that_counts_its_calls_breaks_the_graph():
     state = Plain(0)
 
@@ -348,11 +380,48 @@ def test_a_changing_float_is_guarded_only_if_it_decides_something(compiler):
         assert rate > 0, "not positive"
         return x[0 : int(8 * share)] * (1 - rate)
 
-    function, graphs = compiled(lambda x, share, rate: kernel(x, share, rate=rate / 2), compiler)
+    # The compilers of torch 2.11 fix a float that Python's arithmetic has touched.
+    is_old = compiler != "eager" and torch.__version__ < "2.12"
+    halved = (lambda rate: rate) if is_old else (lambda rate: rate / 2)
+    function, graphs = compiled(lambda x, s, rate: kernel(x, s, rate=halved(rate)), compiler)
     x, counts = torch.rand(8, dtype=torch.double), []
     for share, rate in (0.5, 0.1), (0.5, 0.2), (0.5, 0.3), (0.25, 0.4), (0.25, 0.5), (0.75, 0.6):
-        assert torch.equal(function(x, share, rate), x[: int(8 * share)] * (1 - rate / 2))
+        assert torch.equal(function(x, share, rate), x[: int(8 * share)] * (1 - halved(rate)))
         counts.append(len(graphs))
     assert counts == [1, 2, 2, 3, 3, 4]
     with pytest.raises(pypto.error.PyptoError, match="not positive"):
         function(x, 0.75, -1.0)
+
+
+def test_a_changing_float_may_choose_a_path_with_other_tensors():
+    @pypto.jit
+    def descend(weights: Tensor(), velocity: Tensor(), count: Tensor(), momentum, share):
+        if momentum:
+            velocity[:] = velocity * momentum + 1.0
+        weights[:] = weights - (velocity if momentum else 1.0)
+        if share > 0.9:
+            count[:] = count + 1.0
+
+    function, _ = compiled(lambda *args: descend(*args), "aot_eager")
+    ours, theirs = torch.zeros(2, 3, 4)
+    for momentum, share in (0.9, 0.1), (0.8, 0.1), (0.0, 0.1), (0.5, 0.2), (0.5, 0.95):
+        function(*ours, momentum, share)
+        descend(*theirs, momentum, share)
+        assert torch.equal(ours, theirs)
+
+
+def test_a_call_without_a_graph_keeps_no_argument_alive():
+    class Layer:
+        scale, dtype = 2.0, pypto.DT_FP32
+
+    reference, count = weakref.ref(layer := Layer()), len(captured._calls)
+    assert pairs(torch.empty(7, 4, device="meta"), layer)[1].shape == (7, 1)
+    del layer
+    gc.collect()
+    assert reference() is None and len(captured._calls) <= count
+
+
+def test_an_error_of_a_launch_names_the_users_line_and_not_the_graphs():
+    graph = make_fx(lambda x, out: affine(x, out))(torch.ones(2, 4), torch.ones(2, 4))
+    with pytest.raises(FeError, match=r"(?s)elements overlap.*test_captured\.py"):
+        graph(torch.ones(2, 4), torch.ones(4).expand(2, 4))

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import pickle
 import shutil
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -380,3 +382,53 @@ def test_the_constants_of_a_kernel_get_the_types_of_their_annotations_or_default
         assert_close(call(x, 0.5, torch.bfloat16, (2, 2)), (x / 2).bfloat16().view(2, 2))
     with pytest.raises(FeError, match=r"Parameter dtype has .*unsupported"):
         pypto.custom_op("test::unsupported")(pypto.jit(lambda dtype=pypto.DT_FP32: None))
+
+
+def test_a_module_that_holds_an_operator_is_copied_and_pickled():
+    @pypto.custom_op("test::held")
+    @pypto.jit
+    def held(x: Rows):
+        """Doubles."""
+        return x * 2.0
+
+    (module := nn.Module()).op = held
+    assert copy.deepcopy(module).op is pickle.loads(pickle.dumps(module)).op is held
+    assert (held.__name__, held.__doc__) == ("held", "Doubles.")
+
+
+def test_a_backward_kernel_cannot_mistake_one_result_for_another():
+    def flipping(x: Rows, flips=False):
+        u, v = x * 2.0, x * 3.0
+        return (v, u) if flips else (u, v)
+
+    def converting(x: Rows):
+        u, v = x * 2.0, x * 3.0
+        return v.float(), u.float()
+
+    for kernel in flipping, converting:
+        with pytest.raises(FeError, match=r"returns '[uv]' in another place"):
+            pypto.custom_op("test::pair", backward=lambda grad_u, grad_v: grad_u)(pypto.jit(kernel))
+
+
+def test_an_undeclared_write_is_refused_in_a_graph_for_inference():
+    @pypto.custom_op("test::undeclared")
+    @pypto.jit
+    def undeclared(x: Rows):
+        x[:] = x + 1.0
+        return x * 2.0
+
+    with torch.inference_mode(), pytest.raises(FeError, match="'x', which is not in mutates_args"):
+        make_fx(lambda x: undeclared(x), tracing_mode="fake")(torch.ones(2, 4))
+
+
+def test_compiled_autograd_takes_the_node_of_a_plain_call():
+    @pypto.custom_op("test::tripled", backward=lambda grad_y: grad_y * 3.0)
+    @pypto.jit
+    def tripled(x: Rows):
+        return x * 3.0
+
+    loss = tripled(x := torch.ones(2, 4, requires_grad=True)).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    torch._dynamo.reset()
+    assert_close(x.grad, torch.full((2, 4), 3.0))

@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_map_only
 
 from pypto.compat.definition import Definition
 from pypto.error import FeError, PyptoError, PyptoRtError, boundary
-from pypto.runtime import arguments, constants, graphs, preview
+from pypto.runtime import arguments, constants, graphs, hooks, preview
 from pypto.runtime.operators import is_plain_keys
 
 _NAMESPACE = "openpto"
@@ -82,6 +82,8 @@ class Call:
         self.name, self._is_guarded = definition.signature.name, is_guarded
         self._opens_floats = bool(changing)
         self.preview = preview.of_any_sizes(definition, binding, self._opens_floats)
+        self._latest = self.preview  # the last that was found to fit the graph
+        self.is_passing = False  # whether no graph will hold it
         if obstacle := self.preview.obstacle:
             text = f"no graph can hold the kernel {self.name}, {obstacle}"
             advice = "call it outside the graph, or wrap the kernel in pypto.custom_op"
@@ -99,10 +101,21 @@ class Call:
     def _may_vary(self, position: int) -> bool:
         """Whether the trace serves quite other values too. Each launch asks about its own."""
         check, value = self.preview.guards.check, self._values[position]
-        if not (check and value is self._constants.get(self._names[position] or "")):
+        if not (
+            check and self._constants.get(self._names[position] or "") is self._values[position]
+        ):
             return False  # It is an item of `*args` or `**kwargs`.
-        others = self._values[position] / 1024, (self._values[position] + 1) / 2
-        return all(check.holds(*self.roots({position: x})) for x in others)
+        if not all(
+            check.holds(*self.roots({position: x})) for x in (value / 1024, value / 2 + 0.5)
+        ):
+            return False
+        return all(self._admits({position: x}) for x in (0.0, 1.0, -value, value * 1024))
+
+    def _admits(self, floats: Floats) -> bool:
+        try:
+            return self.holds(floats)
+        except Exception:
+            return True  # A launch raises the same.
 
     def operator(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, str]:
         """The operator for these tensors, and its last argument."""
@@ -129,10 +142,18 @@ class Call:
         }
         texts = (json.dumps(described | {"number": number}) for number in itertools.count())
         with _lock:
+            for text in [text for text, call in _calls.copy().items() if call._is_dead]:
+                del _calls[text]
             return next(text for text in texts if _calls.setdefault(text, self)._is_like(self))
+
+    @property
+    def _is_dead(self) -> bool:
+        return any(type(x) is _Weak and x() is None for x in (self._kernel, *self._values))
 
     def _is_like(self, other: Call) -> bool:
         """Their texts are equal, so only what a text cannot tell apart is compared."""
+        if self.is_passing or other.is_passing:
+            return self is other
         pairs = zip(self._held(), other._held())
         return (
             _strong(self._kernel) is _strong(other._kernel)
@@ -163,20 +184,20 @@ class Call:
         """
         if (kernel := _strong(self._kernel)) is None:
             return False
-        if (check := self.preview.guards.check) and check.holds(*self.roots(floats)):
+        if (check := self._latest.guards.check) and check.holds(*self.roots(floats)):
             return True
-        definition, (args, kwargs) = (
-            kernel._definition,
-            self._arguments([...] * len(self._slots), floats),
-        )
+        definition = kernel._definition
+        args, kwargs = self._arguments([...] * len(self._slots), floats)
         binding = definition.bind(args, kwargs, arguments.is_tensor)
         now = preview.of_parameters(
             definition, binding, self.preview.parameters, self._opens_floats
         )
         is_same = self._is_guarded or now.program == self.preview.program
-        if now.obstacle or now.effects != self.preview.effects or not is_same:
+        # Where floats vary, it is too late for another graph.
+        fits = now.is_within(self.preview) if floats else now.effects == self.preview.effects
+        if now.obstacle or not (fits and is_same):
             return False
-        self.preview = now
+        self._latest = now
         return True
 
     def launch(self, tensors: Sequence[torch.Tensor]) -> Any:
@@ -184,12 +205,33 @@ class Call:
         if (floats or not self._is_guarded) and not self.holds(floats):
             text = f"the kernel {self.name} reads a value that has changed since it was captured"
             advice = "capture the graph again"
+            if floats:
+                text = f"for the floats {[*floats.values()]}, the kernel {self.name} reads, writes"
+                text += " or returns other tensors than the compiled graph assumes"
+                advice = "let a bool argument make that choice"
             raise PyptoRtError(RuntimeError(f"{text}\nhelp: {advice}"))
         args, kwargs = self._arguments(tensors, floats)
-        return _without_gaps(_strong(self._kernel)(*args, **kwargs))
+        returned = _without_gaps(_strong(self._kernel)(*args, **kwargs))
+        if returned is not None and hooks.is_nz and any(map(_is_padded, tensors)):
+            self._compare_shapes(returned, imitated(_strong(self._kernel), args, kwargs)[0])
+        return returned
+
+    def _compare_shapes(self, returned: Any, assumed: Any) -> None:
+        """A tensor without data has no format, so the graph knows nothing of NZ's padding."""
+        pairs = zip(graphs.listed(returned), graphs.listed(_without_gaps(assumed)))
+        if any(real.shape != fake.shape for real, fake in pairs):
+            text = (
+                f"the padding of an NZ argument changes a shape that the kernel {self.name} returns"
+            )
+            advice = "declare the format in the annotation, or call the kernel outside the graph"
+            raise PyptoRtError(RuntimeError(f"{text}\nhelp: {advice}"))
 
     def imitate(self, tensors: Sequence[torch.Tensor]) -> Any:
-        return _without_gaps(imitated(_strong(self._kernel), *self._arguments(tensors, {})))
+        return _without_gaps(imitated(_strong(self._kernel), *self._arguments(tensors, {}))[0])
+
+
+def _is_padded(tensor: torch.Tensor) -> bool:
+    return arguments.stored_shape(tensor, arguments.tagged_format(tensor)) != [*tensor.shape]
 
 
 def _without_gaps(returned: Any) -> Any:
@@ -200,13 +242,15 @@ def _without_gaps(returned: Any) -> Any:
     return tensors if len(tensors) > 1 else tensors[0]
 
 
-def imitated(kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """What the call would return, for fake or meta tensors."""
+def imitated(
+    kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, list[str]]:
+    """What the call would return, for fake or meta tensors, and the parameters it would write."""
     definition, (args, kwargs) = kernel._definition, _concrete((args, kwargs))
     binding = definition.bind(args, kwargs, arguments.is_tensor)
     given = [binding.bound.arguments[name] for name in binding.signature.tensors]
     found = preview.of_call(definition, binding)
-    return found.interface.returned(found.results(given))
+    return found.interface.returned(found.results(given)), found.written
 
 
 def record(kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -216,8 +260,13 @@ def record(kernel: JitKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     if len({tensor.is_meta for tensor in tensors}) > 1:
         raise FeError(ValueError("only some arguments are on the device 'meta', which has no data"))
     call = Call(kernel, list(map(_snapshot, args)), {k: _snapshot(x) for k, x in kwargs.items()})
+    call.is_passing = not graphs.is_exporting()
     operator, text = call.operator(tensors)
-    return call.preview.interface.returned(graphs.listed(operator(*tensors, text)))
+    try:
+        return call.preview.interface.returned(graphs.listed(operator(*tensors, text)))
+    finally:
+        if call.is_passing:
+            del _calls[text]
 
 
 def _concrete(values: Any) -> Any:

@@ -6,7 +6,7 @@ import builtins
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -60,6 +60,8 @@ def custom_op(
         forward = _Forward(name, kernel or function, function if kernel else None, mutated)
         if backward is not None:
             _Backward(name, backward, forward)
+        for attribute in "__module__", "__name__", "__doc__":
+            setattr(forward.op, attribute, getattr(function, attribute, name))
         return forward.op
 
     return decorate
@@ -88,8 +90,7 @@ class _Kernel:
             tensor = values[names.index(name)]
             written = (x for k, x in zip(names, values) if k not in inputs and k in self.parameters)
             if not any(torch.is_tensor(x) and _C._is_alias_of(tensor, x) for x in written):
-                text = f"the kernel of {self._operator} writes to '{name}', which is not in"
-                raise FeError(RuntimeError(f"{text} mutates_args"))
+                self.refuse_write(name)
 
         variables = {name: f"a{k}" for k, name in enumerate(names)}
         values, watched = ", ".join(variables.values()), [(variables[x], x) for x in inputs]
@@ -101,6 +102,10 @@ class _Kernel:
         )
         kernel = self.jit or self._below_autograd
         return generate(text, {"__builtins__": builtins, "kernel": kernel, "refuse": refuse})
+
+    def refuse_write(self, name: str) -> NoReturn:
+        text = f"the kernel of {self._operator} writes to '{name}', which is not in mutates_args"
+        raise FeError(RuntimeError(text))
 
     def _below_autograd(self, /, *args: Any, **kwargs: Any) -> Any:
         with _C._AutoDispatchBelowAutograd():
@@ -189,7 +194,11 @@ class _Forward:
             return self._allocate(values)[0]
         passed = {name: x for name, x in zip(self.names, values) if name in self.kernel.parameters}
         if self.kernel.jit:
-            return self._checked(captured.imitated(self.kernel.jit, (), passed))
+            returned, written = captured.imitated(self.kernel.jit, (), passed)
+            # A launch could not tell in inference mode, whose tensors have no versions.
+            for name in (x for x in written if x not in self.op.mutated):
+                self.kernel.refuse_write(name)
+            return self._checked(returned)
         result = self._declared(*values) if self._declared else None
         return self._checked(self.kernel.function(**passed) if result is None else result)
 
@@ -246,7 +255,15 @@ class _Backward:
         ]
         gradients = (x.removeprefix(_GRAD) for x in self._kernel.parameters if x.startswith(_GRAD))
         own = [x for x in gradients if x not in forward.names and _GRAD + x not in forward.names]
-        return own if len(own) == len(names) and not {*own} & {*names} else names
+        names = own if len(own) == len(names) and not {*own} & {*names} else names
+        taken = {x.removeprefix(_GRAD) for x in self._kernel.parameters}
+        for k, name in enumerate(names):
+            if name in taken and prototypes.is_misplaced(forward.kernel.function, name, k):
+                text = f"the kernel of {self._name} would take result {k} for '{name}', but the"
+                text += f" forward kernel returns '{name}' in another place"
+                advice = "return the same variables in the same order from every `return`"
+                raise FeError(TypeError(f"{text}\nhelp: {advice}"))
+        return names
 
     def _needed(self, bits: int) -> list[str]:
         return [name for k, name in enumerate(self._targets) if bits >> k & 1]

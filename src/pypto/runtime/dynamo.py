@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch._dynamo import exc, guards, source, variables
 from torch._dynamo.comptime import comptime
@@ -19,6 +20,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 
 from pypto.error import FeError, for_user
 from pypto.runtime import captured, constants, graphs
+from pypto.runtime.operators import is_plain_keys
 
 _CONTAINERS = list, tuple, set, dict
 
@@ -52,7 +54,7 @@ def _capture(context: Any) -> None:
         )
     except Exception as error:
         _break(str(for_user(error, FeError)))
-    if _reads_pending(tx.output.side_effects, made):
+    if _reads_pending(tx.output, made):
         _break(f"the kernel {made.name} reads a value that the compiled function has changed")
     if torch.is_grad_enabled() and any(
         map(graphs.is_of_leaf, made.among(made.preview.written, tensors))
@@ -177,12 +179,16 @@ class _Values:
         return constants.record(kind, fields)
 
 
-def _reads_pending(effects: Any, call: captured.Call) -> bool:
-    """Whether the kernel reads any of the changes that Dynamo puts off until the graph has run."""
-    check = call.preview.guards.check
+def _reads_pending(output: Any, call: captured.Call) -> bool:
+    """Whether the kernel reads any of the changes that torch puts off until the graph has run."""
+    check, effects = call.preview.guards.check, output.side_effects
     assert check
     text = " ".join([*check.lines, *(x for x in check.constants.values() if isinstance(x, str))])
     words, seen = set(re.findall(r"\w+", text)), _with_contents(check.visited(call.roots({})))
+    written = [_memory(x.example) for x in output.graphargs if _is_written(x.fake_tensor)]
+    for read in map(_memory, seen.values()):
+        if any(max(read.start, x.start) < min(read.stop, x.stop) for x in written):
+            return True
     for key, variable in effects.id_to_variable.items():
         if not (variable.source and effects.is_modified(variable)):
             continue
@@ -195,13 +201,26 @@ def _reads_pending(effects: Any, call: captured.Call) -> bool:
     return False
 
 
-def _with_contents(values: Iterable[object]) -> set[int]:
-    """The ids of the values, and of what their plain containers hold, except for namespaces."""
-    pending, seen = list(values), set[int]()
+def _is_written(fake: torch.Tensor | None) -> bool:
+    return fake is not None and (fake.is_inference() or fake._version > 0)
+
+
+def _memory(value: object) -> range:
+    if isinstance(value, np.ndarray):
+        return range(*np.lib.array_utils.byte_bounds(value))
+    if isinstance(value, torch.Tensor) and is_plain_keys[torch._C._dispatch_keys(value).raw_repr()]:
+        storage = value.untyped_storage()
+        return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+    return range(0)
+
+
+def _with_contents(values: Iterable[object]) -> dict[int, object]:
+    """By their ids: the values, and what their plain containers hold, except for namespaces."""
+    pending, seen = list(values), dict[int, object]()
     while pending:
         if id(value := pending.pop()) in seen:
             continue
-        seen.add(id(value))
+        seen[id(value)] = value
         if isinstance(value, dict):
             pending += () if "__name__" in value else value.values()
         elif isinstance(value, _CONTAINERS):

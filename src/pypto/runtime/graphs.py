@@ -49,7 +49,7 @@ def _needs_gradient(sources: Tensors) -> bool:
 
 def is_capturing() -> bool:
     """Whether torch's operators are being recorded, or only imitated on fake tensors."""
-    is_active = _is_exporting() or _C._get_dispatch_mode(_FAKE_MODE) is not None
+    is_active = is_exporting() or _C._get_dispatch_mode(_FAKE_MODE) is not None
     return is_active and not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
 
 
@@ -58,7 +58,7 @@ def has_no_data(value: object) -> bool:
     return is_meta or isinstance(value, FakeTensor | FunctionalTensor)
 
 
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     return _C._get_dispatch_mode(_PROXY_MODE) is not None or (
         _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
         and torch._ops._get_dispatch_mode_pre_dispatch(_PROXY_MODE) is not None  # type: ignore[no-untyped-call]
@@ -67,13 +67,12 @@ def _is_exporting() -> bool:
 
 def refuse_capture(kernel: str) -> None:
     """Raises if a tracer is recording torch's operators, since its graph would lack the launch."""
-    is_exporting = _is_exporting()
     # TorchScript keeps the call of an `autograd.Function`, whose `forward` has tangents turned off.
     is_scripting = _C._is_tracing() and (
         _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
     )
-    if is_exporting or is_scripting:
-        tracer = "make_fx or torch.export" if is_exporting else "torch.jit.trace"
+    if is_exporting() or is_scripting:
+        tracer = "make_fx or torch.export" if is_exporting() else "torch.jit.trace"
         text = f"the kernel {kernel} is called under {tracer}, whose graph cannot hold a launch"
         raise FeError(RuntimeError(f"{text}\nhelp: {_AS_OPERATOR}"))
 

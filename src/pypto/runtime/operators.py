@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import importlib
 import inspect
 import re
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from typing import Any
 
 import torch
 from torch._library.autograd import make_autograd_impl
-from torch._library.custom_ops import CustomOpDef
+from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch.autograd import forward_ad, profiler
 from torch.utils._pytree import tree_leaves
 
@@ -121,6 +122,10 @@ class Operator(CustomOpDef):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
+    def __reduce__(self) -> tuple[Function, tuple[str, str]]:
+        """By name, as a function is, so that a module which holds it can be copied and saved."""
+        return _defined, (self.__module__, self._qualname)
+
     def register_kernel(self, device_types: Any, fn: Function | None = None, /) -> Function:
         self._call = self._opoverload  # Only the dispatcher knows which kernel is meant.
         return super().register_kernel(device_types, fn)
@@ -138,9 +143,12 @@ class Operator(CustomOpDef):
             save(ctx, values, result := self._run(*values))
             return result
 
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            return rule(ctx, *gradients)  # Compiled autograd takes only a plain function.
+
         self.register_autograd(rule, setup_context=setup)
         if not self._schema.endswith("[]"):  # Torch's own rule takes a list apart.
-            methods = {"forward": staticmethod(forward), "backward": staticmethod(rule)}
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
             function = type(self._name, (torch.autograd.Function,), methods)
             # The `apply` in between only serves `torch.func`.
             self._derivative.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -215,6 +223,15 @@ class Operator(CustomOpDef):
         function.__defaults__ = tuple(x.default for x in optional if x.kind is not x.KEYWORD_ONLY)
         function.__kwdefaults__ = {x.name: x.default for x in optional if x.kind is x.KEYWORD_ONLY}
         return function
+
+
+def _defined(module: str, name: str) -> CustomOpDef:
+    if name not in OPDEFS:
+        importlib.import_module(module)
+    if (found := OPDEFS.get(name)) is None:
+        raise LookupError(f"the operator {name} is not defined, even by importing {module}")
+    operator: CustomOpDef = found
+    return operator
 
 
 def _call_in_dynamo(self: Operator, /, *args: Any, **kwargs: Any) -> Any:

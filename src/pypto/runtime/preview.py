@@ -58,8 +58,17 @@ class Preview:
     @cached_property
     def effects(self) -> str:
         """All that a graph assumes about the launch."""
+        return repr([self.read, self.written, self._returned])
+
+    @property
+    def _returned(self) -> str:
         made = self.interface.parameters[len(self.parameters) :]
-        return repr([self.read, self.written, made, self.interface.results, self.interface.gaps])
+        return repr([made, self.interface.results, self.interface.gaps])
+
+    def is_within(self, other: Preview) -> bool:
+        """Whether it returns the like, and reads and writes no further tensors."""
+        does_less = {*self.read} <= {*other.read} and {*self.written} <= {*other.written}
+        return does_less and self._returned == other._returned
 
     @cached_property
     def program(self) -> str:

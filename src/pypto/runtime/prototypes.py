@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -20,18 +20,37 @@ Function = Callable[..., Any]
 
 def returned(kernel: Function) -> list[str]:
     """For each value of the kernel's last `return`, its variable or else an empty string."""
+    *_, last = [], *_returns(kernel)
+    return [item.id if isinstance(item, ast.Name) else "" for item in last]
+
+
+def is_misplaced(kernel: Function, variable: str, position: int) -> bool:
+    """Whether some `return` has the variable in other values, but not in the one at `position`."""
+
+    def has(item: ast.expr) -> bool:
+        return any(isinstance(x, ast.Name) and x.id == variable for x in ast.walk(item))
+
+    listed = (items for items in _returns(kernel) if position < len(items))
+    return any(any(map(has, items)) and not has(items[position]) for items in listed)
+
+
+def _returns(kernel: Function) -> Iterator[list[ast.expr]]:
+    """The values of each `return` that has any, and of both sides of a conditional one."""
     body = inspect.unwrap(kernel)
     if not (found := source.find(body) if isinstance(body, FunctionType) else None):
-        return []
+        return
     statements: list[Any] = scopes.body_of(found.definition)
     values = [x.value for x in scopes.own_nodes(statements) if isinstance(x, ast.Return)]
-    value = statements[0] if isinstance(found.definition, ast.Lambda) else (values or [None])[-1]
-    while isinstance(value, ast.IfExp):
-        value = value.body
-    if value is None or isinstance(value, ast.Constant):
-        return []
-    items = value.elts if isinstance(value, ast.Tuple | ast.List) else [value]
-    return [item.id if isinstance(item, ast.Name) else "" for item in items]
+    for value in statements if isinstance(found.definition, ast.Lambda) else values:
+        yield from _alternatives(value)
+
+
+def _alternatives(value: ast.expr | None) -> Iterator[list[ast.expr]]:
+    if isinstance(value, ast.IfExp):
+        yield from _alternatives(value.orelse)
+        yield from _alternatives(value.body)
+    elif value and not isinstance(value, ast.Constant):
+        yield value.elts if isinstance(value, ast.Tuple | ast.List) else [value]
 
 
 def of_kernel(kernel: Function, signature: Signature) -> Function:
