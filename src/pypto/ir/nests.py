@@ -262,6 +262,13 @@ class Program:
     body: list[Node]
 
 
+def sources(value: Value) -> Sequence[Value]:
+    """Those that it is computed from directly."""
+    if isinstance(value, Access):
+        return [lookup.place for lookup in value.lookups]
+    return value.operands if isinstance(value, Apply) else ()
+
+
 def values(roots: Iterable[Value]) -> Iterator[Value]:
     """The roots and all that they are computed from, each once."""
     stack, seen = list(roots), set()
@@ -269,10 +276,7 @@ def values(roots: Iterable[Value]) -> Iterator[Value]:
         if (value := stack.pop()) not in seen:
             seen.add(value)
             yield value
-            if isinstance(value, Apply):
-                stack += value.operands
-            elif isinstance(value, Access):
-                stack += (lookup.place for lookup in value.lookups)
+            stack += sources(value)
 
 
 def operands(node: Node) -> list[Value]:

@@ -14,6 +14,7 @@ from pypto.passes.bufferize import elements
 _MAX_OUTPUTS = 4  # more would run out of registers, and make equal nests rarer
 _REACH = 12  # A reduction moves up past at most so many statements.
 _LONG_GATHER = 2**14  # elements
+_MAX_HEIGHT = 96  # of a value that is forwarded
 
 
 @compiler_pass
@@ -154,11 +155,19 @@ def _without_temporaries(node: ir.Node, users: Counter[ir.Buffer]) -> ir.Node:
         if not all(footprint.coincide(target, x) for x in reads):
             continue
         sources = (x.buffer for x in nests.values([value]) if isinstance(x, nests.Access))
-        if mode == "store" and written.keys().isdisjoint(sources):
+        if mode == "store" and written.keys().isdisjoint(sources) and _is_shallow(value):
             return _without_temporaries(_forwarded(node, k), users)
         if mode == "scan":
             node = _in_one_row(node, target.buffer)
     return node
+
+
+def _is_shallow(value: nests.Value) -> bool:
+    """Whether it may become part of another value, and the passes still recurse through that."""
+    level = {value}
+    for _ in range(_MAX_HEIGHT):
+        level = {x for parent in level for x in nests.sources(parent)}
+    return not level
 
 
 def _in_one_row(nest: nests.Nest, buffer: ir.Buffer) -> nests.Nest:
