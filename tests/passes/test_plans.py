@@ -288,3 +288,26 @@ def test_threads_share_a_loop_that_scatters_its_sums(plan, looks_up):
     assert torch.equal(out, torch.zeros(9, 512).index_add_(0, places, (x * 3 + 1).abs().amax(1)))
     (outer,) = (node for node in program.body if isinstance(node, nests.For))
     assert [x.parallel for x in outer.body if isinstance(x, nests.For)] == [True, False]
+
+
+def test_sums_that_do_not_need_each_other_keep_no_rows_of_a_product(plan):
+    def kernel(x: Tensor([DYNAMIC, 4]), w: Tensor(), bias: Tensor(), peak: Tensor()):
+        y = x @ w
+        bias[:] = y.mean(0)
+        w.sub_(x.T @ y)
+        peak[:] = y.amax()
+
+    x, w, bias, peak = torch.ones(3, 4), torch.ones(4, 8), torch.empty(8), torch.empty(1)
+    assert all(x.ref.buffer.size for x in of_kind(plan(kernel, x, w, bias, peak), ir.Alloc))
+    assert (bias == 4).all() and (w == -11).all() and peak == 4
+
+
+def test_a_long_chain_is_not_merged_into_one_expression(plan):
+    def kernel(x: Tensor()):
+        y = x
+        for _ in range(400):
+            y = y * 0.5 + x
+        x[:] = y
+
+    plan(kernel, x := torch.ones(8))
+    torch.testing.assert_close(x, torch.full([8], 2.0))

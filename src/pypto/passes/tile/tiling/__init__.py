@@ -17,7 +17,7 @@ memory of run-time size. What cannot be cut, such as a scan along a dynamic axis
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 
 from pypto.analysis import cost, dependence, effects
 from pypto.ir import remarks, rewriting, unbounded
@@ -27,9 +27,9 @@ from pypto.passes import compiler_pass
 from pypto.passes.bufferize.fusion import VIEWS
 from pypto.passes.tile.tiling import lengths
 from pypto.passes.tile.tiling.loops import Loop, Root
-from pypto.passes.tile.tiling.parts import Cone, Cut
+from pypto.passes.tile.tiling.parts import MOVES, Cone, Cut
+from pypto.passes.tile.tiling.stages import in_stages
 
-_MOVES = (ir.Load, ir.Splat, ir.Iota, ir.Gather, *VIEWS)
 _COSTLY = (ir.Matmul, ir.Sort, ir.Scan)
 _WORTH_KEEPING = 12  # instructions for each element, where the memory is that of a few rows
 
@@ -43,6 +43,7 @@ def run(function: ir.Function) -> ir.Function:
 
 def _tiled(block: Sequence[ir.Node], *, is_part: bool) -> list[ir.Node]:
     """`is_part` says that the block is in a loop of ours, whose memory the cache may hold."""
+    block = in_stages(block, lambda node: _sum(node) is not None)
     while tile := (plan := _Plan(block)).to_keep(is_part):
         block = _kept(block, tile)
     ours = {loop.node for loop in plan.loops}
@@ -77,12 +78,14 @@ class _Plan:
         self.loops: list[Loop] = []
         backwards: list[ir.Node] = []
         for node in reversed(block):
-            if node not in self._taken and (root := self._root(node)):
+            if node in self._taken or not self._stays(node, self._needed):
+                continue
+            if root := self._root(node):
                 self.loops.append(loop := self._loop(root))
                 self._taken.update(x.node for x in loop.roots)
                 self._needed.update(loop.cone.whole())
                 backwards += reversed([*loop.before, loop.node, *loop.after, *loop.totals])
-            elif node not in self._taken and self._stays(node, self._needed):
+            else:
                 self._needed |= effects.uses([node])
                 backwards.append(node)
         self.nodes = backwards[::-1]
@@ -94,27 +97,18 @@ class _Plan:
     # Roots
 
     def _root(self, node: ir.Node) -> Root | None:
-        return next(self._roots(node), None) if self._stays(node, self._needed) else None
-
-    def _roots(self, node: ir.Node) -> Iterator[Root]:
-        """The ways to cut a node that is needed whole, best first."""
-        match node:
-            case ir.Reduce(operands=(x,)) if x.shape[node.axis] == UNBOUNDED:
-                if UNBOUNDED not in x.shape[: node.axis]:
-                    yield Root(node, [Cut(x, node.axis)])
-            case ir.Matmul(operands=(a, b)) if a.shape[-1] == UNBOUNDED:
-                if UNBOUNDED not in node.shape:
-                    yield Root(node, [Cut(a, len(a.shape) - 1), Cut(b, len(b.shape) - 2)])
-            case ir.Store() if node.value in self._movable:
-                cuts = (Cut(node.value, axis) for axis in range(len(node.value.shape)))
-                yield from (Root(node, [cut]) for cut in cuts if self._is_worthwhile(cut))
+        """The best way to cut a node that is needed whole."""
+        if isinstance(node, ir.Store) and node.value in self._movable:
+            cuts = (Cut(node.value, axis) for axis in range(len(node.value.shape)))
+            return next((Root(node, [cut]) for cut in cuts if self._is_worthwhile(cut)), None)
+        return _sum(node)
 
     def _is_worthwhile(self, root: Cut) -> bool:
         """A static axis is cut too, if that shrinks what lies along a later, dynamic one."""
         if root.tile.shape[root.axis] <= 1:
             return False
         cone = Cone(self._movable, [root])
-        computed = [cut for cut in cone.sources if not isinstance(cut.tile, _MOVES)]
+        computed = [cut for cut in cone.sources if not isinstance(cut.tile, MOVES)]
         if root.tile.shape[root.axis] == UNBOUNDED:
             return bool(computed)
         return (
@@ -142,7 +136,7 @@ class _Plan:
         for node in reversed(self._block[: self._order[last.node]]):
             if node in self._taken or not (node in early or self._stays(node, self._needed)):
                 continue
-            root = next(self._roots(node), None)
+            root = self._root(node)
             if root and root.extent is last.extent and node not in early:
                 roots.append(root)
                 early.update(Cone(self._movable, root.cuts).whole())
@@ -194,6 +188,17 @@ class _Plan:
                 if any(self._is_worthwhile(Cut(tile, axis)) for axis in axes):
                     return tile
         return None
+
+
+def _sum(node: ir.Node) -> Root | None:
+    """The root for a tile that combines along its outermost dynamic axis."""
+    match node:
+        case ir.Reduce(operands=(x,)) if x.shape[node.axis] == UNBOUNDED:
+            if UNBOUNDED not in x.shape[: node.axis]:
+                return Root(node, [Cut(x, node.axis)])
+        case ir.Matmul(operands=(a, b)) if a.shape[-1] == UNBOUNDED and UNBOUNDED not in node.shape:
+            return Root(node, [Cut(a, len(a.shape) - 1), Cut(b, len(b.shape) - 2)])
+    return None
 
 
 def _downstream(tiles: Sequence[ir.Tile], sources: Set[ir.Tile]) -> set[ir.Tile]:

@@ -1,6 +1,7 @@
 """The part of a tile along one axis, in terms of the parts of its operands."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,8 +9,11 @@ from pypto.ir import reshapes, scalar
 from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr
 from pypto.ir.prover import at_most
+from pypto.passes.bufferize.fusion import VIEWS
 
 _T = TypeVar("_T")
+MOVES = (ir.Load, ir.Splat, ir.Iota, ir.Gather, *VIEWS)
+_MOST_COPIES = 8  # Each shift of a tile computes it again, and shifts of shifts multiply.
 
 
 class Cut(NamedTuple):
@@ -76,11 +80,12 @@ class Cone:
     def __init__(self, movable: Set[ir.Tile], roots: Sequence[Cut]) -> None:
         self.sources: dict[Cut, Sequence[Cut | ir.Tile]] = {}
         self.windows: list[Cut] = []
-        pending, seen = list(roots), set(roots)
+        pending, seen, copies = list(roots), set(roots), Counter[ir.Tile]()
         while pending:
             cut = pending.pop()
             axes = operand_axes(cut.tile, cut.axis) if cut.tile in movable else None
-            if axes is None:
+            copies[cut.tile] += not isinstance(cut.tile, MOVES)
+            if axes is None or copies[cut.tile] > _MOST_COPIES:
                 self.windows.append(cut)
                 continue
             moved = cut.tile.offsets[cut.axis] if isinstance(cut.tile, ir.Window) else ZERO
