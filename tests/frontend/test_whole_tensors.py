@@ -52,6 +52,12 @@ def flattened(x: Batch):
     return x.reshape(-1, x.shape[2]).cumsum(0).reshape(x.shape[0], x.shape[1], 2, -1)
 
 
+def shifts_of_shifts(x: Vector):
+    for k in range(7):
+        x = x[2**k :] + x[: -(2**k)]
+    return x, (x * 1).fill_(3)
+
+
 @pytest.mark.parametrize(
     ("body", "shapes"),
     [
@@ -64,6 +70,7 @@ def flattened(x: Batch):
         (self_attention, [[(130, 8), (8, 12)]]),
         (differences, [[(40, 7)], [(1, 1)]]),
         (flattened, [[(3, 5, 4)]]),
+        (shifts_of_shifts, [[(300,)], [(5,)]]),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
@@ -107,6 +114,29 @@ def test_statements_keep_their_order(backend):
     pypto.jit(step)(*ours)
     step(*theirs)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_tensors_name_the_positions_of_a_store(backend):
+    def update(x: Rows, cache: Batch, labels: Vector, slots: Vector):
+        x[slots, labels] -= 1
+        cache[:, slots] = x
+        cache[cache > 1] = 0
+
+    labels, slots = torch.tensor([2, -1, 0]), torch.tensor([1, 2, 0])
+    ours = [torch.randn(3, 4), torch.randn(2, 5, 4)]
+    theirs = [x.clone() for x in ours]
+    pypto.jit(update)(*ours, labels, slots)
+    update(*theirs, labels, slots)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_debugging_keeps_the_axes_of_slices_dynamic(monkeypatch):
+    def heads(x: Batch):
+        return x[:, 2:-2], x[..., :4].view(x.shape[0], x.shape[1], 2, 2)
+
+    monkeypatch.setenv("PYPTO_DEBUG", "1")
+    x = torch.randn(2, 3, 8)
+    torch.testing.assert_close(pypto.jit(heads)(x), heads(x))
 
 
 def test_lengths_from_data(backend):

@@ -21,6 +21,9 @@ TEXTS = [
     "x.view(2, -1), x.view((3, 8)), x.reshape(-1), x.view(torch.int32), x.t().contiguous()",
     "x.view(x.size(0), x.numel() // 8, x.ndim), x.view_as(y.T), x.topk(2, sorted=False)[0]",
     "(x + 0).mul_(0.5).add_(y, alpha=2).clamp_(min=0).sqrt_(), x.clone().copy_(i[:1])",
+    "x[i[0] % 4, i[1] % 6 - 6], x[1:, i % 6], x[i[:, :1] % 4, i[0] % 6], x[2, i[0] % 6]",
+    "i.div(3, rounding_mode='trunc'), i.div(-3, rounding_mode='floor'), x.detach().new_ones(2, 3)",
+    "x.scatter_add(1, i.long() % 6, y), x.div(y, rounding_mode='trunc'), i.new_full([2], 7)",
 ]
 
 
@@ -113,6 +116,7 @@ def test_a_write_that_torch_would_pass_on_to_the_source_is_refused(text):
         ("x[0:1].clone().add_(x)", "cannot store its result"),
         ("x.masked_fill(x, 0)", "does not support DT_FP32"),
         ("x.int() @ x.T.int()", "cast the operands"),
+        ("x[x > 0]", "a number of elements that data decides"),
         ("x.to('cpu')", "needs a DataType"),
         ("torch.nn.functional.silu(x)", "use pypto.silu"),
     ],

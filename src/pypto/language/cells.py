@@ -24,6 +24,7 @@ from pypto.language.memory import Slot, Storage
 from pypto.language.naming import variable_of
 from pypto.language.symbolic_terms import fold
 from pypto.language.trace import Point, Trace, active
+from pypto.language.writes import clock
 
 
 class PathDependent(FeError):
@@ -122,9 +123,10 @@ class Cell:
         self.aliased = False
         self.unrounded: Unrounded | None = None
         self.last_reader: Block | None = None
+        self.last_read = 0  # by the `clock`
 
     def note_read(self) -> None:
-        self.last_reader = self.trace.block
+        self.last_reader, self.last_read = self.trace.block, clock()
         if self.on_read:
             self.on_read()
 

@@ -152,6 +152,10 @@ def from_torch_dtype(dtype: torch.dtype) -> DataType:
     return _FROM_TORCH[dtype]
 
 
+def of_torch(dtype: torch.dtype) -> DataType | None:
+    return _FROM_TORCH.get(dtype)
+
+
 def to_torch_dtype(dtype: DataType) -> torch.dtype:
     """The torch dtype that holds data of this type."""
     if dtype not in _TO_TORCH:

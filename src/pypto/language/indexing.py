@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from pypto.error import FeError
 from pypto.ir import scalar
 from pypto.ir.expr import ONE, ZERO, Expr
-from pypto.language import bounds, dtypes, ops, trace, views
+from pypto.language import bounds, dtypes, ops, pitfalls, trace, views
 from pypto.language.cells import Alias
 from pypto.language.choices import per_option
 from pypto.language.observing import observed
@@ -21,7 +22,7 @@ from pypto.language.trace import Origin
 
 @observed
 def read(tensor: Tensor, key: Any) -> Any:
-    if _is_whole(key):
+    if is_whole(key):
         return tensor
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
         return ops.gather(tensor, key.start, key.stop)
@@ -42,7 +43,7 @@ def read(tensor: Tensor, key: Any) -> Any:
 
 @observed
 def write(tensor: Tensor, key: Any, value: Any) -> None:
-    if _is_whole(key):
+    if is_whole(key):
         views.move(value, tensor)
         return
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
@@ -57,7 +58,9 @@ def write(tensor: Tensor, key: Any, value: Any) -> None:
         )
         value = Tensor._of(tile, tensor.dtype, tensor.format)
     elif not isinstance(value, Tensor):
-        raise FeError(TypeError(f"only a tensor can be stored in a slice, not {value!r}"))
+        text = f"only a tensor can be stored in a slice, not {value!r}"
+        advice = "\nhelp: use pypto.full or pypto.full_like" * check.is_scalar(value)
+        raise FeError(TypeError(text + advice))
     elif slices < len(items):
         if value.dim != slices:
             text = f"a subscript with {slices} slices cannot take a tensor of shape {value.shape}"
@@ -67,22 +70,25 @@ def write(tensor: Tensor, key: Any, value: Any) -> None:
         shape, valid = zip(*(next(axes) if isinstance(i, slice) else (1, 1) for i in items))
         value = check.result(x.reshape(shape, valid), value.dtype, value.format)
     views.assemble(value, _starts(tensor, items), tensor)
-    if trace.current().has_whole_tensors:
-        views.require_filled(value, tensor, dict(_lengths(tensor, value, items)))
+    sizes, given = tensor.shape, value._handle.kind.shape
+
+    def length(axis: int) -> Expr:
+        return python_range(items[axis], trace.integer(sizes[axis]))[1]
+
+    filled = [axis for axis, own in enumerate(given) if _is_to_fill(items[axis], own)]
+    views.require_filled(value, tensor, filled, length)
 
 
-def _lengths(tensor: Tensor, value: Tensor, items: Sequence[Any]) -> Iterator[tuple[int, Expr]]:
-    """The length of each slice that is more than a start, where `value` cannot be a tile's tail."""
-    for axis, (item, size) in enumerate(zip(items, map(trace.integer, tensor.shape))):
-        is_start = not isinstance(item, slice) or (item.start is not None and item.stop is None)
-        if is_start or (own := value._handle.kind.shape[axis]).value not in (None, 1):
-            continue
-        is_row = item.start is not None and to_expr(item.stop) - to_expr(item.start) is ONE
-        if own.terms or not is_row:
-            yield axis, python_range(item, size)[1]
+def _is_to_fill(item: Any, own: Expr) -> bool:
+    """Whether a slice is more than a start, and a value of length `own` cannot be a tile's tail."""
+    if not isinstance(item, slice) or (item.start is not None and item.stop is None):
+        return False
+    has_ends = all(isinstance(x, Integral | SymbolicScalar) for x in (item.start, item.stop))
+    is_row = has_ends and to_expr(item.stop) - to_expr(item.start) is ONE
+    return bool(own.terms) or (own is ONE and not is_row)
 
 
-def _is_whole(key: Any) -> bool:
+def is_whole(key: Any) -> bool:
     items = key if isinstance(key, tuple) else (key,)
     return all(
         isinstance(item, slice) and item.start is item.stop is item.step is None for item in items
@@ -146,7 +152,7 @@ def _span(item: slice, start: SymInt, size: SymInt) -> tuple[SymInt, SymInt]:
         length = now.spelling(length)
     if length.terms:
         length = SymbolicScalar._of(length).simplify()._expr
-    extent = now.guesses.value(length)
+    extent = now.constant_length(length)
     if extent is None and now.takes_whole_tensors:
         first, count = python_range(item, trace.integer(size))
         return SymbolicScalar._of(first), SymbolicScalar._of(count)
@@ -154,6 +160,10 @@ def _span(item: slice, start: SymInt, size: SymInt) -> tuple[SymInt, SymInt]:
         advice = "use pypto.view, with a constant shape and a valid_shape"
         text = f"the length of the slice {start}:{stop} must be a constant, and not negative"
         raise ValueError(f"{text}\nhelp: {advice}")
+    if extent > 1 and isinstance(item.start, int) and item.start < 0:
+        text = f"the start {item.start} lies before its axis, and is not clamped as in torch"
+        advice = "for an axis of length n, start at pypto.max(n - count, 0)"
+        pitfalls.require(lambda: scalar.less_equal(0, to_expr(start)), f"{text}\nhelp: {advice}")
     return start, extent
 
 
@@ -162,11 +172,11 @@ def python_range(item: slice, size: Expr) -> tuple[Expr, Expr]:
 
     def within(index: SymInt | None, default: Expr) -> Expr:
         e = default if index is None else scalar.tame(trace.integer(index))
-        is_negative = scalar.less(e, 0)
-        return scalar.select(is_negative, scalar.maximum(e + size, 0), scalar.minimum(e, size))
+        return scalar.select(scalar.less(e, 0), scalar.maximum(e + size, 0), e)
 
-    start = within(item.start, ZERO)
-    return start, scalar.maximum(within(item.stop, size) - start, 0)
+    # A start past the end stays as it is, so that the shifts of nested slices add up to constants.
+    start, stop = within(item.start, ZERO), scalar.minimum(within(item.stop, size), size)
+    return start, scalar.maximum(stop - start, 0)
 
 
 def _check_integers(tensor: Tensor, done: str) -> None:

@@ -17,7 +17,7 @@ from pypto.language.ops import operands as check
 from pypto.language.ops.packing import pack_nibbles
 from pypto.language.symbolic import SymbolicScalar, is_free
 from pypto.language.tensor import Tensor, dynamic_axis
-from pypto.language.trace import Trace
+from pypto.language.trace import Trace, Use
 from pypto.language.views import NIBBLES
 
 EXTRA_AXES = "reshape the argument, or end the shape of the annotation with `...`"
@@ -50,8 +50,8 @@ class Parameters:
         """Adds a parameter whose shape follows from the dynamic axes of those before."""
         trace, sizes = self._trace, [self._trace.axes.resolved(size) for size in shape]
         if not (sizes and all(size.syms <= {*trace.builder.dims} for size in sizes)):
-            text = f"the shape {list(shape)} of the result '{name}' is not known before the launch"
-            advice = "a result's sizes may depend on the shapes of the arguments, but not on data"
+            text = f"the shape of the result '{name}' is not known before the launch"
+            advice = "a result's sizes may depend only on the shapes of the arguments"
             raise FeError(ValueError(f"{text}\nhelp: {advice}"))
         sizes = [scalar.maximum(size, 0) for size in sizes]
         for position, size in enumerate(sizes):
@@ -63,6 +63,11 @@ class Parameters:
         self._result_shapes.append(sizes)
         self._denote(tensor, sizes)
         return tensor
+
+    @property
+    def extensions(self) -> Sequence[Use]:
+        """Those that the kernel has used."""
+        return self._trace.extensions
 
     def add_results_of(self, other: Parameters) -> None:
         """Adds the results that another trace of the same call has."""

@@ -16,7 +16,7 @@ from pypto.error import FeError
 from pypto.ir import scalar, unbounded
 from pypto.ir.expr import MAX_EXTENT, ONE, ZERO, Expr, Sym, expr
 from pypto.ir.tile import Ref, Tile
-from pypto.language import dtypes, dynamic, trace
+from pypto.language import dtypes, dynamic, pitfalls, trace
 from pypto.language.calls import public
 from pypto.language.cells import Alias, Cell, Kind, Reference, Value, View
 from pypto.language.dtypes import DataType
@@ -267,6 +267,8 @@ class Tensor(TensorMethods):
 
     def _target(self) -> Handle:
         """The handle, for a write in place."""
+        if self._view_by:
+            pitfalls.check_written_view(self)
         for writes in self._handle.writes:
             writes.note()
         return self._handle

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -130,6 +130,8 @@ class Trace:
         self.conflict: FeError | None = None  # It stands even if the kernel catches it.
         self.final_checks: list[Callable[[], None]] = []  # They need to know the whole kernel.
         self.extensions: list[Use] = []
+        # Those of all of the kernel, for a trace that runs its nodes at once and cannot go back.
+        self.foreseen: Set[Use] | None = None
         self.dialect = ""  # the release that the kernel is for and why, unless that is head
         self._constructs: list[_Construct] = []
         self._escaped: dict[Sym, ir.Var] = {}
@@ -163,6 +165,13 @@ class Trace:
     def has_whole_tensors(self) -> bool:
         """Whether it has computed along a dynamic axis so far, and so is no program of PyPTO's."""
         return any(use.extension is Extension.DYNAMIC_OPERAND for use in self.extensions)
+
+    def constant_length(self, length: Expr) -> int | None:
+        """That of a slice, or None for a dynamic axis, which stays one where values are known."""
+        uses = self.foreseen if length.terms else None
+        if uses and Use(Extension.DYNAMIC_OPERAND, "", user_position()) in uses:
+            return None
+        return self.guesses.value(length)
 
     # Points
 

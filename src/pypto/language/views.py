@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pypto.error import FeError, PyptoError, unknown_keyword
@@ -12,7 +13,7 @@ from pypto.ir.builder import Block, user_position
 from pypto.ir.expr import MAX_EXTENT, ZERO, Expr, expr
 from pypto.ir.tile import UNBOUNDED, Combine, Tile
 from pypto.ir.types import Type
-from pypto.language import bounds, choices, dtypes, dynamic, ops, trace
+from pypto.language import bounds, choices, dtypes, dynamic, ops, pitfalls, trace
 from pypto.language.cells import Alias, Cell, Kind, Reference
 from pypto.language.choices import per_option
 from pypto.language.dtypes import DataType
@@ -167,7 +168,8 @@ def _store(op: str, src: Tensor, offsets: object, dst: Tensor, combine: Combine 
 @observed
 def move(source: Tensor, target: Tensor) -> None:
     if not isinstance(source, Tensor):
-        raise FeError(TypeError(f"only a tensor can be moved into a tensor, not {source!r}"))
+        text = f"only a tensor can be moved into a tensor, not {source!r}"
+        raise FeError(TypeError(text + "\nhelp: use the method fill_" * check.is_scalar(source)))
     if source._handle is not target._handle:
         _move(source, target)
 
@@ -190,11 +192,13 @@ def _move_to_parameter(source: Tensor, target: Tensor) -> None:
             target._target().reinstate()
         return
     if not (given.is_static and kind.is_static):
+        reason = f"the value must have as many elements as '{target.name}'\nhelp: {_TO_FILL}"
         if len(given.shape) == len(kind.shape):
-            require_filled(source, target, dict(enumerate(map(now.visible, kind.shape))))
+            require_filled(source, target, range(len(kind.shape)), kind.shape.__getitem__)
         elif now.has_whole_tensors:
-            reason = f"the value must have as many elements as '{target.name}'\nhelp: {_TO_FILL}"
             now.require_equal(now.visible(kind.count), now.visible(given.count), reason)
+        else:
+            pitfalls.require(lambda: scalar.equal(kind.count, given.count), reason)
     is_misfit = _is_misfit(given, kind)
     is_partial = ZERO
     if is_misfit:
@@ -217,14 +221,21 @@ def _move_to_parameter(source: Tensor, target: Tensor) -> None:
     _refuse_unless_read(given, kind, is_partial, storage, handle.cell)
 
 
-def require_filled(source: Tensor, target: Tensor, lengths: Mapping[int, Expr]) -> None:
+def require_filled(
+    source: Tensor, target: Tensor, axes: Iterable[int], length: Callable[[int], Expr]
+) -> None:
     """A result of whole tensors must have these lengths, where PyPTO's own stores may drop data."""
-    now = trace.current()
-    if now.has_whole_tensors:
-        valid = source._handle.valid()
-        for axis, length in lengths.items():
-            reason = f"the value must fill axis {axis} of '{target.name}'\nhelp: {_TO_FILL}"
-            now.require_equal(length, valid[axis], reason)
+    now, shape = trace.current(), source._handle.kind.shape
+
+    def fills(axis: int) -> Expr:
+        return scalar.equal(length(axis), shape[axis])
+
+    for axis in axes:
+        reason = f"the value must fill axis {axis} of '{target.name}'\nhelp: {_TO_FILL}"
+        if now.has_whole_tensors:
+            now.require_equal(now.visible(length(axis)), source._handle.valid()[axis], reason)
+        elif shape[axis].value in (None, 1):  # Any other value may be a tile.
+            pitfalls.require(functools.partial(fills, axis), reason)
 
 
 def _is_misfit(given: Kind, kind: Kind) -> bool:

@@ -56,9 +56,11 @@ def defer_kernel(call: tracing.Call) -> tuple[Traced, Guards]:
         return call.trace()
     settings = options.settings()
     _rehearse(call)
+    uses = frozenset(call.latest.extensions if call.latest else ())
 
     def run(_: ir.Function, memory: Sequence[Array], dims: Sequence[int]) -> None:
         form = Eager(call.reads(), _Executing(memory, dims, traced.screen_writes))
+        form.foreseen = uses
         with options.Scope(settings), np.errstate(all="ignore"), form.entered():
             traced.accesses = form.builder.read, form.builder.written
             parameters = call.run(form)

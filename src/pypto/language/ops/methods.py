@@ -14,6 +14,7 @@ from pypto.language.ops.operands import Operand, Scalar
 from pypto.language.pytorch import products
 from pypto.language.pytorch.methods import TorchMethods, add_operations
 from pypto.language.pytorch.registry import spelling
+from pypto.language.symbolic import SymbolicScalar
 
 if TYPE_CHECKING:
     from pypto.language.symbolic import SymInt
@@ -164,7 +165,8 @@ class TensorMethods(TorchMethods):
     @_method
     def fill_(self: Any, other: Scalar) -> Tensor:
         """Sets every element to `other`, and returns this tensor."""
-        return check.moved(ops.full(check.read("fill_", self).shape, other, self.dtype), self)
+        sizes = [*map(SymbolicScalar._of, check.read("fill_", self).sizes)]
+        return check.moved(ops.full(sizes, other, self.dtype), self)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """Its type stands in for the methods that `add_operations` makes."""

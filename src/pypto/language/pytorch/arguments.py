@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import torch
 
-from pypto.language import trace
+from pypto.language import pitfalls, trace
 from pypto.language.dtypes import DataType, from_torch_dtype
 from pypto.language.ops import operands as check
 
@@ -46,9 +46,7 @@ def data_type(op: str, dtype: Any) -> DataType:
 
 
 def refuse_write(op: str) -> NoReturn:
-    text = f"the result of {op} is a copy, so a write to it would not reach its source as in torch"
-    advice = "write to the source, as in `out[i:j] = ...`, or to a clone() of this result"
-    raise RuntimeError(f"{text}\nhelp: {advice}")
+    raise pitfalls.lost_write(op)
 
 
 def as_view(op: str, result: Tensor) -> Tensor:

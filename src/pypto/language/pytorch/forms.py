@@ -10,7 +10,7 @@ import torch
 from pypto.language import calls, ops, trace
 from pypto.language.dtypes import DT_DOUBLE, DataType
 from pypto.language.ops import operands as check
-from pypto.language.pytorch import products, shapes, statistics, steps
+from pypto.language.pytorch import lookups, products, shapes, statistics, steps
 from pypto.language.pytorch.arguments import as_view, axes, data_type, listed
 from pypto.language.pytorch.methods import takes_tensor_first
 from pypto.language.pytorch.registry import note, spelling
@@ -121,6 +121,19 @@ def _sorted(native: Function, *args: Any, sorted: bool, **kwargs: Any) -> Any:
     return native(*args, **kwargs)
 
 
+@_form("div Tensor.div", "{}(rounding_mode=)", _has("rounding_mode"), ["rounding_mode"])
+def _rounded(native: Function, input: Any, other: Any, *, rounding_mode: str | None) -> Any:
+    if rounding_mode is None:
+        return native(input, other)
+    if rounding_mode not in ("floor", "trunc"):
+        raise check.value_error(f"div: rounding_mode is 'floor' or 'trunc', not {rounding_mode!r}")
+    if check.tensor("div", input).is_floating_point():
+        return (ops.floor if rounding_mode == "floor" else ops.trunc)(native(input, other))
+    return ops.floor_div(
+        input if rounding_mode == "floor" else input - ops.fmod(input, other), other
+    )
+
+
 def _lacks_dtype(*args: object, **kwargs: object) -> bool:
     return len(args) + len(kwargs.keys() & {"input", "mat2"}) == 2 and "out_dtype" not in kwargs
 
@@ -211,13 +224,18 @@ def _with_new_axes(read: Function, tensor: Tensor, key: Any) -> Tensor:
     return as_view("a subscript", result)
 
 
-@_form("read", "a tensor as a subscript", lambda _, key: check.is_tensor(key))
-def _rows(read: Function, tensor: Tensor, key: Tensor) -> Tensor:
-    index = check.tensor("a subscript", key, check.INTEGERS - {DataType.DT_UINT8})
-    if index.dtype not in check.UNSIGNED:
-        index = index.long()
-        index = ops.where(index < 0, index + tensor.shape[0], index)
-    return ops.index_select(tensor, 0, index)
+def _has_tensor(_: Tensor, key: object, *__: object) -> bool:
+    return any(map(check.is_tensor, _items(key)))
+
+
+@_form("read", "a tensor as a subscript", _has_tensor)
+def _look_up(read: Function, tensor: Tensor, key: Any) -> Tensor:
+    return lookups.read(tensor, key)
+
+
+@_form("write", "a tensor as a subscript", _has_tensor)
+def _put(write: Function, tensor: Tensor, key: Any, value: Any) -> None:
+    lookups.write(tensor, key, value)
 
 
 def _marking_views(name: str) -> Function:

@@ -127,6 +127,38 @@ class TorchMethods:
         return self
 
     @method
+    def detach(self: Any) -> Any:
+        """This tensor, since a kernel records no gradients."""
+        return self
+
+    @method
+    def new_full(
+        self: Any, size: Any, fill_value: Scalar, *, dtype: AnyType | None = None
+    ) -> Tensor:
+        """`full`, by default in the dtype of this tensor."""
+        return ops.full(size, fill_value, data_type("new_full", dtype or self.dtype))
+
+    @method
+    def new_zeros(self: Any, *size: Any, dtype: AnyType | None = None) -> Any:
+        """`new_full` with 0, and with the sizes one by one or as a list."""
+        return self.new_full(listed(size), 0, dtype=dtype)
+
+    @method
+    def new_ones(self: Any, *size: Any, dtype: AnyType | None = None) -> Any:
+        """The same with 1."""
+        return self.new_full(listed(size), 1, dtype=dtype)
+
+    @method
+    def scatter_add(self: Any, dim: builtins.int, index: Tensor, src: Tensor) -> Tensor:
+        """`scatter` with `reduce="add"`."""
+        return ops.scatter(self, dim, index, src, reduce="add")
+
+    @method
+    def scatter_add_(self: Any, dim: builtins.int, index: Tensor, src: Tensor) -> Tensor:
+        """Moves the result of `scatter_add` into this tensor, and returns it."""
+        return _updated("scatter_add_", self, self.scatter_add(dim, index, src))
+
+    @method
     def to(self: Any, dtype: AnyType | Tensor) -> Any:
         """`cast` to a dtype of pypto or torch, or to a tensor's. It is this tensor if it has it."""
         target = data_type("to", dtype.dtype if check.is_tensor(dtype) else dtype)

@@ -38,6 +38,7 @@ from pypto.frontend.jit.hooks.operators import equal, escaped, identical, is_non
 from pypto.frontend.jit.numbers import settled
 from pypto.frontend.jit.structured import active
 from pypto.ir.builder import user_position
+from pypto.language import pitfalls
 from pypto.language.symbolic import NotConcrete
 from pypto.language.tensor import Tensor
 
@@ -110,6 +111,8 @@ def contains(element: Any, container: Any) -> Any:
     if form := active():
         form.state.escape([container, element])
         form.reads.contains(container, element)
+        if type(container) in (list, tuple, set, frozenset):
+            pitfalls.check_comparison(element, container)
     try:
         return element in container
     except NotConcrete:

@@ -15,7 +15,7 @@ from pypto.frontend.jit.hooks.callees import adapt, special
 from pypto.frontend.jit.hooks.unseen import unseen
 from pypto.frontend.jit.numbers import settled
 from pypto.frontend.jit.structured import active
-from pypto.language import assertions, choices, floats, symbolic
+from pypto.language import assertions, choices, floats, pitfalls, symbolic
 from pypto.language.symbolic import NotConcrete, SymbolicScalar
 from pypto.language.tensor import Tensor
 from pypto.language.unknown import Unknown
@@ -60,6 +60,8 @@ def _on_objects(name: str, function: Callable[..., Any], *operands: Any) -> Any:
     if (form := active()) is None:
         return function(*operands)
     first, *rest = operands
+    if name in ("eq", "ne"):
+        pitfalls.check_comparison(first, rest)
     is_in_place = name[0] == "i" and name != "invert"
     plain = name[1:] if is_in_place else name
     attempts = [(first, x, rest) for x in dict.fromkeys([name, plain])]
