@@ -104,7 +104,7 @@ def arguments(program, seed):
     ]
     if program.shared:
         a, b = program.shared
-        shift = rng.choice([0, 0, 0, 1, tensors[a].shape[-1]])
+        shift = min(rng.choice([0, 0, 0, 1, tensors[a].shape[-1]]), tensors[a].numel())
         both = torch.cat([tensors[a].flatten(), tensors[b].flatten()])
         shared = guarded(both[: max(tensors[a].numel(), shift + tensors[b].numel())], True)
         for k, start in (a, 0), (b, shift):
