@@ -42,6 +42,10 @@ def looks_for_a_dtype(x):
     x[0:1] = x[0:1] if x.dtype in (torch.float16, torch.float32) else x[1:2]
 
 
+def compares_a_shape(x):
+    x[0:1] = x[0:1] if x.shape == (2, 4) else x[1:2]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -52,6 +56,7 @@ def looks_for_a_dtype(x):
         (broadcasts_a_column, "must fill axis 1 of 'x'"),
         (starts_before_the_axis, "the start -3 lies before its axis"),
         (compares_dtypes, "compare with pypto.DT_FP32"),
+        (compares_a_shape, "a shape is a list here"),
         (looks_for_a_dtype, "compare with pypto.DT_FP32"),
     ],
     ids=lambda x: getattr(x, "__name__", ""),

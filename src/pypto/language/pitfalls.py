@@ -6,7 +6,7 @@ errors. Which of the two a kernel is may show only in a later line, so the check
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,6 +17,7 @@ from pypto.ir.expr import Expr
 from pypto.language import dtypes, trace
 from pypto.language.dtypes import DataType
 from pypto.language.extensions import Extension
+from pypto.language.symbolic import SymbolicScalar
 from pypto.language.writes import clock
 
 if TYPE_CHECKING:
@@ -80,9 +81,19 @@ def check_written_view(view: Tensor) -> None:
 
 
 def check_comparison(left: object, others: Iterable[object]) -> None:
-    """A `DataType` equals none of torch's dtypes, not even the one that it stands for."""
-    for right in others if isinstance(left, DataType | torch.dtype) else ():
+    """A tensor's dtype equals none of torch's, and its shape no tuple, though in torch they may."""
+    for right in others if isinstance(left, DataType | torch.dtype | list | tuple) else ():
         for ours, theirs in (left, right), (right, left):
             if isinstance(theirs, torch.dtype) and (own := dtypes.of_torch(theirs)) and own is ours:
                 text = f"{theirs} is not equal to {own}, and a kernel's tensors have the latter"
                 _refuse(TypeError(f"{text}\nhelp: compare with pypto.{own.name}"))
+            elif type(ours) is list and isinstance(theirs, tuple) and _may_be_one(ours, theirs):
+                text = f"the list {ours} is not equal to any tuple, and a shape is a list here"
+                _refuse(TypeError(f"{text}\nhelp: compare it with a list"))
+
+
+def _may_be_one(a: Sequence[object], b: Sequence[object]) -> bool:
+    """Whether both are shapes, with the same constant sizes."""
+    if not (0 < len(a) == len(b) and all(type(x) in (int, SymbolicScalar) for x in (*a, *b))):
+        return False
+    return all(SymbolicScalar in (type(m), type(n)) or m == n for m, n in zip(a, b))
