@@ -2,6 +2,7 @@ import ctypes
 import itertools
 import os
 import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,9 @@ import torch
 
 import pypto
 from pypto.backends.cpu import context, target
+from pypto.backends.cpu.routines import pool
 from pypto.frontend.jit.rewriting import source
-from pypto.runtime import linker, threads
+from pypto.runtime import libtorch, linker, threads
 
 
 @pypto.jit
@@ -28,8 +30,19 @@ def run(x, w):
     return out
 
 
+def crowd():
+    """Has the next job run on OpenMP's threads, as it would beside torch's operators."""
+    threads.state[[pool.CROWDED_AT // 8, pool.SPELL_BEGAN // 8]] = time.time_ns()
+    threads.state[pool.PAID_AT // 8] = 0
+
+
+@pytest.fixture(params=["workers", "OpenMP"])
+def lender(request):
+    return crowd if request.param == "OpenMP" else lambda: None
+
+
 @pytest.mark.parametrize("rows", [100, 2100], ids=["within operations", "across iterations"])
-def test_results_have_the_same_bits_on_any_number_of_threads(set_threads, rows):
+def test_results_have_the_same_bits_on_any_number_of_threads(set_threads, rows, lender):
     x, w = torch.randn(rows, 256), torch.randn(256, 256) / 16
     wanted = (x @ w).softmax(-1)
     set_threads(1)
@@ -37,6 +50,7 @@ def test_results_have_the_same_bits_on_any_number_of_threads(set_threads, rows):
     torch.testing.assert_close(alone, wanted)
     for count in 2, 3, 16:
         set_threads(count)
+        lender()
         assert torch.equal(run(x, w), alone)
         assert threads.seated() >= min(count, 3)
 
@@ -56,7 +70,7 @@ def test_the_parallel_keyword_alone_changes_no_result(set_threads, marked):
     assert torch.equal(out, torch.full((1, 256), 400_000.0))
 
 
-def test_workers_treat_subnormals_as_the_caller_does(set_threads):
+def test_workers_treat_subnormals_as_the_caller_does(set_threads, lender):
     @pypto.jit
     def twice(x: pypto.Tensor([pypto.DYNAMIC]), out: pypto.Tensor([pypto.DYNAMIC])):
         for i in pypto.loop(0, x.shape[0], 1024):
@@ -67,13 +81,16 @@ def test_workers_treat_subnormals_as_the_caller_does(set_threads):
     for flushes in [False, True] * 4:
         torch.set_flush_denormal(flushes)
         try:
+            lender()
             twice(x, out)
         finally:
             torch.set_flush_denormal(False)
         assert (out.view(torch.int32) == (0 if flushes else 2)).all()
+        assert ((x * 2).view(torch.int32) == 2).all()  # Borrowed threads get their own mode back.
 
 
 Task = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
+IDLE = Task(lambda *_: 0)
 
 
 def launching_context(count):
@@ -103,6 +120,27 @@ def test_the_pool_runs_each_iteration_once_and_on_several_threads():
         fork_join(scratch.address, task, count)
         assert sorted(seen) == list(range(count))
     assert 1 < len(contexts) <= 4
+
+
+def test_a_crowded_pool_gives_its_teams_to_the_threads_of_torch():
+    scratch, everybody, numbers = launching_context(4), threading.Barrier(4), []
+    scratch.words[0, context.POLL // 8] = ctypes.cast(IDLE, ctypes.c_void_p).value
+
+    @Task
+    def inner(iteration, own, start, stop):
+        numbers.append(ctypes.CFUNCTYPE(ctypes.c_int)(libtorch.OPENMP_NUMBER)())
+        everybody.wait(20)
+        return 0
+
+    @Task
+    def outer(environment, own, start, stop):
+        fork_join(own, inner, 2)
+        return 0
+
+    fork_join(scratch.address, IDLE, 4)  # This compiles the pool, and starts its workers.
+    crowd()
+    fork_join(scratch.address, outer, 2, width=4)
+    assert sorted(numbers) == [0, 1, 2, 3]
 
 
 def test_inner_loops_keep_busy_the_threads_that_an_outer_loop_leaves_idle():
@@ -227,9 +265,11 @@ def test_threads_that_make_the_first_call_at_once_share_one_copy_of_the_code(mon
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_starts_workers_of_its_own(set_threads):
+def test_a_forked_child_starts_workers_of_its_own(set_threads, lender):
     set_threads(2)
     x, w = torch.randn(1000, 256), torch.randn(256, 256)
+    run(x, w)
+    lender()
     wanted = run(x, w).numpy()
     if (child := os.fork()) == 0:
         status = 1
@@ -238,6 +278,20 @@ def test_a_forked_child_starts_workers_of_its_own(set_threads):
             status = not (fresh and (run(x, w).numpy() == wanted).all())
         finally:
             os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_torch_has_threads_in_the_child_of_a_process_that_borrowed_them(set_threads):
+    set_threads(2)
+    x, w = torch.randn(1000, 256), torch.randn(256, 256)
+    run(x, w)
+    crowd()
+    run(x, w)
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)  # It would wait for ever for its parent's threads.
+        os._exit(int(not (x + x).equal(x * 2)))
     assert os.waitpid(child, 0)[1] == 0
 
 

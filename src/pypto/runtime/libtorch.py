@@ -7,6 +7,7 @@ import ctypes
 
 import torch
 
+_SOFTLY = 1  # omp_pause_soft
 _library = ctypes.CDLL(torch._C.__file__)  # a look-up also searches what this library links to
 
 
@@ -28,3 +29,13 @@ REQUIRES_GRAD = _address("_ZNK3c1010TensorImpl13requires_gradEv")
 IS_KEY_INCLUDED = _address("_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE")
 # Where the Python object of a tensor keeps the address of its `TensorImpl`.
 IMPLEMENTATION = _offset_of_implementation()
+
+# Builds of torch for macOS have an OpenMP without GCC's interface.
+_OPENMP = "GOMP_parallel", "omp_get_thread_num", "omp_pause_resource_all"
+HAS_OPENMP = all(hasattr(_library, name) for name in _OPENMP)
+OPENMP_PARALLEL, OPENMP_NUMBER = (_address(name) if HAS_OPENMP else 0 for name in _OPENMP[:2])
+
+
+def end_openmp_threads() -> None:
+    """They start again when they are needed."""
+    _library.omp_pause_resource_all(_SOFTLY)

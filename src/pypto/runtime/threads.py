@@ -8,7 +8,7 @@ import numpy as np
 from pypto.backends.cpu import context
 from pypto.backends.cpu.routines import pool
 from pypto.ir.types import Array
-from pypto.runtime import bridge, linker
+from pypto.runtime import bridge, libtorch, linker
 
 
 def _aligned(size: int) -> Array:
@@ -20,15 +20,24 @@ def _aligned(size: int) -> Array:
 # Workers are native threads that Python knows nothing of. They last as long as the process.
 state = _aligned(pool.STATE_BYTES)
 state.fill(0)
+state[pool.OPENMP_PARALLEL // 8] = libtorch.OPENMP_PARALLEL
+state[pool.OPENMP_NUMBER // 8] = libtorch.OPENMP_NUMBER
 linker.keep_for_ever(state)
 
 
+def _before_fork() -> None:
+    """A child would wait for OpenMP's threads for ever, and a kernel may have started them."""
+    if state[pool.BORROWED_AT // 8]:
+        libtorch.end_openmp_threads()
+
+
 def _after_fork() -> None:
+    """A child borrows no threads, since torch may have left it a team that does not exist."""
     state.fill(0)
     bridge.note_main_thread()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 def seated() -> int:

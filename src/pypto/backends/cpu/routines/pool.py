@@ -9,6 +9,10 @@ result does not depend on which thread computes it.
 A job with fewer iterations than threads divides the threads into teams of consecutive numbers. The
 first of each team runs an iteration, and starts jobs for its team from the loops inside. While it
 waits for those it takes no other work, because its scratch holds the locals of its iteration.
+
+OpenMP's threads spin for milliseconds after each of torch's operators, on the cores that workers
+need. So once a worker has found its core taken, jobs run on those threads, if the host offers them.
+OpenMP waits for every thread. On a busy machine that stalls, and the workers then take over again.
 """
 
 from typing import NamedTuple
@@ -24,6 +28,13 @@ MAX_THREADS = 256
 
 # The pool's state begins with the context of the launch that has it, and the number of threads.
 _OWNER, SEATED = 0, 8
+# The host may give the addresses of `GOMP_parallel` and `omp_get_thread_num`.
+OPENMP_PARALLEL, OPENMP_NUMBER = 16, 24
+_IS_RUNNING = 32  # A job is, so any that starts is inside it.
+IS_BORROWING = 64  # The latest job has run on OpenMP's threads.
+# Then, as times: that job's end, the start of the spell of such jobs, the moment when their stalls
+# will have been paid off, and the last at which a worker found its core taken.
+BORROWED_AT, SPELL_BEGAN, PAID_AT, CROWDED_AT = range(72, 104, 8)
 # Then each thread has a seat, the caller's first. What different threads write is two lines apart.
 _SEATS, _SEAT_BYTES = 128, 512
 # One cache line tells a thread all about its share, which ends at the iteration `_END`.
@@ -39,6 +50,8 @@ STATE_BYTES = _SEATS + MAX_THREADS * _SEAT_BYTES
 _COUNT_BITS = 24
 _MAX_COUNT = 2**_COUNT_BITS - 1
 
+_FINISHED_AT = 56  # OpenMP's threads share the arguments of `run_job`, and then this time.
+
 _FEW_ROUNDS = 8  # With more iterations than this for each thread, idling at the end matters little.
 
 # In nanoseconds. An idle worker spins, then spins while offering its core to others, then sleeps.
@@ -48,6 +61,11 @@ _SLOW_YIELD = 200_000  # another thread has taken the offer
 _CROWDED = 50_000_000  # for this long afterwards the worker sleeps rather than compete
 _CROWDED_SPIN = 3_000
 _CALLER_SPIN = 50_000
+_STILL_SPINNING = 3_000_000  # OpenMP's threads are awake for about this long after a job.
+_SPELL, _PAUSE = 500_000_000, 15_000_000
+# A longer wait for them is a stall. Stalls may take one part in so many of the time, beyond a
+# credit that covers a thread's move to another core.
+_STALL, _STALL_PARTS, _CREDIT = 500_000, 50, 20_000_000
 
 
 def build(target: Target) -> Module:
@@ -67,6 +85,18 @@ def _word(base: Value, offset: int) -> Value:
 
 def _seat(pool: Value, number: Value | int) -> Value:
     return pool + _SEATS + number * _SEAT_BYTES
+
+
+def _is_lent(seat: Value) -> Value:
+    """Whether a thread of OpenMP's has the seat. It never sleeps, and the worker stays asleep."""
+    is_borrowing = seat.routine.atomic("load", _word(seat, _POOL) + IS_BORROWING).ne(0)
+    return is_borrowing & _word(seat, _NUMBER).ne(0)
+
+
+def _is_old(claim: Value, seen: Value, number: Value) -> Value:
+    """Whether the thread of this number has seen the job, or has started it itself."""
+    tag = claim >> _COUNT_BITS
+    return tag.eq(seen) | (tag & MAX_THREADS - 1).eq(number)
 
 
 class _Roster(NamedTuple):
@@ -104,6 +134,20 @@ def _within(start: Value, span: Value | int) -> Value:
     return (elapsed >= 0) & (elapsed < span)
 
 
+def _should_borrow(pool: Value) -> Value:
+    """Borrowing keeps OpenMP's threads spinning, so it pauses to see whether anything else does."""
+    r = pool.routine
+    now, since = checkpoint.nanoseconds(r), _word(pool, SPELL_BEGAN)
+    is_crowded = _within(r.atomic("load", pool + CROWDED_AT), _CROWDED)
+    is_pause = _within(since + _SPELL, _PAUSE)
+    is_due = ~is_pause & (is_crowded | _within(_word(pool, BORROWED_AT), _STILL_SPINNING))
+    with r.when(is_due & ~_within(since, _SPELL)):
+        r.store(now, pool, SPELL_BEGAN)
+    with r.when(~is_due):
+        r.atomic("store", pool + CROWDED_AT, 0)  # Later jobs need not read the clock.
+    return is_due & ((_word(pool, PAID_AT) - now) / _STALL_PARTS < _CREDIT)
+
+
 def _even_part(count: Value, threads: Value, width: Value) -> Value:
     """How many of `count` iterations to run in one job, so that few threads are left idle.
 
@@ -127,11 +171,13 @@ class _Pool:
         self.worker = self.module.add(self._worker())
         self.grow = self.module.add(self._grow())
         self.run_job = self.module.add(self._run_job())
+        self.guest = self.module.add(self._guest())
+        self.start_job = self.module.add(self._start_job())
 
     def _wake(self) -> Routine:
         r = Routine("wake", self.target, is_hot=False)
         seat = r.param()
-        with r.when(r.atomic("load", seat + _ASLEEP).ne(0)):
+        with r.when(r.atomic("load", seat + _ASLEEP).ne(0)), r.when(~_is_lent(seat)):
             r.atomic("xchg", seat + _ASLEEP, 0)
             r.call("pthread_mutex_lock", seat + _MUTEX)
             r.call("pthread_mutex_unlock", seat + _MUTEX)
@@ -201,19 +247,14 @@ class _Pool:
         r = Routine("worker", self.target, is_hot=False)
         seat = r.param()
         pool, number = _word(seat, _POOL), _word(seat, _NUMBER)
-        crowded_at, seen = r.cell(0), r.cell(0)
-
-        def is_old(claim: Value) -> Value:
-            """Whether the worker has seen this job, or has started it itself."""
-            tag = claim >> _COUNT_BITS
-            return tag.eq(seen.value) | (tag & MAX_THREADS - 1).eq(number)
+        seen = r.cell(0)
 
         def is_idle() -> Value:
-            return is_old(r.atomic("load", seat + _CLAIM))
+            return _is_old(r.atomic("load", seat + _CLAIM), seen.value, number)
 
         with r.repeat() as forever:
             idle_at = checkpoint.nanoseconds(r)
-            is_crowded = _within(crowded_at.value, _CROWDED).to(Type.I64)
+            is_crowded = _within(r.atomic("load", pool + CROWDED_AT), _CROWDED).to(Type.I64)
             with r.repeat() as again:
                 r.pause()
                 spin = _SPIN + is_crowded * (_CROWDED_SPIN - _SPIN)
@@ -223,10 +264,11 @@ class _Pool:
                 r.call("sched_yield")
                 is_alone = _within(before, _SLOW_YIELD)
                 with r.when(~is_alone):
-                    crowded_at.value = before
+                    r.atomic("store", pool + CROWDED_AT, before)
                 again(is_alone & _within(idle_at, _LINGER) & is_idle())
             claim = r.atomic("load", seat + _CLAIM)
-            with r.when(is_old(claim)):
+            # The flag is set before a borrowed job is offered, so no worker takes part in one.
+            with r.when(_is_old(claim, seen.value, number) | _is_lent(seat)):
                 r.call(self.sleep, seat, seat + _CLAIM, claim, 0)
             with r.otherwise():
                 seen.value = claim >> _COUNT_BITS
@@ -278,7 +320,7 @@ class _Pool:
                 size = select(has_teams, _even_part(left, threads, width), left)
                 with r.when(size > 1):
                     job = task, environment, start.value, size, grain, threads
-                    r.call(self.run_job, own, *job)
+                    r.call(self.start_job, own, *job, allowed)
                 with r.otherwise():
                     r.store(select(has_teams, threads, 1), own, context.THREADS)
                     r.call(task, environment, own, start.value, start.value + size)
@@ -290,6 +332,62 @@ class _Pool:
             r.store(1, own, context.THREADS)
             r.call(task, environment, own, 0, count)
         r.store(allowed, own, context.THREADS)
+        return r
+
+    def _start_job(self) -> Routine:
+        """Runs a job on the workers or on OpenMP's threads, of which there are `everyone`."""
+        r = Routine("start_job", self.target, is_hot=False)
+        *job, everyone = r.parameters(8)
+        own, borrows = job[0], r.cell(0)
+        pool = _word(own, context.POOL)
+        is_outermost = r.atomic("load", pool + _IS_RUNNING).eq(0)
+        with r.when(is_outermost):
+            r.store(1, pool, _IS_RUNNING)
+            # Each thread of the host has an OpenMP team of its own, so only the main one borrows.
+            may_borrow = _word(pool, OPENMP_PARALLEL).ne(0) & _word(own, context.POLL).ne(0)
+            with r.when(may_borrow & r.atomic("load", pool + CROWDED_AT).ne(0)):
+                borrows.value = _should_borrow(pool).to(Type.I64)
+            with r.when(_word(pool, IS_BORROWING).ne(borrows.value)):
+                r.atomic("store", pool + IS_BORROWING, borrows.value)
+        with r.when(borrows.value.eq(0)):
+            r.call(self.run_job, *job)
+        with r.otherwise():
+            shared = r.stack(_FINISHED_AT + 8)
+            for k, word in enumerate([*job, r.const(0)]):
+                r.store(word, shared, 8 * k)
+            # With fewer than torch's number of threads, OpenMP would end the others.
+            r.call(_word(pool, OPENMP_PARALLEL), r.address_of(self.guest), shared, everyone, 0)
+            r.store(now := checkpoint.nanoseconds(r), pool, BORROWED_AT)
+            waited = now - r.atomic("load", shared + _FINISHED_AT)
+            with r.when(waited > _STALL):
+                owed = waited.min(_CREDIT) * _STALL_PARTS
+                r.store(_word(pool, PAID_AT).max(now) + owed, pool, PAID_AT)
+        with r.when(is_outermost):
+            r.store(0, pool, _IS_RUNNING)
+        return r
+
+    def _guest(self) -> Routine:
+        """Each of OpenMP's threads takes the seat of its number, for one job."""
+        r = Routine("guest", self.target, is_hot=False)
+        shared = r.param()
+        own, *_, threads = job = [_word(shared, offset) for offset in range(0, _FINISHED_AT, 8)]
+        pool = _word(own, context.POOL)
+        number = r.call(_word(pool, OPENMP_NUMBER)).to(Type.I32).to(Type.I64)
+        with r.when(number.eq(0)):
+            r.call(self.run_job, *job)
+            r.atomic("store", shared + _FINISHED_AT, checkpoint.nanoseconds(r))
+        with r.when((number > 0) & (number < threads)):
+            seat, seen, float_mode = _seat(pool, number), r.cell(0), r.stack(8)
+            r.save_float_mode(float_mode)
+            with r.repeat() as again:
+                claim = r.atomic("load", seat + _CLAIM)
+                with r.when(_is_old(claim, seen.value, number)):
+                    r.pause()
+                with r.otherwise():
+                    seen.value = claim >> _COUNT_BITS
+                    r.call(self.work, pool, seat, seen.value)
+                again(r.atomic("load", shared + _FINISHED_AT).eq(0))
+            r.adopt_float_mode(float_mode)
         return r
 
     def _run_job(self) -> Routine:
@@ -337,7 +435,7 @@ class _Pool:
         with r.repeat() as again:
             r.pause()
             pending = r.atomic("load", counter)
-            with r.when((pending > 0) & ~_within(idle_at, patience)):
+            with r.when((pending > 0) & ~_within(idle_at, patience)), r.when(~_is_lent(seat)):
                 deadline = checkpoint.nanoseconds(r) + checkpoint.PERIOD
                 r.call(self.sleep, seat, counter, pending, deadline)
                 r.call("checkpoint", own)
