@@ -1,5 +1,6 @@
 """Transformers' SmolLM2 in BF16, as it comes and with the kernels of `examples/smollm2`."""
 
+import copy
 import functools
 
 import torch
@@ -31,26 +32,39 @@ def row(table, title, calls, count):
     table.row(title, stock, ours, ours / stock)
 
 
-@torch.inference_mode()
-def main():
-    machine.prepare(threads=2)
+def verify(models, tokens):
+    """Ours must be about as near to the FP32 model as the stock one is."""
+    exact = copy.deepcopy(models["stock"]).float()(tokens).logits
+    stock, ours = (torch.dist(model(tokens).logits.float(), exact) for model in models.values())
+    print(f"Our error in the logits is {ours / stock:.2f} of the stock model's.\n")
+    assert ours < 1.5 * stock
+
+
+def load():
     loading.example("smollm2/operators")
     example = loading.example("smollm2/patch")
     stock = transformers.AutoModelForCausalLM.from_pretrained(example.MODEL, dtype=torch.bfloat16)
-    models = {"stock": stock, "ours": example.patched(stock)}
+    return {"stock": stock, "ours": example.patched(stock)}
+
+
+@torch.inference_mode()
+def compare(models):
+    vocabulary = models["stock"].config.vocab_size
+    verify(models, torch.randint(vocabulary, (2, 40)))
     table = Table({"tokens a second": 26, "stock": ".1f", "ours": ".1f", "ratio": ".2f"})
     for batch, length in DECODES:
-        tokens = torch.randint(stock.config.vocab_size, (batch, length))
+        tokens = torch.randint(vocabulary, (batch, length))
         calls = {
             name: functools.partial(decode, model, prefill(model, tokens), tokens[:, :1])
             for name, model in models.items()
         }
         row(table, f"decode {batch} after {length}", calls, batch * STEPS)
     for batch, length in PREFILLS:
-        tokens = torch.randint(stock.config.vocab_size, (batch, length))
+        tokens = torch.randint(vocabulary, (batch, length))
         calls = {name: functools.partial(prefill, model, tokens) for name, model in models.items()}
         row(table, f"prefill {batch} x {length}", calls, batch * length)
 
 
 if __name__ == "__main__":
-    main()
+    machine.prepare(threads=2)
+    compare(load())
