@@ -32,7 +32,7 @@ def run(x, w):
 
 def crowd():
     """Has the next job run on OpenMP's threads, as it would beside torch's operators."""
-    threads.state[[pool.CROWDED_AT // 8, pool.SPELL_BEGAN // 8]] = time.time_ns()
+    threads.state[[pool.DISPLACED_AT // 8, pool.SPELL_BEGAN // 8]] = time.time_ns()
     threads.state[pool.PAID_AT // 8] = 0
 
 
@@ -138,8 +138,12 @@ def test_a_crowded_pool_gives_its_teams_to_the_threads_of_torch():
         return 0
 
     fork_join(scratch.address, IDLE, 4)  # This compiles the pool, and starts its workers.
-    crowd()
-    fork_join(scratch.address, outer, 2, width=4)
+    for _ in range(5):  # The crowding lapses if this thread is held up.
+        numbers.clear()
+        crowd()
+        fork_join(scratch.address, outer, 2, width=4)
+        if threads.state[pool.IS_BORROWING // 8]:
+            break
     assert sorted(numbers) == [0, 1, 2, 3]
 
 

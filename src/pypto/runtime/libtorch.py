@@ -4,6 +4,7 @@ Through Python these questions would add a quarter to the time of a small launch
 """
 
 import ctypes
+import sys
 
 import torch
 
@@ -30,10 +31,10 @@ IS_KEY_INCLUDED = _address("_ZN3c104impl28tls_is_dispatch_key_includedENS_11Disp
 # Where the Python object of a tensor keeps the address of its `TensorImpl`.
 IMPLEMENTATION = _offset_of_implementation()
 
-# Builds of torch for macOS have an OpenMP without GCC's interface.
+# The pool can tell only on Linux whether OpenMP's threads are in its way.
 _OPENMP = "GOMP_parallel", "omp_get_thread_num", "omp_pause_resource_all"
-HAS_OPENMP = all(hasattr(_library, name) for name in _OPENMP)
-OPENMP_PARALLEL, OPENMP_NUMBER = (_address(name) if HAS_OPENMP else 0 for name in _OPENMP[:2])
+_HAS_OPENMP = sys.platform == "linux" and all(hasattr(_library, name) for name in _OPENMP)
+OPENMP_PARALLEL, OPENMP_NUMBER = (_address(name) if _HAS_OPENMP else 0 for name in _OPENMP[:2])
 
 
 def end_openmp_threads() -> None:

@@ -11,7 +11,7 @@ first of each team runs an iteration, and starts jobs for its team from the loop
 waits for those it takes no other work, because its scratch holds the locals of its iteration.
 
 OpenMP's threads spin for milliseconds after each of torch's operators, on the cores that workers
-need. So once a worker has found its core taken, jobs run on those threads, if the host offers them.
+need. So once a worker has lost its core to them, jobs run on those threads if the host offers them.
 OpenMP waits for every thread. On a busy machine that stalls, and the workers then take over again.
 """
 
@@ -33,8 +33,9 @@ OPENMP_PARALLEL, OPENMP_NUMBER = 16, 24
 _IS_RUNNING = 32  # A job is, so any that starts is inside it.
 IS_BORROWING = 64  # The latest job has run on OpenMP's threads.
 # Then, as times: that job's end, the start of the spell of such jobs, the moment when their stalls
-# will have been paid off, and the last at which a worker found its core taken.
-BORROWED_AT, SPELL_BEGAN, PAID_AT, CROWDED_AT = range(72, 104, 8)
+# will have been paid off, and the last at which a worker lost its core: to anything, and to OpenMP.
+BORROWED_AT, SPELL_BEGAN, PAID_AT, _CROWDED_AT, DISPLACED_AT = range(72, 112, 8)
+_OPENMP_CLOCK = 112  # It counts the processor time of one of OpenMP's threads, once that is known.
 # Then each thread has a seat, the caller's first. What different threads write is two lines apart.
 _SEATS, _SEAT_BYTES = 128, 512
 # One cache line tells a thread all about its share, which ends at the iteration `_END`.
@@ -65,7 +66,7 @@ _STILL_SPINNING = 3_000_000  # OpenMP's threads are awake for about this long af
 _SPELL, _PAUSE = 500_000_000, 15_000_000
 # A longer wait for them is a stall. Stalls may take one part in so many of the time, beyond a
 # credit that covers a thread's move to another core.
-_STALL, _STALL_PARTS, _CREDIT = 500_000, 50, 20_000_000
+_STALL, _STALL_PARTS, _CREDIT = 500_000, 100, 12_000_000
 
 
 def build(target: Target) -> Module:
@@ -134,17 +135,38 @@ def _within(start: Value, span: Value | int) -> Value:
     return (elapsed >= 0) & (elapsed < span)
 
 
+def _openmp_time(pool: Value) -> Value:
+    """The nanoseconds for which one of OpenMP's threads has run, or -1 if none is known."""
+    r = pool.routine
+    clock, time, used = r.atomic("load", pool + _OPENMP_CLOCK), r.stack(16), r.cell(-1)
+    with r.when(clock.ne(0)), r.when(r.call("clock_gettime", clock, time).to(Type.I32).eq(0)):
+        used.value = _word(time, 0) * 10**9 + _word(time, 8)
+    return used.value
+
+
+def _note_clock(pool: Value) -> None:
+    """Makes the running thread the one to watch. Without one, borrowing was only a guess."""
+    r = pool.routine
+    r.call("pthread_getcpuclockid", r.call("pthread_self"), found := r.stack(8))
+    clock = r.load(Type.I32, 1, found).to(Type.I64)
+    with r.when(r.atomic("load", pool + _OPENMP_CLOCK).ne(clock)):
+        r.atomic("store", pool + _OPENMP_CLOCK, clock)
+        r.atomic("store", pool + SPELL_BEGAN, checkpoint.nanoseconds(r) - _SPELL)
+
+
 def _should_borrow(pool: Value) -> Value:
     """Borrowing keeps OpenMP's threads spinning, so it pauses to see whether anything else does."""
     r = pool.routine
     now, since = checkpoint.nanoseconds(r), _word(pool, SPELL_BEGAN)
-    is_crowded = _within(r.atomic("load", pool + CROWDED_AT), _CROWDED)
+    is_displaced = _within(r.atomic("load", pool + DISPLACED_AT), _CROWDED)
     is_pause = _within(since + _SPELL, _PAUSE)
-    is_due = ~is_pause & (is_crowded | _within(_word(pool, BORROWED_AT), _STILL_SPINNING))
+    is_due = ~is_pause & (is_displaced | _within(_word(pool, BORROWED_AT), _STILL_SPINNING))
     with r.when(is_due & ~_within(since, _SPELL)):
         r.store(now, pool, SPELL_BEGAN)
     with r.when(~is_due):
-        r.atomic("store", pool + CROWDED_AT, 0)  # Later jobs need not read the clock.
+        # The workers look again, and until they find something no job need read the clock.
+        r.atomic("store", pool + _CROWDED_AT, 0)
+        r.atomic("store", pool + DISPLACED_AT, 0)
     return is_due & ((_word(pool, PAID_AT) - now) / _STALL_PARTS < _CREDIT)
 
 
@@ -254,18 +276,22 @@ class _Pool:
 
         with r.repeat() as forever:
             idle_at = checkpoint.nanoseconds(r)
-            is_crowded = _within(r.atomic("load", pool + CROWDED_AT), _CROWDED).to(Type.I64)
+            is_crowded = _within(r.atomic("load", pool + _CROWDED_AT), _CROWDED).to(Type.I64)
             with r.repeat() as again:
                 r.pause()
                 spin = _SPIN + is_crowded * (_CROWDED_SPIN - _SPIN)
                 again(_within(idle_at, spin) & is_idle())
-            with r.when(is_idle() & is_crowded.eq(0)), r.repeat() as again:
-                before = checkpoint.nanoseconds(r)
-                r.call("sched_yield")
-                is_alone = _within(before, _SLOW_YIELD)
-                with r.when(~is_alone):
-                    r.atomic("store", pool + CROWDED_AT, before)
-                again(is_alone & _within(idle_at, _LINGER) & is_idle())
+            with r.when(is_idle() & is_crowded.eq(0)):
+                used = _openmp_time(pool)
+                with r.repeat() as again:
+                    before = checkpoint.nanoseconds(r)
+                    r.call("sched_yield")
+                    is_alone = _within(before, _SLOW_YIELD)
+                    with r.when(~is_alone):
+                        r.atomic("store", pool + _CROWDED_AT, before)
+                        with r.when((used < 0) | (_openmp_time(pool) - used > _SLOW_YIELD // 2)):
+                            r.atomic("store", pool + DISPLACED_AT, before)
+                    again(is_alone & _within(idle_at, _LINGER) & is_idle())
             claim = r.atomic("load", seat + _CLAIM)
             # The flag is set before a borrowed job is offered, so no worker takes part in one.
             with r.when(_is_old(claim, seen.value, number) | _is_lent(seat)):
@@ -345,7 +371,7 @@ class _Pool:
             r.store(1, pool, _IS_RUNNING)
             # Each thread of the host has an OpenMP team of its own, so only the main one borrows.
             may_borrow = _word(pool, OPENMP_PARALLEL).ne(0) & _word(own, context.POLL).ne(0)
-            with r.when(may_borrow & r.atomic("load", pool + CROWDED_AT).ne(0)):
+            with r.when(may_borrow & r.atomic("load", pool + DISPLACED_AT).ne(0)):
                 borrows.value = _should_borrow(pool).to(Type.I64)
             with r.when(_word(pool, IS_BORROWING).ne(borrows.value)):
                 r.atomic("store", pool + IS_BORROWING, borrows.value)
@@ -376,6 +402,9 @@ class _Pool:
         with r.when(number.eq(0)):
             r.call(self.run_job, *job)
             r.atomic("store", shared + _FINISHED_AT, checkpoint.nanoseconds(r))
+        if "linux" in self.target.triple:
+            with r.when(number.eq(1)):
+                _note_clock(pool)
         with r.when((number > 0) & (number < threads)):
             seat, seen, float_mode = _seat(pool, number), r.cell(0), r.stack(8)
             r.save_float_mode(float_mode)
