@@ -239,3 +239,15 @@ def test_sizes_in_a_branch_matter_only_if_it_is_taken(backend):
     assert not out.any()
     with pytest.raises(PyptoError, match="add needs them equal"):
         maybe(x, y, torch.tensor([1]), out)
+
+
+def test_a_gradient_of_embeddings_is_rounded_once(backend):
+    @pypto.jit
+    def accumulate(table: Tensor(), tokens: Vector, grad: Rows):
+        table.index_add_(0, tokens, grad)
+
+    table, grad = torch.randint(9, [7, 4]).bfloat16(), torch.randint(9, [900, 4]).bfloat16()
+    tokens = torch.randint(5, [900])
+    wanted = table.float().index_add(0, tokens, grad.float()).bfloat16()
+    accumulate(table, tokens, grad)
+    assert torch.equal(table, wanted)

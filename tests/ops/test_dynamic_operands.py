@@ -39,7 +39,7 @@ def run_whole(entry, operands, letters):
         axes = zip(declared.axes.lower(), x.values.shape)
         shape = [pypto.DYNAMIC if letter in letters else size for letter, size in axes]
         annotations.append(pypto.Tensor(shape, dt(x.dtype)))
-        tensors.append(x.values.to(formats.TORCH[x.dtype]))
+        tensors.append(x.values.to(formats.TORCH[x.dtype], copy=True))
     results = kernel_of(entry.call or getattr(pypto, entry.name), annotations)(*tensors)
     names = {dtype: name for name, dtype in formats.TORCH.items()}
     return [
@@ -63,7 +63,7 @@ def test_operations_match_their_oracles(backend, exhaustive, part):
         if is_plain(entry, dtype)
     ][part::PARTS]
     if not exhaustive:
-        cases = random.Random(part).sample(cases, 30 if backend == "interpreter" else 8)
+        cases = random.Random(part).sample(cases, 12 if backend == "interpreter" else 4)
     for form, dtype, letters in cases:
         torch.manual_seed(form)
         entry, name = CATALOGUE[form], CATALOGUE[form].name

@@ -2,6 +2,7 @@
 
 Each slice of the target that is touched gets an F32 total, which is rounded and written back at
 the end. The totals take as much room as the scattered values do, whatever the size of the target.
+That needs a sort, so with a dynamic axis they lie where the target's elements do instead.
 """
 
 import dataclasses
@@ -35,7 +36,15 @@ def _add_and_round(build: Builder, node: ir.Scatter) -> None:
     old = build.convert(build.gather(target, node.indices, node.valid), Type.F32)
     # Points can collide only along an axis that no index counts along.
     counted = {index.axis for index in node.indices if isinstance(index, ir.Iota)}
-    if axes := [k for k in range(rank) if k not in counted and node.shape[k] > 1]:
+    axes = [k for k in range(rank) if k not in counted and node.shape[k] > 1]
+    if axes and ir.UNBOUNDED in node.shape:
+        sums = build.local("totals", Type.F32, ref.shape)
+        build.emit(ir.Alloc(sums))
+        build.scatter(sums, node.indices, old, node.valid)
+        build.scatter(sums, node.indices, node.value, node.valid, "add")
+        totals = build.load(sums, [0] * len(capacity), capacity, ref.shape)
+        new = build.gather(totals, node.indices, node.valid)
+    elif axes:
         (axis,) = axes
         unit, valid, length = [1] * rank, [ONE] * rank, node.shape[axis]
         unit[axis], valid[axis] = length, node.valid[axis]
