@@ -7,6 +7,8 @@ import inspect
 import sys
 from pathlib import Path
 
+import torch
+
 from pypto.compat import options_schema
 from pypto.tools import cli
 
@@ -16,7 +18,7 @@ MODULES = """pypto pypto.frontend pypto.frontend.parser.entry pypto.runtime pypt
     pypto.error pypto.experimental pypto.distributed pypto.export pypto.tools.checker torch_npu
     torch_npu.npu torch_npu.profiler torch_npu.testing.testcase torch_npu.testing.common_utils
     torchair torchair.configs.compiler_config pypto.op pypto.operator"""
-PRIVATE = "Finding.as_json", "Finding.render", "Prepacked.__init__", "npu_fusion_attention"
+PRIVATE = "Finding.as_json", "Finding.render", "Prepacked.__init__"
 PRIVATE += ("JitCallableWrapper.__init__",)
 _MARKS = {
     inspect.Parameter.VAR_POSITIONAL: "*",
@@ -42,7 +44,9 @@ def _word(parameter):
 
 def _entries(name, value, seen):
     """A function or class with several names is described under the first."""
-    if not (_is_ours(value) and callable(value)) or id(value) in seen:
+    if isinstance(value, torch._ops.OpOverloadPacket):
+        value = value._op
+    elif not (_is_ours(value) and callable(value)) or id(value) in seen:
         yield name, []
         return
     seen[id(value)] = value
@@ -64,7 +68,8 @@ def live():
         own = [k for k, v in names.items() if k[0] != "_" and not inspect.ismodule(v)]
         if module.__name__ not in ("pypto", "torch_npu", "torch_npu.npu"):
             own = [k for k in own if getattr(names[k], "__module__", "") == module.__name__]
-        for key in sorted(own if module.__name__ == "pypto" else getattr(module, "__all__", own)):
+        is_whole = module.__name__ in ("pypto", "torch_npu")
+        for key in sorted(own if is_whole else getattr(module, "__all__", own)):
             found.update(_entries(f"{module.__name__}.{key}", getattr(module, key), seen))
     for group, options in options_schema.GROUPS.items():
         found |= {f"option:{group}.{key}": [] for key in options}

@@ -5,7 +5,6 @@ import math
 
 import torch
 
-hifloat8 = 290
 LARGEST = 32768.0
 _NAN = 0x80
 _OVERFLOW = 49152.0  # what the code of infinity would stand for

@@ -9,7 +9,7 @@ def attributes_of(module: str) -> Callable[[str], NoReturn]:
 
     def missing(name: str) -> NoReturn:
         raise AttributeError(
-            f"OpenPTO's {module} does not provide '{name}'; docs/pytorch.md lists what it has"
+            f"OpenPTO's {module} does not provide '{name}'; docs/npu.md lists what it has"
         )
 
     return missing

@@ -381,9 +381,9 @@ def test_the_profiler_writes_a_trace_with_operators_and_kernels(tmp_path):
 
 
 def test_the_page_has_every_public_name():
-    page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text("utf-8")
-    listed = set(re.findall(r"\w+", page))
+    pages = (Path(__file__).parents[2] / "docs").glob("npu*.md")
+    listed = set(re.findall(r"\w+", " ".join(page.read_text("utf-8") for page in pages)))
     listed |= {f"{name}_" for name in listed}
-    spaces = (vars(module).items() for module in (torch_npu, torch.npu))
-    names = {k for space in spaces for k, v in space if k[0] != "_" and not inspect.ismodule(v)}
-    assert names - listed == {"npu_fusion_attention"}  # which only says that it is missing
+    values = {k: getattr(module, k) for module in (torch_npu, torch.npu) for k in dir(module)}
+    names = {k for k, v in values.items() if k[0] != "_" and not inspect.ismodule(v)}
+    assert names - listed == set()

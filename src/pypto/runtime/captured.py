@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_map_only
 from pypto.compat.definition import Definition
 from pypto.error import FeError, PyptoError, PyptoRtError, boundary
 from pypto.runtime import arguments, constants, graphs, hooks, preview
-from pypto.runtime.operators import is_plain_keys
+from pypto.runtime.shortcuts import is_plain_keys
 
 _NAMESPACE = "openpto"
 _NAME = re.compile(r"\w+_([rw]*)(\d+)")

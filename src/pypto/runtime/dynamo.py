@@ -20,7 +20,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 
 from pypto.error import FeError, for_user
 from pypto.runtime import captured, constants, graphs
-from pypto.runtime.operators import is_plain_keys
+from pypto.runtime.shortcuts import is_plain_keys
 
 _CONTAINERS = list, tuple, set, dict
 

@@ -15,22 +15,22 @@ class Recording:
     def __init__(self) -> None:
         self._steps: list[tuple[Callable[[], Any], list[torch.Tensor]]] = []
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage | None]] = {}
-        self._is_inside = False
+        self.is_inside = False
 
     def record(self, run: Callable[[], Any], written: Iterable[torch.Tensor]) -> Any:
         """Does `run`, which writes to `written` and may return new CPU tensors, and keeps it."""
-        if self._is_inside:  # a kernel that an operator launches
+        if self.is_inside:  # a kernel that an operator launches
             return run()
         for tensor in written:
             storage = tensor.untyped_storage()
             storage = storage if tensor.is_cpu else memory.host_storage(storage)
             if id(storage) not in self._saved:
                 self._saved[id(storage)] = storage, storage.clone()  # type: ignore[no-untyped-call]
-        self._is_inside = True
+        self.is_inside = True
         try:
             result = run()
         finally:
-            self._is_inside = False
+            self.is_inside = False
         outputs = _tensors(result)
         for storage in (output.untyped_storage() for output in outputs):
             self._saved.setdefault(id(storage), (storage, None))  # new, so nothing to restore

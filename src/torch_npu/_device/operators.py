@@ -127,7 +127,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
 
 
 def _item(tensor: torch.Tensor) -> Any:
-    if state.selected.recording is not None:
+    if (recording := state.selected.recording) and not recording.is_inside:
         raise RuntimeError("the value of an npu tensor cannot be read while a graph is captured")
     return memory.to_host(tensor).item()
 
