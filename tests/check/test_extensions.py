@@ -55,6 +55,17 @@ def optional():
 
 
 @case
+def batch_axes():
+    @pypto.jit  # finds: batch-axes
+    def kernel(x: Tensor([..., 8])):
+        pypto.set_vec_tile_shapes(8, 8)
+        x[0:, :] = x[0:3, :] * 2.0
+
+    kernel(x := X.clone())
+    assert torch.equal(x, X * 2)
+
+
+@case
 def scalar_float():
     @pypto.jit
     def kernel(x: Rows):

@@ -45,6 +45,7 @@ class DialectCall(Call):
         self.captured = definition.enclosing
         self._results = [] if binding.is_old_jit else definition.results
         self._optional = [] if binding.is_old_jit else definition.signature.extended(tensors)
+        self._batched = [k for k, x in binding.signature.tensors.items() if x.is_batched]
         self._replays, self._dialect = False, Dialect(definition.decorator.position)
         for feature in definition.features(binding):
             self._dialect.note(feature, definition.decorator.position)
@@ -73,6 +74,7 @@ class DialectCall(Call):
         self._dialect.attach(form)
         position = self._definition.decorator.position
         form.extensions += [Use(Extension.OPTIONAL_TENSOR, x, position) for x in self._optional]
+        form.extensions += [Use(Extension.BATCH_AXES, x, position) for x in self._batched]
         results = Results(parameters, self._results, self._names)
         form.supplied = {
             "enclosing": self._definition.enclosing.get,

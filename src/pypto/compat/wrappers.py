@@ -57,6 +57,7 @@ def with_dynamic_axes(signature: Signature, arguments: Mapping[str, Any]) -> Sig
     tensors = dict(signature.tensors)
     for name, annotation in tensors.items():
         if is_wrapper(wrapper := arguments[name]) and wrapper._dynamic_axes:
+            annotation = annotation.ranked(wrapper.dim)
             axes = list(annotation.axes)
             axes += [StatusType.STATIC] * (wrapper.dim - len(axes)) * annotation.is_open
             for k in wrapper._dynamic_axes:

@@ -60,7 +60,8 @@ def _parameter(annotation: Annotation, given: object) -> Parameter:
         shape: list[Any] = arguments.seen_shape(outline(given), parameter.dtype, arguments.ND)
         parameter = annotation.parameter(parameter.dtype, shape, parameter.format)
     elif isinstance(given, Tensor | None):
-        given = Tensor(annotation.axes) if given is None else given
+        if given is None:
+            given = Tensor(() if annotation.is_batched else annotation.axes)
         dtype = given._declared[1] or annotation.dtype
         if dtype is None or not given.shape:
             raise TypeError(f"the annotation of {what} leaves its dtype or shape open: give them")

@@ -14,7 +14,7 @@ import itertools
 import sys
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType, NoneType, UnionType
 from typing import Any, TypeVar, overload
 
@@ -35,13 +35,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Annotation:
-    """What a tensor parameter accepts. With `is_open`, static axes may follow the given ones."""
+    """What a tensor parameter accepts. With `is_open`, static axes may follow the given ones, and
+    with `is_batched`, dynamic ones may precede them."""
 
     name: str
     axes: tuple[Axis, ...]
     is_open: bool
     dtype: DataType | None
     format: TileOpFormat | None
+    is_batched: bool = False
 
     @staticmethod
     def anything(name: str) -> Annotation:
@@ -53,9 +55,21 @@ class Annotation:
             return Annotation.anything(name) if _is_tensor_class(annotation) else None
         declared, dtype, format = annotation._declared
         axes = [axis for axis in declared if axis is not ...]
-        if any(axis is ... for axis in declared[:-1]):
-            raise FeError(ValueError(f"`...` must come last in the shape of parameter '{name}'"))
-        return Annotation(name, tuple(axes), not axes or len(axes) < len(declared), dtype, format)
+        places = [k for k, axis in enumerate(declared) if axis is ...]
+        if places not in ([], [0], [len(axes)]):
+            text = (
+                f"`...` must come first or last in the shape of parameter '{name}', and only once"
+            )
+            raise FeError(ValueError(text))
+        is_open = not axes or places == [len(axes)]
+        return Annotation(name, tuple(axes), is_open, dtype, format, bool(places) and not is_open)
+
+    def ranked(self, rank: int) -> Annotation:
+        """With as many dynamic axes in front as an argument of this rank has."""
+        if not self.is_batched:
+            return self
+        batch = (StatusType.DYNAMIC,) * (rank - len(self.axes))
+        return replace(self, axes=batch + self.axes, is_batched=False)
 
     def is_dynamic(self, k: int) -> bool:
         return (
@@ -76,7 +90,7 @@ class Annotation:
         return [self._size(k) for k in range(len(self.axes))]
 
     def _has_extra_axes(self, shape: Sequence[Any]) -> bool:
-        return len(shape) > len(self.axes) and not self.is_open
+        return len(shape) > len(self.axes) and not (self.is_open or self.is_batched)
 
     def fits(self, shape: Sequence[Any]) -> bool:
         if self._has_extra_axes(shape):
@@ -85,14 +99,16 @@ class Annotation:
             has_markers = any(isinstance(axis, StatusType) for axis in self.axes)
             if not (has_markers and all(isinstance(n, int) and n == 1 for n in shape[:-1])):
                 return False
+        sizes = self.ranked(len(shape)).sizes
         return len(shape) >= len(self.axes) and all(
-            a is None or (isinstance(b, int) and a == b) for a, b in zip(self.sizes, shape)
+            a is None or (isinstance(b, int) and a == b) for a, b in zip(sizes, shape)
         )
 
     def accept(self, dtype: DataType, shape: Sequence[Any]) -> None:
         """Raises unless an argument of this dtype and shape matches."""
         if not self.fits(shape):
-            axes = [getattr(axis, "name", axis) for axis in self.axes] + ["..."] * self.is_open
+            given = [getattr(axis, "name", axis) for axis in self.axes]
+            axes = ["..."] * self.is_batched + given + ["..."] * self.is_open
             text = f"the shape {list(shape)} of argument '{self.name}' does not match the shape"
             text += f" [{', '.join(map(str, axes))}] of its annotation"
             advice = f"\nhelp: {EXTRA_AXES}" if self._has_extra_axes(shape) else ""
@@ -103,13 +119,15 @@ class Annotation:
 
     def parameter(self, dtype: DataType, shape: Sequence[Any], format: TileOpFormat) -> Parameter:
         """What a kernel sees of an accepted argument."""
-        sizes = (None if self.is_dynamic(k) else size for k, size in enumerate(shape))
+        is_dynamic = self.ranked(len(shape)).is_dynamic
+        sizes = (None if is_dynamic(k) else size for k, size in enumerate(shape))
         example = (size if isinstance(size, int) else None for size in shape)
         return Parameter(dtype, tuple(sizes), format, tuple(example))
 
     def declare(self, parameter: Parameter) -> Tensor:
         """The tensor that the kernel's body gets."""
-        named = {k: x for k, x in enumerate(self.axes) if isinstance(x, SymbolicScalar)}
+        axes = self.ranked(len(parameter.shape)).axes
+        named = {k: x for k, x in enumerate(axes) if isinstance(x, SymbolicScalar)}
         shape = [named.get(k, -1) if n is None else n for k, n in enumerate(parameter.shape)]
         tensor = Tensor(shape, parameter.dtype, self.name, parameter.format)
         tensor._is_vector, tensor._example = self._has_extra_axes(shape), parameter.example
@@ -117,7 +135,7 @@ class Annotation:
 
     def names(self, tensor: Tensor) -> Iterator[tuple[Sym, Expr]]:
         """The symbol of each named axis, with the size of that axis in `tensor`."""
-        for axis, size in zip(self.axes, tensor._handle.kind.shape):
+        for axis, size in zip(self.ranked(tensor.dim).axes, tensor._handle.kind.shape):
             sym = axis._expr.atom if isinstance(axis, SymbolicScalar) else None
             if isinstance(sym, Sym) and symbolic.is_free(sym):
                 yield sym, size

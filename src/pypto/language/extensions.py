@@ -10,6 +10,7 @@ class Extension(enum.Enum):
     RETURN = "a returned tensor"
     STRIDES = "an argument that is not contiguous"
     OPTIONAL_TENSOR = "an optional tensor"
+    BATCH_AXES = "a shape that begins with `...`"
     ASSERTION = "an assertion about a run-time scalar"
     SCALAR_FLOAT = "float arithmetic on a scalar"
     FP64 = "arithmetic in FP64"

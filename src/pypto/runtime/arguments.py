@@ -201,7 +201,7 @@ def bind(
     moved = staging.host_copies(given)
     tensors, parameters, stand_ins = list[Argument](), {}, {}
     for position, (name, annotation) in enumerate(signature.tensors.items()):
-        declared = [] if annotation.is_open else annotation.sizes
+        declared = [] if annotation.is_open or annotation.is_batched else annotation.sizes
         if stand_in := moved.get(name) or unblocked(given[name], declared, annotation.format):
             contiguous(given[name], f"argument '{name}'")
             stand_ins[position] = stand_in

@@ -167,10 +167,8 @@ def _parameter(annotation: Annotation, argument: object) -> Parameter:
     if not isinstance(argument, torch.Tensor):
         text = f"argument '{annotation.name}' must be a torch tensor where a graph is captured,"
         raise FeError(TypeError(f"{text} but is a {type(argument).__name__}"))
-    hints = [
-        _hint(size) if annotation.is_dynamic(k) else int(size)
-        for k, size in enumerate(argument.shape)
-    ]
+    is_dynamic = annotation.ranked(argument.dim()).is_dynamic
+    hints = [_hint(size) if is_dynamic(k) else int(size) for k, size in enumerate(argument.shape)]
     with _real_torch():
         shape = [1 if hint is None else hint for hint in hints]
         model = torch.empty(shape, dtype=argument.dtype, device="meta")

@@ -31,6 +31,10 @@ FINDINGS = {
         "extension-optional-tensor",
         "always pass a tensor, with a bool parameter that says if it counts",
     ),
+    Extension.BATCH_AXES: (
+        "extension-batch-axes",
+        "declare one DYNAMIC axis, and pass x.flatten(0, -2)",
+    ),
     Extension.ASSERTION: ("extension-assertion", "test the sizes in Python, before the call"),
     Extension.SCALAR_FLOAT: (
         "extension-scalar-float",
