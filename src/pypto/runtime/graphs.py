@@ -58,6 +58,12 @@ def has_no_data(value: object) -> bool:
     return is_meta or isinstance(value, FakeTensor | FunctionalTensor)
 
 
+def is_only_imitated(values: Sequence[object]) -> bool:
+    """Whether a call with these has no data, and is not being recorded either."""
+    is_recorded = is_exporting() or any(isinstance(x, FunctionalTensor) for x in values)
+    return not is_recorded and any(map(has_no_data, values))
+
+
 def is_exporting() -> bool:
     return _C._get_dispatch_mode(_PROXY_MODE) is not None or (
         _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)

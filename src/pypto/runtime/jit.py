@@ -149,11 +149,16 @@ class JitCallableWrapper:
     ) -> LauncherBuilder:
         """Requires of another call that it has the same kinds of tensors, and the same options."""
         builder = LauncherBuilder(binding.bound, args, kwargs)
-        for name, tensor in zip(binding.signature.tensors, tensors):
-            builder.require_tensor(name, binding.bound.arguments[name], tensor)
+        for (name, annotation), tensor in zip(binding.signature.tensors.items(), tensors):
+            argument = binding.bound.arguments[name]
+            builder.require_tensor(name, argument, tensor, annotation.format is arguments.ND)
         for name in self._definition.signature.tensors.keys() - binding.signature.tensors.keys():
             if not binding.is_old_jit:
                 builder.require_absent(name)
+        self._require_options(builder)
+        return builder
+
+    def _require_options(self, builder: LauncherBuilder) -> None:
         builder.require_equal(f"{builder.constant(config)}.revision", config.revision)
         # This is `options.settings()` without the call, which would add a twentieth to a launch.
         now = f"{builder.constant(options.scopes)}.stack[-1].settings"
@@ -161,7 +166,6 @@ class JitCallableWrapper:
         builder.require(f"((settings := {now}) is {settings} or settings == {settings})")
         for group in self._definition.decorator.groups.values():
             builder.require_equal(builder.constant(group), group)
-        return builder
 
 
 def _call_in_dynamo(self: JitCallableWrapper, /, *args: Any, **kwargs: Any) -> Any:

@@ -72,6 +72,7 @@ def launch(args, kwargs):
         if not ({checks}):
             return False
         {guards}
+        {allocations}
     except Exception:
         return False
     is_watched = hooks.observer or profiler._is_profiler_enabled or forward_ad._current_level >= 0
@@ -147,6 +148,7 @@ class LauncherBuilder:
         self._checks = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
         self.require(f"hooks.session is {self.session and self.constant(self.session)}")
         self._guards: list[str] = []
+        self._allocations: list[str] = []  # They come last, so that a declined call makes none.
         self._floats: list[str] = []  # the variables in which the guards leave them
         self._tensors: list[str] = []
         self._prepacked: dict[int, str] = {}  # the variable of each such operand, by its position
@@ -194,7 +196,9 @@ class LauncherBuilder:
     def require_absent(self, parameter: str) -> None:
         self.require(f"{self._arguments[parameter]} is None")
 
-    def require_tensor(self, parameter: str, argument: object, tensor: Argument) -> None:
+    def require_tensor(
+        self, parameter: str, argument: object, tensor: Argument, ignores_tag: bool = False
+    ) -> None:
         """The next argument must be like this one, which has `tensor`, but for its dynamic axes."""
         name, own = self._arguments.pop(parameter), f"t{len(self._tensors)}"
         if isinstance(argument, Tensor):
@@ -210,7 +214,7 @@ class LauncherBuilder:
             own = name
             if isinstance(tensor, Prepacked):
                 self.require(f"{name}._format is {self.constant(tensor._format)}")
-            elif hooks.is_nz:
+            elif hooks.is_nz and not ignores_tag:
                 self.require(f"hooks.is_nz({name}) == {hooks.is_nz(tensor)}")
         if isinstance(tensor, Prepacked):
             self.require(f"type({own}) is {self.constant(Prepacked)}")
@@ -247,6 +251,7 @@ class LauncherBuilder:
         if is_direct:
             ties = self._require_sizes(interface, sizes, not uses_gpu)
             results = self._allocate_results(kernel, sizes, shapes)
+            self._checks += sizes.static_checks(dict(zip(self._outlines(), shapes)))
         elif interface.broadcasts:
             self.require(f"{self.constant(kernel.suits)}([{', '.join(self._outlines())}])")
         variant = kernel.executable.variants(self.session).latest if kernel.executable else None
@@ -271,6 +276,7 @@ class LauncherBuilder:
             setup="; ".join(self._setup),
             checks=" and ".join(self._checks),
             guards="\n        ".join(self._guards),
+            allocations="; ".join(self._allocations),
             unconverted=unconverted,
             tensors="".join(f"{name}, " for name in self._tensors),
             floats="".join(f"{name}, " for name in self._floats),
@@ -342,7 +348,7 @@ class LauncherBuilder:
             else:
                 made = f"empty({lengths}, dtype={dtype}, device={self.constant(model.device)})"
             self._tensors.append(name := f"t{len(self._tensors)}")
-            self._setup.append(f"{name} = {made}")
+            self._allocations.append(f"{name} = {made}")
             self._models.append(model)
             shapes.append(_sizes(parameter, [size.value or 0 for size in shape]))
         return self._tensors[count:]
@@ -393,6 +399,8 @@ class LauncherBuilder:
         self, kernel: Kernel, spelt: Sizes, shapes: list[list[int]], is_direct: bool
     ) -> tuple[str, dict[str, object]]:
         dims = []
+        self._setup += self._allocations  # The results are checked here too.
+        self._allocations = []
         for name, tensor, sizes in zip(self._tensors, self._models, shapes):
             own = spelt.shape(name, len(sizes))
             dims += [_scaled(x, size) for x, size in zip(own, sizes) if size < 0]

@@ -46,6 +46,11 @@ class Sizes:
             self._lines.append(f"[{', '.join(own)}] = {tensor}.shape")
         return self._shapes[tensor]
 
+    def static_checks(self, declared: Mapping[str, Sequence[int]]) -> list[str]:
+        """For the shapes that are read anyway. A negative size stands for a dynamic axis."""
+        pairs = (zip(own, declared[tensor]) for tensor, own in self._shapes.items())
+        return [f"{name} == {size}" for pair in pairs for name, size in pair if size >= 0]
+
     def of(self, e: Expr) -> str:
         """A variable or a literal."""
         if not e.terms:

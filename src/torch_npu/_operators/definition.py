@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import inspect
 import operator as builtin_operators
+import re
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -16,6 +18,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from openpto._dynamo import hide_from_dynamo
+from pypto.error import PyptoError
 from pypto.runtime import graphs, shortcuts
 from torch_npu import _codes
 from torch_npu._device import registration, state
@@ -131,10 +134,12 @@ class _Defined(Generic[_P, _R]):
                     for k in coded:
                         values[k] = _codes.decoded(values[k])
                 return plain(*values)
-            except Invalid as error:
-                raise RuntimeError(f"{self.name}: {error}") from None
+            except (Invalid, PyptoError) as error:
+                cause = error if sys.flags.dev_mode else None
+                raise RuntimeError(f"{self.name.lstrip('_')}: {_complaint(error)}") from cause
             except LeftOut as error:
-                raise NotImplementedError(f"OpenPTO's {self.name} does not have {error}") from None
+                text = f"OpenPTO's {self.name.lstrip('_')} does not have {error}"
+                raise NotImplementedError(text) from None
 
         return run
 
@@ -227,6 +232,13 @@ class Operator(_Defined[_P, _R]):
         text = f"a gradient has reached a result of {self.name}, which has no derivative"
         graphs.block_gradients([*_tensors(result), *self._written(values)], tensors, text)
         return result
+
+
+def _complaint(error: Exception) -> str:
+    """Without a kernel's error code, source line and advice, which are not for the caller."""
+    if not isinstance(error, PyptoError):
+        return str(error)
+    return re.sub(r"^ErrCode: \w+, (\w+Error: )?", "", str(error)).partition("\n")[0]
 
 
 def _tensors(values: object) -> list[torch.Tensor]:
