@@ -1,10 +1,12 @@
-"""FP16 and BF16 matrix products, with the bits of `pypto.matmul`. They take CPU aliases.
+"""FP32, FP16 and BF16 matrix products, with the bits of `pypto.matmul`.
 
-Other types, and calls that are empty or wrong, are left to torch.
+Other types, and calls that are empty or wrong, are left to torch. A small product takes a few
+microseconds, so the usual calls make no tensor but the result and the view of a transposed operand.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -12,70 +14,105 @@ from torch import Tensor
 
 from torch_npu._device.dispatch import Function, with_out
 
-_LEAST_DEPTH = 1024
+_TYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+_LEAST_DEPTH = 4096
+_FEW = 4  # So few columns would leave vectors empty, and are better taken as rows.
 
 
-def _applies(a: Tensor, b: Tensor, rank: int) -> bool:
-    return (
-        a.dtype == b.dtype
-        and a.dtype in (torch.float16, torch.bfloat16)
-        and a.dim() == b.dim() == rank
-        and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
-        and a.numel() * b.numel() > 0
-    )
+@functools.cache
+def _kernel(rank: int) -> Function:
+    """Importing `pypto` installs the device, so its kernels come later."""
+    from torch_npu._kernels import matmul
+
+    return matmul.mm if rank == 2 else matmul.bmm
 
 
-def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    from torch_npu._kernels.matmul import matmul
-
-    out = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=dtype)
-    flips = [not x.is_contiguous() and x.mT.is_contiguous() for x in (a, b)]
-    stored = [x.mT if flip else x.resolve_neg().contiguous() for x, flip in zip((a, b), flips)]
+def _product(
+    rank: int,
+    a: Tensor,
+    b: Tensor,
+    dtype: torch.dtype | None = None,
+    addend: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+) -> Any:
+    left, right, given = a.shape, b.shape, a.dtype
+    if not (
+        given is b.dtype
+        and given in _TYPES
+        and len(left) == len(right) == rank
+        and (k := left[-1]) == right[-2]
+        and (rank == 2 or left[0] == right[0] > 0)
+        and k * (m := left[-2]) * (n := right[-1])
+    ):
+        return NotImplemented
+    row = None
+    if addend is not None:
+        if addend.shape == (n,):
+            row, addend = addend, None
+        else:
+            addend = addend.expand(*left[:-1], n)
+        if not beta:
+            row = addend = None
+    elif n <= _FEW and m > _FEW * n:
+        return _product(rank, b.mT, a.mT, dtype).mT.contiguous()
     depth = _LEAST_DEPTH
-    while depth < a.shape[-1]:
+    while depth < k:
         depth *= 8
-    matmul(*(x.view(-1, *x.shape[-2:]) for x in (*stored, out)), depth, *flips)
-    return out
+    if a_trans := is_transposed(a):
+        a = a.mT
+    if b_trans := is_transposed(b):
+        b = b.mT
+    return _kernel(rank)(a, b, row, addend, (depth, a_trans, b_trans, dtype or given), alpha, beta)
 
 
-def _mm(a: Tensor, b: Tensor) -> Any:
-    return _product(a, b, a.dtype) if _applies(a, b, 2) else NotImplemented
+def is_transposed(x: Tensor) -> bool:
+    """Whether a kernel can read `x.mT` in place, and should prefer it to `x`."""
+    strides = x.stride()
+    return strides[-2] == 1 and (strides[-1] != 1 or x.shape[-1] == 1)
 
 
-def _bmm(a: Tensor, b: Tensor) -> Any:
-    return _product(a, b, a.dtype) if _applies(a, b, 3) else NotImplemented
-
-
-def _widening(rank: int) -> Function:
+def _widening(rank: int, a: Tensor, b: Tensor, dtype: torch.dtype) -> Any:
     """The form with an `out_dtype`, which torch's CPU kernels lack."""
+    if dtype not in (a.dtype, torch.float32) or a.dtype != b.dtype:
+        raise RuntimeError(f"a product of {a.dtype} and {b.dtype} cannot give {dtype}")
+    if (result := _product(rank, a, b, dtype)) is not NotImplemented:
+        return result
+    return (torch.mm if rank == 2 else torch.bmm)(a.to(dtype), b.to(dtype))
 
-    def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Any:
-        if dtype not in (a.dtype, torch.float32) or a.dtype != b.dtype:
-            raise RuntimeError(f"a product of {a.dtype} and {b.dtype} cannot give {dtype}")
-        if _applies(a, b, rank):
-            return _product(a, b, dtype)
-        return (torch.mm if rank == 2 else torch.bmm)(a.to(dtype), b.to(dtype))
 
-    return product
+def _adding(
+    rank: int, addend: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1.0, alpha: Any = 1.0
+) -> Any:
+    """The addend comes before the one rounding, as a `bias_tensor` does. As in BLAS, a factor of 0
+    hides any NaN in its term."""
+    if addend.dtype is not a.dtype or not alpha or complex in (type(alpha), type(beta)):
+        return NotImplemented
+    return _product(rank, a, b, None, addend, float(alpha), float(beta))
 
 
 def _mv(a: Tensor, b: Tensor) -> Any:
-    is_ours = b.dim() == 1 and _applies(a, b[:, None], 2)
-    return _product(a, b[:, None], a.dtype).squeeze(1) if is_ours else NotImplemented
+    result = _product(2, b[None], a.T) if (a.dim(), b.dim()) == (2, 1) else NotImplemented
+    return result if result is NotImplemented else result.squeeze_(0)
 
 
 def _dot(a: Tensor, b: Tensor) -> Any:
-    is_ours = a.dim() == b.dim() == 1 and _applies(a[None], b[:, None], 2)
-    return _product(a[None], b[:, None], a.dtype).squeeze() if is_ours else NotImplemented
+    """One chain of sums would make FP32 far slower than torch's, and less exact."""
+    is_ours = a.dim() == b.dim() == 1 and a.dtype is not torch.float32
+    result = _product(2, a[None], b[:, None]) if is_ours else NotImplemented
+    return result if result is NotImplemented else result.squeeze_()
 
 
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    """The bias is added before the one rounding, as a `bias_tensor` is."""
-    if not (beta == alpha == 1 and bias.dtype == a.dtype and _applies(a, b, 2)):
-        return NotImplemented
-    return _product(a, b, torch.float32).add_(bias).to(a.dtype)
-
-
-_PRODUCTS: dict[str, Function] = {"mm": _mm, "bmm": _bmm, "mv": _mv, "dot": _dot, "addmm": _addmm}
+_PRODUCTS: dict[str, Function] = {
+    "mm": functools.partial(_product, 2),
+    "bmm": functools.partial(_product, 3),
+    "addmm": functools.partial(_adding, 2),
+    "baddbmm": functools.partial(_adding, 3),
+    "mv": _mv,
+    "dot": _dot,
+}
 KERNELS = _PRODUCTS | {f"{name}.out": with_out(f) for name, f in _PRODUCTS.items()}
-KERNELS |= {"mm.dtype": _widening(2), "bmm.dtype": _widening(3)}
+KERNELS |= {
+    "mm.dtype": functools.partial(_widening, 2),
+    "bmm.dtype": functools.partial(_widening, 3),
+}
