@@ -31,7 +31,7 @@ def _product(
     rank: int,
     a: Tensor,
     b: Tensor,
-    dtype: torch.dtype | None = None,
+    widens: bool = False,
     addend: Tensor | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -55,7 +55,7 @@ def _product(
         if not beta:
             row = addend = None
     elif n <= _FEW and m > _FEW * n:
-        return _product(rank, b.mT, a.mT, dtype).mT.contiguous()
+        return _product(rank, b.mT, a.mT, widens).mT.contiguous()
     depth = _LEAST_DEPTH
     while depth < k:
         depth *= 8
@@ -63,7 +63,7 @@ def _product(
         a = a.mT
     if b_trans := is_transposed(b):
         b = b.mT
-    return _kernel(rank)(a, b, row, addend, (depth, a_trans, b_trans, dtype or given), alpha, beta)
+    return _kernel(rank)(a, b, row, addend, (depth, a_trans, b_trans, widens), alpha, beta)
 
 
 def is_transposed(x: Tensor) -> bool:
@@ -76,7 +76,7 @@ def _widening(rank: int, a: Tensor, b: Tensor, dtype: torch.dtype) -> Any:
     """The form with an `out_dtype`, which torch's CPU kernels lack."""
     if dtype not in (a.dtype, torch.float32) or a.dtype != b.dtype:
         raise RuntimeError(f"a product of {a.dtype} and {b.dtype} cannot give {dtype}")
-    if (result := _product(rank, a, b, dtype)) is not NotImplemented:
+    if (result := _product(rank, a, b, dtype != a.dtype)) is not NotImplemented:
         return result
     return (torch.mm if rank == 2 else torch.bmm)(a.to(dtype), b.to(dtype))
 
@@ -88,7 +88,7 @@ def _adding(
     hides any NaN in its term."""
     if addend.dtype is not a.dtype or not alpha or complex in (type(alpha), type(beta)):
         return NotImplemented
-    return _product(rank, a, b, None, addend, float(alpha), float(beta))
+    return _product(rank, a, b, False, addend, float(alpha), float(beta))
 
 
 def _mv(a: Tensor, b: Tensor) -> Any:

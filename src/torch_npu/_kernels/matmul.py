@@ -3,15 +3,13 @@
 Each gives `alpha * a @ b + beta * addend`, where the addend may be a single `row`.
 """
 
-import torch
-
 import pypto
 from torch_npu._kernels import Box, Flat, kernel
 
 Matrix = pypto.Tensor([pypto.DYNAMIC] * 2)
 
-# At least K, which is summed in one piece; whether each operand is transposed; the result's dtype.
-Form = tuple[int, bool, bool, torch.dtype]
+# A bound on K, which is summed in one piece; whether each operand is transposed, and the result FP32.
+Form = tuple[int, bool, bool, bool]
 
 _ROWS, _COLUMNS = 512, 1024
 
@@ -39,9 +37,9 @@ def _product(
     alpha: float,
     beta: float,
 ) -> pypto.Tensor:
-    depth, a_trans, b_trans, dtype = form
+    depth, a_trans, b_trans, widens = form
     batch, rows, columns = a.shape[:-2], a.shape[-1 if a_trans else -2], b.shape[-2 if b_trans else -1]
-    out = pypto.tensor([*batch, rows, columns], dtype)
+    out = pypto.tensor([*batch, rows, columns], pypto.DT_FP32 if widens else a.dtype)
     for index in pypto.loop(*batch) if batch else [None]:
         lead = [index] * len(batch)
         for i in pypto.loop(0, rows, _ROWS):
@@ -54,7 +52,7 @@ def _product(
                     total += pypto.view(row, [_COLUMNS], [j]).float() * beta
                 if addend is not None:
                     total += window(addend, [_ROWS, _COLUMNS], [*lead, i, j]).float() * beta
-                pypto.assemble(total.to(dtype), [*lead, i, j], out)
+                pypto.assemble(total.to(out.dtype), [*lead, i, j], out)
     return out
 
 

@@ -11,10 +11,10 @@ from pypto.backends.cpu.matmul import operands
 from pypto.backends.cpu.matmul.nodes import MicroKernel
 from pypto.backends.cpu.matmul.scopes import Scopes
 from pypto.ir import nests, scalar
-from pypto.ir.expr import ZERO, expr
+from pypto.ir.expr import ONE, ZERO, Expr, expr
 from pypto.ir.types import LINE, Type
 
-_ROW_BYTES = 1024  # A block without gaps is shared out as if its rows were so long.
+_ROW = expr(1024)  # A block without gaps is shared out as if its rows had so many bytes.
 _LEAST_BYTES = 4096  # The processor finds a smaller block by itself.
 _FRACTION = 12  # A stream's progress has so many bits after the point.
 
@@ -29,21 +29,27 @@ def plan(call: MicroKernel, block: nests.Contraction, loops: nests.Axes, scopes:
     # After the last block comes the first one of the user's next iteration.
     users = [x.index for x in scopes.levels if x.index in here.syms and x.original]
     after = {index: index.expr + 1 for index in users[-1:] if index}
-    there = scalar.substitute(here, after | {axis.index: ZERO for axis in loops})
-    for k, axis in enumerate(loops):
-        step = {axis.index: axis.index.expr + 1} | {x.index: ZERO for x in loops[k + 1 :]}
-        is_last = scalar.less_equal(axis.hi, axis.index.expr + 1)
-        there = scalar.select(is_last, there, scalar.substitute(here, step))
-    length, stride, rows = main.dtype.size, ZERO, 1
+
+    def following(e: Expr) -> Expr:
+        found = scalar.substitute(e, after | {axis.index: ZERO for axis in loops})
+        for k, axis in enumerate(loops):
+            step = {axis.index: axis.index.expr + 1} | {x.index: ZERO for x in loops[k + 1 :]}
+            is_last = scalar.less_equal(axis.hi, axis.index.expr + 1)
+            found = scalar.select(is_last, found, scalar.substitute(e, step))
+        return found
+
+    span, length, stride, rows = main.dtype.size, expr(main.dtype.size), ZERO, ONE
     for axis in sorted(digits, key=lambda x: operands.distance(main, x)):
-        if operands.distance(main, axis) <= length:
-            length += operands.distance(main, axis) * (axis.capacity - 1)
+        extent = scalar.clamp(following(axis.hi), 1, axis.capacity)
+        if (distance := operands.distance(main, axis)) <= span:
+            span += distance * (axis.capacity - 1)
+            length += distance * (extent - 1)
         elif stride is ZERO and axis.capacity > 1:
-            stride, rows = main.stride(axis), axis.capacity
+            stride, rows = main.stride(axis), extent
     if stride is ZERO:
-        length, stride, rows = _ROW_BYTES, expr(_ROW_BYTES), length // _ROW_BYTES
-    if there is not here and rows * length >= _LEAST_BYTES:
-        call.source, call.ahead = main.buffer, (there, stride, expr(rows), expr(length))
+        length, stride, rows = _ROW, _ROW, scalar.divide(length, _ROW)
+    if (there := following(here)) is not here and rows.hi * length.hi >= _LEAST_BYTES:
+        call.source, call.ahead = main.buffer, (there, stride, rows, length)
 
 
 def share(frame: Frame, call: MicroKernel) -> list[Value]:

@@ -86,18 +86,14 @@ class Results:
 def _store(sums: Value, address: Value, step: int, count: int | Value) -> None:
     """Writes the first `count` lanes, `step` elements apart."""
     r = sums.routine
-
-    def one_by_one() -> None:
+    if step > 1:
         r.store(sums, stack := r.stack(UNIT * sums.lanes))
         with r.loop(0, count) as k:
             r.store(r.load(sums.dtype, 1, stack, k * UNIT), address, k * (step * UNIT))
-
-    if step > 1:
-        one_by_one()
     elif isinstance(count, int):
         r.store(sums.resize(count), address)
     else:
         with r.when(count.eq(sums.lanes)):
             r.store(sums, address)
         with r.otherwise():
-            one_by_one()
+            r.store(sums, address, mask=r.iota(sums.lanes, Type.I32) < count.to(Type.I32))

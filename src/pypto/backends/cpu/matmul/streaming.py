@@ -213,7 +213,8 @@ class _Kernel:
     def sums(self, tile: Tile, stretch: _Range) -> None:
         r, step, (axis, depth) = self.r, self.step, self.step.depths
         count, is_fast = tile.columns, self.in_range
-        if isinstance(count, Value):
+        # A vector along N takes a mask at little cost, but lines are all or nothing.
+        if isinstance(count, Value) and not step.runs_along_n:
             is_fast &= count.eq(step.columns[1])
             count = step.columns[1]
         known = axis.hi.value
@@ -251,7 +252,7 @@ class _Kernel:
             yield ranges[-1]
 
     def fast_steps(
-        self, tile: Tile, run: _Range, columns: int, depth: int, ahead: Prefetcher | None
+        self, tile: Tile, run: _Range, columns: int | Value, depth: int, ahead: Prefetcher | None
     ) -> None:
         r, step, lag = self.r, self.step, self.lag()
         if lag:
@@ -306,13 +307,13 @@ class _Kernel:
         constant = set(nests.buffers(self.node)) - {self.node.total.buffer}
         return Points(self.names, self.schedule, indices, lanes, constant, self.sizes)
 
-    def reader(self, first: Value, columns: int, depth: int) -> Read:
+    def reader(self, first: Value, columns: int | Value, depth: int) -> Read:
         step = self.step
         lines, active = (depth, columns) if step.runs_along_n else (columns, depth)
         points = functools.cache(lambda line: self.points(first + line, active))
 
         def read(term: Term, line: int) -> Value:
-            if line >= lines:
+            if isinstance(lines, int) and line >= lines:
                 return self.r.const(0, carrier(step.dtype), step.members)
             return points(line).value(term.unchecked).splat(step.members)
 
