@@ -8,7 +8,7 @@ from torch_npu._kernels import Box, Flat, kernel
 
 Matrix = pypto.Tensor([pypto.DYNAMIC] * 2)
 
-# A bound on K, which is summed in one piece; whether each operand is transposed, and the result FP32.
+# A bound on K, which is summed in one piece; whether a and b are transposed, and the result FP32.
 Form = tuple[int, bool, bool, bool]
 
 _ROWS, _COLUMNS = 512, 1024
@@ -16,7 +16,13 @@ _ROWS, _COLUMNS = 512, 1024
 
 @kernel
 def mm(
-    a: Matrix, b: Matrix, row: Flat | None, addend: Matrix | None, form: Form, alpha: float, beta: float
+    a: Matrix,
+    b: Matrix,
+    row: Flat | None,
+    addend: Matrix | None,
+    form: Form,
+    alpha: float,
+    beta: float,
 ) -> pypto.Tensor:
     return _product(a, b, row, addend, form, alpha, beta)
 
@@ -38,7 +44,11 @@ def _product(
     beta: float,
 ) -> pypto.Tensor:
     depth, a_trans, b_trans, widens = form
-    batch, rows, columns = a.shape[:-2], a.shape[-1 if a_trans else -2], b.shape[-2 if b_trans else -1]
+    batch, rows, columns = (
+        a.shape[:-2],
+        a.shape[-1 if a_trans else -2],
+        b.shape[-2 if b_trans else -1],
+    )
     out = pypto.tensor([*batch, rows, columns], pypto.DT_FP32 if widens else a.dtype)
     for index in pypto.loop(*batch) if batch else [None]:
         lead = [index] * len(batch)
