@@ -7,9 +7,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_FUSED = torch._C._SDPBackend.FLASH_ATTENTION.value
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    """Makes the CPU's choice. For a device that it does not know, torch writes out all scores."""
+    args = query, key, value, attn_mask, dropout_p, is_causal
+    is_allowed = torch._C._get_flash_sdp_enabled() and not dropout_p
+    if (
+        not is_allowed
+        or aten._fused_sdp_choice.default.redispatch(_CPU, *args, **options) != _FUSED
+    ):
+        return aten.scaled_dot_product_attention.default.decompose(*args, **options)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
+    return torch._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale")
+    )[0]
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -56,42 +81,12 @@ def _staying(op: Any) -> Callable[..., Tensor]:
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": _attention,
+    # Otherwise `nn.TransformerEncoder` turns a padded batch into a nested tensor.
+    "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
     "_has_compatible_shallow_copy_type": _are_interchangeable,
     "to.device": _staying(aten.to.device),
     "to.dtype_layout": _staying(aten.to.dtype_layout),
 }
-
-# What `torch.autocast("npu")` does to each operator's floating-point arguments.
-LOWERED = (
-    *("mm", "bmm", "mv", "matmul", "linear", "addmm", "addmv", "addbmm", "baddbmm", "einsum"),
-    *("conv1d", "conv2d", "conv3d", "convolution", "prelu", "scaled_dot_product_attention"),
-    *("conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input"),
-)
-WIDENED = (
-    *("exp", "expm1", "log", "log1p", "log2", "log10", "reciprocal", "rsqrt", "softplus"),
-    *("pow.Tensor_Scalar", "pow.Tensor_Tensor", "sum", "sum.dim_IntList", "prod", "cumsum"),
-    *("softmax.int", "log_softmax.int", "logsumexp", "layer_norm", "group_norm", "cdist"),
-    *("cross_entropy_loss", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
-    *("kl_div", "binary_cross_entropy_with_logits", "nll_loss2d", "poisson_nll_loss"),
-    *("cosine_embedding_loss", "hinge_embedding_loss", "margin_ranking_loss", "soft_margin_loss"),
-    *("multi_margin_loss", "multilabel_margin_loss", "triplet_margin_loss"),
-    *("cosine_similarity", "dist", "pdist", "renorm", "linalg_vector_norm", "linalg_matrix_norm"),
-    *("linalg_matrix_norm.str_ord", "norm.Scalar", "norm.ScalarOpt_dim", "frobenius_norm.dim"),
-    *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "pow.Scalar", "prod.dim_int", "cumprod"),
-)
-_AUTOCAST = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
-
-
-def autocasting(op: Callable[..., Any], is_lowered: bool) -> Callable[..., Any]:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        dtype = torch.get_autocast_dtype("npu") if is_lowered else torch.float32
-
-        def cast(x: Tensor) -> Tensor:
-            return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
-
-        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-            return op(*tree_map_only(Tensor, cast, args), **kwargs)
-
-    return kernel

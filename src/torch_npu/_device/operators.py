@@ -11,6 +11,7 @@ import torch
 from openpto._dynamo import hide_from_dynamo
 from torch_npu import _formats
 from torch_npu._device import (
+    autocast,
     composites,
     dispatch,
     memory,
@@ -67,12 +68,10 @@ def install() -> None:
     for name, kernel in composites.KERNELS.items():
         library.impl(name, kernel, "PrivateUse1")
         library.impl(name, kernel, "AutogradPrivateUse1")
-    for name in *composites.LOWERED, *composites.WIDENED:
-        kernel = composites.autocasting(overload(name), name in composites.LOWERED)
-        library.impl(name, kernel, "AutocastPrivateUse1")
+    autocast.install(library)
     hide_from_dynamo(
         *(_copy, _to_copy, _set, _set_whole, _set_like, _item, _copy_from, _dropout),
-        *(kernel, *composites.KERNELS.values()),
+        *composites.KERNELS.values(),
     )
 
 

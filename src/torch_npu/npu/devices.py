@@ -12,22 +12,30 @@ from torch_npu._device import memory, registration, state
 from torch_npu.npu.memory import mem_get_info
 
 __all__ = [
+    "can_device_access_peer",
     "config",
+    "conv",
     "current_device",
     "device",
     "device_count",
+    "device_of",
     "get_amp_supported_dtype",
+    "get_device_capability",
     "get_device_limit",
     "get_device_name",
     "get_device_properties",
     "get_soc_version",
+    "ipc_collect",
     "is_available",
     "is_bf16_supported",
     "is_initialized",
+    "is_tf32_supported",
+    "matmul",
     "set_compile_mode",
     "set_device",
     "set_device_limit",
     "set_option",
+    "set_sync_debug_mode",
     "synchronize",
 ]
 
@@ -35,6 +43,11 @@ __all__ = [
 @dataclass
 class _Config:
     allow_internal_format: bool = False  # formats are only tags, so they are always allowed
+
+
+@dataclass
+class _Precision:
+    allow_hf32: bool = False  # FP32 keeps all its digits either way
 
 
 @dataclass(frozen=True)
@@ -48,9 +61,13 @@ class _Chip:
 @dataclass(frozen=True)
 class _Properties(_Chip):
     total_memory: int
+    multi_processor_count: int
+    # Code for CUDA asks for at least 8.0 before it uses BF16 or fused attention.
+    major: int = 8
+    minor: int = 0
 
 
-config = _Config()
+config, matmul, conv = _Config(), _Precision(), _Precision()
 _CHIPS = {
     "DAV_1001": _Chip("Ascend910A", 101, 32, 32),
     "DAV_2201": _Chip("Ascend910B1", 220, 24, 48),
@@ -107,6 +124,17 @@ class device:
         set_device(self._outer)
 
 
+class device_of(device):
+    """A context in which the device of a tensor or a storage is selected, if that is an npu."""
+
+    def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
+        super().__init__(obj.device if obj.device.type == "npu" else -1)
+
+
+def can_device_access_peer(device: Device, peer_device: Device) -> bool:
+    return state.index_of(device) != state.index_of(peer_device)
+
+
 def synchronize(device: Device = None) -> None:
     """Returns at once: work is complete when its call returns."""
 
@@ -126,7 +154,12 @@ def get_soc_version() -> int:
 
 
 def get_device_properties(device: Device = None) -> _Properties:
-    return _Properties(**vars(_chip()), total_memory=mem_get_info()[1])
+    chip, (_, total) = _chip(), mem_get_info()
+    return _Properties(**vars(chip), total_memory=total, multi_processor_count=chip.cube_core_num)
+
+
+def get_device_capability(device: Device = None) -> tuple[int, int]:
+    return _Properties.major, _Properties.minor
 
 
 def limited(limits: dict[str, int], cube_num: int = -1, vector_num: int = -1) -> dict[str, int]:
@@ -152,8 +185,20 @@ def set_option(option: dict[str, object]) -> None:
     """Has no effect."""
 
 
-def is_bf16_supported() -> bool:
+def set_sync_debug_mode(debug_mode: int | str) -> None:
+    """Has no effect: nothing ever waits."""
+
+
+def ipc_collect() -> None:
+    """Has no effect."""
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
+
+
+def is_tf32_supported() -> bool:
+    return False
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

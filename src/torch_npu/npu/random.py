@@ -1,19 +1,44 @@
 """Each device has a generator of its own, so its draws leave the CPU's sequence alone."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch.types import Device
 
 from torch_npu._device import memory, state
 
 __all__ = [
+    "default_generators",
     "get_rng_state",
     "get_rng_state_all",
     "initial_seed",
     "manual_seed",
     "manual_seed_all",
+    "seed",
+    "seed_all",
     "set_rng_state",
     "set_rng_state_all",
 ]
+
+
+class _Generators(Sequence[torch.Generator]):
+    def __len__(self) -> int:
+        return memory.DEVICE_COUNT
+
+    def __getitem__(self, index: Any) -> Any:
+        return state.generator(range(len(self))[index])
+
+
+default_generators = _Generators()
+
+
+def seed() -> None:
+    manual_seed(torch.Generator().seed())
+
+
+def seed_all() -> None:
+    manual_seed_all(torch.Generator().seed())
 
 
 def manual_seed(seed: int) -> None:

@@ -74,7 +74,11 @@ class Stream(torch.Stream):
 
 class Event:
     def __init__(
-        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+        self,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
     ) -> None:
         self._time: float | None = None
 
