@@ -43,13 +43,13 @@ class LeftOut(NotImplementedError):
 
 
 def operator(
-    *, mutates: Sequence[str] = (), left_out: Sequence[str] = ()
+    *, name: str = "", mutates: Sequence[str] = (), left_out: Sequence[str] = ()
 ) -> Callable[[Callable[_P, _R]], Operator[_P, _R]]:
     """One node of a traced graph, whose results are new tensors.
 
     The parameters in `left_out` take only their defaults.
     """
-    return lambda function: Operator(function, mutates, left_out)
+    return lambda function: Operator(function, name, mutates, (), left_out)
 
 
 def composite(
@@ -115,9 +115,14 @@ class _Defined(Generic[_P, _R]):
         return self._resolve(*args, **kwargs)
 
     def _checking(self, function: Function) -> Function:
-        """`function`, for all arguments by position as the schema has them."""
+        """`function`, for all arguments by position as the schema has them.
+
+        It may take them as `*values`, if it is a fake or has a `__signature__`.
+        """
         parameters, code = self.signature.parameters, function.__code__
-        code = code.replace(co_argcount=len(parameters), co_kwonlyargcount=0)
+        code = code.replace(
+            co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0
+        )
         plain = types.FunctionType(code, function.__globals__, closure=function.__closure__)
         coded = [k for k, x in enumerate(parameters.values()) if schemas.is_code(x)]
         places = [self._names.index(x) for x in self._left_out]
@@ -161,6 +166,10 @@ class Composite(_Defined[_P, _R]):
         _library.impl(self.name, kernel, "CompositeImplicitAutograd")
         self._take_shortcut(self._run, lambda: self._run)
 
+    def run(self, *values: Any) -> Any:
+        """Serves an overload, which has all the arguments by position."""
+        return self._run(*values)
+
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
         """The dispatcher would read a tensor that stands for a list, which a tracer cannot."""
         values = self._values(*args, **kwargs)
@@ -173,8 +182,8 @@ class Composite(_Defined[_P, _R]):
 
 
 class Operator(_Defined[_P, _R]):
-    def __init__(self, function: Function, mutates: Sequence[str], left_out: Sequence[str]) -> None:
-        super().__init__(function, "", mutates, (), left_out)
+    def __init__(self, function: Function, *options: Any) -> None:
+        super().__init__(function, *options)
         self._fake = self._run
         self._derivative: Derivative | None = None
 

@@ -1,0 +1,254 @@
+"""Attention and its gradients, a block of scores at a time. All weights and sums are FP32."""
+
+# The kernels' annotations are computed from the layouts, so they must not be postponed.
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+import pypto
+from pypto import DT_FP32, DYNAMIC, SymInt, Tensor
+from torch_npu._kernels import kernel
+from torch_npu._kernels.heads import Heads, Run, annotation
+
+ROWS, KEYS = 192, 256  # of a block of scores
+LOWEST = torch.finfo(torch.float32).min
+COPIES = 8  # of each statistic, for training
+
+
+class Sequence(NamedTuple):
+    """A row of the kernels' table."""
+
+    batch: Any
+    first_query: Any
+    queries: Any
+    first_key: Any
+    keys: Any
+    # Query i sees no key outside [i + low, i + high].
+    low: Any
+    high: Any
+    # The statistics of a head and a query lie at the sum of these, in a flat array.
+    origin: Any
+    head_stride: Any
+    query_stride: Any
+
+
+class Form(NamedTuple):
+    """What a kernel is compiled for, beside its tensors' widths and dtypes."""
+
+    heads: int
+    key_heads: int
+    query: str
+    key: str
+    value: str
+    key_rope: str
+    out: str
+    is_packed: bool  # The sequences lie end to end.
+    is_paged: bool
+    is_training: bool
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.key_heads
+
+    def results(self, batch: Any, length: Any, width: int) -> tuple[tuple[Any, ...], ...]:
+        """The shape of the output, and that of a statistic without its last axis."""
+        sizes = {"B": batch, "S": length, "N": self.heads, "D": width, "H": self.heads * width}
+        layouts = self.out, "SN" if self.is_packed else "BNS"
+        return tuple(tuple(sizes[axis] for axis in layout) for layout in layouts)
+
+    def queries(self, tensor: Tensor, layout: str = "") -> Heads:
+        return Heads(tensor, layout or self.query, self.key_heads, self.group)
+
+    def keys(self, tensor: Tensor, layout: str = "") -> Heads:
+        return Heads(tensor, layout or self.key, self.key_heads)
+
+    def cache(self, layout: str) -> Any:
+        return annotation(layout, "B" if self.is_paged else "BS")
+
+
+Sequences = Tensor([DYNAMIC, len(Sequence._fields)], pypto.DT_INT64)
+Mask = Tensor([DYNAMIC] * 4)  # sequence, head, query, key
+Table = Tensor([DYNAMIC] * 2)
+
+
+def _heads(sequences: Tensor, form: Form) -> Iterator[tuple[SymInt, Sequence, SymInt]]:
+    for b in pypto.loop(sequences.shape[0], parallel=True):
+        sequence = Sequence(*[sequences[b, k] for k in range(len(Sequence._fields))])
+        for h in pypto.loop(form.key_heads, parallel=True):
+            yield b, sequence, h
+
+
+class _Block:
+    """Neighbouring queries of a sequence, in all the heads that share key head `h`."""
+
+    def __init__(self, form: Form, b: SymInt, sequence: Sequence, h: SymInt, i: Any) -> None:
+        self.form, self.b, self.sequence, self.h, self.i = form, b, sequence, h, i
+        capacity = self.capacity(form)
+        count = (sequence.queries - i).min(capacity)
+        self.run = Run(sequence.batch, sequence.first_query + i, count, capacity)
+        self.rows, self.live = capacity * form.group, count * form.group
+        self.positions = self._along_rows(_counting(capacity, count, i).reshape(capacity, 1, 1))
+
+    @staticmethod
+    def capacity(form: Form) -> int:
+        return max(ROWS // form.group, 1)
+
+    def full(self, width: int, value: float) -> Tensor:
+        return pypto.full([self.rows, width], value, DT_FP32, valid_shape=[self.live, width])
+
+    def per_head(self, values: Tensor) -> Tensor:
+        """A column, from a vector with an element for each query head."""
+        group = self.form.group
+        return self._along_rows(pypto.view(values, [group], [self.h * group]).reshape(1, group, 1))
+
+    def places(self) -> Tensor:
+        """Where the statistics of each row are."""
+        *_, origin, head_stride, query_stride = self.sequence
+        heads = self.per_head(pypto.arange(self.form.heads)).long()
+        places = heads * head_stride + self.positions.long() * query_stride + origin
+        return pypto.reshape(places, [self.rows], valid_shape=[self.live])
+
+    def steps(self, size: int) -> Iterator[Run]:
+        """The runs of keys that meet the band, counted within the sequence."""
+        s = self.sequence
+        first, stop = (self.i + s.low).max(0), (self.i + self.run.count + s.high).min(s.keys)
+        for j in pypto.loop(first // size * size, stop, size):
+            yield Run(s.batch, j, (stop - j).min(size), size)
+
+    def hidden(self, mask: Tensor, keys: Run) -> Tensor:
+        """The part of the caller's mask, as (query, head, key)."""
+        group, run = self.form.group, self.run
+        shape, valid = [1, group, run.capacity, keys.capacity], [1, group, run.count, keys.count]
+        at = [self.b, self.h * group, self.i, keys.start]
+        tile = pypto.view(mask, shape, at, valid_shape=valid).permute(0, 2, 1, 3)
+        return pypto.reshape(tile, [self.rows, keys.capacity], valid_shape=[self.live, keys.count])
+
+    def visible(self, mask: Tensor | None, keys: Run) -> Tensor:
+        columns = _counting(keys.capacity, keys.count, keys.start)[None]
+        low, high = (self.positions + x for x in (self.sequence.low, self.sequence.high))
+        in_band = (columns >= low) & (columns <= high)
+        return in_band if mask is None else in_band & (self.hidden(mask, keys) == 0)
+
+    def _along_rows(self, x: Tensor) -> Tensor:
+        shape = [self.run.capacity, self.form.group, 1]
+        spread = pypto.expand_clone(x, shape, valid_shape=[self.run.count, *shape[1:]])
+        return pypto.reshape(spread, [self.rows, 1], valid_shape=[self.live, 1])
+
+
+def _counting(capacity: int, count: SymInt, start: SymInt) -> Tensor:
+    return pypto.view(pypto.arange(capacity), [capacity], [0], valid_shape=[count]) + start
+
+
+def _product(a: Tensor, b: Tensor, **transposed: Any) -> Tensor:
+    if a.dtype != b.dtype:
+        a, b = a.float(), b.float()
+    return pypto.matmul(a, b, DT_FP32, **transposed)
+
+
+@functools.cache
+def forward(form: Form) -> Any:
+    @kernel
+    def attention(
+        sequences: Sequences,
+        query: annotation(form.query),
+        key: form.cache(form.key),
+        value: form.cache(form.value),
+        mask: Mask = None,
+        query_rope: annotation(form.query) = None,
+        key_rope: form.cache(form.key_rope) = None,
+        table: Table = None,
+        sink: Tensor([form.heads]) = None,
+        scale: float = 1.0,
+        gives_lse: bool = False,
+    ) -> tuple[Tensor, ...]:
+        queries, keys, values = form.queries(query), form.keys(key), form.keys(value, form.value)
+        shape, rows = form.results(queries.sizes.get("B", 1), queries.sizes["S"], values.width)
+        out = pypto.tensor(list(shape), query.dtype)
+        widths = [COPIES, COPIES] if form.is_training else [1] * gives_lse
+        statistics = [pypto.tensor([*rows, width], DT_FP32) for width in widths]
+        flat = [x.reshape([math.prod(rows), x.shape[-1]], inplace=True) for x in statistics]
+        for b, sequence, h in _heads(sequences, form):
+            for i in pypto.loop(0, sequence.queries, _Block.capacity(form), parallel=True):
+                block = _Block(form, b, sequence, h, i)
+                q, total = queries.read(block.run, h), block.full(values.width, 0.0)
+                if sink is None:
+                    peak, mass = block.full(1, LOWEST), block.full(1, 0.0)
+                else:
+                    peak, mass = block.per_head(sink.float()).clamp(min=LOWEST), block.full(1, 1.0)
+                for step in block.steps(KEYS if table is None else keys.sizes["S"]):
+                    if table is None:
+                        run = step._replace(start=sequence.first_key + step.start)
+                    else:
+                        page = table[b, step.start // step.capacity]
+                        assert 0 <= page < key.shape[0], f"block_table names the block {page}"
+                        run = step._replace(batch=page, start=0)
+                    scores = _product(q, keys.read(run, h), b_trans=True)
+                    if key_rope is not None:
+                        ropes = form.keys(key_rope, form.key_rope).read(run, h)
+                        q_rope = form.queries(query_rope).read(block.run, h)
+                        scores = scores + _product(q_rope, ropes, b_trans=True)
+                    scores = pypto.where(block.visible(mask, step), scores * scale, -math.inf)
+                    higher = pypto.maximum(peak, scores.amax(-1, True))
+                    weights, decay = (scores - higher).exp(), (peak - higher).exp()
+                    mass = mass * decay + weights.sum(-1, True)
+                    total = total * decay + _product(weights, values.read(run, h))
+                    peak = higher
+                # The mass of a row is 0 if it sees no key, and otherwise at least 1.
+                form.queries(out, form.out).write(block.run, h, total * (1 / mass.clamp(min=1)))
+                lse = pypto.where(mass == 0, math.inf, peak + mass.log())
+                for target, column in zip(flat, [peak, mass] if form.is_training else [lse]):
+                    target[block.places()] = column.expand(-1, target.shape[1])
+        return out, *(statistics or [pypto.tensor([0], DT_FP32)])
+
+    return attention
+
+
+@functools.cache
+def backward(form: Form) -> Any:
+    Operand = annotation(form.query)
+
+    @kernel
+    def attention_gradients(
+        sequences: Sequences,
+        query: Operand,
+        key: Operand,
+        value: Operand,
+        mask: Mask | None,
+        d_out: Operand,
+        out: Operand,
+        peaks: Tensor([DYNAMIC, COPIES]),
+        masses: Tensor([DYNAMIC, COPIES]),
+        scale: float,
+    ) -> tuple[Tensor, ...]:
+        d_query, d_key, d_value = (pypto.tensor(x.shape, x.dtype) for x in (query, key, value))
+        queries, keys, values = form.queries(query), form.keys(key), form.keys(value)
+        for b, sequence, h in _heads(sequences, form):
+            dk, dv = (pypto.tensor([sequence.keys, x.width], DT_FP32) for x in (keys, values))
+            for i in pypto.loop(0, sequence.queries, _Block.capacity(form)):
+                block = _Block(form, b, sequence, h, i)
+                q, y, dy = (form.queries(x).read(block.run, h) for x in (query, out, d_out))
+                peak, mass = (x[block.places()][:, :1] for x in (peaks, masses))
+                share = pypto.where(mass == 0, 0.0, 1 / mass)
+                mean = (y.float() * dy.float()).sum(-1, True)
+                dq = block.full(queries.width, 0.0)
+                for step in block.steps(KEYS):
+                    run = step._replace(start=sequence.first_key + step.start)
+                    k, v = keys.read(run, h), values.read(run, h)
+                    p = (_product(q, k, b_trans=True) * scale - peak).exp() * share
+                    p = pypto.where(block.visible(mask, step), p, 0.0)
+                    ds = p * (_product(dy, v, b_trans=True) - mean) * scale
+                    dq = dq + _product(ds, k)
+                    pypto.atomic_add(_product(ds, q, a_trans=True), [step.start, 0], dk)
+                    pypto.atomic_add(_product(p, dy, a_trans=True), [step.start, 0], dv)
+                form.queries(d_query).write(block.run, h, dq)
+            for j in pypto.loop(0, sequence.keys, KEYS):
+                count = (sequence.keys - j).min(KEYS)
+                run = Run(sequence.batch, sequence.first_key + j, count, KEYS)
+                for sums, result in (dk, d_key), (dv, d_value):
+                    form.keys(result).write(run, h, sums[j : j + KEYS])
+        return d_query, d_key, d_value
+
+    return attention_gradients
