@@ -1,0 +1,1 @@
+"""Aids for porting. `transfer_to_npu` works by being imported."""
