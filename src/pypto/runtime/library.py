@@ -33,6 +33,7 @@ class LibraryKernel(JitCallableWrapper):
     run while another is traced, and the program's options, checker and debugger pass it by.
 
     It sees no format tags. If it is annotated `-> None`, fake tensors do not even trace it.
+    Its globals and its closure must never change: a launch checks only its arguments.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -56,6 +57,7 @@ class LibraryKernel(JitCallableWrapper):
         """None of them counts."""
 
     def _trace(self, call: Call, debugs: bool) -> tuple[Traced, Guards]:
+        call.is_settled = True
         with unobserved():
             traced, guards = call.trace()
         traced.simulates = False

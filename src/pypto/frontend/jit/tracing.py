@@ -44,13 +44,17 @@ class Call:
         self.constants = {k: x for k, x in arguments.arguments.items() if k not in tensors}
         self.history: History | None = None  # Without one, all numbers are constants.
         self.captured: Mapping[str, object] = {}
+        self.is_settled = False  # Only its arguments differ from one call to the next.
         self._signature, self.body = arguments.signature, inspect.unwrap(kernel)
         self.source = source.find(self.body) if isinstance(self.body, FunctionType) else None
         self.latest: Parameters | None = None  # those of the latest run, which may have failed
 
     def reads(self, history: History | None = None) -> Reads:
         """The guards take the kernel, the `captured` values and its constant arguments."""
-        return Reads(self.kernel, self.captured, self.constants, history)
+        reads = Reads(self.kernel, self.captured, self.constants, history)
+        if self.is_settled:
+            reads.outside.settle()
+        return reads
 
     def parameters(self) -> dict[str, Tensor]:
         """Tensors that are declared like the kernel's own, and have not been in any trace."""

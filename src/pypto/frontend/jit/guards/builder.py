@@ -105,6 +105,7 @@ class GuardBuilder:
         self._variables = 0
         self._names: list[str] = []  # of what each line reads
         self._expected: dict[str, object] = {}
+        self.only_arguments = False  # All that no argument leads to is known never to change.
 
     def parameter(self, name: str, is_argument: bool = False) -> Path:
         self._parameters.append(variable := self._new_variable())
@@ -123,6 +124,8 @@ class GuardBuilder:
         return Path(name, "{}()", [self.constant(weakref.ref(value))])
 
     def require(self, name: str, expected: object, template: str, *operands: Path) -> None:
+        if self.only_arguments and not any(x.from_argument for x in operands):
+            return
         condition = template.format(*map(self._variable, operands))
         self._names.append(name)
         self._expected.setdefault(name, expected)

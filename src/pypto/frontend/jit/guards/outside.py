@@ -77,6 +77,11 @@ class Outside:
     def has_written(self) -> bool:
         return bool(self._changed)
 
+    def settle(self) -> None:
+        """The kernel's helpers, globals and closure never change, so its identity is their guard."""
+        self.guards.require_identity(self._parameters[0], self._roots[0])
+        self.guards.only_arguments = True
+
     def give_up(self, reason: str) -> None:
         """No guards can vouch for this trace, so it will serve one launch only."""
         if not self.reason:
