@@ -117,7 +117,7 @@ def _gathered(cache, pages, length):
 
 
 def attention_latent(size, dtype):
-    """Decoding reads one tiled cache of latents, and prefill has a key and a value for each head."""
+    """Decoding reads one tiled cache of latents, and prefill has keys and values for each head."""
     return _latent_decode(dtype) if size == "decode" else _latent_prefill(dtype)
 
 

@@ -78,7 +78,7 @@ class Outside:
         return bool(self._changed)
 
     def settle(self) -> None:
-        """The kernel's helpers, globals and closure never change, so its identity is their guard."""
+        """The kernel's helpers, globals and closure never change, so its identity guards them."""
         self.guards.require_identity(self._parameters[0], self._roots[0])
         self.guards.only_arguments = True
 
