@@ -38,6 +38,9 @@ class Invalid(RuntimeError):
     """A wrong argument. The operator puts its name before the text."""
 
 
+_REFUSALS = Invalid, RuntimeError, IndexError, ValueError
+
+
 class LeftOut(NotImplementedError):
     """A mode of the real operator that ours lacks. The text names it."""
 
@@ -139,12 +142,14 @@ class _Defined(Generic[_P, _R]):
                     for k in coded:
                         values[k] = _codes.decoded(values[k])
                 return plain(*values)
-            except (Invalid, PyptoError) as error:
-                cause = error if sys.flags.dev_mode else None
-                raise RuntimeError(f"{self.name.lstrip('_')}: {_complaint(error)}") from cause
             except LeftOut as error:
                 text = f"OpenPTO's {self.name.lstrip('_')} does not have {error}"
                 raise NotImplementedError(text) from None
+            except Exception as error:
+                if not (isinstance(error, PyptoError) or type(error) in _REFUSALS):
+                    raise  # Tracers have classes of their own, which they catch.
+                cause = error if sys.flags.dev_mode else None
+                raise RuntimeError(f"{self.name.lstrip('_')}: {_complaint(error)}") from cause
 
         return run
 
@@ -244,9 +249,10 @@ class Operator(_Defined[_P, _R]):
 
 
 def _complaint(error: Exception) -> str:
-    """Without a kernel's error code, source line and advice, which are not for the caller."""
+    """Without the name of an inner operator, or a kernel's error code, source line and advice."""
     if not isinstance(error, PyptoError):
-        return str(error)
+        name, colon, text = str(error).partition(": ")
+        return text if colon and {name, f"_{name}"} & _defined.keys() else str(error)
     return re.sub(r"^ErrCode: \w+, (\w+Error: )?", "", str(error)).partition("\n")[0]
 
 
