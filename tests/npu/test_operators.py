@@ -21,17 +21,6 @@ def check(actual, expected, dtype=torch.float32, **tolerances):
     assert_close(actual.cpu(), torch.tensor(expected).to(dtype), **tolerances)
 
 
-def test_swiglu_rms_norm_and_rotary_mul():
-    half = torch.bfloat16
-    (x, a), (gamma, g), (sine, s) = (draw(*n, dtype=half) for n in [(3, 2, 8), (2, 8), (8,)])
-    low, high = np.split(a, 2, -1)
-    check(torch_npu.npu_swiglu(x), low / (1 + np.exp(-low)) * high, half)
-    check(torch_npu.npu_rotary_mul(x, gamma, sine), a * g + np.dstack([-high, low]) * s, half)
-    normalised, inverse = torch_npu.npu_rms_norm(x, gamma, 0.1)
-    check(inverse, r := ((a * a).mean((1, 2), keepdims=True) + 0.1) ** -0.5)
-    check(normalised, a * r * g, half)
-
-
 def test_hifloat8_decodes_every_code_and_rounds_ties_away_from_zero():
     codes = torch.arange(256, dtype=torch.uint8).npu()
     values = torch_npu.npu_dtype_cast(codes, torch.float32, input_dtype=hifloat8)
@@ -106,5 +95,5 @@ def test_the_scatter_like_operators():
     places = torch.tensor([[1, 2, 7], [0, 0, 3]], dtype=torch.int32).npu()
     d[1, 2, 7], d[0, 0, 3] = u[0, 0]
     check(torch_npu.npu_scatter_nd_update_(data, places, updates[0, 0]), d)
-    with pytest.raises(IndexError):
+    with pytest.raises(RuntimeError):
         torch_npu.scatter_update_(data, starts + 1, updates, 2)

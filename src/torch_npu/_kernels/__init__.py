@@ -7,3 +7,9 @@ kernel = LibraryKernel
 Flat = pypto.Tensor([pypto.DYNAMIC])
 Rows = pypto.Tensor([..., pypto.STATIC])
 Box = pypto.Tensor([pypto.DYNAMIC] * 3)
+
+
+def widened(x):
+    """An argument that must hold floats, in FP32."""
+    assert x.is_floating_point(), f"it takes floats, not {x.dtype}"
+    return x.float()

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 Function = Callable[..., Any]
-Rule = Callable[..., Mapping[str, torch.Tensor | None]]
+Gradients = Mapping[str, torch.Tensor | None]
+Rule = Callable[..., Gradients]
 
 
 class Derivative:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -12,6 +13,14 @@ from pypto.runtime import linker
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 _ROUNDING = {torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.float32: 2**-20}
+
+slow = pytest.mark.skipif("not config.getoption('--all')", reason="runs with --all")
+
+
+def sample(count, cases):
+    """For `parametrize`: the first cases, and with `--all` the others."""
+    others = (case if type(case) is tuple else (case,) for case in cases[count:])
+    return [*cases[:count], *(pytest.param(*case, marks=slow) for case in others)]
 
 
 def draw(*shape, dtype=torch.float32, strided=False):
