@@ -8,10 +8,7 @@ from typing import Any
 
 import torch
 
-from openpto._dynamo import hide_from_dynamo
-from torch_npu._device import registration
-
-__all__ = ["Format", "get_npu_format", "npu_format_cast", "npu_format_cast_"]
+__all__ = ["Format", "get_npu_format"]
 
 
 class Format(enum.IntEnum):
@@ -34,57 +31,37 @@ class Format(enum.IntEnum):
 
 
 def get_npu_format(tensor: torch.Tensor) -> Format:
-    default = {4: Format.NCHW, 5: Format.NCDHW}.get(tensor.dim(), Format.ND)
-    return getattr(tensor.untyped_storage(), "_npu_format", default)
+    """The operator of this name can give only a number."""
+    if torch.compiler.is_compiling():
+        return torch.ops.npu.get_npu_format(tensor)  # type: ignore[no-any-return]
+    return format_of(tensor)
 
 
-def npu_format_cast(
-    tensor: torch.Tensor, acl_format: int | torch.Tensor, **ignored_dtypes: object
-) -> torch.Tensor:
-    """`tensor` if it has the format already, else a copy that has it."""
-    if not torch.compiler.is_compiling() and _wanted(tensor, acl_format) == get_npu_format(tensor):
-        return tensor
-    return torch.ops.npu.npu_format_cast(tensor, int(_wanted(tensor, acl_format)))  # type: ignore[no-any-return]
+def format_of(tensor: torch.Tensor) -> Format:
+    tag = tag_of(tensor)
+    return {4: Format.NCHW, 5: Format.NCDHW}.get(tensor.dim(), Format.ND) if tag is None else tag
 
 
-def npu_format_cast_(tensor: torch.Tensor, acl_format: int | torch.Tensor) -> torch.Tensor:
+def tag_of(tensor: torch.Tensor) -> Format | None:
+    """The format that `tensor` was cast to, if it was."""
+    return getattr(tensor.untyped_storage(), "_npu_format", None)
+
+
+def set_tag(tensor: torch.Tensor, format: Format) -> None:
     """Changes the format of `tensor`, and of all that shares its memory."""
     storage: Any = tensor.untyped_storage()
-    storage._npu_format = Format(_wanted(tensor, acl_format))
-    if storage._npu_format is Format.FRACTAL_NZ:
+    storage._npu_format = format
+    if format is Format.FRACTAL_NZ:
         _tell_kernels()
-    return tensor
 
 
 def pass_on(tensor: torch.Tensor, copy: torch.Tensor) -> None:
-    """Gives `copy` the format that `tensor` was cast to, if it was."""
-    if (format := getattr(tensor.untyped_storage(), "_npu_format", None)) is not None:
-        npu_format_cast_(copy, format)
-
-
-def _wanted(tensor: torch.Tensor, acl_format: int | torch.Tensor) -> int:
-    if isinstance(acl_format, torch.Tensor):
-        acl_format = get_npu_format(acl_format)
-    return Format.ND if acl_format == Format.FRACTAL_NZ and tensor.dim() < 2 else acl_format
+    if (format := tag_of(tensor)) is not None:
+        set_tag(copy, format)
 
 
 @functools.cache
 def _tell_kernels() -> None:
     from pypto.runtime import hooks
 
-    hooks.set_format_reader(lambda x: x.dim() > 1 and get_npu_format(x) is Format.FRACTAL_NZ)
-
-
-def _copy(tensor: torch.Tensor, acl_format: int) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _cast(tensor: torch.Tensor, acl_format: int) -> torch.Tensor:
-    return npu_format_cast_(_copy(tensor, acl_format), acl_format)
-
-
-# An operator, so that compiled graphs keep the cast.
-_library = registration.library("npu", "FRAGMENT")
-_library.define("npu_format_cast(Tensor self, int acl_format) -> Tensor")
-_library.impl("npu_format_cast", _cast, "CompositeImplicitAutograd")
-hide_from_dynamo(_cast)
+    hooks.set_format_reader(lambda x: x.dim() > 1 and tag_of(x) is Format.FRACTAL_NZ)

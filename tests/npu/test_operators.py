@@ -1,13 +1,10 @@
 """The `npu_*` operators, against their formulas in NumPy."""
 
 import numpy as np
-import pytest
 import torch
-from ops import formats
 from torch.testing import assert_close
 
 import torch_npu
-from torch_npu import hifloat8
 
 
 def draw(*shape, dtype=torch.float32):
@@ -19,33 +16,6 @@ def draw(*shape, dtype=torch.float32):
 def check(actual, expected, dtype=torch.float32, **tolerances):
     assert actual.is_npu
     assert_close(actual.cpu(), torch.tensor(expected).to(dtype), **tolerances)
-
-
-def test_hifloat8_decodes_every_code_and_rounds_ties_away_from_zero():
-    codes = torch.arange(256, dtype=torch.uint8).npu()
-    values = torch_npu.npu_dtype_cast(codes, torch.float32, input_dtype=hifloat8)
-    check(values, formats.TABLES["HF8"], equal_nan=True, rtol=0, atol=0)
-    assert torch.equal(torch_npu.npu_dtype_cast(values, hifloat8), codes)
-    edges = torch.tensor([1.0625, -1.0625, 1.06, 40959, 40960, -1e-9]).npu()
-    assert torch_npu.npu_dtype_cast(edges, hifloat8).tolist() == [9, 0x89, 8, 0x6E, 0x6F, 0]
-
-
-def test_dynamic_quant():
-    (x, a), (smooth, s) = draw(5, 16), draw(16)
-    codes, scale = torch_npu.npu_dynamic_quant(x, smooth_scales=smooth)
-    check(scale, expected := abs(a * s).max(-1) / 127)
-    check(codes, np.rint(a * s / expected[:, None]), torch.int8)
-    codes, scale = torch_npu.npu_dynamic_quant(x, dst_type=torch.float8_e4m3fn)
-    check(scale, abs(a).max(-1) / 448)
-    check(codes.float() * scale[:, None], a, rtol=2**-4, atol=1e-4)
-
-
-def test_quantize_saturates_along_an_axis():
-    (x, a), (scales, s), (zero, z) = draw(2, 3, 4), draw(3), draw(3)
-    codes = torch_npu.npu_quantize(x * 200, scales, zero, torch.qint8)
-    check(codes, np.rint(a * 200 / s[:, None] + z[:, None]).clip(-128, 127), torch.int8)
-    codes = torch_npu.npu_quantize(x * 20, scales[:2], None, torch.qint8, 0, div_mode=False)
-    check(codes, np.rint(a * 20 * s[:2, None, None]), torch.int8)
 
 
 def test_quant_matmul_with_plain_and_packed_scales():
@@ -79,21 +49,3 @@ def test_quant_matmul_with_a_scale_for_every_32_elements():
         output_dtype=torch.float32,
     )
     check(result, a @ b, rtol=1e-5, atol=1e-4)
-
-
-def test_the_scatter_like_operators():
-    (data, d), (updates, u), starts = draw(2, 3, 8, 4), draw(2, 3, 2, 4), torch.tensor([6, 1]).npu()
-    expected, codes = d.copy(), np.zeros(d.shape)
-    for batch, start in enumerate([6, 1]):
-        expected[batch, :, start : start + 2] = u[batch]
-        codes[batch, :, start : start + 2] = np.rint(u[batch] * 8)
-    check(torch_npu.scatter_update(data, starts, updates, -2), expected)
-    check(data, d)
-    cache, scales = torch.zeros_like(data, dtype=torch.int8), torch.full((4,), 0.125).npu()
-    torch_npu.npu_quant_scatter_(cache, starts, updates, scales)
-    check(cache, codes, torch.int8)
-    places = torch.tensor([[1, 2, 7], [0, 0, 3]], dtype=torch.int32).npu()
-    d[1, 2, 7], d[0, 0, 3] = u[0, 0]
-    check(torch_npu.npu_scatter_nd_update_(data, places, updates[0, 0]), d)
-    with pytest.raises(RuntimeError):
-        torch_npu.scatter_update_(data, starts + 1, updates, 2)

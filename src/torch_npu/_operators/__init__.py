@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-_PREFIXES = "npu_", "_npu_", "scatter_update"
+_PREFIXES = "npu_", "_npu_", "scatter_update", "_scatter_update", "get_npu_format"
 
 
 def _define() -> None:

@@ -7,9 +7,18 @@ from torch import Tensor
 
 from torch_npu._codes import Code
 from torch_npu._operators.definition import composite
-from torch_npu._operators.quantization import decoded, npu_dtype_cast, saturated
+from torch_npu._operators.quantization import npu_dtype_cast, npu_quantize
 
 _SCALE_BITS, _OFFSET_SHIFT, _OFFSET_MASK = 0xFFFFE000, 37, 0x1FF
+
+
+def decoded(x: Tensor, encoding: Code | None) -> Tensor:
+    is_plain = encoding in (None, x.dtype)
+    return x if is_plain else npu_dtype_cast(x, torch.float32, encoding)
+
+
+def saturated(x: Tensor, dtype: Code) -> Tensor:
+    return npu_quantize(x, x.new_ones(1), None, dtype)
 
 
 @composite()

@@ -1,52 +1,96 @@
-"""Writes of slices at given places."""
+"""Writes of slices at given places. Each operator has a form in place, and one on a copy."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from torch_npu._operators.definition import composite
-from torch_npu._operators.quantization import npu_quantize
+from torch_npu._codes import Code
+from torch_npu._kernels import updates as kernels
+from torch_npu._operators.arguments import axis_of, expect_indices
+from torch_npu._operators.definition import Invalid, composite, operator
+from torch_npu._operators.quantization import quantize
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> None:
+    """`indices` has a start for each batch of `updates`, or a batch of `data` and a start."""
+    axis, count = axis_of(axis, data), updates.shape[:1]
+    others = (k for k in range(1, data.dim()) if k != axis)
+    fits = updates.dim() == data.dim() and all(data.shape[k] == updates.shape[k] for k in others)
+    has_batches = expect_indices("indices", indices).shape == (*count, 2)
+    if axis == 0 or not fits or not (has_batches or indices.numel() == count[0]):
+        raise Invalid(
+            f"updates of shape {list(updates.shape)} and indices of shape "
+            f"{list(indices.shape)} do not fit {list(data.shape)} along axis {axis}"
+        )
+    batches, starts = indices.unbind(1) if has_batches else (None, indices.flatten())
+    updates = updates.to(data.dtype)
+    if data.dtype == torch.float4_e2m1fn_x2:  # A kernel would see only half its bytes.
+        data, updates = data.view(torch.uint8), updates.view(torch.uint8)
+    kernels.scatter_update(data, updates, batches, starts, axis)
+
+
+@operator(mutates=["data"])
+def _scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> None:
+    _update(data, indices, updates, axis)
 
 
 @composite(mutates=["data"], returns=["data"])
 def scatter_update_(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    """Batch `b` of `updates` overwrites batch `b` of `data` along `axis`, from `indices[b]` on."""
-    axis = range(data.dim())[axis]
-    others = [k for k in range(1, data.dim()) if k != axis]
-    fits = updates.dim() == data.dim() and all(data.shape[k] == updates.shape[k] for k in others)
-    if axis == 0 or not fits or indices.numel() != len(updates) or len(updates) > len(data):
-        raise ValueError(
-            f"scatter_update: updates of shape {list(updates.shape)} and indices of shape "
-            f"{list(indices.shape)} do not fit {list(data.shape)} along axis {axis}"
-        )
-    # Indexing every axis up to `axis` leaves whole rows to be copied.
-    places = [
-        torch.arange(size, device=data.device).view(-1, *[1] * (axis - k))
-        for k, size in enumerate(updates.shape[: axis + 1])
-    ]
-    places[axis] = places[axis] + indices.reshape(-1, *[1] * axis)
-    return data.index_put_(tuple(places), updates)
+    _scatter_update(data, indices, updates, axis)
+    return data
 
 
 @composite()
 def scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    return scatter_update_(data.clone(), indices, updates, axis)
+    return scatter_update_(_copy(data), indices, updates, axis)
+
+
+@operator(mutates=["x"])
+def _npu_scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> None:
+    try:
+        x.index_put_(expect_indices("indices", indices).unbind(-1), updates.to(x.dtype))
+    except (IndexError, RuntimeError) as error:
+        raise Invalid(str(error)) from None
 
 
 @composite(mutates=["x"], returns=["x"])
 def npu_scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return x.index_put_(indices.unbind(-1), updates)
+    _npu_scatter_nd_update(x, indices, updates)
+    return x
 
 
 @composite()
 def npu_scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return npu_scatter_nd_update_(x.clone(), indices, updates)
+    return npu_scatter_nd_update_(_copy(x), indices, updates)
 
 
-@composite(mutates=["x"], returns=["x"])
+@operator(mutates=["input"], left_out=["dst_type", "round_mode"])
+def _npu_quant_scatter(
+    input: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    axis: int,
+    quant_axis: int,
+    reduce: str,
+    dst_type: Code | None = None,
+    round_mode: str = "rint",
+) -> None:
+    if reduce != "update":
+        raise Invalid(f"reduce must be 'update', not {reduce!r}")
+    codes = quantize(updates, scales, zero_points, input.dtype, quant_axis, divides=True)
+    _update(input, indices, codes, axis)
+
+
+@composite(mutates=["input"], returns=["input"])
 def npu_quant_scatter_(
-    x: Tensor,
+    input: Tensor,
     indices: Tensor,
     updates: Tensor,
     quant_scales: Tensor,
@@ -54,16 +98,17 @@ def npu_quant_scatter_(
     axis: int = -2,
     quant_axis: int = -1,
     reduce: str = "update",
+    dst_type: Code | None = None,
+    round_mode: str = "rint",
 ) -> Tensor:
-    if reduce != "update":
-        raise ValueError(f"npu_quant_scatter: reduce must be 'update', not {reduce!r}")
-    codes = npu_quantize(updates, quant_scales, quant_zero_points, x.dtype, quant_axis)
-    return scatter_update_(x, indices, codes, axis)
+    options = axis, quant_axis, reduce, dst_type, round_mode
+    _npu_quant_scatter(input, indices, updates, quant_scales, quant_zero_points, *options)
+    return input
 
 
 @composite()
 def npu_quant_scatter(
-    x: Tensor,
+    input: Tensor,
     indices: Tensor,
     updates: Tensor,
     quant_scales: Tensor,
@@ -71,6 +116,8 @@ def npu_quant_scatter(
     axis: int = -2,
     quant_axis: int = -1,
     reduce: str = "update",
+    dst_type: Code | None = None,
+    round_mode: str = "rint",
 ) -> Tensor:
-    parameters = quant_scales, quant_zero_points, axis, quant_axis, reduce
-    return npu_quant_scatter_(x.clone(), indices, updates, *parameters)
+    options = quant_scales, quant_zero_points, axis, quant_axis, reduce, dst_type, round_mode
+    return npu_quant_scatter_(_copy(input), indices, updates, *options)

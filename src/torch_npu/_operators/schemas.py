@@ -7,11 +7,14 @@ import json
 from collections.abc import Sequence
 from string import ascii_lowercase
 
+Length = int  # An integer that a traced graph may keep symbolic.
+
 _CODE = "int or dtype"
 _KINDS = {
     "Tensor": "Tensor",
     "list[Tensor]": "Tensor[]",
     "list[int]": "SymInt[]",
+    "Length": "SymInt",
     "Code": _CODE,
     **{name: name for name in ("int", "float", "bool", "str")},
 }

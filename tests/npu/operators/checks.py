@@ -54,6 +54,14 @@ def to(device, values):
     return tree_map_only(torch.Tensor, copy, values)
 
 
+def call(operator, *args, **kwargs):
+    """Runs it on the device, and gives its results, which must be contiguous, on the CPU."""
+    args, kwargs = to("npu", (args, kwargs))
+    results = operator(*args, **kwargs)
+    assert all(x.is_npu and x.is_contiguous() for x in _tensors(results))
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
+
+
 def wide(values):
     """Copies on the CPU, the floats in FP64: the arguments of a formula."""
 

@@ -1,0 +1,139 @@
+"""Chooses experts, and moves tokens to them and back. A negative index names a row of zeros."""
+
+from typing import Any
+
+import pypto
+from pypto import DYNAMIC, STATIC
+from torch_npu._kernels import Flat, kernel
+
+Tensor = Any
+
+_tokens = pypto.frontend.dynamic("tokens")
+Tokens = pypto.Tensor([_tokens, STATIC])
+PerToken = pypto.Tensor([_tokens])
+Table = pypto.Tensor([DYNAMIC, STATIC])
+
+
+@kernel
+def softmax_top_k(x: Tokens, finished: PerToken | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    count, experts = x.shape
+    y, chosen = x.float().softmax(1).topk(k)
+    if finished is not None:
+        chosen = pypto.where(finished[:, None], experts, chosen)
+    return y.to(x.dtype), chosen, pypto.arange(count)[:, None] + pypto.arange(k) * count
+
+
+def _in_best_groups(scores: Tensor, groups: int, kept: int, summed: int) -> Tensor:
+    """The experts, in order, of the `kept` groups whose `summed` best scores are largest."""
+    size = scores.shape[1] // groups
+    runs = scores.unflatten(1, [groups, size])
+    merits = runs.amax(2) if min(summed, size) == 1 else runs.topk(summed)[0].sum(2)
+    best = merits.topk(kept)[1].topk(kept, largest=False)[0]
+    return (best[:, :, None] * size + pypto.arange(size)).flatten(1)
+
+
+@kernel
+def grouped_top_k(
+    x: Tokens,
+    bias: pypto.Tensor([STATIC]) | None,
+    k: int,
+    groups: int,
+    kept: int,
+    summed: int,
+    is_sigmoid: bool,
+    factor: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    p = x.float().sigmoid() if is_sigmoid else x.float().softmax(1)
+    scores = p if bias is None else p + bias.float()
+    if kept < groups:
+        candidates = _in_best_groups(scores, groups, kept, summed)
+        chosen = candidates.gather(1, scores.gather(1, candidates).topk(k)[1])
+    else:
+        chosen = scores.topk(k)[1]
+    y = p.gather(1, chosen)
+    if is_sigmoid:
+        y = y / (y.sum(1, keepdim=True) + eps)
+    return (y * factor).to(x.dtype), chosen, p
+
+
+def _picked(rows: Tensor, index: Tensor, drops: bool) -> Tensor:
+    """With `drops`, an index past the end is no error."""
+    return rows.index_select(0, pypto.where(index < rows.shape[0], index, -1) if drops else index)
+
+
+@kernel
+def gather(rows: Table, index: Flat) -> Tensor:
+    return _picked(rows, index, drops=True)
+
+
+@kernel
+def combine(
+    rows: Table,
+    index: Tokens,
+    weights: Tokens | None,
+    bias: Table | None,
+    experts: Tokens | None,
+    skip1: Tokens | None,
+    skip2: Tokens | None,
+    drops: bool,
+) -> Tensor:
+    """The weighted sum of the rows that each token names."""
+    terms = _picked(rows, index, drops).float()
+    if bias is not None:
+        terms = terms + bias[experts].float()
+    if weights is not None:
+        weights = pypto.where(index < rows.shape[0], weights.float(), 0.0)
+        terms = terms * weights[:, :, None]
+    total = terms.sum(1)
+    for skip in skip1, skip2:
+        total = total if skip is None else total + skip.float()
+    return total.to(rows.dtype)
+
+
+@kernel
+def combine_gradient_of_weights(rows: Table, index: Tokens, grad: Tokens) -> Tensor:
+    return (_picked(rows, index, drops=True).float() * grad[:, None].float()).sum(2)
+
+
+@kernel
+def combine_gradient_of_rows(
+    grad: Table, weights: Table | None, pairs: Flat, starts: Flat, k: int
+) -> Tensor:
+    """Row `i` was named by `pairs[starts[i] : starts[i + 1]]`."""
+    out = pypto.tensor([starts.shape[0] - 1, grad.shape[1]], grad.dtype)
+
+    def term(n: Any) -> Tensor:
+        token, choice = pairs[n] // k, pairs[n] % k
+        row = grad[token : token + 1].float()
+        return (
+            row
+            if weights is None
+            else row * weights[token : token + 1, choice : choice + 1].float()
+        )
+
+    for i in pypto.loop(out.shape[0]):
+        if starts[i + 1] - starts[i] == 1:  # as in every permutation
+            out[i:] = term(starts[i]).to(grad.dtype)
+        else:
+            total = pypto.zeros(1, grad.shape[1])
+            for n in pypto.loop(starts[i], starts[i + 1]):
+                total = total + term(n)
+            out[i:] = total.to(grad.dtype)
+    return out
+
+
+@kernel
+def transposed_runs(sizes: pypto.Tensor([DYNAMIC, DYNAMIC]), sources: Flat) -> None:
+    """The old place of each element, once runs that lie row by row lie column by column."""
+    ranks, experts = sizes.shape
+    lengths = sizes.flatten()
+    assert lengths.amin(0)[0] >= 0, "a run has a negative length"
+    total = lengths.long().sum(0)[0]
+    assert total == sources.shape[0], f"the runs have {total} rows, not {sources.shape[0]}"
+    starts, place = lengths.cumsum(0) - lengths.long(), 0
+    for expert in pypto.loop(experts):
+        for rank in pypto.loop(ranks):
+            for n in pypto.loop(sizes[rank, expert].min(sources.shape[0] - place)):
+                sources[place] = starts[rank * experts + expert] + n
+                place += 1
