@@ -141,7 +141,12 @@ def _layer(
         return y
     y = y.float()
     if scale is not None:
-        y = y * (scale.float() if scale.is_floating_point() else scale.int().view(pypto.DT_FP32)).flatten()
+        y = (
+            y
+            * (
+                scale.float() if scale.is_floating_point() else scale.int().view(pypto.DT_FP32)
+            ).flatten()
+        )
     if x_scale is not None:
         y = y * x_scale.float()[:, None]
     for term in offset, bias:

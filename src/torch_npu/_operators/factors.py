@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -77,7 +78,9 @@ def operand(name: str, x: Tensor, element: DataType, depth: int | None = None) -
 def result_type(code: Code | None, x: DataType, bias: Tensor | None) -> DataType:
     if code is None or (found := _RESULTS.get(code)) is None:
         raise Invalid(f"output_dtype cannot be {code}")
-    is_exact = x in (pypto.DT_INT8, pypto.DT_INT4) and (bias is None or not bias.is_floating_point())
+    is_exact = x in (pypto.DT_INT8, pypto.DT_INT4) and (
+        bias is None or not bias.is_floating_point()
+    )
     if code is torch.int32 and not is_exact:
         raise Invalid("an int32 result needs integer operands, and no float bias")
     return found
@@ -121,7 +124,7 @@ def per_column(name: str, x: Tensor | None, columns: int, *integers: torch.dtype
 
 def one_row(name: str, x: Tensor | None, lead: int = 0) -> None:
     """`x` has no more than a row after its `lead` axes."""
-    if x is not None and x.dim() > lead + 1 and x.shape[lead:-1].numel() != 1:
+    if x is not None and x.dim() > lead + 1 and math.prod(x.shape[lead:-1]) != 1:
         raise LeftOut(f"a '{name}' that varies along K, as one of shape {list(x.shape)} does")
 
 

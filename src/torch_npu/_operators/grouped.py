@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,8 +82,8 @@ def npu_grouped_matmul(
     if groups.shape[0] != count:
         raise Invalid(f"group_list has {groups.shape[0]} groups, but weight has {count}")
     if is_joined and is_stacked and all(len(t) == 1 for t in (*own, per_token_scale) if t):
-        stacks = (t[0] if t else None for t in (*own, per_token_scale))
-        return [_product(whole, *stacks, codes, groups, are_sizes)]
+        stacks = [t[0] if t else None for t in (*own, per_token_scale)]
+        return [_product(whole, stacks, codes, groups, are_sizes)]
     is_unknown = has_no_data(groups)
     listed = [0] * count if is_unknown else groups.tolist()
     parts, scales = _cut(whole, per_token_scale, listed, are_sizes)
@@ -121,7 +122,7 @@ def _with_a_list(
     scale_dtype: Code | None = None,
     per_token_scale_dtype: Code | None = None,
 ) -> list[Tensor]:
-    options = dict(locals(), group_list=None)
+    options: dict[str, Any] = dict(locals(), group_list=None)
     if group_list:
         options["group_type"] = group_type = _ROWS if group_type is None else group_type
         if group_type == _ROWS and len(x) == 1 and split_item not in (2, 3):
@@ -173,15 +174,15 @@ def _one_by_one(
 ) -> list[Tensor]:
     if len(x) != count or any(t.dim() == 0 for t in x):
         raise Invalid(f"x must hold {count} tensors with axes, one for each weight")
-    rows = [t.reshape(t.shape[:-1].numel(), t.shape[-1]) for t in x]
+    rows = [t.reshape(math.prod(t.shape[:-1]), t.shape[-1]) for t in x]
     if scales and len(scales) == 1 < count:
         sizes = [t.shape[0] for t in rows]
         scales = _cut(scales[0], None, sizes, True)[0]
     each = zip(rows, *(_of_each_group(t, count) for t in (*own, scales)))
-    results = [_product(*group, codes) for group in each]
+    results = [_product(part, others, codes) for part, *others in each]
     if not is_joined:
         return [y.view(*t.shape[:-1], y.shape[1]) for t, y in zip(x, results)]
-    if len({y.shape[1] for y in results}) != 1:
+    if not results or any(y.shape[1] != results[0].shape[1] for y in results):
         raise Invalid("the weights must have equally many columns, to give one result")
     return results if count == 1 else [torch.cat(results)]
 
@@ -198,17 +199,13 @@ def _of_each_group(tensors: list[Tensor] | None, count: int) -> Sequence[Tensor 
 
 def _product(
     x: Tensor,
-    weight: Tensor,
-    scale: Tensor | None,
-    antiquant_scale: Tensor | None,
-    antiquant_offset: Tensor | None,
-    bias: Tensor | None,
-    x_scale: Tensor | None,
+    others: Sequence[Any],
     codes: _Codes,
     groups: Tensor | None = None,
     are_sizes: bool = False,
 ) -> Tensor:
     """With `groups`, all but `x` and its scale have an axis for those in front."""
+    weight, scale, antiquant_scale, antiquant_offset, bias, x_scale = others
     (m, k), (left, right) = x.shape, _element_types(x, weight, codes)
     if groups is None and weight.dim() == 3 and weight.shape[0] == 1:
         weight = weight[0]
@@ -274,7 +271,7 @@ def _per_column(
 
 
 def _ranked(x: Tensor, rank: int) -> Tensor:
-    if x.shape[:-rank].numel() != 1:
+    if math.prod(x.shape[:-rank]) != 1:
         raise Invalid(f"MX scales of shape {list(x.shape)} have too many axes")
     return x if x.dim() == rank else x.reshape(x.shape[-rank:])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch_npu._operators import factors
 from torch_npu._operators.definition import Invalid, LeftOut, operator
 from torch_npu._operators.factors import FLOATS, FP8, INTEGERS, NIBBLES, WORDS, Operand
 
+_broadcast_shapes: Any = torch.broadcast_shapes
 _MX = [1, 1, kernels.RUN]
 
 
@@ -71,13 +73,13 @@ def npu_quant_matmul(
         w_scale = factors.per_column("scale", scale, n, *WORDS)
         if code is torch.int8 and scale.dtype is torch.float32 and x_scale is None:
             # The matrix unit quantises by itself, and takes only this shortened form.
-            w_scale, offset = npu_trans_quant_param(scale.view_as(w_scale), offset), None
+            w_scale, offset = npu_trans_quant_param(scale if scale.dim() else scale[None], offset), None
         if offset is None and w_scale is not None and w_scale.dtype in WORDS:
             offset = w_scale
 
     terms = [t for t in (offset, bias) if t is not None and t.dim() > 1]
     is_shared = w.dim() == 2 and (w_scale is None or w_scale.dim() <= max(rank, 2))
-    is_shared = is_shared and all(t.shape[:-1].numel() == 1 for t in terms)
+    is_shared = is_shared and all(math.prod(t.shape[:-1]) == 1 for t in terms)
     batch = x.shape[:-2] if w.dim() == 2 else _broadcast(x.shape[:-2], w.shape[:-2])
     count = math.prod(batch)
     if batch:
@@ -123,7 +125,7 @@ def _operands(
 
 def _broadcast(first: Sequence[int], second: Sequence[int]) -> torch.Size:
     try:
-        return torch.Size(first if first == second else torch.broadcast_shapes(first, second))
+        return torch.Size(first if first == second else _broadcast_shapes(first, second))
     except RuntimeError:
         raise Invalid(f"the axes {list(first)} and {list(second)} do not broadcast") from None
 

@@ -5,10 +5,10 @@ import random
 
 import pytest
 import torch
-
-import torch_npu
 from npu.operators import checks
 from npu.operators.checks import close, draw, spread, to
+
+import torch_npu
 
 ops = torch.ops.npu
 BF16, FP16, FP32 = checks.FLOATS
@@ -286,7 +286,9 @@ def test_refusals_name_the_operator_and_the_cause(error):
 
 def test_operators_can_be_traced(exhaustive):
     ends, options = [3, 3, 24, 25], {"group_type": 0, "split_item": 2}
-    checks.opcheck(ops.npu_grouped_matmul.default, [X], [W], group_list=torch.tensor(ends), **options)
+    checks.opcheck(
+        ops.npu_grouped_matmul.default, [X], [W], group_list=torch.tensor(ends), **options
+    )
     checks.opcheck(ops.npu_quant_matmul.default, CODES, CODES, draw(8))
     checks.opcheck(ops.npu_trans_quant_param.default, draw(8), draw(1))
     checks.opcheck(ops.npu_transpose_batchmatmul.default, W, W.mT)
