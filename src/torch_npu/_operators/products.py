@@ -70,11 +70,11 @@ def npu_quant_matmul(
         w_scale, rank = factors.expect_powers("scale", scale, factors.pairs(k), n), 3
     elif code is not torch.int32:
         factors.one_row("scale", scale, max(scale.dim() - 2, 0))
-        w_scale = factors.per_column("scale", scale, n, *WORDS)
         if code is torch.int8 and scale.dtype is torch.float32 and x_scale is None:
             # The matrix unit quantises by itself, and takes only this shortened form.
-            w_scale, offset = npu_trans_quant_param(scale if scale.dim() else scale[None], offset), None
-        if offset is None and w_scale is not None and w_scale.dtype in WORDS:
+            scale, offset = npu_trans_quant_param(scale, offset), None
+        w_scale = factors.per_column("scale", scale, n, *WORDS)
+        if offset is None and scale.dtype in WORDS:
             offset = w_scale
 
     terms = [t for t in (offset, bias) if t is not None and t.dim() > 1]
