@@ -1,4 +1,6 @@
+import gc
 import os
+import random
 import shutil
 import signal
 import tempfile
@@ -20,6 +22,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --all")
+    config.addinivalue_line(
+        "markers",
+        "sampled(cases=None): without --all, runs a seeded sample of its cases: so many, or else "
+        "enough to have each value of each parameter",
+    )
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C
     os.environ["PYPTO_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="openpto-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
@@ -36,6 +44,30 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
         items[:] = [item for item in items if {"gpu", "cuda"} & _fixtures(item)]
+    elif not config.getoption("--all"):
+        left_out = _left_out(items)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+def _left_out(items):
+    left_out, cases = {item for item in items if item.get_closest_marker("slow")}, {}
+    for item in items:
+        if item.get_closest_marker("sampled") and hasattr(item, "callspec"):
+            cases.setdefault(item.function, []).append(item)
+    for function, rest in cases.items():
+        random.Random(function.__name__).shuffle(rest)
+        count = rest[0].get_closest_marker("sampled").kwargs.get("cases")
+        left_out.update(rest[count:] if count else _redundant(rest))
+    return left_out
+
+
+def _redundant(cases):
+    """What is left once the case with the most new values has been taken, again and again."""
+    values = {x: {(name, id(value)) for name, value in x.callspec.params.items()} for x in cases}
+    while new := max(values.values(), key=len, default=None):
+        values = {case: own - new for case, own in values.items() if own is not new}
+    return values
 
 
 def _fixtures(item):
@@ -68,6 +100,13 @@ def backend(request, monkeypatch):
     else:
         monkeypatch.setenv("PYPTO_BACKEND", request.param)
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def old_objects_frozen():
+    """Each full collection would otherwise walk all of torch and of the earlier tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -39,12 +39,14 @@ def test_demo(capsys):
     assert "agree with PyTorch" in capsys.readouterr().out
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", REDUCED)
 def test_layer_at_reduced_size(backend, load, name):
     example = load(name)
     example.Problem(example.Config(**REDUCED[name])).check()
 
 
+@pytest.mark.sampled(cases=2)
 @pytest.mark.parametrize("name", REDUCED)
 def test_the_checker_finds_nothing_in_a_layer(load, name):
     example = load(name)

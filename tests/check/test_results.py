@@ -8,7 +8,7 @@ from pypto.tools.checker import check
 
 @pytest.mark.parametrize("way", ["checked", "debugged"])
 def test_results_are_those_of_compiled_code(way, exhaustive, monkeypatch):
-    for seed in range(3000, 3400 if exhaustive else 3012):
+    for seed in range(3000, 3400 if exhaustive else 3006):
         program = programs.generate(seed)
         wanted = harness.run(program, seed, "cpu")
         with monkeypatch.context() as patches:

@@ -125,6 +125,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.sampled(cases=1)
 @pytest.mark.parametrize("release, status", [("0.2.0", 0), ("9.1.0", 1)])
 def test_the_release_on_the_command_line_and_under_pytest(program, release, status):
     program.write_text(SUM)

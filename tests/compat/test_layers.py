@@ -33,6 +33,7 @@ def under(tool, layer):
     return cli.main([*tool, *program])
 
 
+@pytest.mark.sampled
 @each_layer
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_one_compiled_kernel_serves_decode_and_prefill(layer, spelling):
@@ -41,6 +42,7 @@ def test_one_compiled_kernel_serves_decode_and_prefill(layer, spelling):
     assert len(KERNELS) == 1
 
 
+@pytest.mark.sampled(cases=1)
 @each_layer
 def test_under_pypto_debug(layer, monkeypatch):
     monkeypatch.setenv("PYPTO_DEBUG", "1")
@@ -48,6 +50,7 @@ def test_under_pypto_debug(layer, monkeypatch):
         problem(layer, size, small=True).verify("old")
 
 
+@pytest.mark.sampled
 @each_layer
 @pytest.mark.parametrize(
     "options",
@@ -58,6 +61,7 @@ def test_the_checker_finds_nothing(layer, options, capsys):
     assert "0 errors, 0 warnings in 2 launches" in capsys.readouterr().err
 
 
+@pytest.mark.sampled(cases=1)
 @each_layer
 def test_the_profile_has_lines_of_each_file(layer, capsys):
     assert under(["profile"], layer) == 0

@@ -49,6 +49,7 @@ def check(linear, m, k, n, *, is_prepacked=False):
     assert torch.equal(others[-1].double(), wanted)
 
 
+@pytest.mark.sampled(cases=24)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("rows", [1, 5, 40])
 @pytest.mark.parametrize("name", PACKINGS)

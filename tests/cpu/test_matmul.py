@@ -42,6 +42,7 @@ def check_exact(dtype, transposed):
         assert torch.equal(product(a, b, transposed).double(), a.double() @ b.double())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("cpu", ["native", "baseline"])

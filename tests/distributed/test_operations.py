@@ -25,6 +25,7 @@ def settings(request, monkeypatch):
     return {"machines": [0, 1, 0, 1]} if is_apart else {}
 
 
+@pytest.mark.sampled(cases=1)
 def test_the_examples_on_four_ranks_and_on_pairs_that_overlap(settings, monkeypatch, exhaustive):
     monkeypatch.syspath_prepend(EXAMPLES)
     examples = [importlib.import_module(n) for n in ("collectives", "tensor_parallel", "moe")]

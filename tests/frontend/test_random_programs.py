@@ -21,7 +21,7 @@ def check(form, count):
             pytest.fail(f"seed {seed}: {verdict.outcome.value}\n{script}", pytrace=False)
 
 
-@pytest.mark.parametrize(("form", "count"), [("jit form", 120), ("recording form", 40)])
+@pytest.mark.parametrize(("form", "count"), [("jit form", 48), ("recording form", 18)])
 def test_random_programs_behave_as_in_python(backend, form, count, exhaustive):
     check(form, 1500 if exhaustive else count if backend == "interpreter" else count // 6)
 
@@ -29,9 +29,9 @@ def test_random_programs_behave_as_in_python(backend, form, count, exhaustive):
 def test_random_programs_behave_as_in_python_when_no_tile_is_copied(monkeypatch, exhaustive):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
     monkeypatch.setattr(choices, "SMALL", 0)
-    check("tangle", 1000 if exhaustive else 30)
+    check("tangle", 1000 if exhaustive else 10)
 
 
 def test_random_programs_behave_as_in_python_when_debugged(monkeypatch, exhaustive):
     monkeypatch.setenv("PYPTO_DEBUG", "1")
-    check("jit form", 1500 if exhaustive else 30)
+    check("jit form", 1500 if exhaustive else 10)

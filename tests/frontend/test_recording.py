@@ -85,6 +85,7 @@ def test_an_unnamed_tensor_from_one_of_several_paths_is_refused_after_the_loop()
         launch(torch.zeros(2))
 
 
+@pytest.mark.sampled(cases=1)
 def test_the_number_of_paths_is_limited():
     with pytest.raises(FeError, match="1024 paths"), pypto.function("k"):
         for i in loop(100):

@@ -143,6 +143,7 @@ def test_items_and_attributes_are_carried_like_names():
     assert_close(out, torch.stack([x[::2].sum(0), x[1::2].sum(0), x.amax(0)]))
 
 
+@pytest.mark.sampled(cases=1)
 def test_a_name_passes_unread_through_hundreds_of_branches():
     def body(flags, out, last):
         t, n = pypto.zeros(1), -1

@@ -20,7 +20,8 @@ REQUIRED = {
     *("depthwise", "rejoined", "split scatter", "repeated loads"),
     *["table", "short lookup", "small bias", "hasty rounding"] * target.current().has("avx2"),
 }
-RARE = (155, 166, 206, 272, 380, 1196, 1250, 2033)  # These seeds show what the first ones do not.
+# These seeds show what the first ones do not.
+RARE = (34, 35, 60, 83, 155, 166, 206, 272, 380, 1196, 1250, 2033)
 
 
 def _traits(node):

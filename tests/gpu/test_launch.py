@@ -239,6 +239,7 @@ def test_threads_launch_on_streams_of_their_own(cuda):
     assert torch.equal(tensors.cpu(), starts + 50)
 
 
+@pytest.mark.slow
 def test_explain_shows_the_source_where_little_is_installed(tmp_path):
     """`make gpu-check` installs nothing, so it does without two of the dependencies."""
     (script := tmp_path / "script.py").write_text(

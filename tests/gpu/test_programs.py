@@ -19,7 +19,7 @@ interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_random_programs_agree_with_the_interpreter(gpu, part, exhaustive):
-    count = 12 if exhaustive or torch.cuda.is_available() else 2
+    count = 12 if exhaustive or torch.cuda.is_available() else 1
     seen = Counter()
     for seed in range(part * 100, part * 100 + count):
         features, problem = on_gpu.check(seed)

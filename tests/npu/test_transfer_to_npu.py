@@ -24,9 +24,8 @@ def test_what_programs_write_for_cuda(exhaustive):
     run("pytest", "-p", "no:cacheprovider", "--tb=short", SCRIPTS / "idioms.py", *chosen)
 
 
-def test_a_script_trains_on_two_ranks(tmp_path, exhaustive):
-    if not exhaustive:
-        pytest.skip("starts three processes; needs --all")
+@pytest.mark.slow
+def test_a_script_trains_on_two_ranks(tmp_path):
     launcher = (
         "torch.distributed.run",
         "--nproc-per-node=2",

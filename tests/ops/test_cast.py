@@ -72,6 +72,7 @@ def test_every_small_value_widens_exactly(backend, source):
     assert torch.equal(result.signbit()[values == 0], values.signbit()[values == 0])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", ["FP16", "BF16", "INT8", "UINT8", "INT16", "UINT16"])
 def test_every_small_value_rounds_as_in_ml_dtypes(backend, exhaustive, source):
     targets = {
@@ -89,6 +90,7 @@ def test_every_small_value_rounds_as_in_ml_dtypes(backend, exhaustive, source):
         assert_same(cast(values, source, target), expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", ["FP16", "BF16", "FP8E5M2", "HF8", "INT16", "UINT16", "INT4"])
 @pytest.mark.parametrize("saturate", [False, True])
 def test_every_small_value_converts_to_integers(backend, exhaustive, source, saturate):
@@ -126,6 +128,7 @@ def test_modes_round_to_whole_numbers(backend, mode, expected):
     assert_same(cast(values, "FP32", "FP32", mode), values if unchanged else expected)
 
 
+@pytest.mark.sampled(cases=24)
 @pytest.mark.parametrize("mode", [*MODES, "ODD"])
 @pytest.mark.parametrize("target", ["FP16", "BF16", "FP8E4M3", "FP8E5M2", "HF8", "FP4_E1M2"])
 def test_modes_choose_between_neighbouring_floats(backend, mode, target):
@@ -150,6 +153,7 @@ def exactly(value, digits, mode):
     return float(unit * (away if mode == "ROUND" else whole[mode](steps)))
 
 
+@pytest.mark.sampled(cases=24)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("source", "top", "target", "digits"),

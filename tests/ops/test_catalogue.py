@@ -67,6 +67,7 @@ def test_operation_matches_its_oracle(backend, exhaustive, name):
     if not exhaustive:
         rng = random.Random(name)
         cases = [rng.choice([case for case in cases if case[2] == tails]) for tails in (0, 1)]
+        cases = cases[backend == "cpu" :]  # Compiling takes the time, and tails ask more of it.
     for form, dtype, tails in cases:
         torch.manual_seed(form)
         try:

@@ -59,6 +59,7 @@ def test_random_geometries_match_autograd(exhaustive):
             raise
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (4, 1), (2, 2), (3, 2)])
 @pytest.mark.parametrize("groups", [1, 2])
 def test_an_overflowed_gradient_reaches_only_its_own_window(stride, dilation, groups):

@@ -81,6 +81,7 @@ def test_integers_ignore_a_nan_bound():
         assert_same(result, [-128, 5, 127])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["FP32", "FP16", "DOUBLE", "FP8E5M2"])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_reductions_can_ignore_nan(dtype, dim):

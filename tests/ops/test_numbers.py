@@ -25,6 +25,7 @@ def assert_near(op, x, exact):
     assert ((got - exact).abs() <= 1e-5 * exact.abs()).all()
 
 
+@pytest.mark.sampled
 @every_backend
 @pytest.mark.parametrize("name", ["sum", "cumsum"])
 @pytest.mark.parametrize(("shape", "dim"), [((2**18 + 5, 3), 0), ((1, 2**20 + 77), 1)])
@@ -145,6 +146,7 @@ def test_a_16_bit_sum_takes_and_gives_unrounded_values(backend, name):
     assert apply(lambda a, b: getattr(a + b, name)(0) - a, one, small, like=one) == small
 
 
+@pytest.mark.sampled
 @every_backend
 @pytest.mark.parametrize("name", ["index_add", "index_add_"])
 def test_additions_to_16_bit_floats_do_not_stall(backend, name):

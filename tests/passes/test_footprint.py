@@ -42,9 +42,9 @@ def touched(x, axes, width):
     return found
 
 
-def test_accesses_that_are_called_apart_never_meet():
+def test_accesses_that_are_called_apart_never_meet(exhaustive):
     rng, answers = random.Random(0), Counter()
-    for _ in range(2500):
+    for _ in range(count := 10_000 if exhaustive else 800):
         axes = [axis(rng.choice([2, 3, 4, WIDTH.expr])) for _ in range(rng.randint(1, 3))]
         lookup = nests.Lookup(nests.Const(Type.I64, 0), expr(2), expr(rng.choice([2, 32, 512])))
         offset, across = random_offset(rng, axes), rng.choice([None, axes[0].index])
@@ -61,7 +61,7 @@ def test_accesses_that_are_called_apart_never_meet():
             ours, theirs = touched(a, axes, width), touched(b, axes, width)
             for byte in ours.keys() & theirs.keys():
                 assert across and len(ours[byte] | theirs[byte]) == 1, (a, b, axes, width)
-    assert min(answers[True], answers[False]) > 500
+    assert min(answers[True], answers[False]) > count // 5
 
 
 ROW, COLUMN = axis(scalar.extent("rows").expr), axis(16)

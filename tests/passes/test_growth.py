@@ -48,6 +48,7 @@ def compiled(monkeypatch):
     return run
 
 
+@pytest.mark.sampled(cases=1)
 @pytest.mark.parametrize("rows", [1, 64])  # Only large tiles are prefetched.
 def test_work_grows_as_the_number_of_arguments(compiled, rows):
     def work(count):
@@ -63,6 +64,7 @@ def test_work_grows_as_the_number_of_arguments(compiled, rows):
     assert all(large[kind] <= 4.2 * small[kind] for kind in ("steps", "lines"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("factors", [[8, 4, 2], [5, 3]])
 @pytest.mark.parametrize("bounds", ["n[{}]", "n[2] - 1, n[{}]"])
 def test_each_body_of_nested_unrolled_loops_takes_few_proof_steps(compiled, bounds, factors):

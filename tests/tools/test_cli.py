@@ -137,6 +137,7 @@ def test_a_tool_waits_for_threads_that_are_no_daemons(tool, tmp_path, capsys):
     assert "sqrt" in capsys.readouterr().out
 
 
+@pytest.mark.sampled(cases=1)
 @pytest.mark.parametrize(
     "ending",
     [
