@@ -7,6 +7,7 @@ import torch
 
 from pypto.frontend.parser.entry import JitCallableWrapper
 from pypto.runtime import hooks, linker
+from torch_npu._device import scatters
 
 DTYPES = [torch.float32, torch.float16, torch.int64]
 MORE_DTYPES = [torch.bfloat16, torch.float64, torch.int8, torch.uint8, torch.int16, torch.int32]
@@ -73,6 +74,13 @@ def one_thread():
     torch.set_num_threads(count)
 
 
+@pytest.fixture
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(scatters, "_FEW", 0)
+    monkeypatch.setattr(scatters, "_is_put_in_order", lambda *args: False)
+
+
+@pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("name", CALLS)
 def test_results_equal_the_cpus_and_come_from_a_kernel(name, launches, exhaustive):
     rng = random.Random(name)
@@ -97,6 +105,23 @@ def test_the_last_duplicate_wins_on_any_number_of_threads():
     assert torch.equal(x.scatter_add(0, index, values).cpu(), expected[1])
 
 
+@pytest.mark.parametrize("count", [1, 46, 48, 511, 513, 3000])
+@pytest.mark.parametrize("name", ["index_copy_", "index_add_", "index_put_"])
+def test_duplicate_rows_keep_their_order_where_torch_takes_the_small_calls(name, count, launches):
+    def update(x, index, values):
+        return (
+            x.index_put_([index], values)
+            if name == "index_put_"
+            else getattr(x, name)(0, index, values)
+        )
+
+    arguments = torch.zeros(3, 64), torch.randint(3, [count]), torch.randn(count, 64)
+    expected = update(arguments[0].clone(), *arguments[1:])
+    torch.set_num_threads(3)
+    assert torch.equal(update(*on_npu(arguments)).cpu(), expected)
+    assert bool(launches) == (count > (46 if name == "index_put_" else 511))
+
+
 def test_a_new_size_compiles_nothing():
     def scatter(n):
         x = torch.ones(n, n + 1).npu()
@@ -109,6 +134,7 @@ def test_a_new_size_compiles_nothing():
     assert before == (linker.statistics.seconds, len(JitCallableWrapper._kernel_module_cache))
 
 
+@pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("bad", [4, -9, 2**32 + 1])
 @pytest.mark.parametrize("name", CALLS)
 def test_a_bad_index_raises_as_on_the_cpu(name, bad):

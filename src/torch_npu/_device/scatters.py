@@ -1,6 +1,7 @@
 """The scatter family, on kernels of our own. The functions take CPU aliases.
 
 A call that is wrong, empty, 0-d or of an unusual dtype is left to torch, which has the messages.
+So are the gathers and the updates of rows that are done sooner than a kernel is prepared.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 _NUMBERS = (*_HALVES, torch.float32, torch.float64, torch.uint8, *_WORDS.values())
 _INDICES = (torch.int32, torch.int64)
 _NARROWEST_BLOCK, _SPARSE = 16, 8
+# Torch moves fewer elements than these on one thread, so the last duplicate wins there too.
+_FEW, _FEW_TO_PUT = 32768, 3000
 
 
 def _is_plain(x: Tensor, how: str) -> bool:
@@ -109,7 +112,7 @@ def _scatter(
 
 
 def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
-    if not (_is_plain(x, "set") and -x.dim() <= dim < x.dim()):
+    if index.numel() < _FEW or not (_is_plain(x, "set") and -x.dim() <= dim < x.dim()):
         return NotImplemented
     if not _reaches(index, x, dim := dim % x.dim()):
         return NotImplemented
@@ -149,6 +152,8 @@ def _is_within(index: Tensor, low: int, high: int) -> bool:
 
 
 def _index_rows(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str) -> Any:
+    if source.numel() < _FEW:
+        return NotImplemented
     kinds = _INDICES if how == "add" else (torch.int64,)
     if not (_is_plain(x, how) and _is_plain(source, how) and -x.dim() <= dim < x.dim()):
         return NotImplemented
@@ -172,6 +177,18 @@ def _index_add_(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: An
     return _index_rows(x, dim, index, source, "add")
 
 
+def _is_put_in_order(x: Tensor, indices: list[Tensor | None]) -> bool:
+    """Whether there are too few elements for threads, or too few indices for duplicates."""
+    count, width, shapes = 1, x.numel(), []
+    for size, index in zip(x.shape, indices):
+        if index is not None:
+            width //= size or 1
+            if (shape := index.shape) not in shapes:  # Others may broadcast.
+                shapes.append(shape)
+                count *= index.numel()
+    return count == 1 or count * width < _FEW_TO_PUT
+
+
 def _index_put_(
     x: Tensor,
     indices: list[Tensor | None],
@@ -180,6 +197,8 @@ def _index_put_(
     unsafe: bool = False,
 ) -> Any:
     """For integer indices on neighbouring axes."""
+    if _is_put_in_order(x, indices):
+        return NotImplemented
     how = "add" if accumulate else "set"
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if not (given and len(indices) <= x.dim() and _is_plain(x, how) and values.dtype == x.dtype):
@@ -202,7 +221,12 @@ def _index_put_(
 
 
 def _on_a_copy(update: Function) -> Function:
-    return lambda x, *args, **kwargs: update(x.clone(), *args, **kwargs)
+    def copying(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Any:
+        if source.numel() < _FEW:
+            return NotImplemented
+        return update(x.clone(), dim, index, source, **options)
+
+    return copying
 
 
 def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor, *, is_in_place: bool) -> Any:
