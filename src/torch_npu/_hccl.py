@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
@@ -52,4 +53,4 @@ def install_collectives() -> None:
         if name.startswith("c10d::"):
             op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
             with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
-                library.impl(op, dispatch.Operator(op), "PrivateUse1")
+                library.impl(op, functools.partial(dispatch.on_host, op), "PrivateUse1")

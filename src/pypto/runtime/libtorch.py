@@ -12,7 +12,7 @@ _SOFTLY = 1  # omp_pause_soft
 _library = ctypes.CDLL(torch._C.__file__)  # a look-up also searches what this library links to
 
 
-def _address(symbol: str) -> int:
+def address(symbol: str) -> int:
     return ctypes.cast(_library[symbol], ctypes.c_void_p).value or 0
 
 
@@ -23,18 +23,18 @@ def _offset_of_implementation() -> int:
 
 
 # bool c10::GradMode::is_enabled()
-IS_GRAD_ENABLED = _address("_ZN3c108GradMode10is_enabledEv")
+IS_GRAD_ENABLED = address("_ZN3c108GradMode10is_enabledEv")
 # bool c10::TensorImpl::requires_grad() const
-REQUIRES_GRAD = _address("_ZNK3c1010TensorImpl13requires_gradEv")
+REQUIRES_GRAD = address("_ZNK3c1010TensorImpl13requires_gradEv")
 # bool c10::impl::tls_is_dispatch_key_included(c10::DispatchKey)
-IS_KEY_INCLUDED = _address("_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE")
+IS_KEY_INCLUDED = address("_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE")
 # Where the Python object of a tensor keeps the address of its `TensorImpl`.
 IMPLEMENTATION = _offset_of_implementation()
 
 # The pool can tell only on Linux whether OpenMP's threads are in its way.
 _OPENMP = "GOMP_parallel", "omp_get_thread_num", "omp_pause_resource_all"
 _HAS_OPENMP = sys.platform == "linux" and all(hasattr(_library, name) for name in _OPENMP)
-OPENMP_PARALLEL, OPENMP_NUMBER = (_address(name) if _HAS_OPENMP else 0 for name in _OPENMP[:2])
+OPENMP_PARALLEL, OPENMP_NUMBER = (address(name) if _HAS_OPENMP else 0 for name in _OPENMP[:2])
 
 
 def end_openmp_threads() -> None:

@@ -2,39 +2,78 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_npu._device import memory, state
+aten = torch.ops.aten
 
 
-class Recording:
+class Recording(TorchDispatchMode):
+    """Keeps the operators on npu tensors that its thread calls."""
+
     def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
         self._steps: list[tuple[Callable[[], Any], list[torch.Tensor]]] = []
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage | None]] = {}
-        self.is_inside = False
+        self._is_inside = False
 
-    def record(self, run: Callable[[], Any], written: Iterable[torch.Tensor]) -> Any:
-        """Does `run`, which writes to `written` and may return new CPU tensors, and keeps it."""
-        if self.is_inside:  # a kernel that an operator launches
-            return run()
-        for tensor in written:
-            storage = tensor.untyped_storage()
-            storage = storage if tensor.is_cpu else memory.host_storage(storage)
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Torch would import Dynamo for it.
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        devices = [x.device for x in _tensors((args, kwargs))]
+        if not any(x and x.type == "npu" for x in (*devices, kwargs.get("device"))):
+            return op(*args, **kwargs)
+        if op is aten._local_scalar_dense.default:
+            raise RuntimeError(
+                "the value of an npu tensor cannot be read while a graph is captured"
+            )
+        if op is aten.lift_fresh.default:
+            op = aten.clone.default  # Each replay starts from the constant.
+        if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with self:
+                return op.decompose(*args, **kwargs)
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        given = dict(zip((x.name for x in op._schema.arguments), args), **kwargs)
+        written = _tensors([given.get(x.name) for x in op._schema.arguments if x.is_write])
+        result = self._do(functools.partial(op, *args, **kwargs), written)
+        # The tensors themselves may get another geometry later.
+        args, kwargs, outputs = tree_map_only(torch.Tensor, aten.alias, (args, kwargs, result))
+        self._steps.append((functools.partial(op, *args, **kwargs), _tensors(outputs)))
+        return result
+
+    def launch(self, run: Callable[[], None], written: Iterable[torch.Tensor]) -> None:
+        """Does the launch of a kernel, and keeps it unless it is part of an operator."""
+        if self._is_inside:
+            run()
+        else:
+            with _disable_current_modes():
+                self._do(run, written)
+            self._steps.append((run, []))
+
+    def _do(self, run: Callable[[], Any], written: Iterable[torch.Tensor]) -> Any:
+        for storage in (tensor.untyped_storage() for tensor in written):
             if id(storage) not in self._saved:
                 self._saved[id(storage)] = storage, storage.clone()  # type: ignore[no-untyped-call]
-        self.is_inside = True
+        self._is_inside = True
         try:
             result = run()
         finally:
-            self.is_inside = False
-        outputs = _tensors(result)
-        for storage in (output.untyped_storage() for output in outputs):
+            self._is_inside = False
+        for storage in (output.untyped_storage() for output in _tensors(result)):
             self._saved.setdefault(id(storage), (storage, None))  # new, so nothing to restore
-        self._steps.append((run, outputs))
         return result
 
     def undo(self) -> None:
@@ -44,9 +83,7 @@ class Recording:
         self._saved.clear()
 
     def replay(self) -> None:
-        if state.selected.recording is not None:
-            raise RuntimeError("a graph cannot be replayed during a capture")
-        with torch.inference_mode():
+        with torch.inference_mode(), torch._C._DisableAutocast():
             for run, outputs in self._steps:
                 for output, fresh in zip(outputs, _tensors(run())):
                     if fresh.shape != output.shape:
@@ -54,7 +91,7 @@ class Recording:
                             f"a captured operator gave the shape {list(output.shape)}, but now "
                             f"gives {list(fresh.shape)}: a graph's shapes cannot depend on data"
                         )
-                    if fresh is not output:
+                    if fresh.data_ptr() != output.data_ptr():
                         output.copy_(fresh)
 
 

@@ -66,20 +66,6 @@ def _are_interchangeable(a: Tensor, b: Tensor) -> bool:
     return all(x.layout is torch.strided and x.device.type in ("cpu", "npu") for x in (a, b))
 
 
-def _staying(op: Any) -> Callable[..., Tensor]:
-    """Torch reads a bare "npu" as npu:0, and would copy a tensor that is on the device already."""
-
-    def to(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        bare = torch.device("npu")
-        if args and isinstance(args[0], torch.device) and args[0] == bare:
-            args = (x.device, *args[1:])
-        if kwargs.get("device") == bare:
-            kwargs["device"] = x.device
-        return op.decompose(x, *args, **kwargs)  # type: ignore[no-any-return]
-
-    return to
-
-
 KERNELS: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
     # Otherwise `nn.TransformerEncoder` turns a padded batch into a nested tensor.
@@ -87,6 +73,4 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
     "_has_compatible_shallow_copy_type": _are_interchangeable,
-    "to.device": _staying(aten.to.device),
-    "to.dtype_layout": _staying(aten.to.dtype_layout),
 }

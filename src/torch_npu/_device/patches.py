@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torch_npu._device import memory, registration, state
+from torch_npu._device import dispatch, memory, registration
 
 Function = Callable[..., Any]
 
@@ -35,7 +35,7 @@ def hide_until_wanted(npu: Any) -> None:
         shown = shown or getattr(owner, name)
 
         def chosen(*args: Any, **kwargs: Any) -> Any:
-            return (shown if memory.is_wanted else hidden)(*args, **kwargs)
+            return (shown if memory.shared.is_wanted else hidden)(*args, **kwargs)
 
         setattr(owner, name, chosen)
 
@@ -91,26 +91,16 @@ def _names_npu(device: object) -> bool:
 
 
 def _patch_storage(cls: Any) -> None:
-    base = _C.StorageBase
-
-    def new(kind: type, *args: Any, **kwargs: Any) -> Any:
-        if not _names_npu(kwargs.get("device")):
-            return base.__new__(kind, *args, **kwargs)
-        registration.initialize()
-        index = state.index_of(kwargs.pop("device"))
-        return memory.device_storage(base.__new__(kind, *args, **kwargs), index)
-
-    def empty(self: Any) -> Any:
-        return cls(device=self.device) if self.device.type == "npu" else base.new(self)
+    """Torch leaves the resizing of a storage to a hook that Python cannot give."""
 
     def resize(self: Any, size: int) -> Any:
         if self.device.type != "npu":
-            return base.resize_(self, size)
-        memory.host_storage(self).resize_(size)
-        memory.follow(self)
+            return _C.StorageBase.resize_(self, size)
+        whole = torch.empty(0, dtype=torch.uint8, device=self.device).set_(self)
+        dispatch.on_host(torch.ops.inductor.resize_storage_bytes_.default, whole, size)
         return self
 
-    cls.__new__, cls.new, cls.resize_ = staticmethod(new), empty, resize
+    cls.resize_ = resize
 
 
 class _GeneratorType(type(_C.Generator)):  # type: ignore[misc]

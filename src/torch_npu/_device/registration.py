@@ -19,6 +19,7 @@ from torch_npu._device import autograd, dispatch, memory, patches, state
 is_named = False
 is_initialized = False
 
+_NPU_KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("PrivateUse1"))
 _libraries: list[torch.library.Library] = []  # their kernels go when they do
 
 
@@ -55,14 +56,14 @@ def _name() -> None:
     torch.Tensor.npu = _tensor_npu  # type: ignore[attr-defined]
     library("_").fallback(_fallback, "PrivateUse1")
     library("_").fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    hide_from_dynamo(_fallback, autograd.Guard.type_, initialize, memory._Charge.__del__)
+    hide_from_dynamo(_fallback, autograd.Guard.type_, initialize)
     patches.fill_gaps()
     is_named = True
 
 
 def want() -> None:
     """Notes that the program is written for the device."""
-    memory.is_wanted = True
+    memory.shared.is_wanted = True
     if is_named:
         _register_guard()
 
@@ -96,8 +97,10 @@ def initialize() -> None:
 
 
 def _fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_initialized:
+        return dispatch.on_host(op, *args, **kwargs)
     initialize()
-    return dispatch.fallback(op, *args, **kwargs)
+    return op._handle.redispatch_boxed(_NPU_KEYS, *args, **kwargs)
 
 
 def _tensor_npu(

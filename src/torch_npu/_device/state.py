@@ -14,15 +14,14 @@ if TYPE_CHECKING:
     from torch_npu._device.capture import Recording
 
 
-class _Selection(threading.local):
-    index = 0
+class _Capture(threading.local):
     recording: Recording | None = None  # of the graph that this thread is capturing
 
 
 _SALT = 0x9E3779B9  # a generator uses only the low 32 bits of a seed
 _SEED_BYTES = 8  # its state begins with the seed that it reports
 
-selected = _Selection()
+capture = _Capture()
 generators: dict[int, torch.Generator] = {}
 _seed: int | None = None
 # A child must not inherit the device half installed.
@@ -42,7 +41,7 @@ def index_of(device: torch.types.Device) -> int:
         if device.type != "npu":
             raise ValueError(f"expected an npu device, but got {device}")
         device = device.index
-    return selected.index if device is None else memory.device(device).index
+    return memory.selected_index() if device is None else memory.device(device).index
 
 
 def generator(index: int) -> torch.Generator:

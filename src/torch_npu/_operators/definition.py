@@ -21,7 +21,7 @@ from openpto._dynamo import hide_from_dynamo
 from pypto.error import PyptoError
 from pypto.runtime import graphs, shortcuts
 from torch_npu import _codes
-from torch_npu._device import registration, state
+from torch_npu._device import registration
 from torch_npu._operators import schemas
 from torch_npu._operators.derivatives import Derivative
 
@@ -194,7 +194,7 @@ class Operator(_Defined[_P, _R]):
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             with _C._DisableAutocast():
-                return self._capturable(*self._values(*args, **kwargs))
+                return self._run(*self._values(*args, **kwargs))
 
         def fake(*args: Any, **kwargs: Any) -> Any:
             with _C._DisableAutocast():
@@ -207,7 +207,7 @@ class Operator(_Defined[_P, _R]):
         _library.impl(self.name, kernel, "CompositeExplicitAutograd")
         _library.impl(self.name, with_autograd, "Autograd")
         torch.library.register_fake(self.overload, fake, lib=_library)
-        self._take_shortcut(self._capturable, lambda: self._recorded if self._derivative else None)
+        self._take_shortcut(self._run, lambda: self._recorded if self._derivative else None)
 
     def fake(self, function: Function) -> None:
         """Decorates what runs on fake tensors instead. It has the operator's parameters."""
@@ -217,18 +217,12 @@ class Operator(_Defined[_P, _R]):
         """Decorates the rule of a `Derivative`."""
         self._derivative = Derivative(self.name, self._names, function)
 
-    def _capturable(self, *values: Any) -> Any:
-        """An `NPUGraph` keeps the call as one step, so the function may read values on the host."""
-        if (recording := state.selected.recording) is None:
-            return self._run(*values)
-        return recording.record(lambda: self._run(*values), self._written(values))
-
     def _written(self, values: Sequence[Any]) -> list[torch.Tensor]:
         return _tensors([values[k] for k in self._mutated])
 
     def _recorded(self, *values: Any) -> Any:
         assert self._derivative
-        return self._derivative.apply(self._capturable, *values)
+        return self._derivative.apply(self._run, *values)
 
     def _redispatch(self, *values: Any) -> Any:
         call = inspect.BoundArguments(self.signature, dict(zip(self._names, values)))

@@ -81,9 +81,9 @@ def is_available() -> bool:
 
     Libraries import `torch_npu` wherever it is installed, and take Ascend's paths if this is true.
     """
-    if memory.is_wanted and not registration.is_named:
+    if memory.shared.is_wanted and not registration.is_named:
         registration.initialize()
-    return memory.is_wanted
+    return bool(memory.shared.is_wanted)
 
 
 def is_initialized() -> bool:
@@ -99,7 +99,7 @@ def device_count() -> int:
 
 
 def current_device() -> int:
-    return state.selected.index
+    return memory.selected_index()
 
 
 def set_device(device: Device) -> None:
@@ -107,7 +107,7 @@ def set_device(device: Device) -> None:
     registration.initialize()
     registration.want()
     if not (isinstance(device, int) and device < 0):
-        state.selected.index = state.index_of(device)
+        memory.select_index(state.index_of(device))
 
 
 class device:

@@ -23,13 +23,13 @@ def graph_pool_handle() -> tuple[int, int]:
 
 
 def is_current_stream_capturing() -> bool:
-    return state.selected.recording is not None
+    return state.capture.recording is not None
 
 
 def _record_launch(run: Callable[[], None], written: Sequence[torch.Tensor]) -> None:
     """The launches of other threads are no part of the graph."""
-    if recording := state.selected.recording:
-        recording.record(run, written)
+    if recording := state.capture.recording:
+        recording.launch(run, written)
     else:
         run()
 
@@ -45,25 +45,29 @@ class NPUGraph:
         if hooks.observer is _record_launch:
             raise RuntimeError("another graph is being captured")
         registration.initialize()
-        state.selected.recording = self._recording = Recording()
+        state.capture.recording = self._recording = Recording()
         hooks.set_observer(_record_launch)
+        self._recording.__enter__()
 
     def capture_end(self) -> None:
         from pypto.runtime import hooks
 
-        if self._recording is None or state.selected.recording is not self._recording:
+        if self._recording is None or state.capture.recording is not self._recording:
             raise RuntimeError("this graph is not being captured")
+        self._recording.__exit__(None, None, None)
         hooks.set_observer(None)
-        state.selected.recording = None
+        state.capture.recording = None
         self._recording.undo()
 
     def replay(self) -> None:
         if self._recording is None:
             raise RuntimeError("this graph has not been captured")
+        if is_current_stream_capturing():
+            raise RuntimeError("a graph cannot be replayed during a capture")
         self._recording.replay()
 
     def reset(self) -> None:
-        if self._recording is not None and state.selected.recording is self._recording:
+        if self._recording is not None and state.capture.recording is self._recording:
             self.capture_end()
         self._recording = None
 

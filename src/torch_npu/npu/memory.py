@@ -23,15 +23,15 @@ def empty_cache() -> None:
 
 def memory_allocated(device: Device = None) -> int:
     """The bytes of the device's live tensors."""
-    return memory.usage[state.index_of(device)].now
+    return memory.shared.usage[state.index_of(device)].now
 
 
 def max_memory_allocated(device: Device = None) -> int:
-    return memory.usage[state.index_of(device)].peak
+    return memory.shared.usage[state.index_of(device)].peak
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    usage = memory.usage[state.index_of(device)]
+    usage = memory.shared.usage[state.index_of(device)]
     usage.peak = usage.now
 
 

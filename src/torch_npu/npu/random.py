@@ -42,7 +42,7 @@ def seed_all() -> None:
 
 
 def manual_seed(seed: int) -> None:
-    state.seed(state.selected.index, int(seed))
+    state.seed(memory.selected_index(), int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
@@ -50,7 +50,7 @@ def manual_seed_all(seed: int) -> None:
 
 
 def initial_seed() -> int:
-    return state.generator(state.selected.index).initial_seed()
+    return state.generator(memory.selected_index()).initial_seed()
 
 
 def get_rng_state(device: Device = None) -> torch.Tensor:
