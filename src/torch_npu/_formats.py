@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import enum
 import functools
+import warnings
 from typing import Any
 
 import torch
+
+from openpto._dynamo import hide_from_dynamo
+from torch_npu._device import memory, registration
 
 __all__ = ["Format", "get_npu_format"]
 
@@ -51,13 +55,27 @@ def set_tag(tensor: torch.Tensor, format: Format) -> None:
     """Changes the format of `tensor`, and of all that shares its memory."""
     storage: Any = tensor.untyped_storage()
     storage._npu_format = format
+    _follow_copies()
     if format is Format.FRACTAL_NZ:
         _tell_kernels()
 
 
-def pass_on(tensor: torch.Tensor, copy: torch.Tensor) -> None:
-    if (format := tag_of(tensor)) is not None:
-        set_tag(copy, format)
+@functools.cache
+def _follow_copies() -> None:
+    """A tensor that moves to an npu keeps its format. Until one has any, copies need not look."""
+    registration.initialize()
+    native = torch.library.get_kernel("aten::_to_copy", "PrivateUse1")
+
+    def to_copy(keys: torch.DispatchKeySet, tensor: torch.Tensor, **options: Any) -> Any:
+        copy = native.call_boxed(keys, tensor, **options)
+        has_moved = copy.device != tensor.device and memory.is_npu(copy)
+        if has_moved and (format := tag_of(tensor)) is not None:
+            set_tag(copy, format)
+        return copy
+
+    hide_from_dynamo(to_copy)
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+        registration.library("aten").impl("_to_copy", to_copy, "PrivateUse1", with_keyset=True)
 
 
 @functools.cache

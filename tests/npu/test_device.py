@@ -54,11 +54,11 @@ def test_the_selected_device_gets_new_tensors(name):
 @pytest.mark.parametrize(
     "misuse, error, text",
     [
-        (lambda x: torch.zeros(1, device="npu:16"), RuntimeError, "no device npu:16"),
+        (lambda x: torch.zeros(1, device="npu:16"), RuntimeError, "the last is npu:15"),
         (lambda x: torch.npu.set_device("cpu"), ValueError, "expected an npu device"),
         (lambda x: x.numpy(), TypeError, "can't convert npu:0"),
-        (lambda x: x.to_sparse(), NotImplementedError, "no sparse"),
-        (lambda x: x.set_(torch.ones(3)), RuntimeError, "storage on cpu"),
+        (lambda x: x.to_sparse(), RuntimeError, "no sparse"),
+        (lambda x: x.set_(torch.ones(3)), RuntimeError, "different device"),
         (lambda x: x.as_strided([9], [1]), RuntimeError, "out of bounds"),
         (lambda x: torch_npu.npu_nms_v4, AttributeError, "does not provide 'npu_nms_v4'"),
         (lambda x: torch.npu.set_aoe, AttributeError, "does not provide 'set_aoe'"),

@@ -36,9 +36,7 @@ class Recording(TorchDispatchMode):
         if not any(x and x.type == "npu" for x in (*devices, kwargs.get("device"))):
             return op(*args, **kwargs)
         if op is aten._local_scalar_dense.default:
-            raise RuntimeError(
-                "the value of an npu tensor cannot be read while a graph is captured"
-            )
+            raise RuntimeError("a value on the npu cannot be read while a graph is captured")
         if op is aten.lift_fresh.default:
             op = aten.clone.default  # Each replay starts from the constant.
         if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):

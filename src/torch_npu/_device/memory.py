@@ -14,9 +14,9 @@ _libc = ctypes.PyDLL(None)
 
 
 class Usage(ctypes.Structure):
-    """Bytes of live tensors, their peak, and all that were ever allocated."""
+    """Bytes of live tensors, their peak, and two running totals."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in ("now", "peak", "total")]
+    _fields_ = [(name, ctypes.c_int64) for name in ("now", "peak", "allocated", "freed")]
 
 
 class Shared(ctypes.Structure):

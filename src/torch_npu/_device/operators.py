@@ -46,13 +46,14 @@ def install() -> None:
     functions = products.KERNELS | quirks.KERNELS | scatters.KERNELS
     taken = {*_registered("PrivateUse1"), *_SHARED, *direct, *composites.KERNELS}
     for name in {*_registered("CPU"), *_WHOLE, *functions} - taken:
-        if name in functions or backend.takes(name, "generator"):
+        packet, _, variant = name.partition(".")
+        schema = _C._dispatch_find_schema_or_throw(f"aten::{packet}", variant).schema()
+        parameters, key = [x.name for x in schema.arguments], "CPU"
+        if name in functions or "generator" in parameters:
             kernel = dispatch.kernel(overload(name), functions.get(name))
             hide_from_dynamo(kernel)
-            library.impl(name, kernel, dispatch.HOST_KEY)
-            backend.run_on_host(name, dispatch.HOST_KEY)
-        else:
-            backend.run_on_host(name, "CPU")
+            library.impl(name, kernel, key := dispatch.HOST_KEY)
+        backend.run_on_host(name, len(parameters), key)
     backend.run_on_host_at(dispatch.HOST_KEY)
     for name in _SHARED:
         backend.share(name)

@@ -1,5 +1,4 @@
-"""Fills the gaps that torch leaves for a device written in Python: it has no allocator, no
-generators and no streams. Several of them would crash the process."""
+"""Fills the gaps that torch leaves for a device without a C++ extension."""
 
 from __future__ import annotations
 
@@ -9,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torch_npu._device import dispatch, memory, registration
+from torch_npu._device import memory, registration
 
 Function = Callable[..., Any]
 
@@ -19,7 +18,6 @@ _LOAD_PRIORITY = 19  # torch asks about external devices later
 
 def fill_gaps() -> None:
     """These change only calls that name the device, and calls that would raise without it."""
-    _patch_storage(torch.UntypedStorage)
     torch.Generator = _Generator  # type: ignore[misc]
     torch.serialization.register_package(_LOAD_PRIORITY, lambda storage: None, _want_to_load)
     _pin_by_copying()
@@ -49,7 +47,11 @@ def hide_until_wanted(npu: Any) -> None:
         choose(_C, name, constant(getattr(_C, name)()))
     served: dict[str, Function | None] = {
         "synchronizeDevice": constant(None),
-        "isAllocatorInitialized": constant(False),
+        "isAllocatorInitialized": constant(True),
+        "emptyCache": constant(None),
+        "getDeviceStats": npu.memory_stats_as_nested_dict,
+        "resetAccumulatedStats": npu.reset_accumulated_memory_stats,
+        "resetPeakStats": npu.reset_peak_memory_stats,
         "getDeviceIndex": npu.current_device,
         "setDeviceIndex": npu.set_device,
         "getMemoryInfo": npu.mem_get_info,
@@ -88,19 +90,6 @@ def _names_npu(device: object) -> bool:
     if isinstance(device, (str, int, torch.device)):
         return torch.device(device).type == "npu"
     return False
-
-
-def _patch_storage(cls: Any) -> None:
-    """Torch leaves the resizing of a storage to a hook that Python cannot give."""
-
-    def resize(self: Any, size: int) -> Any:
-        if self.device.type != "npu":
-            return _C.StorageBase.resize_(self, size)
-        whole = torch.empty(0, dtype=torch.uint8, device=self.device).set_(self)
-        dispatch.on_host(torch.ops.inductor.resize_storage_bytes_.default, whole, size)
-        return self
-
-    cls.resize_ = resize
 
 
 class _GeneratorType(type(_C.Generator)):  # type: ignore[misc]

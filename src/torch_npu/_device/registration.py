@@ -50,7 +50,7 @@ def _name() -> None:
         delattr(owner, name)  # torch insists on adding these itself
     patches.hide_until_wanted(module)
     backend_registration.rename_privateuse1_backend("npu")
-    backend_registration.generate_methods_for_privateuse1_backend()
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch._register_device_module("npu", module)  # type: ignore[no-untyped-call]
     torch._C._acc.register_python_privateuseone_hook(backend_registration._DummyPrivateUse1Hook())
     torch.Tensor.npu = _tensor_npu  # type: ignore[attr-defined]

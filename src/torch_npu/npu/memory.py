@@ -1,8 +1,10 @@
 """Memory statistics. Tensors come from the host's allocator, so the device keeps no pool."""
 
 import os
+from typing import Any
 
 from torch.types import Device
+from torch.utils._pytree import tree_flatten_with_path
 
 from torch_npu._device import memory, state
 
@@ -13,6 +15,11 @@ __all__ = [
     "mem_get_info",
     "memory_allocated",
     "memory_reserved",
+    "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_summary",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
     "reset_peak_memory_stats",
 ]
 
@@ -30,6 +37,31 @@ def max_memory_allocated(device: Device = None) -> int:
     return memory.shared.usage[state.index_of(device)].peak
 
 
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    """The counts of bytes that `torch.cuda` has, for all pools together."""
+    usage = memory.shared.usage[state.index_of(device)]
+    counts = {"current": usage.now, "peak": usage.peak}
+    counts |= {"allocated": usage.allocated, "freed": usage.freed}
+    kinds = "active", "allocated", "requested", "reserved"
+    stats = {f"{kind}_bytes": {"all": dict(counts)} for kind in kinds}
+    return {**stats, "num_alloc_retries": 0, "num_ooms": 0}
+
+
+def memory_stats(device: Device = None) -> dict[str, int]:
+    leaves, _ = tree_flatten_with_path(memory_stats_as_nested_dict(device))
+    return {".".join(step.key for step in path): count for path, count in leaves}  # type: ignore[attr-defined]
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    counts = memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+    return ", ".join(f"{name}: {count:,} bytes" for name, count in counts.items())
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    usage = memory.shared.usage[state.index_of(device)]
+    usage.allocated = usage.freed = 0
+
+
 def reset_peak_memory_stats(device: Device = None) -> None:
     usage = memory.shared.usage[state.index_of(device)]
     usage.peak = usage.now
@@ -42,3 +74,4 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+reset_max_memory_allocated = reset_peak_memory_stats

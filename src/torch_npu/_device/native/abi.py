@@ -33,15 +33,16 @@ SYMBOLS = {
         "get_rank": "aoti_torch_get_dim",
         "get_sizes": "aoti_torch_get_sizes",
         "get_strides": "aoti_torch_get_strides",
+        "guards": "_ZN3c104impl26device_guard_impl_registryE",
+        "hooks": "_ZN2at6detail19getPrivateUse1HooksEv",
         "new": "_Znwm",
         "new_library": "aoti_torch_library_init_impl",
         "personality": "__gxx_personality_v0",
         "register_fallback": "_ZNR5torch7Library9_fallbackEONS_11CppFunctionE",
         "register_kernel": "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
+        "resize_bytes": "_ZN2at6native16resize_bytes_cpuEPN3c1011StorageImplEm",
         "set_allocator": "_ZN3c1012SetAllocatorENS_10DeviceTypeEPNS_9AllocatorEh",
-        "set_guard": "_ZN3c104impl24DeviceGuardImplRegistrarC1ENS_10DeviceTypeEPKNS0_24DeviceGuard"
-        "ImplInterfaceE",
-        "guards": "_ZN3c104impl26device_guard_impl_registryE",
+        "undefined": "_ZN3c1019UndefinedTensorImpl10_singletonE",
         "_Unwind_Resume": "_Unwind_Resume",
     }.items()
 }
@@ -83,8 +84,6 @@ COUNT = 8
 BEGIN, END, ELEMENTS = 0, 8, 16
 # An `IValue`.
 PAYLOAD, TAG, VALUE_BYTES = 0, 8, 16
-# The virtual table of an `Allocator`.
-ALLOCATE, RAW_DELETER = 2, 4
 
 with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
     _tensor = torch.empty(5, 7, dtype=torch.uint8, device="cpu")

@@ -6,9 +6,6 @@ import ctypes
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
-
-import torch
 
 from pypto.backends.cpu import llvm, target
 from pypto.backends.cpu.compiler import Binary
@@ -18,11 +15,10 @@ from pypto.runtime import linker
 from torch_npu._device import memory
 from torch_npu._device.native import abi, calls, entries, tensors
 
-_C: Any = torch._C
 _Word = ctypes.c_int64
 _NEVER_FREED = 1 << 28 | 1 << 32  # counts of strong and weak references
 _HEADER = 2  # the words before a virtual table, which describe the class
-_GUARD_METHODS, _ALLOCATOR_METHODS = 32, 6
+_MOST_METHODS = 40
 
 
 def _kept(*words: int) -> int:
@@ -36,7 +32,9 @@ def _assembly(cpu: target.Target, variables: Iterable[str]) -> str:
     for build in *tensors.ROUTINES, *calls.ROUTINES, *entries.ROUTINES:
         build(routine := Routine(build.__name__, cpu))
         module.add(routine, export=True)
-    declared = "".join(f"@{name} = external global i8\n" for name in ("alias", *variables))
+    declared = "".join(
+        f"@{name} = external global i8\n" for name in ("alias", "undefined", *variables)
+    )
     return re.sub("declare i64 @call_for_object.*", "", module.text()) + entries.ASSEMBLY + declared
 
 
@@ -45,54 +43,43 @@ def _link(variables: Mapping[str, int]) -> llvm.Library:
     text = _assembly(cpu, variables)
     binary = linker.binary(text, cpu, lambda: Binary([llvm.object_code(text, cpu)], [], []))
     with linker.lock:
-        code = llvm.Library(binary.objects, {*entries.EXPORTS}, {**abi.SYMBOLS, **variables})
+        code = llvm.Library(binary.objects, entries.EXPORTS, {**abi.SYMBOLS, **variables})
     linker.keep_for_ever(code)
     return code
 
 
-def _derived(base: int, count: int, methods: Mapping[int, int]) -> int:
-    """The virtual table of the object at `base`, with other methods in some of its slots."""
-    table = (_Word * (_HEADER + count)).from_address(abi.word(base) - 8 * _HEADER)
+def _override(instance: int, methods: Mapping[int, int]) -> None:
+    """Gives an object a copy of its virtual table, with other methods in some slots."""
+    table = (_Word * (_HEADER + _MOST_METHODS)).from_address(abi.word(instance) - 8 * _HEADER)
     words = (methods.get(slot, x) for slot, x in enumerate(table, -_HEADER))
-    return _kept(*words) + 8 * _HEADER
+    _Word.from_address(instance).value = _kept(*words) + 8 * _HEADER
 
 
 class Backend:
-    """Torch must have a guard for the device already, which lends the methods for streams."""
+    """Torch must have a guard and hooks for the device already. These become native."""
 
     def __init__(self) -> None:
-        # The storages of each device have an allocator. One more follows the selected device.
-        indices = *range(memory.DEVICE_COUNT), -1
-        allocators = _kept(*(x for index in indices for x in (0, index)))
-        texts = {
-            name: ctypes.create_string_buffer(x.encode()) for name, x in calls.REFUSALS.items()
-        }
-        linker.keep_for_ever((texts, memory.shared))
-        variables = {name: ctypes.addressof(x) for name, x in texts.items()}
-        self._code = code = _link(
-            {**variables, "shared": ctypes.addressof(memory.shared), "allocators": allocators}
-        )
+        # The storages of each device have an allocator. The last one follows the selected device.
+        indices, table = (*range(memory.DEVICE_COUNT), -1), abi.word(abi.CPU_ALLOCATOR)
+        first = _kept(*(word for index in indices for word in (table, index)))
+        allocators = [first + k * tensors.ALLOCATOR_BYTES for k in range(len(indices))]
+        texts = {name: ctypes.create_string_buffer(x) for name, x in calls.REFUSALS.items()}
+        linker.keep_for_ever(variables := {**texts, "shared": memory.shared})
+        addresses = {name: ctypes.addressof(x) for name, x in variables.items()}
+        self._code = _link({**addresses, "allocators": first})
 
-        methods = {abi.ALLOCATE: code["allocate"], abi.RAW_DELETER: code["no_deleter"]}
-        table = _derived(abi.CPU_ALLOCATOR, _ALLOCATOR_METHODS, methods)
-        for k in range(len(indices)):
-            _Word.from_address(allocator := allocators + k * tensors.ALLOCATOR_BYTES).value = table
-        abi.call("set_allocator", abi.NPU, allocator, 0)
-
-        lender = abi.word(abi.SYMBOLS["guards"] + 8 * abi.NPU)
-        table = _derived(lender, _GUARD_METHODS, dict(enumerate(code[x] for x in entries.GUARD)))
-        abi.call("set_guard", _kept(0), abi.NPU, _kept(table))
+        guard, hooks = abi.word(abi.SYMBOLS["guards"] + 8 * abi.NPU), abi.call("hooks")
+        objects = dict.fromkeys(allocators, entries.ALLOCATOR)
+        for instance, methods in (objects | {guard: entries.GUARD, hooks: entries.HOOKS}).items():
+            _override(instance, {slot: self._code[name] for slot, name in methods.items()})
+        abi.call("set_allocator", abi.NPU, allocators[-1], 0)
 
         self._aten = abi.library("aten", "PrivateUse1")
         self._plan = functools.cache(lambda *plan: _kept(0, _NEVER_FREED, *plan))
 
-    def takes(self, name: str, x: str) -> bool:
-        return "Generator" in str(_find(name).schema())
-
-    def run_on_host(self, name: str, key: str) -> None:
+    def run_on_host(self, name: str, arguments: int, key: str) -> None:
         """The aten operator will run its kernel for `key`, on aliases."""
-        plan = self._plan(len(_find(name).schema().arguments), abi.key(key))
-        self._register(name, plan, self._code["boxed"])
+        self._register(name, self._plan(arguments, abi.key(key)), self._code["boxed"])
 
     def run_on_host_at(self, key: str) -> None:
         """Whatever is sent to `key` will run its CPU kernel on aliases, unless it has one there."""
@@ -113,8 +100,3 @@ class Backend:
 
     def _register(self, name: str, *kernel: int) -> None:
         abi.call("register_kernel", self._aten, name.encode(), abi.function(*kernel), 0)
-
-
-def _find(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return _C._dispatch_find_schema_or_throw(f"aten::{packet}", overload)

@@ -33,13 +33,17 @@ _NEXT, _TENSOR, _ALIAS, _HOST, _LIST, _SLOT, _PAIR_BYTES = range(0, 56, 8)
 _NO_INDEX, _ELSEWHERE = -1, -2
 
 REFUSALS = {
-    "no_such_device": f"there is no such device; the last is npu:{memory.DEVICE_COUNT - 1}",
-    "not_dense": "the npu device has no sparse, quantized or nested tensors",
+    "no_such_device": b"there is no such device; the last is npu:%d" % (memory.DEVICE_COUNT - 1),
+    "not_dense": b"the npu device has no sparse, quantized or nested tensors",
 }
 
 
 def _has(value: Value, tag: int) -> Value:
     return value.routine.load(Type.I32, 1, value, abi.TAG).eq(tag)
+
+
+def _is_tensor(value: Value) -> Value:
+    return _has(value, abi.TENSOR_TAG) & word(value).ne(value.routine.address_of("undefined"))
 
 
 @contextmanager
@@ -67,7 +71,7 @@ def inward(r: Routine) -> None:
     """Takes the values between two addresses, which lie in a list or on the stack."""
     frame, begin, end, owner = r.parameters(4)
     with r.loop(begin, end, abi.VALUE_BYTES) as value:
-        with r.when(_has(value, abi.TENSOR_TAG)), r.when(word(word(value), abi.KEYS).ne(0)):
+        with r.when(_is_tensor(value)):
             _pair(frame, value, owner)
         with r.when(_has(value, abi.LIST_TAG)):
             r.call("inward", frame, *_elements(value), word(value))
@@ -90,10 +94,13 @@ def _pair(frame: Value, value: Value, owner: Value) -> None:
         alias.value = r.call("to_host", tensor)
         # Kernels ask whether two arguments are one tensor. Only the lease and the new alias
         # refer to the host storage of most.
-        with r.when(references(storage_of(alias.value)) > 2), _each_pair(frame) as pair:
-            with r.when(word(pair, _TENSOR).eq(tensor)):
-                r.call("release", alias.value)
-                alias.value = retain(word(pair, _ALIAS))
+        with (
+            r.when(references(storage_of(alias.value)) > 2),
+            _each_pair(frame) as pair,
+            r.when(word(pair, _TENSOR).eq(tensor)),
+        ):
+            r.call("release", alias.value)
+            alias.value = retain(word(pair, _ALIAS))
     with r.otherwise():
         retain(tensor)
     r.store(retain(alias.value), value)
@@ -131,7 +138,7 @@ def enter(r: Routine) -> None:
 def outward(r: Routine) -> None:
     frame, begin, end = r.parameters(3)
     with r.loop(begin, end, abi.VALUE_BYTES) as value:
-        with r.when(_has(value, abi.TENSOR_TAG)), r.when(word(word(value), abi.KEYS).ne(0)):
+        with r.when(_is_tensor(value)):
             _result(frame, value)
         with r.when(_has(value, abi.LIST_TAG)):
             r.call("outward", frame, *_elements(value))

@@ -3,14 +3,21 @@ so those that have either are LLVM assembly."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pypto.backends.cpu.loop import Routine
 from pypto.ir.types import Type
+from torch_npu._device import memory
 from torch_npu._device.native import abi, calls
 from torch_npu._device.native.tensors import current_index, npu, select_index
 
 
-def get_type(r: Routine) -> None:
-    r.result = r.const(abi.NPU)
+def _constant(name: str, value: int) -> Callable[[Routine], None]:
+    def build(r: Routine) -> None:
+        r.result = r.const(value)
+
+    build.__name__ = name
+    return build
 
 
 def get_device(r: Routine) -> None:
@@ -24,21 +31,43 @@ def exchange_device(r: Routine) -> None:
         select_index(r, index)
 
 
-def no_deleter(r: Routine) -> None:
-    """The data's address alone cannot end a lease."""
+_CONSTANTS = {"no": 0, "yes": 1, "get_type": abi.NPU, "count_devices": memory.DEVICE_COUNT}
+ROUTINES = get_device, exchange_device, *(_constant(*item) for item in _CONSTANTS.items())
 
-
-ROUTINES = no_deleter, get_type, get_device, exchange_device
-# The first methods of a `DeviceGuardImplInterface`. Two that set the device ignore the result.
-GUARD = "get_type", "exchange_device", "get_device", *["exchange_device"] * 2, "get_stream"
-EXPORTS = "boxed", "allocate", "no_deleter", "call_for_object", *GUARD
+# Our methods of three classes, by their slots in the virtual tables.
+ALLOCATOR = {
+    2: "allocate",
+    4: "no",  # `raw_deleter`: the address of the data cannot end a lease.
+}
+GUARD = {
+    0: "get_type",
+    1: "exchange_device",
+    2: "get_device",
+    3: "exchange_device",  # `setDevice`
+    4: "exchange_device",  # `uncheckedSetDevice`
+    5: "get_stream",
+    6: "get_stream",  # `getDefaultStream`
+    8: "get_stream",  # `getNewStream`
+    9: "get_stream",  # `exchangeStream`
+    15: "count_devices",
+}
+HOOKS = {
+    2: "yes",  # `isBuilt`
+    3: "yes",  # `isAvailable`
+    4: "yes",  # `hasPrimaryContext`
+    12: "pinned_allocator",
+    16: "resize_storage",
+}
+EXPORTS = {"boxed", "call_for_object", *ALLOCATOR.values(), *GUARD.values(), *HOOKS.values()}
 
 ASSEMBLY = f"""
 declare void @fail(ptr, ptr, i32, i64)
+declare void @resize_bytes(ptr, i64)
 declare i32 @personality(...)
 @nowhere = private constant i8 0
 
-define void @boxed(i64 %plan, i64 %op, i64 %keys, i64 %stack) uwtable personality ptr @personality {{
+define void @boxed(i64 %plan, i64 %op, i64 %keys, i64 %stack)
+    uwtable personality ptr @personality {{
   %bytes = alloca [{calls.FRAME_BYTES} x i8], align 8
   %frame = ptrtoint ptr %bytes to i64
   %found = call i64 @enter(i64 %frame, i64 %plan, i64 %op, i64 %stack)
@@ -76,11 +105,23 @@ define void @allocate(ptr sret(ptr) %pointer, i64 %allocator, i64 %size) uwtable
   %host = call i64 @cpu_allocator()
   %object = inttoptr i64 %host to ptr
   %table = load ptr, ptr %object
-  %slot = getelementptr ptr, ptr %table, i64 {abi.ALLOCATE}
+  %slot = getelementptr ptr, ptr %table, i64 2
   %method = load ptr, ptr %slot
   call void %method(ptr sret(ptr) %pointer, i64 %host, i64 %size)
   %address = ptrtoint ptr %pointer to i64
   call i64 @adopt(i64 %address, i64 %allocator, i64 %size)
+  ret void
+}}
+
+; All host memory is as good as pinned.
+define i64 @pinned_allocator() nounwind {{
+  %host = call i64 @cpu_allocator()
+  ret i64 %host
+}}
+
+define void @resize_storage(i64 %hooks, ptr %reference, i64 %size) uwtable {{
+  %storage = load ptr, ptr %reference
+  call void @resize_bytes(ptr %storage, i64 %size)
   ret void
 }}
 

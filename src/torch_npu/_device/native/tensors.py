@@ -115,8 +115,8 @@ def charge(r: Routine) -> None:
     with r.repeat() as again:
         peak = r.atomic("load", address := usage + memory.Usage.peak.offset)
         again(r.atomic("cmpxchg", address, peak, peak.max(now)).ne(peak))
-    with r.when(change > 0):
-        r.atomic("add", usage + memory.Usage.total.offset, change)
+    total = select(change > 0, r.const(memory.Usage.allocated.offset), memory.Usage.freed.offset)
+    r.atomic("add", usage + total, change.max(-change))
     r.store(1, shared, memory.Shared.is_wanted.offset)
 
 
