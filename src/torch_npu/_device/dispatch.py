@@ -21,8 +21,8 @@ _CPU_KEYS, _HOST_KEYS = (_C.DispatchKeySet(_C._parse_dispatch_key(x)) for x in (
 
 def on_host(op: OpOverload[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs the CPU kernel of an operator that has none for the device."""
-    if not _C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
-        raise NotImplementedError(f"the operator {op.name()} has no kernel for the npu or the CPU")
+    if not _C._dispatch_has_computed_kernel_for_dispatch_key(op._name, "CPU"):
+        raise NotImplementedError(f"the operator {op._name} has no kernel for the npu or the CPU")
     return op._handle.redispatch_boxed(_HOST_KEYS, *args, **kwargs)
 
 

@@ -47,14 +47,14 @@ class NPUGraph:
         registration.initialize()
         state.capture.recording = self._recording = Recording()
         hooks.set_observer(_record_launch)
-        self._recording.__enter__()
+        self._recording.__enter__()  # type: ignore[no-untyped-call]
 
     def capture_end(self) -> None:
         from pypto.runtime import hooks
 
         if self._recording is None or state.capture.recording is not self._recording:
             raise RuntimeError("this graph is not being captured")
-        self._recording.__exit__(None, None, None)
+        self._recording.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         hooks.set_observer(None)
         state.capture.recording = None
         self._recording.undo()

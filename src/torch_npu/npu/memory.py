@@ -30,11 +30,11 @@ def empty_cache() -> None:
 
 def memory_allocated(device: Device = None) -> int:
     """The bytes of the device's live tensors."""
-    return memory.shared.usage[state.index_of(device)].now
+    return int(memory.shared.usage[state.index_of(device)].now)
 
 
 def max_memory_allocated(device: Device = None) -> int:
-    return memory.shared.usage[state.index_of(device)].peak
+    return int(memory.shared.usage[state.index_of(device)].peak)
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:

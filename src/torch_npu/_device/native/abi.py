@@ -119,7 +119,7 @@ def function(*kernel: int) -> Any:
 
 def _tags() -> list[int]:
     """Those of three types in an `IValue`, as a boxed kernel sees them."""
-    found = []
+    found: list[int] = []
 
     def look(functor: int, op: int, keys: int, stack: int) -> None:
         values = range(word(stack + BEGIN), word(stack + END), VALUE_BYTES)

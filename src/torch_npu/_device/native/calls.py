@@ -57,6 +57,11 @@ def _each_pair(frame: Value) -> Iterator[Value]:
         again(rest.value.ne(0))
 
 
+def _fill(record: Value, *fields: Value | int) -> None:
+    for k, field in enumerate(fields):
+        record.routine.store(field, record, 8 * k)
+
+
 def _elements(value: Value) -> list[Value]:
     return [word(word(value), abi.ELEMENTS + end) for end in (abi.BEGIN, abi.END)]
 
@@ -107,9 +112,7 @@ def _pair(frame: Value, value: Value, owner: Value) -> None:
     with r.when(owner.ne(0)):
         retain(owner)
     pair = r.call("malloc", _PAIR_BYTES)
-    fields = word(frame, _PAIRS), tensor, alias.value, storage_of(alias.value), owner, value
-    for offset, field in zip(range(0, _PAIR_BYTES, 8), fields, strict=True):
-        r.store(field, pair, offset)
+    _fill(pair, word(frame, _PAIRS), tensor, alias.value, storage_of(alias.value), owner, value)
     r.store(pair, frame, _PAIRS)
 
 
@@ -121,8 +124,7 @@ def enter(r: Routine) -> None:
     with r.when(plan.ne(0)):
         first.value, key.value = end - abi.VALUE_BYTES * word(plan, _ARGUMENTS), word(plan, _KEY)
     selected = current_index(r)
-    for offset, field in enumerate((0, first.value - begin, _NO_INDEX, selected, 0)):
-        r.store(field, frame, 8 * offset)
+    _fill(frame, 0, first.value - begin, _NO_INDEX, selected, 0)
     r.call("inward", frame, first.value, end, 0)
     index = select(word(frame, _INDEX).eq(_NO_INDEX), selected, word(frame, _INDEX))
     r.store(index, frame, _INDEX)
