@@ -67,6 +67,10 @@ def reset_peak_memory_stats(device: Device = None) -> None:
     usage.peak = usage.now
 
 
+def reset_max_memory_allocated(device: Device = None) -> None:
+    reset_peak_memory_stats(device)
+
+
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """The free and the total bytes of the machine."""
     page = os.sysconf("SC_PAGE_SIZE")
@@ -74,4 +78,3 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
-reset_max_memory_allocated = reset_peak_memory_stats
