@@ -1,4 +1,4 @@
-"""Two Python builtins, generated like any other routine, through which every launch goes.
+"""Python builtins, generated like any other routine. Every launch goes through one of these two:
 
     run(plan, idle, threads, arguments)     `arguments` are the packed addresses and sizes
     enter(plan, idle, threads, *tensors)    checks the tensors against the plan, and reads them
@@ -8,6 +8,8 @@ Any floats that the plan counts follow the tensors.
 Both take a scratch from the list `idle`, run the plan's kernel with the GIL released, and give its
 status, or one of those below. For a failed check they give the bytes of its record instead. They
 use only the stable part of Python's C API, and DLPack's.
+
+    screen(sieve, *values)                  whether these are tensors that need no dispatcher
 """
 
 import ctypes
@@ -32,6 +34,7 @@ from pypto.runtime.bridge_strides import SEEN_BYTES, Seen, word
 OTHER_TENSORS = context.OTHER_ALIASES
 NOT_RUN = 16  # the tensors match, but may overlap, or there is no kernel or no scratch for it
 UNSURE = 17  # the tensors match, but `graphs.is_concerned` must be asked about the launch
+PLAIN, NEEDS_GRADIENT, SPECIAL = range(3)  # what `screen` gives
 _STACK_BYTES = 8192  # `enter` keeps the addresses and sizes of a longer call on the heap.
 
 # A plan is I64 words: these, then those of each tensor and each tie, and any of `bridge_strides`.
@@ -39,7 +42,9 @@ _ENTRY, _SHARED_BYTES, _THREAD_BYTES, _HOST, _SCREENS, _HAS_STRIDES = range(0, 4
 _FIRST_FLOAT, _FLOATS, _TIES, _TENSORS = range(48, 80, 8)
 _TIED, _SOURCE, _FACTOR, _OFFSET, _TIE_BYTES = range(0, 40, 8)
 _CLASS, _DEVICE, _DTYPE, _IS_STRIDED, _RANK, _SIZES = range(0, 48, 8)
-# And these are what both builtins are bound to.
+# Those of a sieve.
+_OPTIONAL, _OTHER_KEYS, _NONE, _TENSOR, _PARAMETER = range(0, 40, 8)
+# And these are what all builtins are bound to.
 _ADDRESS_NAME, _READ_TENSOR, _IS_NEGATED, _TRUE, _MAIN_THREAD = range(0, 40, 8)
 _IS_GRAD_ENABLED, _REQUIRES_GRAD, _IS_KEY_INCLUDED = range(40, 64, 8)
 _CLASS_OF_OBJECT, _SIZE_OF_OBJECT = object.__basicsize__ - 8, object.__basicsize__
@@ -94,9 +99,15 @@ def tensor_words(model: torch.Tensor, sizes: Sequence[int]) -> list[int]:
     return [id(type(model)), seen.device, seen.dtype, not model.is_contiguous(), len(sizes), *sizes]
 
 
+def sieve(keys: int, optional: int) -> bytes:
+    """Admits tensors with no dispatch keys but these, and None for the first `optional` values."""
+    return struct.pack("5q", optional, ~keys, id(None), id(torch.Tensor), id(torch.nn.Parameter))
+
+
 class Builtins(NamedTuple):
     run: Callable[..., Outcome]
     enter: Callable[..., Outcome]
+    screen: Callable[..., int]
 
 
 _bound = (ctypes.c_int64 * 8)()
@@ -132,6 +143,7 @@ def _build(cpu: target.Target) -> Module:
     module.add(_run(cpu, execute), export=True)
     match, place = module.add(_match(cpu)), bridge_strides.build(module, cpu)
     module.add(_enter(cpu, execute, match, place), export=True)
+    module.add(_screen(cpu), export=True)
     return module
 
 
@@ -194,11 +206,7 @@ def _is_kept(tie: Value, dims: Value) -> Value:
 
 def _may_concern_torch(bound: Value, plan: Value, args: Value, count: Value) -> Value:
     """Whether a tracer may be at work, or a tensor needs a gradient."""
-    r = bound.routine
-
-    def ask(function: int, *arguments: Value | int) -> Value:
-        return (r.call(word(bound, function), *arguments) & 1).ne(0)  # a C++ bool is one byte
-
+    r, ask = bound.routine, functools.partial(_ask, bound)
     answer = r.cell(r.const(False, Type.BOOL))
     with r.when(word(plan, _SCREENS).ne(0)):
         for key in graphs.TRACING_KEYS:
@@ -206,6 +214,30 @@ def _may_concern_torch(bound: Value, plan: Value, args: Value, count: Value) -> 
         with r.when(ask(_IS_GRAD_ENABLED)), r.loop(3, count) as k:
             answer.value |= ask(_REQUIRES_GRAD, word(word(args, 8 * k), libtorch.IMPLEMENTATION))
     return answer.value
+
+
+def _ask(bound: Value, function: int, *arguments: Value | int) -> Value:
+    """A function of torch's that gives a C++ bool, which is one byte."""
+    return (bound.routine.call(word(bound, function), *arguments) & 1).ne(0)
+
+
+def _screen(cpu: target.Target) -> Routine:
+    r = Routine("screen", cpu)
+    self, args, count = r.parameters(3)
+    bound, sieve = r.call("PyLong_AsVoidPtr", self), r.call("PyBytes_AsString", word(args))
+    verdict, records = r.cell(PLAIN), _ask(bound, _IS_GRAD_ENABLED)
+    with r.loop(1, count) as k:
+        kind = word(value := word(args, 8 * k), _CLASS_OF_OBJECT)
+        with r.when(kind.eq(word(sieve, _TENSOR)) | kind.eq(word(sieve, _PARAMETER))):
+            tensor = word(value, libtorch.IMPLEMENTATION)
+            with r.when((word(tensor, libtorch.KEYS) & word(sieve, _OTHER_KEYS)).ne(0)):
+                verdict.value = r.const(SPECIAL)
+            with r.when(records), r.when(_ask(bound, _REQUIRES_GRAD, tensor)):
+                verdict.value = verdict.value.max(NEEDS_GRADIENT)
+        with r.otherwise(), r.when(value.ne(word(sieve, _NONE)) | (k > word(sieve, _OPTIONAL))):
+            verdict.value = r.const(SPECIAL)
+    r.result = r.call("PyLong_FromSsize_t", verdict.value)
+    return r
 
 
 def _match(cpu: target.Target) -> Routine:

@@ -340,7 +340,7 @@ def _with_autograd(operator: Any, keys: Any, *args: Any) -> Any:
     call = _call(args[-1], tensors)
     graphs.refuse_tangents(f"the kernel {call.name}", tensors)
     is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if not is_recorded and is_plain_keys[keys.raw_repr()]:
+    if not is_recorded and is_plain_keys(keys):
         return _launch(*args)  # A second dispatch would lead there too.
     with torch._C._AutoDispatchBelowAutograd():
         result = operator.redispatch(keys & torch._C._after_autograd_keyset, *args)

@@ -208,7 +208,7 @@ def _is_written(fake: torch.Tensor | None) -> bool:
 def _memory(value: object) -> range:
     if isinstance(value, np.ndarray):
         return range(*np.lib.array_utils.byte_bounds(value))
-    if isinstance(value, torch.Tensor) and is_plain_keys[torch._C._dispatch_keys(value).raw_repr()]:
+    if isinstance(value, torch.Tensor) and is_plain_keys(torch._C._dispatch_keys(value)):
         storage = value.untyped_storage()
         return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
     return range(0)

@@ -9,6 +9,7 @@ import sys
 import torch
 
 _SOFTLY = 1  # omp_pause_soft
+_word = ctypes.c_uint64.from_address
 _library = ctypes.CDLL(torch._C.__file__)  # a look-up also searches what this library links to
 
 
@@ -21,6 +22,15 @@ def _offset_of_implementation() -> int:
     words = (ctypes.c_uint64 * (torch._C.TensorBase.__basicsize__ // 8)).from_address(id(tensor))
     return 8 * list(words).index(tensor._cdata)
 
+
+def _offset_of_keys() -> int:
+    tensor = torch.empty(0, device="cpu")
+    keys = torch._C._dispatch_keys(tensor).raw_repr()
+    return next(k for k in range(0, 512, 8) if _word(tensor._cdata + k).value == keys)
+
+
+# Where a `TensorImpl` keeps its dispatch keys.
+KEYS = _offset_of_keys()
 
 # bool c10::GradMode::is_enabled()
 IS_GRAD_ENABLED = address("_ZN3c108GradMode10is_enabledEv")

@@ -4,8 +4,8 @@ The dispatcher, with the layers of Python that torch puts in it, takes many time
 kernel. So a generated function of the operator's signature finds out whether anything could tell:
 
     def call(x, eps=defaults[1]):
-        if type(x) in tensors and is_plain[keys(x).raw_repr()] and ... and is_unwatched():
-            if not (is_grad_enabled() and any_requires_grad(x)):
+        if (type(eps) is float or type(eps) is int) and is_unwatched():
+            if screen(sieve, x) == PLAIN:
                 return run(x, float(eps))
             ...
         return dispatch(x, eps)
@@ -23,17 +23,18 @@ import torch
 from torch.autograd import forward_ad, profiler
 
 from pypto.frontend.jit.guards.builder import generate
+from pypto.runtime import bridge
 
 Function = Callable[..., Any]
 
 _C: Any = torch._C
 BACKENDS = "CPU", "CUDA", "PrivateUse1"
 _BASIC_KEYS = "BackendSelect", "ADInplaceOrView"
-_PLAIN = "type({0}) in tensors and is_plain[keys({0}).raw_repr()]"
 _NUMBERS = "type({0}) is float or type({0}) is int"
 # For each type of a schema, the values that need no dispatcher, and what that would make of them.
+# Tensors are left to `screen`.
 _TYPES = {
-    "Tensor": (_PLAIN, "{0}"),
+    "Tensor": ("True", "{0}"),
     "float": (_NUMBERS, "float({0})"),
     "Scalar": (f"{_NUMBERS} or type({{0}}) is bool", "{0}"),
     "SymInt": ("type({0}) is int", "{0}"),
@@ -42,31 +43,19 @@ _TYPES = {
     "str": ("type({0}) is str", "{0}"),
     "ScalarType": ("type({0}) is dtype", "{0}"),
     "SymInt[]": ("type({0}) in sequences and all(type(n) is int for n in {0})", "[*{0}]"),
-    "Tensor[]": (
-        f"type({{0}}) in sequences and all({_PLAIN.format('x')} for x in {{0}})",
-        "[*{0}]",
-    ),
+    "Tensor[]": ("type({0}) in sequences", "[*{0}]"),
     # A dtype is a number to a schema's `int`, but it is passed on as it is.
     "int or dtype": ("type({0}) is int or type({0}) is dtype", "{0}"),
 }
 _CALL = """
 def call({parameters}):
     if {checks} and is_unwatched():
-        if not (is_grad_enabled() and any_requires_grad({tensors})):
+        if (verdict := screen(sieve, {tensors})) == {bridge.PLAIN}:
             return run({values})
-        if apply := recorder():
+        if verdict == {bridge.NEEDS_GRADIENT} and (apply := recorder()):
             return apply({values})
     return dispatch({arguments})
 """
-
-
-class _PlainKeys(dict[int, bool]):
-    """Whether a set of dispatch keys, given by its bits, is that of an ordinary dense tensor."""
-
-    def __missing__(self, bits: int) -> bool:
-        layers = "", "Autograd", "Autocast"
-        plain = _bits(*_BASIC_KEYS, *(layer + name for layer in layers for name in BACKENDS))
-        return self.setdefault(bits, not bits & ~plain)
 
 
 def _bits(*names: str) -> int:
@@ -74,11 +63,17 @@ def _bits(*names: str) -> int:
     return int(functools.reduce(lambda a, b: a | b, sets).raw_repr())
 
 
-is_plain_keys = _PlainKeys()
+_LAYERS = "", "Autograd", "Autocast"
+_PLAIN_KEYS = _bits(*_BASIC_KEYS, *(layer + name for layer in _LAYERS for name in BACKENDS))
 _OTHER_KEYS = ~_bits(*_BASIC_KEYS)
 _included_keys = _C._dispatch_tls_local_include_set
 _has_function_mode = _C._is_torch_function_mode_enabled
 _is_autocasting = _C._is_any_autocast_enabled
+
+
+def is_plain_keys(keys: Any) -> bool:
+    """Whether a set of dispatch keys is that of an ordinary dense tensor."""
+    return not keys.raw_repr() & ~_PLAIN_KEYS
 
 
 def _is_unwatched() -> bool:
@@ -103,27 +98,28 @@ def shortcut(
 
     `types` are those of the parameters, as the operator's schema spells them.
     """
-    checks, values, tensors = [], [], []
+    checks, values, optional, required = [], [], [], []
     for k, kind in enumerate(types):
         check, value = (x.format(f"a{k}") for x in _TYPES.get(kind.rstrip("?"), ("False", "{}")))
         is_optional = kind.endswith("?")
-        checks.append(f"(a{k} is None or {check})" if is_optional else f"({check})")
+        if check != "True":
+            checks.append(f"(a{k} is None or {check})" if is_optional else f"({check})")
         values.append(f"None if a{k} is None else {value}" if is_optional else value)
-        tensors += [f"a{k}"] * kind.startswith("Tensor")
+        if kind.startswith("Tensor[]"):
+            required.append(f"*(a{k} or ())")
+        elif kind in ("Tensor", "Tensor?"):
+            (optional if is_optional else required).append(f"a{k}")
     names = {
-        "any_requires_grad": _C._any_requires_grad,
         "dispatch": dispatch,
         "dtype": torch.dtype,
-        "is_grad_enabled": torch.is_grad_enabled,
-        "is_plain": is_plain_keys,
         "is_unwatched": _is_unwatched,
-        "keys": _C._dispatch_keys,
         "recorder": recorder,
         "run": run,
         "sequences": (list, tuple, torch.Size),
-        "tensors": (torch.Tensor, torch.nn.Parameter),
+        "screen": bridge.builtins().screen,
+        "sieve": bridge.sieve(_PLAIN_KEYS, len(optional)),
     }
-    fields = {"values": ", ".join(values), "tensors": ", ".join(tensors)}
+    fields = {"values": ", ".join(values), "tensors": ", ".join(optional + required), "bridge": bridge}
     return _generate(signature, _CALL, names, checks=" and ".join(checks) or "True", **fields)
 
 
@@ -133,7 +129,7 @@ def binder(signature: inspect.Signature) -> Function:
 
 
 def _generate(
-    signature: inspect.Signature, template: str, names: dict[str, Any], **fields: str
+    signature: inspect.Signature, template: str, names: dict[str, Any], **fields: object
 ) -> Function:
     """A function of this signature, whose text calls the arguments `a0`, `a1`..."""
     parameters = list(signature.parameters.values())

@@ -6,6 +6,7 @@ tensors, where a kernel does nothing; one that reads values on the host needs `O
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator as builtin_operators
 import re
@@ -191,6 +192,7 @@ class Operator(_Defined[_P, _R]):
         super().__init__(function, *options)
         self._fake = self._run
         self._derivative: Derivative | None = None
+        self._recorded: Function | None = None
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             with _C._DisableAutocast():
@@ -207,7 +209,7 @@ class Operator(_Defined[_P, _R]):
         _library.impl(self.name, kernel, "CompositeExplicitAutograd")
         _library.impl(self.name, with_autograd, "Autograd")
         torch.library.register_fake(self.overload, fake, lib=_library)
-        self._take_shortcut(self._run, lambda: self._recorded if self._derivative else None)
+        self._take_shortcut(self._run, lambda: self._recorded)
 
     def fake(self, function: Function) -> None:
         """Decorates what runs on fake tensors instead. It has the operator's parameters."""
@@ -216,13 +218,10 @@ class Operator(_Defined[_P, _R]):
     def backward(self, function: Function) -> None:
         """Decorates the rule of a `Derivative`."""
         self._derivative = Derivative(self.name, self._names, function)
+        self._recorded = functools.partial(self._derivative.apply_plainly, self._run)
 
     def _written(self, values: Sequence[Any]) -> list[torch.Tensor]:
         return _tensors([values[k] for k in self._mutated])
-
-    def _recorded(self, *values: Any) -> Any:
-        assert self._derivative
-        return self._derivative.apply(self._run, *values)
 
     def _redispatch(self, *values: Any) -> Any:
         call = inspect.BoundArguments(self.signature, dict(zip(self._names, values)))

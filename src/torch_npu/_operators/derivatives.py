@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,36 +23,49 @@ class Derivative:
     - `grad0`, `grad1` and so on. The other results have no gradient;
     - `needed`, the names of the arguments that want a gradient.
 
-    `apply(run, *arguments)` calls `run(*arguments)`, and records that.
+    `apply(run, *arguments)` calls `run(*arguments)`, and records that. So does `apply_plainly`,
+    outside the transforms of `torch.func`.
     """
 
     def __init__(self, name: str, arguments: Sequence[str], rule: Rule) -> None:
         self._arguments, self._rule = arguments, rule
-        self._taken = list(inspect.signature(rule).parameters)
+        taken = inspect.signature(rule).parameters
+        places = {x: k for k, x in enumerate(arguments)}
+        places |= {x: len(arguments) + k for k, x in _numbered("result", taken).items()}
+        self._saved = [(x, k) for x, k in places.items() if x in taken]
+        self._shapes = [(f"{x}_shape", k) for x, k in places.items() if f"{x}_shape" in taken]
+        self._gradients, self._takes_needed = _numbered("grad", taken), "needed" in taken
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
-        self.apply: Function = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+        function: Any = type(name, (torch.autograd.Function,), methods)
+        self.apply: Function = function.apply
+        self.apply_plainly: Function = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def _forward(self, ctx: Any, run: Function, *values: Any) -> Any:
         result = run(*values)
         results = result if isinstance(result, tuple) else (result,)
-        known = dict(zip(self._arguments, values))
-        known |= {f"result{k}": x for k, x in enumerate(results)}
-        tensors: dict[str, torch.Tensor] = {}
-        ctx.others = {}
-        for name in self._taken:
-            if name in known:
-                (tensors if torch.is_tensor(known[name]) else ctx.others)[name] = known[name]
-            elif name.endswith("_shape"):
-                ctx.others[name] = known[name.removesuffix("_shape")].shape
-        ctx.tensor_names = list(tensors)
+        known, tensors, others = values + results, {}, {}
+        for name, k in self._saved:
+            (tensors if isinstance(known[k], torch.Tensor) else others)[name] = known[k]
+        for name, k in self._shapes:
+            others[name] = known[k].shape
+        ctx.tensor_names, ctx.others = list(tensors), others
         ctx.save_for_backward(*tensors.values())
-        constant = (x for k, x in enumerate(results) if f"grad{k}" not in self._taken)
-        ctx.mark_non_differentiable(*filter(torch.is_tensor, constant))
+        if len(results) > len(self._gradients):
+            constant = [x for k, x in enumerate(results) if k not in self._gradients]
+            ctx.mark_non_differentiable(*filter(torch.is_tensor, constant))
+            ctx._materialize_non_diff_grads = False  # Torch would fill one with zeros for each.
         return result
 
     def _backward(self, ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
-        needed = {name for name, wants in zip(self._arguments, ctx.needs_input_grad[1:]) if wants}
-        known = {**ctx.others, **dict(zip(ctx.tensor_names, ctx.saved_tensors)), "needed": needed}
-        known |= {f"grad{k}": x for k, x in enumerate(gradients)}
-        found = self._rule(**{name: known[name] for name in self._taken})
-        return None, *(found.get(name) if name in needed else None for name in self._arguments)
+        wants = ctx.needs_input_grad[1:]
+        given = dict(zip(ctx.tensor_names, ctx.saved_tensors), **ctx.others)
+        for k, name in self._gradients.items():
+            given[name] = gradients[k]
+        if self._takes_needed:
+            given["needed"] = set(itertools.compress(self._arguments, wants))
+        found = self._rule(**given)
+        return None, *[found.get(x) if wanted else None for x, wanted in zip(self._arguments, wants)]
+
+
+def _numbered(word: str, names: Iterable[str]) -> dict[int, str]:
+    return {int(match[1]): x for x in names if (match := re.fullmatch(rf"{word}(\d+)", x))}
