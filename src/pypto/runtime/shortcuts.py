@@ -98,7 +98,7 @@ def shortcut(
 
     `types` are those of the parameters, as the operator's schema spells them.
     """
-    checks, values, optional, required = [], [], [], []
+    checks, values, optional, required = [], [], list[str](), list[str]()
     for k, kind in enumerate(types):
         check, value = (x.format(f"a{k}") for x in _TYPES.get(kind.rstrip("?"), ("False", "{}")))
         is_optional = kind.endswith("?")
@@ -119,7 +119,11 @@ def shortcut(
         "screen": bridge.builtins().screen,
         "sieve": bridge.sieve(_PLAIN_KEYS, len(optional)),
     }
-    fields = {"values": ", ".join(values), "tensors": ", ".join(optional + required), "bridge": bridge}
+    fields = {
+        "values": ", ".join(values),
+        "tensors": ", ".join(optional + required),
+        "bridge": bridge,
+    }
     return _generate(signature, _CALL, names, checks=" and ".join(checks) or "True", **fields)
 
 

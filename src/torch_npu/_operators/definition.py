@@ -39,9 +39,6 @@ class Invalid(RuntimeError):
     """A wrong argument. The operator puts its name before the text."""
 
 
-_REFUSALS = Invalid, RuntimeError, IndexError, ValueError
-
-
 class LeftOut(NotImplementedError):
     """A mode of the real operator that ours lacks. The text names it."""
 
@@ -84,10 +81,8 @@ class _Defined(Generic[_P, _R]):
         left_out: Sequence[str],
     ) -> None:
         self.name, self.signature = name or function.__name__, inspect.signature(function)
-        self._names, self._values = (
-            list(self.signature.parameters),
-            shortcuts.binder(self.signature),
-        )
+        self._names = list(self.signature.parameters)
+        self._values = shortcuts.binder(self.signature)
         self._mutated = [self._names.index(x) for x in mutates]
         self._left_out = left_out
         self._run = self._checking(function)
@@ -147,12 +142,18 @@ class _Defined(Generic[_P, _R]):
                 text = f"OpenPTO's {self.name.lstrip('_')} does not have {error}"
                 raise NotImplementedError(text) from None
             except Exception as error:
-                if not (isinstance(error, PyptoError) or type(error) in _REFUSALS):
-                    raise  # Tracers have classes of their own, which they catch.
+                if (reason := self._missing(given) or _complaint(error)) is None:
+                    raise
                 cause = error if sys.flags.dev_mode else None
-                raise RuntimeError(f"{self.name.lstrip('_')}: {_complaint(error)}") from cause
+                raise RuntimeError(f"{self.name.lstrip('_')}: {reason}") from cause
 
         return run
+
+    def _missing(self, values: Sequence[Any]) -> str | None:
+        """The dispatcher takes None for any tensor."""
+        pairs = zip(self.signature.parameters.values(), values)
+        absent = (x.name for x, value in pairs if value is None and schemas.kind(x) == "Tensor")
+        return next((f"{name} must be a tensor, and not None" for name in absent), None)
 
     def _refuse_left_out(self, values: Sequence[Any]) -> None:
         for name in self._left_out:
@@ -241,12 +242,14 @@ class Operator(_Defined[_P, _R]):
         return result
 
 
-def _complaint(error: Exception) -> str:
+def _complaint(error: Exception) -> str | None:
     """Without the name of an inner operator, or a kernel's error code, source line and advice."""
-    if not isinstance(error, PyptoError):
-        name, colon, text = str(error).partition(": ")
-        return text if colon and {name, f"_{name}"} & _defined.keys() else str(error)
-    return re.sub(r"^ErrCode: \w+, (\w+Error: )?", "", str(error)).partition("\n")[0]
+    if isinstance(error, PyptoError):
+        return re.sub(r"^ErrCode: \w+, (\w+Error: )?", "", str(error)).partition("\n")[0]
+    if type(error) not in (Invalid, RuntimeError, IndexError, ValueError):
+        return None  # Tracers have classes of their own, which they catch.
+    name, colon, text = str(error).partition(": ")
+    return text if colon and {name, f"_{name}"} & _defined.keys() else str(error)
 
 
 def _tensors(values: object) -> list[torch.Tensor]:

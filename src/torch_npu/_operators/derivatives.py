@@ -43,7 +43,9 @@ class Derivative:
     def _forward(self, ctx: Any, run: Function, *values: Any) -> Any:
         result = run(*values)
         results = result if isinstance(result, tuple) else (result,)
-        known, tensors, others = values + results, {}, {}
+        known = values + results
+        tensors: dict[str, torch.Tensor] = {}
+        others: dict[str, Any] = {}
         for name, k in self._saved:
             (tensors if isinstance(known[k], torch.Tensor) else others)[name] = known[k]
         for name, k in self._shapes:
@@ -64,7 +66,9 @@ class Derivative:
         if self._takes_needed:
             given["needed"] = set(itertools.compress(self._arguments, wants))
         found = self._rule(**given)
-        return None, *[found.get(x) if wanted else None for x, wanted in zip(self._arguments, wants)]
+        return None, *[
+            found.get(x) if wanted else None for x, wanted in zip(self._arguments, wants)
+        ]
 
 
 def _numbered(word: str, names: Iterable[str]) -> dict[int, str]:
