@@ -73,3 +73,30 @@ def test_an_encoder_takes_a_padding_mask():
     x, padding = torch.randn(2, 3, 8), torch.tensor([[0, 0, 0], [0, 0, 1]]).bool()
     actual = copy.deepcopy(model).npu()(x.npu(), src_key_padding_mask=padding.npu())
     assert_close(actual.cpu()[~padding], model(x, src_key_padding_mask=padding)[~padding])
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("dropout", [0.0, 1.0])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_take_the_cpus_path(kind, dropout, is_packed):
+    def run(device):
+        model, given = copy.deepcopy(layers).to(device), x.to(device)
+        if is_packed:
+            given = nn.utils.rnn.pack_padded_sequence(given, [25, 9], batch_first=True)
+        y, state = model(given, (h.to(device),) * 2 if kind is nn.LSTM else h.to(device))
+        y = y[0] if is_packed else y
+        assert y.device.type == device
+        (y.square().sum() + state[-1].sum()).backward()
+        return y, state, [p.grad for p in model.parameters()], model.eval()(given)[1]
+
+    layers = kind(3, 4, 2, batch_first=True, dropout=dropout, bidirectional=True)
+    x, h = torch.randn(2, 25, 3), torch.randn(4, 2, 4)
+    assert_close(run("npu"), run("cpu"), rtol=0, atol=0, check_device=False)
+
+
+def test_dropout_between_recurrent_layers_leaves_the_cpus_sequence_alone():
+    layers, x = nn.LSTM(3, 16, 2, dropout=0.5).npu(), torch.ones(40, 1, 3).npu()
+    before = torch.get_rng_state()
+    assert not torch.equal(layers(x)[0], layers(x)[0]) and torch.equal(
+        torch.get_rng_state(), before
+    )

@@ -129,6 +129,8 @@ def test_the_accelerator_counts_what_the_device_does():
 
 
 def test_memory_may_be_pinned():
+    torch.npu.init()
+    assert torch.ones(3).pin_memory()[1:].is_pinned() and not torch.ones(3).is_pinned()
     torch_npu.npu.init()
     assert torch.ones(3, pin_memory=True).to(DEVICE, non_blocking=True).sum() == 3
 

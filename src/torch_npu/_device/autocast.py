@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from openpto._dynamo import hide_from_dynamo
+from torch_npu._device.composites import RECURRENT
 
 # The others that CUDA casts run in FP32.
 _LOWERED = {
@@ -26,12 +27,6 @@ _PROMOTED = {
     *("grid_sampler", "index_put", "scatter_add"),
 }
 _ONLY_CUDAS = ("cudnn", "miopen", "flash_attention")
-# CUDA lowers these in cuDNN's operator.
-_RECURRENT = [
-    f"{name}.{form}"
-    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
-    for form in ("input", "data")
-]
 
 _C: Any = torch._C
 _KEY = _C.DispatchKeySet(_C._dispatch_key_parse("AutocastPrivateUse1"))
@@ -53,7 +48,7 @@ _cache = _Cache()
 def install(library: torch.library.Library) -> None:
     cudas = _C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     names = [name.removeprefix("aten::") for name in cudas if name.startswith("aten::")]
-    for name in *names, *_RECURRENT:
+    for name in *names, *RECURRENT:
         if not any(word in name for word in _ONLY_CUDAS):
             library.impl(name, _kernel(name), "AutocastPrivateUse1")  # type: ignore[no-untyped-call]
     torch.clear_autocast_cache = clear_autocast_cache
@@ -80,7 +75,7 @@ def _policy(name: str) -> Kernel:
     packet = getattr(torch.ops.aten, base)
     op = getattr(packet, variant or "default")
     parameters = [argument.name for argument in op._schema.arguments]
-    if base in _LOWERED or name in _RECURRENT:
+    if base in _LOWERED or name in RECURRENT:  # CUDA lowers the latter in cuDNN's operator.
         return lambda *args, **kwargs: _call(op, torch.get_autocast_dtype("npu"), args, kwargs)
     if base in _PROMOTED:
         return lambda *args, **kwargs: _call(op, _widest(*args, *kwargs.values()), args, kwargs)

@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from torch_npu._device import memory
 
 aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _FUSED = torch._C._SDPBackend.FLASH_ATTENTION.value
+_ROWS_WORTH_A_COPY = 32  # of a recurrent layer's weights
 
 
 def _attention(
@@ -35,6 +39,31 @@ def _attention(
     return torch._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale")
     )[0]
+
+
+def _as_on_the_cpu(op: Any, x: Tensor, *args: Any) -> Any:
+    """For an operator that torch takes apart into slower steps on any device but the CPU."""
+    if type(x) is not Tensor or not memory.is_npu(x) or torch._C._len_torch_dispatch_stack():
+        return op.decompose(x, *args)  # A tracer or a capture must see steps on the device.
+    results = op(*tree_map_only(Tensor, Tensor.cpu, (x, *args)))
+    return tree_map_only(Tensor, lambda y: y.to(x.device), results)
+
+
+def _recurrent(op: Any, x: Tensor, *args: Any) -> Any:
+    """Runs a layer at a time, so that the dropout between them is the device's."""
+    if type(x) is not Tensor or x.shape[:-1].numel() < _ROWS_WORTH_A_COPY:
+        return op.decompose(x, *args)
+    first = op._overloadname == "data"  # A packed sequence has its sizes first.
+    state, weights, has_biases, layers, dropout, is_training, *options = args[first:]
+    if not (dropout and is_training):
+        return _as_on_the_cpu(op, x, *args)
+    is_pair, count, finals = not isinstance(state, Tensor), len(weights) // layers, []
+    for k, own in enumerate(zip(*(y.chunk(layers) for y in (state if is_pair else [state])))):
+        layer = own if is_pair else own[0], weights[k * count : (k + 1) * count], has_biases
+        x = torch.dropout(x, dropout, k > 0)
+        x, *final = _as_on_the_cpu(op, x, *args[:first], *layer, 1, 0.0, True, *options)
+        finals.append(final)
+    return x, *map(torch.cat, zip(*finals))
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -66,7 +95,18 @@ def _are_interchangeable(a: Tensor, b: Tensor) -> bool:
     return all(x.layout is torch.strided and x.device.type in ("cpu", "npu") for x in (a, b))
 
 
+def _for(function: Callable[..., Any], op: Any) -> Callable[..., Any]:
+    return lambda *args: function(op, *args)
+
+
+RECURRENT = {
+    f"{name}.{form}": _for(_recurrent, getattr(getattr(aten, name), form))
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for form in ("input", "data")
+}
 KERNELS: dict[str, Callable[..., Any]] = {
+    **RECURRENT,
+    "max_pool1d": _for(_as_on_the_cpu, aten.max_pool1d.default),
     "scaled_dot_product_attention": _attention,
     # Otherwise `nn.TransformerEncoder` turns a padded batch into a nested tensor.
     "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -72,6 +73,13 @@ def _want_to_load(storage: object, location: str) -> None:
         registration.want()
 
 
+def step_parameters_in_turn() -> None:
+    """As on the CPU. By default an optimiser would make each of its passes over all parameters."""
+    module: Any = importlib.import_module("torch.optim.optimizer")
+    devices = [x for x in module._get_foreach_kernels_supported_devices() if x != "npu"]
+    module._get_foreach_kernels_supported_devices = lambda: devices
+
+
 def bypass_inductor() -> None:
     """Inductor has no code generator for the device, so such graphs run as they were traced."""
     wrapper: Any = torch._TorchCompileInductorWrapper
@@ -123,5 +131,23 @@ _Generator.__module__, _Generator.__name__, _Generator.__qualname__ = (
 def _pin_by_copying() -> None:
     """Host memory is all the same to the device, but data loaders pin it for any accelerator."""
     if not torch.backends.cuda.is_built() or not torch.cuda.device_count():  # type: ignore[no-untyped-call]
-        pin: Callable[..., torch.Tensor] = lambda tensor, device=None: tensor.clone()  # noqa: E731
-        registration.library("aten").impl("_pin_memory", pin, "CPU")
+        library = registration.library("aten")
+        library.impl("_pin_memory", _pin, "CPU")
+        library.impl("is_pinned", _is_pinned, "CPU")
+
+
+def _pin(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
+    return torch.empty_like(tensor, pin_memory=registration.is_initialized).copy_(tensor)
+
+
+def _is_pinned(tensor: torch.Tensor, device: object = None) -> bool:
+    if not registration.is_initialized:
+        return False
+    from torch_npu._device.native import abi
+
+    storages = (
+        tensor.untyped_storage(),
+        torch.empty(0, device="cpu", pin_memory=True).untyped_storage(),
+    )
+    own, pinned = (abi.word(x._cdata + abi.ALLOCATOR) for x in storages)
+    return own == pinned

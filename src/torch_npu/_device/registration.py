@@ -90,6 +90,7 @@ def initialize() -> None:
         operators.install()
         _hccl.install_collectives()
         patches.bypass_inductor()
+        patches.step_parameters_in_turn()
         torch.autograd.Variable._execution_engine = autograd.Engine()
         torch.random._fork_rng_warned_already = True  # that saving 16 devices' states is slow
         # Checkpointing restores the random state only of a device that says this.

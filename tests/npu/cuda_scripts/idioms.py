@@ -166,7 +166,7 @@ def test_groups(backend):
         dist.all_gather_object(objects, "text")
         dist.barrier(device_ids=[0])
         layers = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).cuda()
-        model = nn.parallel.DistributedDataParallel(layers, [0], 0)
+        model = nn.parallel.DistributedDataParallel(layers, [0], 0, find_unused_parameters=True)
         model(torch.randn(3, 2)).sum().backward()
         assert (
             x.tolist() == [1, 1] and objects == ["text"] and layers[1].bias.grad.tolist() == [3, 3]

@@ -66,7 +66,7 @@ class Backend:
         texts = {name: ctypes.create_string_buffer(x) for name, x in calls.REFUSALS.items()}
         linker.keep_for_ever(variables := {**texts, "shared": memory.shared})
         addresses = {name: ctypes.addressof(x) for name, x in variables.items()}
-        self._code = _link({**addresses, "allocators": first})
+        self._code = _link({**addresses, "allocators": first, "pinned": _kept(table)})
 
         guard, hooks = abi.word(abi.SYMBOLS["guards"] + 8 * abi.NPU), abi.call("hooks")
         objects = dict.fromkeys(allocators, entries.ALLOCATOR)

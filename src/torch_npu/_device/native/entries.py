@@ -113,10 +113,9 @@ define void @allocate(ptr sret(ptr) %pointer, i64 %allocator, i64 %size) uwtable
   ret void
 }}
 
-; All host memory is as good as pinned.
-define i64 @pinned_allocator() nounwind {{
-  %host = call i64 @cpu_allocator()
-  ret i64 %host
+; All host memory is as good as pinned. This twin of the CPU's allocator only marks its storages.
+define ptr @pinned_allocator() nounwind {{
+  ret ptr @pinned
 }}
 
 define void @resize_storage(i64 %hooks, ptr %reference, i64 %size) uwtable {{
