@@ -82,3 +82,14 @@ def test_the_last_short_rows_prefetch_gathered_ones():
     for i in 0, 4:
         wanted[i : i + 4] = (wanted[ids[i : i + 4]] @ w).sigmoid()[: 7 - i]
     torch.testing.assert_close(table, wanted)
+
+
+@pytest.mark.parametrize("width", [300, 2100])  # The second is cut into blocks of columns.
+def test_a_sum_of_gathered_rows_prefetches_at_computed_indices(width):
+    @pypto.jit
+    def kernel(table: Tensor(), ids: Tensor([pypto.DYNAMIC, 3])):
+        return table.index_select(0, pypto.where(ids < 9, ids * 2 + 1, -1)).sum(1) * 2
+
+    table, ids = torch.randint(99, (19, width)).float(), torch.randint(12, (70, 3))
+    wanted = (table[ids.clamp(max=8) * 2 + 1] * (ids < 9)[..., None]).sum(1) * 2
+    assert torch.equal(kernel(table, ids), wanted)

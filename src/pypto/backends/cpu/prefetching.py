@@ -5,6 +5,7 @@ passes work in the cache. The time for memory would be added to that for arithme
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from pypto._tuning import options
 from pypto.analysis import cost
 from pypto.ir import nests, rewriting, scalar
 from pypto.ir import tile as ir
-from pypto.ir.expr import Expr, Sym
+from pypto.ir.expr import ZERO, Expr, Sym
 
 _MAX_POINTS = 64 * 1024  # that an iteration reads; more would not stay in the cache
 _MAX_STREAMS = 4
@@ -41,9 +42,8 @@ def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Requests]:
             for nest, accesses in wanted.items():
                 chosen = list(accesses.values())[:_MAX_STREAMS]
                 is_alone = 4 * costs.of(nest) >= 3 * sum(map(costs.of, loop.body))
-                found[nest] = Requests(
-                    chosen, is_alone and all(_is_in_order(x, nest) for x in chosen)
-                )
+                is_optional = is_alone and all(_is_in_order(x, nest) for x in chosen)
+                found.setdefault(nest, Requests(chosen, is_optional))
     return found
 
 
@@ -62,23 +62,57 @@ def _wanted(
     """The requests go into the slowest nest of the same shape, which has most time to hide them."""
     alike: dict[object, list[nests.Nest]] = {}
     lets, step = 0, {loop.index: loop.index.expr + 1}
+    stored: dict[ir.Buffer, tuple[nests.Nest, nests.Output]] = {}
+    reads: dict[nests.Nest, list[nests.Access]] = {}
     for node in loop.body:
         if isinstance(node, nests.Let):
             lets += 1
             if isinstance(node.value, nests.Index):  # as the indices of collapsed loops are
                 step[node.sym] = scalar.substitute(node.value.expr, step)
-        if (
-            type(node) is nests.Nest
-            and options().prefetched_points <= cost.points(node.axes) <= _MAX_POINTS
-        ):
-            alike.setdefault((lets, *(axis.capacity for axis in node.axes)), []).append(node)
+        for nest in _nests(node):
+            shape = lets, nest is node or node, *(axis.capacity for axis in nest.axes)
+            alike.setdefault(shape, []).append(nest)
+            inline = rewriting.Rewriter(functools.partial(_inlined, nest, stored))
+            # An inner loop asks for its own next steps, but those never reach another row.
+            far = (x for x in nests.fetches(nest) if nest is node or x.lookups)
+            reads[nest] = [inline(x) for x in far if x.buffer in params]
+        if type(node) is nests.Nest:
+            stored |= {
+                x.target.buffer: (node, x) for x in node.outputs if x.target.buffer not in params
+            }
     for group in alike.values():
         if carriers := [x for x in group if _can_carry(x)]:
             carrier = max(carriers, key=costs.of)
             for reader in group:
-                for access in nests.fetches(reader):
+                for access in reads[reader]:
                     if later := _next(access, reader, carrier, step, params):
                         yield carrier, later
+
+
+def _nests(node: ir.Node) -> list[nests.Nest]:
+    """Those that read enough to ask ahead: `node` itself, or the nests of a short loop."""
+    members, trips = (node.body, node.count.hi) if isinstance(node, ir.For) else ([node], 1)
+    plain = [x for x in members if type(x) is nests.Nest]
+    least, most = options().prefetched_points, _MAX_POINTS // max(trips, 1)
+    return [x for x in plain if least <= cost.points(x.axes) <= most and plain == members]
+
+
+def _inlined(
+    reader: nests.Nest, stored: Mapping[ir.Buffer, tuple[nests.Nest, nests.Output]], x: nests.Value
+) -> nests.Value:
+    """The formula of an index that this iteration has stored, from which the next one's follows."""
+    if not isinstance(x, nests.Access) or x.buffer not in stored:
+        return x
+    writer, out = stored[x.buffer]
+    by_stride = {x.stride(axis): axis.index.expr for axis in reader.axes}
+    point = {axis.index: by_stride.get(out.target.stride(axis), ZERO) for axis in writer.axes}
+    is_same = (
+        out.target.dtype is x.dtype and scalar.substitute(out.target.offset, point) is x.offset
+    )
+    if not is_same or out.combine:
+        return x
+    formula = rewriting.Rewriter(lambda y: rewriting.substituted(y, point))
+    return formula(out.value)  # type: ignore[no-any-return]
 
 
 def _can_carry(nest: nests.Nest) -> bool:
