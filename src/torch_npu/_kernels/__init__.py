@@ -6,6 +6,7 @@ from pypto.runtime.library import LibraryKernel
 kernel = LibraryKernel
 Flat = pypto.Tensor([pypto.DYNAMIC])
 Rows = pypto.Tensor([..., pypto.STATIC])
+Whole = pypto.Tensor([..., pypto.DYNAMIC])
 Box = pypto.Tensor([pypto.DYNAMIC] * 3)
 
 

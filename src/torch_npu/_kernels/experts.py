@@ -91,36 +91,41 @@ def combine(
     return total.to(rows.dtype)
 
 
-@kernel
-def combine_gradient_of_weights(rows: Table, index: Tokens, grad: Tokens) -> Tensor:
-    return (_picked(rows, index, drops=True).float() * grad[:, None].float()).sum(2)
+def _gradient_of_rows(grad: Tensor, index: Tensor, weights: Tensor | None, count: Any) -> Tensor:
+    """Each row sums over a linked list of the pairs that named it, so threads share no sum."""
+    tokens, k = index.shape
+    uses, latest = (pypto.tensor([count], pypto.DT_INT32) for _ in range(2))
+    earlier = pypto.tensor([tokens * k], pypto.DT_INT32)
+    for pair in pypto.loop(tokens * k):
+        if 0 <= (i := index[pair // k, pair % k]) < count:
+            earlier[pair], latest[i], uses[i] = latest[i], pair, uses[i] + 1
 
+    def term(pair: Any) -> Tensor:
+        r, j = pair // k, pair % k
+        row = grad[r : r + 1].float()
+        return row if weights is None else row * weights[r : r + 1, j : j + 1].float()
 
-@kernel
-def combine_gradient_of_rows(
-    grad: Table, weights: Table | None, pairs: Flat, starts: Flat, k: int
-) -> Tensor:
-    """Row `i` was named by `pairs[starts[i] : starts[i + 1]]`."""
-    out = pypto.tensor([starts.shape[0] - 1, grad.shape[1]], grad.dtype)
-
-    def term(n: Any) -> Tensor:
-        token, choice = pairs[n] // k, pairs[n] % k
-        row = grad[token : token + 1].float()
-        return (
-            row
-            if weights is None
-            else row * weights[token : token + 1, choice : choice + 1].float()
-        )
-
-    for i in pypto.loop(out.shape[0]):
-        if starts[i + 1] - starts[i] == 1:  # as in every permutation
-            out[i:] = term(starts[i]).to(grad.dtype)
+    out = pypto.tensor([count, grad.shape[1]], grad.dtype)
+    for i in pypto.loop(count):
+        if uses[i] == 1:  # as in every permutation
+            out[i:] = term(latest[i]).to(grad.dtype)
         else:
-            total = pypto.zeros(1, grad.shape[1])
-            for n in pypto.loop(starts[i], starts[i + 1]):
-                total = total + term(n)
+            total, pair = pypto.zeros(1, grad.shape[1]), latest[i]
+            for _ in pypto.loop(uses[i]):
+                total, pair = total + term(pair), earlier[pair]
             out[i:] = total.to(grad.dtype)
     return out
+
+
+@kernel
+def combine_gradients(
+    grad: Tokens, rows: Table, index: Tokens, weights: Tokens | None, for_weights: bool
+) -> tuple[Tensor, Tensor | None]:
+    of_rows = _gradient_of_rows(grad, index, weights, rows.shape[0])
+    if weights is None or not for_weights:
+        return of_rows, None
+    products = _picked(rows, index, drops=True).float() * grad[:, None].float()
+    return of_rows, products.sum(2).to(weights.dtype)
 
 
 @kernel

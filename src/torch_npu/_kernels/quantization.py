@@ -5,7 +5,7 @@ from typing import Any
 
 import pypto
 from pypto import DYNAMIC, STATIC, CastMode, DataType
-from torch_npu._kernels import Flat, kernel
+from torch_npu._kernels import Flat, Whole, kernel
 
 Tensor = Any
 
@@ -26,7 +26,6 @@ LARGEST = {
 _rows = pypto.frontend.dynamic("rows")
 Rows = pypto.Tensor([_rows, STATIC])
 PerRow = pypto.Tensor([_rows])
-Matrix = pypto.Tensor([_rows, DYNAMIC])
 Table = pypto.Tensor([STATIC, STATIC])  # a row for each group, or one for all
 Matrices = pypto.Tensor([DYNAMIC, _rows, STATIC])
 Runs = pypto.Tensor([DYNAMIC, 2, RUN, STATIC])
@@ -76,7 +75,7 @@ def convert(x: Rows, source: DataType | None, target: DataType) -> Tensor:
 
 @kernel
 def quantize(
-    x: Matrix, scales: Matrix, zero_points: Matrix | None, dtype: DataType, divides: bool
+    x: Whole, scales: Whole, zero_points: Whole | None, dtype: DataType, divides: bool
 ) -> Tensor:
     x = x.float() / scales.float() if divides else x.float() * scales.float()
     return _quantised(x if zero_points is None else x + zero_points.float(), dtype)

@@ -1,9 +1,7 @@
 """Writes a slice for each batch, as into a cache of keys."""
 
 import pypto
-from torch_npu._kernels import Flat, kernel
-
-Whole = pypto.Tensor([..., pypto.DYNAMIC])
+from torch_npu._kernels import Flat, Whole, kernel
 
 
 @kernel

@@ -21,11 +21,14 @@ def expect_indices(name: str, x: Tensor) -> Tensor:
 
 def expect_shape(name: str, x: Tensor | None, *shape: int | None) -> None:
     """None stands for any size."""
-    if x is not None and (
-        x.dim() != len(shape) or any(n is not None and n != m for n, m in zip(shape, x.shape))
-    ):
-        wanted = ", ".join("any" if n is None else str(n) for n in shape)
-        raise Invalid(f"{name} must have the shape [{wanted}], not {list(x.shape)}")
+    if x is None:
+        return
+    fits = len(sizes := x.shape) == len(shape)
+    for wanted, size in zip(shape, sizes):
+        fits = fits and (wanted is None or wanted == size)
+    if not fits:
+        text = ", ".join("any" if n is None else str(n) for n in shape)
+        raise Invalid(f"{name} must have the shape [{text}], not {list(sizes)}")
 
 
 def axis_of(axis: int, x: Tensor) -> int:

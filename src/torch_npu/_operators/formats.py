@@ -10,6 +10,7 @@ from torch_npu import _formats
 from torch_npu._codes import Code
 from torch_npu._formats import Format
 from torch_npu._operators.definition import Invalid, composite, operator
+from torch_npu._operators.derivatives import Gradients
 from torch_npu._operators.schemas import Length
 
 _FORMATS: dict[int, Format] = {x.value: x for x in Format}
@@ -43,7 +44,7 @@ def _npu_format_cast(tensor: Tensor, acl_format: Length) -> Tensor:
 
 
 @_npu_format_cast.backward
-def _(grad0: Tensor) -> dict[str, Tensor]:
+def _(grad0: Tensor) -> Gradients:
     return {"tensor": grad0}
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_npu._kernels import experts as kernels
 from torch_npu._operators.arguments import as_rows, expect_shape
 from torch_npu._operators.definition import Invalid, operator
+from torch_npu._operators.derivatives import Gradients
 
 
 def _check_choice(x: Tensor, k: int, candidates: int) -> None:
@@ -67,7 +68,7 @@ def _(
     norm_type: int,
     routed_scaling_factor: float,
     eps: float,
-) -> dict[str, Tensor]:
+) -> Gradients:
     chosen, grad = result1.long(), grad0.float() * routed_scaling_factor
     if norm_type == 1:
         p = x.gather(1, chosen).float().sigmoid()

@@ -115,32 +115,23 @@ def npu_quantize(
     axis: int = 1,
     div_mode: bool = True,
 ) -> Tensor:
-    axis = axis if div_mode else min(axis, -1)
-    return quantize(input, scales, zero_points, dtype, axis, div_mode)
+    target, axis = _target(dtype, input), axis if div_mode else min(axis, -1)
+    x = input if input.dim() else input[None]
+    terms = [p if p is None else _along(p, x, axis) for p in (scales, zero_points)]
+    if target in _PACKED:  # Packing needs rows of a known length.
+        return _encoded(kernels.quantize(x, *terms, pypto.DT_FP32, div_mode), target)
+    return _shaped(kernels.quantize(x, *terms, target, div_mode), input, target)
 
 
-def quantize(
-    x: Tensor, scales: Tensor, zero_points: Tensor | None, code: Code, axis: int, divides: bool
-) -> Tensor:
-    dtype, rows = _target(code, x), as_rows(x)
-
-    def spread(parameter: Tensor) -> Tensor:
-        """A row or a number for each row."""
-        if parameter.numel() == 1:
-            parameter = parameter.reshape(1)
-        elif parameter.dim() != x.dim() and parameter.numel() == x.shape[k := axis_of(axis, x)]:
-            parameter = parameter.reshape(x.shape[k], *[1] * (x.dim() - 1 - k))
-        elif parameter.dim() != x.dim() or any(
-            n not in (1, m) for n, m in zip(parameter.shape, x.shape)
-        ):
-            raise Invalid(f"{list(parameter.shape)} does not fit axis {axis} of {list(x.shape)}")
-        return as_rows(parameter.expand(*x.shape[:-1], -1))
-
-    offsets = None if zero_points is None else spread(zero_points)
-    if dtype in _PACKED:  # Packing needs rows of a known length.
-        wide = kernels.quantize(rows, spread(scales), offsets, pypto.DT_FP32, divides)
-        return _encoded(wide.view(x.shape), dtype)
-    return _shaped(kernels.quantize(rows, spread(scales), offsets, dtype, divides), x, dtype)
+def _along(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+    """It has one element, or one for each place on `axis`, or it has the axes of `x`."""
+    count, sizes = parameter.numel(), x.shape
+    if parameter.dim() == x.dim() and all(n in (1, m) for n, m in zip(parameter.shape, sizes)):
+        return parameter
+    if count != 1 and count != sizes[axis_of(axis, x)]:
+        raise Invalid(f"{list(parameter.shape)} does not fit axis {axis} of {list(sizes)}")
+    after = 0 if count == 1 else x.dim() - 1 - axis % x.dim()
+    return parameter.reshape(count, *[1] * after) if after or parameter.dim() != 1 else parameter
 
 
 @operator(left_out=["dst_type_max"])

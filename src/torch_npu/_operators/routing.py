@@ -10,6 +10,7 @@ from torch_npu._codes import Code
 from torch_npu._kernels import experts as kernels
 from torch_npu._operators.arguments import as_rows, expect_indices, expect_shape
 from torch_npu._operators.definition import Invalid, LeftOut, operator
+from torch_npu._operators.derivatives import Gradients
 from torch_npu._operators.quantization import npu_dynamic_mx_quant, npu_dynamic_quant
 from torch_npu._operators.schemas import Length
 
@@ -161,7 +162,7 @@ def npu_moe_token_permute(
 
 
 @npu_moe_token_permute.backward
-def _(grad0: Tensor, result1: Tensor, indices_shape: torch.Size) -> dict[str, Tensor]:
+def _(grad0: Tensor, result1: Tensor, indices_shape: torch.Size) -> Gradients:
     count, k, *_ = *indices_shape, 1
     return {"tokens": _npu_moe_token_permute_grad(grad0, result1.view(count, k))}
 
@@ -193,30 +194,20 @@ def _(
     sorted_indices: Tensor,
     probs: Tensor | None,
     needed: set[str],
-) -> dict[str, Tensor]:
-    index, found = _by_token("sorted_indices", sorted_indices, probs), {}
-    if "permuted_tokens" in needed:
-        count = permuted_tokens.shape[0]
-        found["permuted_tokens"] = _npu_moe_token_unpermute_grad(grad0, index, probs, count)
-    if probs is not None and "probs" in needed:
-        found["probs"] = _npu_moe_token_unpermute_grad_probs(grad0, index, permuted_tokens).to(
-            probs.dtype
-        )
-    return found
+) -> Gradients:
+    found = _npu_moe_token_unpermute_grad(
+        grad0, permuted_tokens, sorted_indices, probs, "probs" in needed
+    )
+    return dict(zip(["permuted_tokens", "probs"], found))
 
 
 @operator()
 def _npu_moe_token_unpermute_grad(
-    grad: Tensor, index: Tensor, probs: Tensor | None, count: Length
-) -> Tensor:
-    rows, pairs = index.flatten().sort(stable=True)
-    starts = torch.searchsorted(rows, torch.arange(count + 1, device=grad.device))
-    return kernels.combine_gradient_of_rows(grad, probs, pairs, starts, max(index.shape[1], 1))
-
-
-@operator()
-def _npu_moe_token_unpermute_grad_probs(grad: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-    return kernels.combine_gradient_of_weights(rows, index, grad)
+    grad: Tensor, rows: Tensor, sorted_indices: Tensor, probs: Tensor | None, for_probs: bool
+) -> tuple[Tensor, Tensor]:
+    index = _by_token("sorted_indices", sorted_indices, probs)
+    of_rows, of_probs = kernels.combine_gradients(grad, rows, index, probs, for_probs)
+    return of_rows, grad.new_empty(0) if of_probs is None else of_probs
 
 
 @operator(left_out=["expert_token_num_type", "idx_type"])

@@ -9,14 +9,17 @@ from torch_npu._codes import Code
 from torch_npu._kernels import updates as kernels
 from torch_npu._operators.arguments import axis_of, expect_indices
 from torch_npu._operators.definition import Invalid, composite, operator
-from torch_npu._operators.quantization import quantize
+from torch_npu._operators.quantization import npu_quantize
+
+_LEFT_OUT = "dst_type", "round_mode"
 
 
 def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> None:
+@operator(mutates=["data"])
+def _scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> None:
     """`indices` has a start for each batch of `updates`, or a batch of `data` and a start."""
     axis, count = axis_of(axis, data), updates.shape[:1]
     others = (k for k in range(1, data.dim()) if k != axis)
@@ -34,11 +37,6 @@ def _update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> None:
     kernels.scatter_update(data, updates, batches, starts, axis)
 
 
-@operator(mutates=["data"])
-def _scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> None:
-    _update(data, indices, updates, axis)
-
-
 @composite(mutates=["data"], returns=["data"])
 def scatter_update_(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
     _scatter_update(data, indices, updates, axis)
@@ -52,10 +50,7 @@ def scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) ->
 
 @operator(mutates=["x"])
 def _npu_scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> None:
-    try:
-        x.index_put_(expect_indices("indices", indices).unbind(-1), updates.to(x.dtype))
-    except (IndexError, RuntimeError) as error:
-        raise Invalid(str(error)) from None
+    x.index_put_(expect_indices("indices", indices).unbind(-1), updates.to(x.dtype))
 
 
 @composite(mutates=["x"], returns=["x"])
@@ -69,26 +64,7 @@ def npu_scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor
     return npu_scatter_nd_update_(_copy(x), indices, updates)
 
 
-@operator(mutates=["input"], left_out=["dst_type", "round_mode"])
-def _npu_quant_scatter(
-    input: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None,
-    axis: int,
-    quant_axis: int,
-    reduce: str,
-    dst_type: Code | None = None,
-    round_mode: str = "rint",
-) -> None:
-    if reduce != "update":
-        raise Invalid(f"reduce must be 'update', not {reduce!r}")
-    codes = quantize(updates, scales, zero_points, input.dtype, quant_axis, divides=True)
-    _update(input, indices, codes, axis)
-
-
-@composite(mutates=["input"], returns=["input"])
+@composite(mutates=["input"], returns=["input"], left_out=_LEFT_OUT)
 def npu_quant_scatter_(
     input: Tensor,
     indices: Tensor,
@@ -101,12 +77,14 @@ def npu_quant_scatter_(
     dst_type: Code | None = None,
     round_mode: str = "rint",
 ) -> Tensor:
-    options = axis, quant_axis, reduce, dst_type, round_mode
-    _npu_quant_scatter(input, indices, updates, quant_scales, quant_zero_points, *options)
+    if reduce != "update":
+        raise Invalid(f"reduce must be 'update', not {reduce!r}")
+    codes = npu_quantize(updates, quant_scales, quant_zero_points, input.dtype, quant_axis)
+    _scatter_update(input, indices, codes, axis)
     return input
 
 
-@composite()
+@composite(left_out=_LEFT_OUT)
 def npu_quant_scatter(
     input: Tensor,
     indices: Tensor,
@@ -119,5 +97,5 @@ def npu_quant_scatter(
     dst_type: Code | None = None,
     round_mode: str = "rint",
 ) -> Tensor:
-    options = quant_scales, quant_zero_points, axis, quant_axis, reduce, dst_type, round_mode
+    options = quant_scales, quant_zero_points, axis, quant_axis, reduce
     return npu_quant_scatter_(_copy(input), indices, updates, *options)
