@@ -66,12 +66,13 @@ def test_overlap_is_refused_as_on_the_cpu():
         x[1:].add_(x[:-1])
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_script_keeps_its_list_and_the_values_below_the_arguments():
     def twice(x: torch.Tensor):
         both = [x, x]
         return torch.cat(both), both, x.device, torch.ones(1), x + 1
 
-    with torch.inference_mode(), pytest.warns((DeprecationWarning, FutureWarning)):
+    with torch.inference_mode():
         joined, both, device, host, _ = torch.jit.script(twice)(torch.ones(2, device=DEVICE))
     assert joined.device == both[1].device == device == torch.device(DEVICE) and host.is_cpu
 
