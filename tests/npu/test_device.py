@@ -48,6 +48,7 @@ def test_the_selected_device_gets_new_tensors(name):
         x = torch.ones(2, device="npu")
         assert torch.npu.current_device() == x.device.index == torch.ones(2).npu().device.index == 3
         assert x.to("npu") is x and (x + 1).device == x.device
+        assert torch.ones(2).to("npu").device == torch.tensor(1, device="npu").device == x.device
     assert torch.npu.current_device() == 0 and x.npu() is x
 
 
@@ -316,6 +317,21 @@ def test_a_graph_does_nothing_until_it_is_replayed():
     x.fill_(4)
     graph.replay()
     assert out.tolist() == [10] * 8 and total.tolist() == [-1] + [14] * 7
+
+
+def test_a_graph_holds_constants_draws_gradients_and_compiled_code():
+    weight = torch.ones(2, device="npu", requires_grad=True)
+    weight.grad, graph = torch.zeros_like(weight), torch.npu.NPUGraph()
+    compiled = torch.compile(lambda x: x * 2, backend="eager", fullgraph=True)
+    with torch.npu.graph(graph):
+        table = torch.tensor([1.0, 2.0], device="npu").add_(1)
+        (weight * table).sum().backward()
+        noise, row = torch.rand(9, device="npu"), compiled(table).unsqueeze_(0)
+    graph.replay()
+    first = noise.clone()
+    graph.replay()
+    assert weight.grad.tolist() == [4, 6] and row.tolist() == [[4, 6]]
+    assert not torch.equal(first, noise)
 
 
 def test_a_graph_leaves_the_work_of_other_threads_alone():

@@ -81,6 +81,25 @@ def test_each_first_use_works_and_makes_the_device_available():
     """)  # fmt: skip
 
 
+def test_the_first_use_survives_an_interrupt():
+    run("-c", """if True:
+        import signal, torch, torch_npu
+        torch.set_default_device("npu")
+        register = torch.library.Library.impl
+        def interrupting(*args, **kwargs):
+            torch.library.Library.impl = register
+            signal.raise_signal(signal.SIGINT)
+            register(*args, **kwargs)
+        torch.library.Library.impl = interrupting
+        try:
+            torch.ones(1)
+        except KeyboardInterrupt:
+            assert (torch.ones(2, 2) @ torch.ones(2)).tolist() == [2, 2]
+        else:
+            raise SystemExit("the interrupt was lost")
+    """)  # fmt: skip
+
+
 def test_beside_another_accelerator_the_device_waits_for_its_first_use():
     run("-c", """if True:
         import torch

@@ -17,8 +17,8 @@ class Guard(torch._C._acc.DeviceGuard):
 
 
 class Engine(torch._C._ImperativeEngine):
-    """Stays on the caller's thread. Torch has a thread only for npu:0, and not even that if a
-    backward pass ran before the device was named."""
+    """Stays on the caller's thread, where Ctrl-C arrives. Besides, torch has no threads for the
+    device if a backward pass ran before its first use."""
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.autograd.set_multithreading_enabled(False):

@@ -6,7 +6,11 @@ operators come with its first use.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import signal
+import threading
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -70,7 +74,7 @@ def want() -> None:
 
 @functools.cache
 def _register_guard() -> None:
-    """This waits, since with a guard autograd starts a thread and then refuses to run in a fork."""
+    """This waits, since with a guard autograd starts threads and then refuses to run in a fork."""
     torch._C._acc.register_python_privateuseone_device_guard(autograd.Guard())
 
 
@@ -81,20 +85,38 @@ def initialize() -> None:
     with state.lock:
         if is_initialized:
             return
-        if not is_named:
-            _name()
         from torch_npu import _hccl
         from torch_npu._device import operators
 
-        _register_guard()
-        operators.install()
-        _hccl.install_collectives()
-        patches.bypass_inductor()
-        patches.step_parameters_in_turn()
-        torch.autograd.Variable._execution_engine = autograd.Engine()
-        torch.random._fork_rng_warned_already = True  # that saving 16 devices' states is slow
-        # Checkpointing restores the random state only of a device that says this.
-        vars(torch.get_device_module("npu"))["_initialized"] = is_initialized = True
+        with _interrupts_deferred():
+            if not is_named:
+                _name()
+            _register_guard()
+            operators.install()
+            _hccl.install_collectives()
+            patches.bypass_inductor()
+            patches.step_parameters_in_turn()
+            torch.autograd.Variable._execution_engine = autograd.Engine()
+            torch.random._fork_rng_warned_already = True  # that saving 16 devices' states is slow
+            # Checkpointing restores the random state only of a device that says this.
+            vars(torch.get_device_module("npu"))["_initialized"] = is_initialized = True
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """What is registered with torch can be neither undone nor registered again."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
 
 
 def _fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:

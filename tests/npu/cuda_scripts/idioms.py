@@ -171,6 +171,7 @@ def test_groups(backend):
         assert (
             x.tolist() == [1, 1] and objects == ["text"] and layers[1].bias.grad.tolist() == [3, 3]
         )
+        del model  # Torch can deadlock if a model outlives its Gloo group.
     finally:
         dist.destroy_process_group()
 
