@@ -13,6 +13,7 @@ Form = tuple[DataType, DataType, DataType, bool]
 
 RUN = 32  # So many elements along K share an MX scale.
 FLOATS = pypto.DT_FP32, pypto.DT_FP16, pypto.DT_BF16
+_DEPTH = 2048  # A run of K up to this length is one tile, whose sums never wait in memory.
 _SCALE_BITS, _OFFSET_SHIFT, _IS_PACKED = 0xFFFFE000, 37, 1 << 46
 
 Fixed = pypto.Tensor()
@@ -90,10 +91,20 @@ def grouped_along_k(
 ) -> None:
     """`x` is stored transposed, so both operands have a row for each step along K."""
     bounds = _bounds(groups, are_sizes, w.shape[0])
+
+    def multiply(g: pypto.SymInt, a: Tensor, b: Tensor) -> None:
+        total = pypto.matmul(a, b, pypto.DT_FP32, a_trans=True)
+        out[g] = (total if bias is None else total + bias[g].float()).to(out.dtype)
+
+    def run(t: Tensor, start: pypto.SymInt, stop: pypto.SymInt) -> Tensor:
+        return pypto.view(t, [_DEPTH, t.shape[1]], [start, 0], valid_shape=[stop - start, t.shape[1]])
+
     for g in pypto.loop(out.shape[0]):
         start, stop = bounds[g], bounds[g + 1]
-        total = pypto.matmul(x[start:stop], w[start:stop], pypto.DT_FP32, a_trans=True)
-        out[g] = (total if bias is None else total + bias[g].float()).to(out.dtype)
+        if stop - start <= _DEPTH:
+            multiply(g, run(x, start, stop), run(w, start, stop))
+        else:
+            multiply(g, x[start:stop], w[start:stop])
 
 
 @kernel
@@ -141,12 +152,7 @@ def _layer(
         return y
     y = y.float()
     if scale is not None:
-        y = (
-            y
-            * (
-                scale.float() if scale.is_floating_point() else scale.int().view(pypto.DT_FP32)
-            ).flatten()
-        )
+        y = y * (scale.float() if scale.is_floating_point() else scale.int().view(pypto.DT_FP32)).flatten()
     if x_scale is not None:
         y = y * x_scale.float()[:, None]
     for term in offset, bias:
