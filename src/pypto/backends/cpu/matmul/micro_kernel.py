@@ -168,6 +168,8 @@ def _tile(dot: Dot, kind: Kind, height: int, has_half: bool, target: Target) -> 
             units = [r.load(dot.total, lanes, right, down.value) for right in rights]
             units = [unit ^ dot.bias * 0x01010101 if kind.adds_bias else unit for unit in units]
             down.value += x.unit_stride
+            # The rows of the next tile take turns, which reaches each line of theirs in time.
+            r.prefetch(x.a + (height + (at >> 2 & 7)) * x.a_stride, at)
             for left, cells in zip(lefts, totals):
                 factor = r.load(dot.total, 1, left, at)
                 for total, unit in zip(cells, units):
