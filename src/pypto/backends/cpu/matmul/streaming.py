@@ -255,14 +255,14 @@ class _Kernel:
         self, tile: Tile, run: _Range, columns: int | Value, depth: int, ahead: Prefetcher | None
     ) -> None:
         r, step, lag = self.r, self.step, self.lag()
-        if lag:
+        if may_lag := lag.constant != 0:
             remarks.note("technique", self.node.position, "lag")
         with r.loop(
             run.start, run.stop + lag * (step.lines - step.lines // step.turns), depth
         ) as at:
             for line in self.turns(tile):
                 self.indices[self.k[-1].index] = own = at - line * lag
-                with r.when((run.start <= own) & (own < run.stop)) if lag else nullcontext():
+                with r.when((run.start <= own) & (own < run.stop)) if may_lag else nullcontext():
                     self.multiply(tile, self.reader(line, columns, depth), None)
                 if ahead:
                     ahead.ask(line, step.lines // step.turns)
@@ -276,16 +276,18 @@ class _Kernel:
             for line in self.turns(tile):
                 self.multiply(tile, functools.partial(self.read_staged, staged, line), left)
 
-    def lag(self) -> int:
+    def lag(self) -> Value:
         """How many elements along K a turn is behind the first, for each line between them.
 
         Rows that are a large power of two apart would otherwise all meet in one set of the cache.
         """
         step = self.step
-        stride, period = operands.distance(self.main, step.line), options().crowding_bytes
-        is_crowded = step.turns > 1 and stride % period == 0 and len(self.k) == 1
+        period = options().crowding_bytes
         is_long = step.vector.capacity * step.dtype.size >= period
-        return _LAG * step.width // step.lanes if is_crowded and is_long else 0
+        if not (self.main and is_long and step.turns > 1 and len(self.k) == 1):
+            return self.r.const(0)
+        is_crowded = (self.names.integer(self.main.stride(step.line)) % period).eq(0)
+        return select(is_crowded, self.r.const(_LAG * step.width // step.lanes), 0)
 
     def turns(self, tile: Tile) -> Iterator[Value]:
         """Yields the first line of a turn, inside a loop that brings its totals to the front."""
@@ -363,13 +365,13 @@ class _Kernel:
             distance = select(is_last, following - stride * stretch.start, stride * self.stretch)
         elif step.runs_along_n:
             distance = stride * (options().pass_lines * step.lines)
-        elif across.constant == line_bytes and line_bytes * step.lines <= _FAR:
-            # The next group has no gaps, and memory is fastest in the order of addresses.
-            distance, across, along = across * step.lines, along, along * step.lines
-        elif line_bytes * step.lines <= _FAR:
-            distance = across * step.lines
         else:
-            distance = r.const(_NEAR)
+            used = self.extent(self.k[0]) * line_bytes / self.k[0].capacity
+            is_near = used * step.lines <= _FAR
+            distance = select(is_near, across * step.lines, _NEAR)
+            # If the next group has no gaps, memory is fastest in the order of addresses.
+            is_dense = is_near & across.eq(used)
+            across, along = select(is_dense, along, across), select(is_dense, along * step.lines, along)
         self.indices |= {axis.index: r.const(0) for axis in self.k} | {
             self.k[0].index: stretch.start
         }
