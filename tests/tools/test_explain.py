@@ -157,6 +157,19 @@ def test_whole_tensors_say_how_they_are_cut_and_shared(explain):
     assert "writes result" in work and "parallel" not in "".join(work)
 
 
+def test_a_wide_product_has_tall_tiles_unless_its_rows_wait_in_memory(explain):
+    report = explain("""
+        @pypto.jit
+        def wide(x: Tensor([DYNAMIC, 8]), w: Tensor(), is_summed):
+            y = (x @ w).relu()
+            return y.sum(1) if is_summed else y
+
+        for is_summed in False, True:
+            wide(torch.ones(4, 8), torch.ones(8, 2**15), is_summed)
+    """)
+    assert re.findall(r"tiles of length (\d+)", report) == ["512", "64"]
+
+
 def test_strided_arguments(explain):
     report = explain("""
         @pypto.jit

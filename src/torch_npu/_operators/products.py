@@ -77,9 +77,8 @@ def npu_quant_matmul(
         if offset is None and scale.dtype in WORDS:
             offset = w_scale
 
-    terms = [t for t in (offset, bias) if t is not None and t.dim() > 1]
-    is_shared = w.dim() == 2 and (w_scale is None or w_scale.dim() <= max(rank, 2))
-    is_shared = is_shared and all(math.prod(t.shape[:-1]) == 1 for t in terms)
+    terms = (offset, 1), (bias, 1), (w_scale, rank)
+    is_shared = w.dim() == 2 and all(t is None or math.prod(t.shape[:-r]) == 1 for t, r in terms)
     batch = x.shape[:-2] if w.dim() == 2 else _broadcast(x.shape[:-2], w.shape[:-2])
     count = math.prod(batch)
     if batch:
@@ -93,6 +92,8 @@ def npu_quant_matmul(
 
     out = factors.new_result(x, (count * m, n), code)
     if is_shared:
+        if w_scale is not None and w_scale.dim() > rank:
+            w_scale = w_scale.flatten(0, -rank)
         kernels.linear(x, w, x_scale, w_scale, offset, bias, out, form)
     else:
         w = _stacked("x2", w, batch, 2)

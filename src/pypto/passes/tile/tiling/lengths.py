@@ -22,10 +22,25 @@ def length(cone: Cone, *, sums_products: bool = False) -> int:
         least = min(_LEAST_COLUMNS, options().tiled_elements) if is_last else 1
         return _power_below(max(options().tiled_elements // max(map(_width, cuts)), least))
     computed = [cut for cut in cone.sources if not isinstance(cut.tile, (ir.Load, *VIEWS))]
-    fitting = options().tiled_product_elements // max(map(_width, computed), default=1)
+    fused = _product_and_epilogue(cone)
+    kept = (_width(cut) for cut in computed if cut.tile not in fused)
+    fitting = options().tiled_product_elements // max(kept, default=1)
     if any(_needs_whole_rows(cut.tile) for cut in computed):
         wanted.append(_KEPT_ROWS)
     return _power_below(min(*wanted, max(fitting, options().streamed_rows)))
+
+
+def _product_and_epilogue(cone: Cone) -> set[ir.Tile]:
+    """A lone product and all that follows it, if that is element-wise. They take no memory."""
+    tiles = {cut.tile for cut in cone.sources}
+    found: set[ir.Tile] = {x for x in tiles if isinstance(x, ir.Matmul)}
+    if len(found) != 1:
+        return set()
+    while users := {x for x in tiles - found if not found.isdisjoint(x.operands)}:
+        if not all(isinstance(x, ir.Map) for x in users):
+            return set()
+        found |= users
+    return found
 
 
 def _needs_whole_rows(tile: ir.Tile) -> bool:
