@@ -97,7 +97,9 @@ def grouped_along_k(
         out[g] = (total if bias is None else total + bias[g].float()).to(out.dtype)
 
     def run(t: Tensor, start: pypto.SymInt, stop: pypto.SymInt) -> Tensor:
-        return pypto.view(t, [_DEPTH, t.shape[1]], [start, 0], valid_shape=[stop - start, t.shape[1]])
+        return pypto.view(
+            t, [_DEPTH, t.shape[1]], [start, 0], valid_shape=[stop - start, t.shape[1]]
+        )
 
     for g in pypto.loop(out.shape[0]):
         start, stop = bounds[g], bounds[g + 1]
@@ -152,7 +154,12 @@ def _layer(
         return y
     y = y.float()
     if scale is not None:
-        y = y * (scale.float() if scale.is_floating_point() else scale.int().view(pypto.DT_FP32)).flatten()
+        y = (
+            y
+            * (
+                scale.float() if scale.is_floating_point() else scale.int().view(pypto.DT_FP32)
+            ).flatten()
+        )
     if x_scale is not None:
         y = y * x_scale.float()[:, None]
     for term in offset, bias:

@@ -371,7 +371,10 @@ class _Kernel:
             distance = select(is_near, across * step.lines, _NEAR)
             # If the next group has no gaps, memory is fastest in the order of addresses.
             is_dense = is_near & across.eq(used)
-            across, along = select(is_dense, along, across), select(is_dense, along * step.lines, along)
+            across, along = (
+                select(is_dense, along, across),
+                select(is_dense, along * step.lines, along),
+            )
         self.indices |= {axis.index: r.const(0) for axis in self.k} | {
             self.k[0].index: stretch.start
         }
