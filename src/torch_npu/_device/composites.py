@@ -34,6 +34,9 @@ def _attention(
         or aten._fused_sdp_choice.default.redispatch(_CPU, *args, **options) != _FUSED
     ):
         return aten.scaled_dot_product_attention.default.decompose(*args, **options)
+    if query.dim() == 3:  # Newer releases choose the kernel for these too, but it needs a batch.
+        mask = attn_mask[None] if attn_mask is not None and attn_mask.dim() == 3 else attn_mask
+        return _attention(query[None], key[None], value[None], mask, 0.0, is_causal, **options)[0]
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
     return torch._scaled_dot_product_flash_attention_for_cpu(
