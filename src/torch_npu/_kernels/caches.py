@@ -40,7 +40,7 @@ def scatter_tokens(
 
 
 def _normalised(u, gamma, epsilon):
-    return u / pypto.sqrt(u.square().mean(-1, keepdim=True) + epsilon) * gamma.float()
+    return u / pypto.sqrt(u.square().mean(-1, keepdim=True) + epsilon) * gamma.float().reshape(-1)
 
 
 def _of_token(table, b, s):
@@ -92,7 +92,7 @@ def normalise_rotate_and_store(
     mode,
 ):
     batch, _, length, _ = kv.shape
-    width, turning = gamma.shape[0], cos.shape[-1]
+    width, turning = gamma.shape[-1], cos.shape[-1]
     k_width, c_width = (turning, width) if v is None else (width, v.shape[3])
     blocks, block_size = k_cache.shape[0], k_cache.shape[2 if mode == "Norm" else 1]
     wanted = [batch, 1, length, width + turning if v is None else width]

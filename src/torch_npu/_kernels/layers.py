@@ -27,18 +27,20 @@ def add_rms_norm(x1: Rows, x2: Rows, gamma: Vector, epsilon):
 
 
 @kernel
-def rms_norm_backward(dy: Rows, x: Rows, gamma: Vector, inverse: Rows, direct: Rows | None, trains):
-    """`direct` is the gradient that `x` has from elsewhere. Gamma gets one if it `trains`."""
-    unit = x.float() * inverse
+def rms_norm_backward(
+    inverse: Rows, gamma: Vector, dy: Rows, x: Rows, x2: Rows = None, dtotal: Rows = None, *, trains
+):
+    """With `x2` it is that of `add_rms_norm`. Gamma gets a gradient if it `trains`."""
+    unit = (x.float() if x2 is None else x.float() + x2.float()) * inverse
     scaled = dy.float() * gamma.float()
     dx = (scaled - unit * (scaled * unit).mean(-1, keepdim=True)) * inverse
-    if direct is not None:
-        dx = dx + direct.float()
+    if x2 is not None:
+        dx = dx + dtotal.float()
     if not trains:
         return dx.to(x.dtype)
     dgamma = dy.float() * unit
-    if x.dim > 1:
-        dgamma = dgamma.sum(list(range(x.dim - 1)))
+    if dy.dim > 1:
+        dgamma = dgamma.sum(list(range(dy.dim - 1)))
     return dx.to(x.dtype), dgamma.to(gamma.dtype)
 
 

@@ -20,6 +20,7 @@ def _shares(target, weight, ignored):
 @kernel
 def cross_entropy(x: Table, target: Column, weight: Weights | None, reduction, ignored, smoothing):
     """The loss, the log-probabilities, and the two terms that those subtract from `x`."""
+    assert (x.dim, target.dim) == (2, 1), "the input must have two axes, and the target one"
     assert not target.is_floating_point(), "the targets are class indices, not floats"
     assert target.shape[0] == x.shape[0], f"{x.shape[0]} rows have {target.shape[0]} targets"
     assert weight is None or weight.shape == x.shape[1:], "each class must have one weight"

@@ -42,7 +42,8 @@ class Derivative:
 
     def _forward(self, ctx: Any, run: Function, *values: Any) -> Any:
         result = run(*values)
-        results = result if isinstance(result, tuple) else (result,)
+        is_bare = not isinstance(result, tuple)
+        results = tuple(map(_without_base, (result,) if is_bare else result))
         known = values + results
         tensors: dict[str, torch.Tensor] = {}
         others: dict[str, Any] = {}
@@ -56,7 +57,7 @@ class Derivative:
             constant = [x for k, x in enumerate(results) if k not in self._gradients]
             ctx.mark_non_differentiable(*filter(torch.is_tensor, constant))
             ctx._materialize_non_diff_grads = False  # Torch would fill one with zeros for each.
-        return result
+        return results[0] if is_bare else results
 
     def _backward(self, ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
         wants = ctx.needs_input_grad[1:]
@@ -69,6 +70,11 @@ class Derivative:
         return None, *[
             found.get(x) if wanted else None for x, wanted in zip(self._arguments, wants)
         ]
+
+
+def _without_base(result: Any) -> Any:
+    """Torch forbids writes to a view that an `autograd.Function` has returned."""
+    return result.detach() if getattr(result, "_base", None) is not None else result
 
 
 def _numbered(word: str, names: Iterable[str]) -> dict[int, str]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from torch_npu._kernels import layers as kernels
@@ -13,8 +11,10 @@ from torch_npu._operators.derivatives import Gradients
 
 @operator()
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
-    normalise = kernels.rms_norm if gamma.ndim == 1 else _over_several_axes
-    return normalise(input, gamma, epsilon)
+    if gamma.ndim == 1:
+        return kernels.rms_norm(input, gamma, epsilon)
+    y, inverse = kernels.rms_norm(*_merged(gamma, input), epsilon)
+    return y.view(input.shape), inverse.unflatten(-1, [1] * gamma.ndim)
 
 
 @operator()
@@ -23,66 +23,60 @@ def npu_add_rms_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if gamma.ndim == 1:
         return kernels.add_rms_norm(x1, x2, gamma, epsilon)
-    return _over_several_axes(x1, gamma, epsilon, x2)
+    y, inverse, total = kernels.add_rms_norm(*_merged(gamma, x1, x2), epsilon)
+    return y.view(x1.shape), inverse.unflatten(-1, [1] * gamma.ndim), total.view(x1.shape)
 
 
-def _over_several_axes(
-    x: Tensor, gamma: Tensor, epsilon: float, addend: Tensor | None = None
-) -> Any:
-    rows, gains, axes = *_merged(x, gamma), gamma.ndim
-    if addend is None:
-        y, inverse, *total = kernels.rms_norm(rows, gains, epsilon)
-    else:
-        y, inverse, *total = kernels.add_rms_norm(rows, addend.flatten(-axes), gains, epsilon)
-    inverse = inverse.view(*x.shape[:-axes], *[1] * axes)
-    return y.view(x.shape), inverse, *(t.view(x.shape) for t in total)
-
-
-def _merged(x: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
-    """With one axis for those of `gamma`."""
-    last = x.shape[-gamma.ndim :]
-    if (
-        len(last) != gamma.ndim
-        or not last
-        or any(n not in (m, 1) for n, m in zip(gamma.shape, last))
+def _merged(gamma: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """The tensors and then `gamma`, with one axis for all of gamma's."""
+    shape, axes = tensors[0].shape, gamma.ndim
+    if not 0 < axes <= len(shape) or any(
+        n not in (m, 1) for n, m in zip(gamma.shape, shape[-axes:])
     ):
-        raise Invalid(f"gamma is {list(gamma.shape)}, but the input {list(x.shape)}")
-    return x.flatten(-gamma.ndim), gamma.expand(last).flatten()
+        raise Invalid(f"gamma is {list(gamma.shape)}, but the input {list(shape)}")
+    return [
+        *(x.expand(shape).flatten(-axes) for x in tensors),
+        gamma.expand(shape[-axes:]).flatten(),
+    ]
 
 
 @operator()
 def _npu_rms_norm_backward(
-    dy: Tensor, x: Tensor, gamma: Tensor, inverse: Tensor, direct: Tensor | None, trains: bool
+    gradients: list[Tensor], terms: list[Tensor], gamma: Tensor, inverse: Tensor, trains: bool
 ) -> list[Tensor]:
-    found = kernels.rms_norm_backward(dy, x, gamma, inverse, direct, trains)
-    return list(found) if trains else [found]
+    """Takes the gradients of the norm, and of the sum if there are two terms.
 
-
-def _norm_gradients(
-    dy: Tensor, x: Tensor, gamma: Tensor, inverse: Tensor, direct: Tensor | None, trains: bool
-) -> tuple[Tensor, Tensor | None]:
-    if (axes := gamma.ndim) == 1:
-        dx, *dgamma = _npu_rms_norm_backward(dy, x, gamma, inverse, direct, trains)
-        return dx, dgamma[0] if trains else None
-    direct = None if direct is None else direct.flatten(-axes)
-    dx, dgains = _norm_gradients(
-        dy.flatten(-axes), *_merged(x, gamma), inverse.flatten(-axes), direct, trains
+    Gives that of the terms, and that of gamma if it `trains`.
+    """
+    shape, axes = gradients[0].shape, gamma.ndim
+    if axes > 1:
+        *rows, gamma = _merged(gamma, *gradients, *terms)
+        gradients, terms, inverse = rows[: len(terms)], rows[len(terms) :], inverse.flatten(-axes)
+    found = kernels.rms_norm_backward(
+        inverse, gamma, gradients[0], *terms, *gradients[1:], trains=trains
     )
-    return dx.view(x.shape), None if dgains is None else dgains.view(x.shape[-axes:])
+    found = list(found) if trains else [found]
+    return found if axes == 1 else [x.unflatten(-1, shape[-axes:]) for x in found]
 
 
 @npu_rms_norm.backward
 def _(grad0: Tensor, input: Tensor, gamma: Tensor, result1: Tensor, needed: set[str]) -> Gradients:
-    dx, dgamma = _norm_gradients(grad0, input, gamma, result1, None, "gamma" in needed)
-    return {"input": dx, "gamma": dgamma}
+    found = _npu_rms_norm_backward([grad0], [input], gamma, result1, "gamma" in needed)
+    return dict(zip(["input", "gamma"], found))
 
 
 @npu_add_rms_norm.backward
 def _(
-    grad0: Tensor, grad2: Tensor, gamma: Tensor, result1: Tensor, result2: Tensor, needed: set[str]
+    grad0: Tensor,
+    grad2: Tensor,
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    result1: Tensor,
+    needed: set[str],
 ) -> Gradients:
-    dx, dgamma = _norm_gradients(grad0, result2, gamma, result1, grad2, "gamma" in needed)
-    return {"x1": dx, "x2": dx, "gamma": dgamma}
+    found = _npu_rms_norm_backward([grad0, grad2], [x1, x2], gamma, result1, "gamma" in needed)
+    return dict(zip(["x1", "gamma"], found), x2=found[0])
 
 
 @operator()

@@ -46,9 +46,8 @@ def test_rms_norm_and_its_gradients(shape, last, strided, dtype):
 
 @pytest.mark.parametrize(("shape", "last", "strided"), checks.sample(1, NORMS[:4]))
 def test_add_rms_norm_and_its_gradients(shape, last, strided, dtype):
-    """The gradient starts from the rounded sum, so these terms are such that it is exact."""
-    terms = [torch.randint(-64, 64, shape).div(16).to(dtype) for _ in range(2)]
-    given = [(checks.spread(x) if strided else x).requires_grad_() for x in (*terms, draw(*last))]
+    terms = [draw(*shape, dtype=dtype, strided=strided) for _ in range(2)]
+    given = [x.requires_grad_() for x in (*terms, draw(*last))]
     ours, wide = checks.to("npu", given), checks.wide(given)
     y, inverse, total = torch_npu.npu_add_rms_norm(*ours)
     exact, exact_inverse = rms_norm(exact_total := wide[0] + wide[1], wide[2])
@@ -61,12 +60,19 @@ def test_add_rms_norm_and_its_gradients(shape, last, strided, dtype):
         checks.close(gradient, want, leaf.dtype)
 
 
-def test_add_rms_norm_normalises_the_sum_before_it_is_rounded():
-    x1, x2, gamma = draw(5, 3, 72, dtype=BF16), draw(5, 3, 72, dtype=BF16), draw(72)
-    y, inverse, _ = torch_npu.npu_add_rms_norm(x1, x2, gamma)
-    exact, exact_inverse = rms_norm(x1.double() + x2.double(), gamma.double())
-    checks.close(y, exact, BF16)
-    checks.close(inverse, exact_inverse, FP32)
+@checks.slow
+def test_results_may_be_changed_in_place():
+    def changed(normalise, gate, x, gamma):
+        y, total = normalise(x, x, gamma)[::2]
+        return gate(total.add_(y.mul_(2)), 1).mul_(3)
+
+    def formula(x1, x2, gamma):
+        return *(result.clone() for result in rms_norm(x1 + x2, gamma)), x1 + x2
+
+    given = draw(3, 2, 8).requires_grad_(), draw(2, 8)
+    y = changed(torch_npu.npu_add_rms_norm, torch_npu.npu_swiglu, *given)
+    exact = changed(formula, swiglu, *(wide := checks.wide(given)))
+    checks.close(*checks.gradients(y, given), *checks.gradients(exact, wide), FP32)
 
 
 def test_a_frozen_gamma_and_an_expanded_gradient():
@@ -158,6 +164,7 @@ def test_graphs():
         ("npu_rms_norm", [(3, 8), (2, 8)], r"gamma is \[2, 8\]"),
         ("npu_rms_norm", [(3, 8), ()], r"gamma is \[\]"),
         ("npu_add_rms_norm", [(3, 8), (2, 8), (8,)], "2"),
+        ("npu_add_rms_norm", [(3, 2, 8), (3, 8, 2), (2, 8)], "size"),
         ("npu_swiglu", [(3, 7)], "even length"),
         ("npu_swiglu", [()], "even length"),
     ],
