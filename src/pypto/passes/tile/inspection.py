@@ -2,6 +2,7 @@
 
 A copy of the loop, cut down to the code that computes offsets, notes the first and the last
 iteration that touches each row of a buffer. The iterations are independent if no row has two.
+Where two share a row, as the tokens of one page do, a second check looks at the next axes too.
 """
 
 import dataclasses
@@ -24,9 +25,9 @@ _Needs: TypeAlias = Set[ir.Node]
 
 
 class _Watch(NamedTuple):
-    """For each position along an axis, its last iteration counting up, and its first down."""
+    """For each position along some axes, its last iteration counting up, and its first down."""
 
-    axis: int
+    axes: Sequence[int]
     last: ir.Ref
     first: ir.Ref
 
@@ -47,7 +48,7 @@ def run(function: ir.Function) -> ir.Function:
             buffers = [x.buffer for x in dependence.conflicts(node, writes - own)]
             if not buffers:
                 return [node]
-            if None not in buffers and (found := _Inspector(node, writes).around(buffers)):
+            if None not in buffers and (found := _inspected(node, writes, buffers)):
                 return found
         return [rewriting.with_blocks(node, block)]
 
@@ -55,6 +56,22 @@ def run(function: ir.Function) -> ir.Function:
         return [new for node in nodes for new in visit(node)]
 
     return dataclasses.replace(function, body=block(function.body))
+
+
+def _inspected(loop: ir.For, writes: Set[effects.Storage], buffers: list[Any]) -> list[ir.Node]:
+    """The checks and then the loop, or nothing if one of the buffers cannot be watched."""
+    coarse, fine = _Inspector(loop, writes), _Inspector(loop, writes)
+    buffers = list(dict.fromkeys(buffers))
+    if not all(coarse.watch(x, most_axes=1) and fine.watch(x) for x in buffers):
+        return []
+    verdict, apart = ir.Var("apart", 0, 1), Sym("apart", 0, 1)
+    if not (checks := coarse.check(verdict, ONE)):
+        return []
+    if any(len(x.axes) > 1 for x in fine.watches.values()):
+        known = Sym("apart", 0, 1)
+        checks += ir.GetVar(known, verdict), *fine.check(verdict, ONE - known.expr)
+    loop = dataclasses.replace(loop, apart=apart.expr)
+    return [ir.SetVar(verdict, ZERO), *checks, ir.GetVar(apart, verdict), loop]
 
 
 def _has_computed_writes(block: Sequence[ir.Node]) -> bool:
@@ -70,8 +87,18 @@ def _place(access: _Access, axis: int) -> list[ir.Tile | Expr]:
     """What says where an access lies along an axis."""
     if isinstance(access, ir.Scatter):
         return [access.indices[axis], *access.valid]
-    tile = access if isinstance(access, ir.Load) else access.value
-    return [access.offsets[axis], tile.valid[axis]]
+    return [access.offsets[axis], _moved(access).valid[axis]]
+
+
+def _moved(access: ir.Load | ir.Store) -> ir.Tile:
+    return access if isinstance(access, ir.Load) else access.value
+
+
+def _are_points(accesses: Iterable[_Access], axes: Sequence[int]) -> bool:
+    return all(
+        not isinstance(x, ir.Scatter) and all(_moved(x).shape[axis] == 1 for axis in axes)
+        for x in accesses
+    )
 
 
 class _Inspector(rewriting.Copier):
@@ -85,12 +112,9 @@ class _Inspector(rewriting.Copier):
         self.watches: dict[ir.Buffer, _Watch] = {}
         self.kept: set[ir.Node] = set()
 
-    def around(self, buffers: Iterable[Any]) -> list[ir.Node]:
-        """The check and then the loop, or nothing if one of the buffers cannot be watched."""
-        if not all(map(self.watch, dict.fromkeys(buffers))):
-            return []
+    def check(self, verdict: ir.Var, is_needed: Expr) -> list[ir.Node]:
+        """Sets the verdict, if the loop has enough work to pay for that."""
         count, watches = self.loop.count, self.watches.values()
-        verdict, apart = ir.Var("apart", 0, 1), Sym("apart", 0, 1)
         check: list[ir.Node] = [ir.Declare(ref) for x in watches for ref in (x.last, x.first)]
         check += self.copy(self.loop)
         spans = [_widest_span(watch, check) for watch in watches]
@@ -101,29 +125,33 @@ class _Inspector(rewriting.Copier):
         least = scalar.maximum(
             scalar.divide(work, max(cost.Costs().of_block(self.loop.body), 1)), 2
         )
-        worth = scalar.logical_and(scalar.less_equal(least, count), scalar.less(count, _MAX_COUNT))
-        if worth is ZERO:
-            return []
-        loop = dataclasses.replace(self.loop, apart=apart.expr)
-        return [ir.SetVar(verdict, ZERO), ir.If(worth, check, []), ir.GetVar(apart, verdict), loop]
+        worth = scalar.logical_and(
+            is_needed, scalar.less_equal(least, count), scalar.less(count, _MAX_COUNT)
+        )
+        return [] if worth is ZERO else [ir.If(worth, check, [])]
 
-    def watch(self, buffer: ir.Buffer) -> bool:
-        """Picks the first axis along which each access moves with the loop."""
+    def watch(self, buffer: ir.Buffer, most_axes: int | None = None) -> bool:
+        """Picks the first axis along which each access moves with the loop, and further such axes
+        while each access is one element long in all of them."""
         accesses = [x for x in self.nodes if isinstance(x, _Access) and x.ref.buffer is buffer]
         ref = accesses[0].ref
         if any(x.ref != ref for x in accesses):
             return False
+        axes: list[int] = []
         for axis, size in enumerate(ref.shape):
+            if axes and (len(axes) == most_axes or not _are_points(accesses, [*axes, axis])):
+                continue
             moves = all(self.loop in self.sources(_place(x, axis)[:1]) for x in accesses)
             if not moves or self.sources([size]) or any(_is_fine(x, axis) for x in accesses):
                 continue
             needs = self.sources([y for x in accesses for y in _place(x, axis)], accesses)
             if all(map(self.is_repeatable, needs)):
-                notes = (ir.Ref(ir.Buffer("notes", Type.I32, None), (size,)) for _ in range(2))
-                self.watches[buffer] = _Watch(axis, *notes)
+                axes.append(axis)
                 self.kept |= needs
-                return True
-        return False
+        size = scalar.product([ref.shape[axis] for axis in axes])
+        notes = (ir.Ref(ir.Buffer("notes", Type.I32, None), (size,)) for _ in range(2))
+        self.watches[buffer] = _Watch(axes, *notes)
+        return bool(axes)
 
     def sources(self, roots: Iterable[object], places: Iterable[ir.Node] = ()) -> _Needs:
         """The loop's nodes that the roots come from, and those that lead control to `places`."""
@@ -158,12 +186,15 @@ class _Inspector(rewriting.Copier):
         return copies
 
     def notes(self, access: _Access, watch: _Watch) -> list[ir.Node]:
-        where, *valid = map(self.new, _place(access, watch.axis))
+        where, *valid = map(self.new, _place(access, watch.axes[0]))
+        for axis in watch.axes[1:]:
+            offset, extent = map(self.new, _place(access, axis))
+            where, valid = where * self.new(access.ref.shape[axis]) + offset, [valid[0] * extent]
         if isinstance(access, ir.Scatter):
             shape = where.shape
             valid = [v if n == m else ONE for v, n, m in zip(valid, shape, access.shape)]
         else:
-            shape = ((access if isinstance(access, ir.Load) else access.value).shape[watch.axis],)
+            shape = (_moved(access).shape[watch.axes[0]],)
         out: list[ir.Node] = []
         index, box = self.syms[self.loop.index], (shape, tuple(valid))
         for ref, number in (watch.last, index + 1), (watch.first, self.loop.count - index):
