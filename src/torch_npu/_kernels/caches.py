@@ -109,25 +109,26 @@ def normalise_rotate_and_store(
 
     keys = pypto.tensor([batch, 1, length, k_width], kv.dtype)
     values = pypto.tensor([batch, 1, length, c_width], kv.dtype)
-    for b in pypto.loop(batch):
-        for s in pypto.loop(length):
-            token, angles = widened(kv[b, 0, s]), (_of_token(cos, b, s), _of_token(sin, b, s))
-            normalised = _normalised(token[:width], gamma, epsilon)
-            if v is None:
-                k, c = rotated(unzipped(token[width:]), *angles), normalised
-            else:
-                k, c = rotated(unzipped(normalised[:turning]), *angles), v[b, 0, s].float()
-                k = pypto.cat([k, normalised[turning:]]) if turning < width else k
-            keys[b, 0, s], values[b, 0, s] = k.to(kv.dtype), c.to(kv.dtype)
+    rows = [pypto.reshape(x, [batch * length, x.shape[3]], inplace=True) for x in (keys, values)]
+    for t in pypto.loop(batch * length):
+        b, s = t // length, t % length
+        token, angles = widened(kv[b, 0, s]), (_of_token(cos, b, s), _of_token(sin, b, s))
+        normalised = _normalised(token[:width], gamma, epsilon)
+        if v is None:
+            k, c = rotated(unzipped(token[width:]), *angles), normalised
+        else:
+            k, c = rotated(unzipped(normalised[:turning]), *angles), v[b, 0, s].float()
+            k = pypto.cat([k, normalised[turning:]]) if turning < width else k
+        rows[0][t], rows[1][t] = k.to(kv.dtype), c.to(kv.dtype)
 
-            slot = index[b * entries + (s // block_size if "BLK" in mode else s)]
-            if slot >= 0:
-                if mode == "Norm":
-                    assert slot < block_size, f"position {slot} is past the end of the cache"
-                    block, row = b, slot
-                else:
-                    block, row = _block_and_row(slot, blocks, block_size)
-                    row = s % block_size if "BLK" in mode else row
-                _store(k_cache, block, row, k, k_scale, mode)
-                _store(c_cache, block, row, c, c_scale, mode)
+        slot = index[b * entries + (s // block_size if "BLK" in mode else s)]
+        if slot >= 0:
+            if mode == "Norm":
+                assert slot < block_size, f"position {slot} is past the end of the cache"
+                block, row = b, slot
+            else:
+                block, row = _block_and_row(slot, blocks, block_size)
+                row = s % block_size if "BLK" in mode else row
+            _store(k_cache, block, row, k, k_scale, mode)
+            _store(c_cache, block, row, c, c_scale, mode)
     return keys, values

@@ -4,7 +4,6 @@ import pypto
 from torch_npu._kernels import Rows, kernel, widened
 
 Vector = pypto.Tensor([pypto.STATIC])
-AnyWidth = pypto.Tensor([..., pypto.DYNAMIC])
 
 
 def _normalised(wide, gamma, epsilon, dtype):
@@ -49,17 +48,24 @@ def _halves(x):
     return widened(x[..., :half]), widened(x[..., half : 2 * half])
 
 
-@kernel
-def swiglu(x: AnyWidth):
-    gate, up = _halves(x)
-    return (gate.silu() * up).to(x.dtype)
+def _swiglu_kernels(Shape):
+    @kernel
+    def swiglu(x: Shape):
+        gate, up = _halves(x)
+        return (gate.silu() * up).to(x.dtype)
+
+    @kernel
+    def swiglu_backward(dy: Shape, x: Shape):
+        gate, up = _halves(x)
+        share, dy = gate.sigmoid(), dy.float()
+        dx, half = pypto.tensor(x.shape, x.dtype), gate.shape[-1]
+        dx[..., :half] = (dy * up * share * (1 + gate * (1 - share))).to(x.dtype)
+        dx[..., half : 2 * half] = (dy * gate * share).to(x.dtype)
+        return dx
+
+    return swiglu, swiglu_backward
 
 
-@kernel
-def swiglu_backward(dy: AnyWidth, x: AnyWidth):
-    gate, up = _halves(x)
-    share, dy = gate.sigmoid(), dy.float()
-    dx, half = pypto.tensor(x.shape, x.dtype), gate.shape[-1]
-    dx[..., :half] = (dy * up * share * (1 + gate * (1 - share))).to(x.dtype)
-    dx[..., half : 2 * half] = (dy * gate * share).to(x.dtype)
-    return dx
+# A static width is faster, but rows that are merged from several axes have lengths in theirs.
+swiglu, swiglu_backward = _swiglu_kernels(Rows)
+merged_swiglu, merged_swiglu_backward = _swiglu_kernels(pypto.Tensor([..., pypto.DYNAMIC]))

@@ -84,18 +84,18 @@ def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
     shape = input.shape
     if not -len(shape) <= dim < len(shape) or shape[dim] % 2:
         raise Invalid(f"the input {list(shape)} has no axis {dim} of even length")
-    if dim == -1:
+    if dim in (-1, input.ndim - 1):
         return kernels.swiglu(input)
     halved = list(shape)
     halved[dim] //= 2
-    return kernels.swiglu(input.flatten(dim)).view(halved)
+    return kernels.merged_swiglu(input.flatten(dim)).view(halved)
 
 
 @operator()
 def _npu_swiglu_backward(dy: Tensor, input: Tensor, dim: int) -> Tensor:
-    if dim == -1:
+    if dim in (-1, input.ndim - 1):
         return kernels.swiglu_backward(dy, input)
-    return kernels.swiglu_backward(dy.flatten(dim), input.flatten(dim)).view(input.shape)
+    return kernels.merged_swiglu_backward(dy.flatten(dim), input.flatten(dim)).view(input.shape)
 
 
 @npu_swiglu.backward

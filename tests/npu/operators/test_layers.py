@@ -129,7 +129,8 @@ def arguments(*lengths, trains=False):
 def test_lengths_compile_nothing():
     def step(*lengths):
         given = arguments(*lengths, trains=True)
-        checks.gradients(torch.cat(layer(*given), -1), given)
+        results = layer(*given)
+        torch.autograd.grad(results, given, [torch.ones_like(x) for x in results])
 
     step(5, 3)
     with checks.no_compilation():
