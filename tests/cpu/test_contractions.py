@@ -197,3 +197,14 @@ def test_convolutions(dtype, inputs, outputs, groups, stride, dilation):
     wanted = F.conv2d(x.double(), w.double(), None, stride, 1, dilation, groups).to(dtype)
     kernel(guarded(x.to(dtype), at_end=True), w.to(dtype), out := torch.empty_like(wanted))
     assert torch.equal(out, wanted)
+
+
+def test_a_known_few_rows_stream_even_small_weights(programs):
+    @pypto.jit
+    def product(x: Tensor(), w: Tensor()):
+        return pypto.matmul(x, w, DT_FP32, b_trans=True)
+
+    x, w = whole(8, 64), whole(48, 64)
+    assert torch.equal(product(x, w), x @ w.T)
+    body = programs[-1].body
+    assert nodes(body, Stream) and not nodes(body, MicroKernel)

@@ -116,6 +116,9 @@ class _Lowering:
         """The condition under which streaming is best."""
         is_few = scalar.less_equal(node.m.hi, self.most_rows(plan))
         is_small = nests.capacity([*node.k, *node.n]) <= options().small_weights
+        # Where the rows are known to be few, a stream takes the place of the packing.
+        if is_few is ONE and nests.capacity(node.k) >= plan.multiple:
+            is_small &= bool(packing.b_in_place(node, plan.dot))
         if node.m.capacity > _ALWAYS_STREAMED and is_small and node.is_ordered:
             return ZERO  # Packing so little, with nothing to decode, is not worth another route.
         if site is None:
