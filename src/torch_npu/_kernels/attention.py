@@ -13,7 +13,8 @@ from pypto import DT_FP32, DYNAMIC, SymInt, Tensor
 from torch_npu._kernels import kernel
 from torch_npu._kernels.heads import Heads, Run, annotation
 
-ROWS, KEYS = 192, 256  # of a block of scores
+ROWS, KEYS = 192, 128  # of a block of scores
+DECODING_KEYS = 512  # The block of a single query is wider.
 LOWEST = torch.finfo(torch.float32).min
 COPIES = 8  # of each statistic, for training
 
@@ -53,6 +54,10 @@ class Form(NamedTuple):
     def group(self) -> int:
         return self.heads // self.key_heads
 
+    @property
+    def queries_at_once(self) -> int:
+        return max(ROWS // self.group, 1)
+
     def results(self, batch: Any, length: Any, width: int) -> tuple[tuple[Any, ...], ...]:
         """The shape of the output, and that of a statistic without its last axis."""
         sizes = {"B": batch, "S": length, "N": self.heads, "D": width, "H": self.heads * width}
@@ -74,27 +79,25 @@ Mask = Tensor([DYNAMIC] * 4)  # sequence, head, query, key
 Table = Tensor([DYNAMIC] * 2)
 
 
-def _heads(sequences: Tensor, form: Form) -> Iterator[tuple[SymInt, Sequence, SymInt]]:
+def _each(sequences: Tensor) -> Iterator[tuple[SymInt, Sequence]]:
     for b in pypto.loop(sequences.shape[0], parallel=True):
-        sequence = Sequence(*[sequences[b, k] for k in range(len(Sequence._fields))])
-        for h in pypto.loop(form.key_heads, parallel=True):
-            yield b, sequence, h
+        yield b, Sequence(*[sequences[b, k] for k in range(len(Sequence._fields))])
 
 
 class _Block:
-    """Neighbouring queries of a sequence, in all the heads that share key head `h`."""
+    """Up to `capacity` queries of sequence `b` from `i` on, in the heads of key head `h`."""
 
-    def __init__(self, form: Form, b: SymInt, sequence: Sequence, h: SymInt, i: Any) -> None:
+    def __init__(
+        self, form: Form, b: SymInt, sequence: Sequence, h: SymInt, i: Any, capacity: int
+    ) -> None:
         self.form, self.b, self.sequence, self.h, self.i = form, b, sequence, h, i
-        capacity = self.capacity(form)
-        count = (sequence.queries - i).min(capacity)
+        count = 1 if capacity == 1 else (sequence.queries - i).min(capacity)
         self.run = Run(sequence.batch, sequence.first_query + i, count, capacity)
         self.rows, self.live = capacity * form.group, count * form.group
         self.positions = self._along_rows(_counting(capacity, count, i).reshape(capacity, 1, 1))
 
-    @staticmethod
-    def capacity(form: Form) -> int:
-        return max(ROWS // form.group, 1)
+    def read(self, tensor: Tensor) -> Tensor:
+        return self.form.queries(tensor).read(self.run, self.h)
 
     def full(self, width: int, value: float) -> Tensor:
         return pypto.full([self.rows, width], value, DT_FP32, valid_shape=[self.live, width])
@@ -111,26 +114,25 @@ class _Block:
         places = heads * head_stride + self.positions.long() * query_stride + origin
         return pypto.reshape(places, [self.rows], valid_shape=[self.live])
 
-    def steps(self, size: int) -> Iterator[Run]:
-        """The runs of keys that meet the band, counted within the sequence."""
+    def steps(self, size: int, mask: Tensor | None) -> Iterator[tuple[Run, Tensor]]:
+        """Each run of the sequence's keys that is not all hidden, and which of it rows see."""
         s = self.sequence
         first, stop = (self.i + s.low).max(0), (self.i + self.run.count + s.high).min(s.keys)
         for j in pypto.loop(first // size * size, stop, size):
-            yield Run(s.batch, j, (stop - j).min(size), size)
+            keys = Run(s.batch, j, (stop - j).min(size), size)
+            columns = _counting(size, keys.count, j)[None]
+            in_band = (columns >= self.positions + s.low) & (columns <= self.positions + s.high)
+            if mask is None:
+                yield keys, in_band
+            elif (hidden := self._part(mask, keys)).view(torch.uint8).amin(0).amin(0)[0] == 0:
+                yield keys, in_band & (hidden == 0)
 
-    def hidden(self, mask: Tensor, keys: Run) -> Tensor:
-        """The part of the caller's mask, as (query, head, key)."""
+    def _part(self, mask: Tensor, keys: Run) -> Tensor:
         group, run = self.form.group, self.run
         shape, valid = [1, group, run.capacity, keys.capacity], [1, group, run.count, keys.count]
         at = [self.b, self.h * group, self.i, keys.start]
         tile = pypto.view(mask, shape, at, valid_shape=valid).permute(0, 2, 1, 3)
         return pypto.reshape(tile, [self.rows, keys.capacity], valid_shape=[self.live, keys.count])
-
-    def visible(self, mask: Tensor | None, keys: Run) -> Tensor:
-        columns = _counting(keys.capacity, keys.count, keys.start)[None]
-        low, high = (self.positions + x for x in (self.sequence.low, self.sequence.high))
-        in_band = (columns >= low) & (columns <= high)
-        return in_band if mask is None else in_band & (self.hidden(mask, keys) == 0)
 
     def _along_rows(self, x: Tensor) -> Tensor:
         shape = [self.run.capacity, self.form.group, 1]
@@ -170,37 +172,51 @@ def forward(form: Form) -> Any:
         widths = [COPIES, COPIES] if form.is_training else [1] * gives_lse
         statistics = [pypto.tensor([*rows, width], DT_FP32) for width in widths]
         flat = [x.reshape([math.prod(rows), x.shape[-1]], inplace=True) for x in statistics]
-        for b, sequence, h in _heads(sequences, form):
-            for i in pypto.loop(0, sequence.queries, _Block.capacity(form), parallel=True):
-                block = _Block(form, b, sequence, h, i)
-                q, total = queries.read(block.run, h), block.full(values.width, 0.0)
-                if sink is None:
-                    peak, mass = block.full(1, LOWEST), block.full(1, 0.0)
-                else:
-                    peak, mass = block.per_head(sink.float()).clamp(min=LOWEST), block.full(1, 1.0)
-                for step in block.steps(KEYS if table is None else keys.sizes["S"]):
-                    if table is None:
-                        run = step._replace(start=sequence.first_key + step.start)
-                    else:
-                        page = table[b, step.start // step.capacity]
-                        assert 0 <= page < key.shape[0], f"block_table names the block {page}"
-                        run = step._replace(batch=page, start=0)
-                    scores = _product(q, keys.read(run, h), b_trans=True)
-                    if key_rope is not None:
-                        ropes = form.keys(key_rope, form.key_rope).read(run, h)
-                        q_rope = form.queries(query_rope).read(block.run, h)
-                        scores = scores + _product(q_rope, ropes, b_trans=True)
-                    scores = pypto.where(block.visible(mask, step), scores * scale, -math.inf)
-                    higher = pypto.maximum(peak, scores.amax(-1, True))
-                    weights, decay = (scores - higher).exp(), (peak - higher).exp()
-                    mass = mass * decay + weights.sum(-1, True)
-                    total = total * decay + _product(weights, values.read(run, h))
-                    peak = higher
-                # The mass of a row is 0 if it sees no key, and otherwise at least 1.
-                form.queries(out, form.out).write(block.run, h, total * (1 / mass.clamp(min=1)))
-                lse = pypto.where(mass == 0, math.inf, peak + mass.log())
-                for target, column in zip(flat, [peak, mass] if form.is_training else [lse]):
-                    target[block.places()] = column.expand(-1, target.shape[1])
+
+        page = 0 if table is None else keys.sizes["S"]
+
+        def locate(block: _Block, step: Run) -> Run:
+            if table is None:
+                return step._replace(start=block.sequence.first_key + step.start)
+            number = table[block.b, step.start // page]
+            assert 0 <= number < key.shape[0], f"block_table names the block {number}"
+            return step._replace(
+                batch=number, start=0 if step.capacity == page else step.start % page
+            )
+
+        def attend(block: _Block, size: int) -> None:
+            q, h, total = block.read(query), block.h, block.full(values.width, 0.0)
+            if sink is None:
+                peak, mass = block.full(1, LOWEST), block.full(1, 0.0)
+            else:
+                peak, mass = block.per_head(sink.float()).clamp(min=LOWEST), block.full(1, 1.0)
+            for step, visible in block.steps(page if page % size else size, mask):
+                run = locate(block, step)
+                scores = _product(q, keys.read(run, h), b_trans=True)
+                if key_rope is not None:
+                    ropes = form.keys(key_rope, form.key_rope).read(run, h)
+                    scores = scores + _product(block.read(query_rope), ropes, b_trans=True)
+                scores = pypto.where(visible, scores * scale, -math.inf)
+                higher = pypto.maximum(peak, scores.amax(-1, True))
+                weights, decay = (scores - higher).exp(), (peak - higher).exp()
+                mass = mass * decay + weights.sum(-1, True)
+                total = total * decay + _product(weights, values.read(run, h))
+                peak = higher
+            # The mass of a row is 0 if it sees no key, and otherwise at least 1.
+            form.queries(out, form.out).write(block.run, h, total * (1 / mass.clamp(min=1)))
+            lse = pypto.where(mass == 0, math.inf, peak + mass.log())
+            for target, column in zip(flat, [peak, mass] if form.is_training else [lse]):
+                target[block.places()] = column.expand(-1, target.shape[1])
+
+        for b, sequence in _each(sequences):
+            # Products of a known, small number of rows are much quicker.
+            if sequence.queries == 1:
+                for h in pypto.loop(form.key_heads, parallel=True):
+                    attend(_Block(form, b, sequence, h, 0, 1), DECODING_KEYS)
+            else:
+                for h in pypto.loop(form.key_heads, parallel=True):
+                    for i in pypto.loop(0, sequence.queries, form.queries_at_once, parallel=True):
+                        attend(_Block(form, b, sequence, h, i, form.queries_at_once), KEYS)
         return out, *(statistics or [pypto.tensor([0], DT_FP32)])
 
     return attention
@@ -224,31 +240,31 @@ def backward(form: Form) -> Any:
         scale: float,
     ) -> tuple[Tensor, ...]:
         d_query, d_key, d_value = (pypto.tensor(x.shape, x.dtype) for x in (query, key, value))
-        queries, keys, values = form.queries(query), form.keys(key), form.keys(value)
-        for b, sequence, h in _heads(sequences, form):
-            dk, dv = (pypto.tensor([sequence.keys, x.width], DT_FP32) for x in (keys, values))
-            for i in pypto.loop(0, sequence.queries, _Block.capacity(form)):
-                block = _Block(form, b, sequence, h, i)
-                q, y, dy = (form.queries(x).read(block.run, h) for x in (query, out, d_out))
-                peak, mass = (x[block.places()][:, :1] for x in (peaks, masses))
-                share = pypto.where(mass == 0, 0.0, 1 / mass)
-                mean = (y.float() * dy.float()).sum(-1, True)
-                dq = block.full(queries.width, 0.0)
-                for step in block.steps(KEYS):
-                    run = step._replace(start=sequence.first_key + step.start)
-                    k, v = keys.read(run, h), values.read(run, h)
-                    p = (_product(q, k, b_trans=True) * scale - peak).exp() * share
-                    p = pypto.where(block.visible(mask, step), p, 0.0)
-                    ds = p * (_product(dy, v, b_trans=True) - mean) * scale
-                    dq = dq + _product(ds, k)
-                    pypto.atomic_add(_product(ds, q, a_trans=True), [step.start, 0], dk)
-                    pypto.atomic_add(_product(p, dy, a_trans=True), [step.start, 0], dv)
-                form.queries(d_query).write(block.run, h, dq)
-            for j in pypto.loop(0, sequence.keys, KEYS):
-                count = (sequence.keys - j).min(KEYS)
-                run = Run(sequence.batch, sequence.first_key + j, count, KEYS)
-                for sums, result in (dk, d_key), (dv, d_value):
-                    form.keys(result).write(run, h, sums[j : j + KEYS])
+        keys, values = form.keys(key), form.keys(value)
+        for b, sequence in _each(sequences):
+            for h in pypto.loop(form.key_heads, parallel=True):
+                dk, dv = (pypto.tensor([sequence.keys, x.width], DT_FP32) for x in (keys, values))
+                for i in pypto.loop(0, sequence.queries, form.queries_at_once):
+                    block = _Block(form, b, sequence, h, i, form.queries_at_once)
+                    q, dy, dq = block.read(query), block.read(d_out), block.full(keys.width, 0.0)
+                    peak, mass = (x[block.places()][:, :1] for x in (peaks, masses))
+                    share = pypto.where(mass == 0, 0.0, 1 / mass)
+                    mean = (block.read(out).float() * dy.float()).sum(-1, True)
+                    for step, visible in block.steps(KEYS, mask):
+                        run = step._replace(start=sequence.first_key + step.start)
+                        k, v = keys.read(run, h), values.read(run, h)
+                        p = (_product(q, k, b_trans=True) * scale - peak).exp() * share
+                        p = pypto.where(visible, p, 0.0)
+                        ds = p * (_product(dy, v, b_trans=True) - mean) * scale
+                        dq = dq + _product(ds, k)
+                        pypto.atomic_add(_product(ds, q, a_trans=True), [step.start, 0], dk)
+                        pypto.atomic_add(_product(p, dy, a_trans=True), [step.start, 0], dv)
+                    form.queries(d_query).write(block.run, h, dq)
+                for j in pypto.loop(0, sequence.keys, KEYS):
+                    count = (sequence.keys - j).min(KEYS)
+                    run = Run(sequence.batch, sequence.first_key + j, count, KEYS)
+                    for sums, result in (dk, d_key), (dv, d_value):
+                        form.keys(result).write(run, h, sums[j : j + KEYS])
         return d_query, d_key, d_value
 
     return attention_gradients

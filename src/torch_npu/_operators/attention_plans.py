@@ -64,11 +64,11 @@ def describe(
     key_rope: Tensor | None = None,
     table: Tensor | None = None,
 ) -> Call:
-    if (dtype := query.dtype) not in _FLOATS:
-        raise Invalid(f"the query must be float16, bfloat16 or float32, but is {dtype}")
-    for x in key, value, query_rope, key_rope:
-        if x is not None and x.dtype is not dtype:
-            raise Invalid(f"the query is {dtype}, but another operand is {x.dtype}")
+    for x in query, key, value, query_rope, key_rope:
+        if x is not None and x.dtype not in _FLOATS:
+            if x.itemsize == 1 and not is_training:
+                raise LeftOut(f"quantised inputs, such as {x.dtype}")
+            raise Invalid(f"it takes float16, bfloat16 or float32, not {x.dtype}")
     if mask is not None and mask.dtype not in _MASKS:
         raise Invalid(f"atten_mask must be bool, int8 or uint8, but is {mask.dtype}")
     if table is not None and table.dtype not in _INDICES:

@@ -24,16 +24,11 @@ V2_NAMES = {
 }
 
 
-def sampled(cases, quick):
-    """The first `quick` cases, and with `--all` the others."""
-    cases = [pytest.param(x, k >= quick, id=name) for k, (name, x) in enumerate(cases.items())]
-    return pytest.mark.parametrize(("case", "is_slow"), cases)
-
-
-@pytest.fixture(autouse=True)
-def _slow_only_if_asked(request, exhaustive):
-    if not exhaustive and "is_slow" in request.fixturenames and request.getfixturevalue("is_slow"):
-        pytest.skip("runs with --all")
+def each(cases, quick):
+    """The first `quick` cases, and with `--all` the others. Most take a compilation."""
+    marks = [()] * quick + [pytest.mark.slow] * len(cases)
+    cases = [pytest.param(x, id=name, marks=m) for (name, x), m in zip(cases.items(), marks)]
+    return pytest.mark.parametrize("case", cases)
 
 
 def laid_out(sequences, layout, filler=0.0, spare=0):
@@ -230,8 +225,8 @@ TRAINING = {
 }
 
 
-@sampled(TRAINING, 11)
-def test_training(case, is_slow):
+@each(TRAINING, 11)
+def test_training(case):
     operands, options = checks.to("npu", case.draw().training())
     out, peaks, masses, empty, *numbers = torch_npu.npu_fusion_attention(*operands, **options)
     wide = [[x.double().requires_grad_() for x in xs] for xs in (case.q, case.k, case.v)]
@@ -271,15 +266,15 @@ def test_gradients_of_a_block_of_keys_use_the_statistics_given():
 
 STEPS = {"queries": (1, 1, 1), "keys": (33, 300, 0), "mode": None}
 INFERENCE = {
-    "ragged": Case("TND", **RAGGED),
-    "window": Case("TND", **RAGGED, mode=4, before=20, after=0),
     "padded, with a mask": Case("BSH_BNSD", **RAGGED, mode=0, mask="B", after=50, dtype=FP16),
     "pages": Case("TND", **RAGGED, cache=3, sink=True),
     "window in pages": Case("TND", **RAGGED, cache=3, sink=True, mode=4, before=37, after=0),
     "tiled pages and rope": Case("BNSD_NBSD", **STEPS, cache=5, rope=16, width=32, key_heads=1),
+    "ragged": Case("TND", **RAGGED),
+    "window": Case("TND", **RAGGED, mode=4, before=20, after=0),
     "pages by head": Case("BSND", **RAGGED, cache=4, page=128, value_width=8, dtype=FP32),
     "odd pages": Case("BSH", **RAGGED, cache=3, page=5, mode=1, mask="BN"),
-    "long pages": Case("BSH", **STEPS, cache=4, page=512),
+    "long pages": Case("BSH", (1, 200), (1500, 1100), cache=4, page=1024),
     "tiled prefill": Case("TND_NTD", **RAGGED, cache=5, width=32, value_width=48, dtype=FP16),
     "rope": Case("NTD_TND", **RAGGED, rope=8, value_width=24),
     "rope in H": Case("BSH_NBSD", **RAGGED, rope=8, step=1, mode=2),
@@ -290,12 +285,13 @@ INFERENCE = {
 }
 
 
-@sampled(INFERENCE, 6)
-def test_inference(case, is_slow):
+@each(INFERENCE, 4)
+def test_inference(case):
     for name in [V2] if case.sink else [V1, V2]:
         case.check_inference(*call(name, *case.draw().inference(name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rope", [0, 16])
 @pytest.mark.parametrize("mode", [0, 1, 2, 4])
 def test_a_single_token_has_rules_of_its_own(mode, rope):
@@ -310,6 +306,7 @@ def test_a_single_token_has_rules_of_its_own(mode, rope):
     case.check_inference(*call(V2, operands, options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [None, [20], (20, 20, 99), torch.tensor([20, 20]).int()])
 def test_spellings_of_plain_lengths(lengths):
     case = Case("BNSD", (20, 20), (20, 20)).draw()
@@ -325,6 +322,14 @@ def test_totals_that_do_not_rise_are_empty_sequences():
     case.check_inference(*call(V2, operands, options))
 
 
+@pytest.mark.slow
+def test_operands_of_different_dtypes():
+    case = Case("TND", **RAGGED).draw()
+    (q, k, v), options = case.inference()
+    case.check_inference(*call(V2, (q, k.float(), v.float()), options))
+
+
+@pytest.mark.slow
 def test_an_empty_batch():
     x = torch.empty(0, 2, 5, 16, dtype=BF16)
     out, lse = call(V1, (x, x, x), {"num_heads": 2, "input_layout": "BNSD"})
@@ -363,6 +368,7 @@ def test_one_compilation_serves_all_lengths_and_bands():
 SMALL = {"queries": (3, 5), "keys": (4, 20)}
 
 
+@pytest.mark.slow
 def test_opcheck_of_training():
     operands, options = Case("TND", **SMALL, value_width=24, dtype=FP32).draw().training()
     checks.opcheck(torch_npu.npu_fusion_attention, *operands, **options)
@@ -373,12 +379,13 @@ def test_opcheck_of_training():
     checks.opcheck(torch_npu.npu_fusion_attention_grad, *operands, out.cos(), **options)
 
 
-@sampled({V2: V2, V1: V1}, 1)
-def test_opcheck_of_inference(case, is_slow):
-    operands, options = Case("TND", **SMALL).draw().inference(case)
-    checks.opcheck(getattr(torch_npu, case).default, *operands, **options)
-    out = [torch.zeros_like(x) for x in getattr(torch_npu, case)(*operands, **options)]
-    checks.opcheck(getattr(torch_npu, case).out, *operands, **options, out=out)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [V1, V2])
+def test_opcheck_of_inference(name):
+    operands, options = Case("TND", **SMALL).draw().inference(name)
+    checks.opcheck(getattr(torch_npu, name).default, *operands, **options)
+    out = [torch.zeros_like(x) for x in getattr(torch_npu, name)(*operands, **options)]
+    checks.opcheck(getattr(torch_npu, name).out, *operands, **options, out=out)
 
 
 def _both(q, k, v, mask, queries, keys):
@@ -393,11 +400,13 @@ def _arguments(queries, keys):
     return [checks.draw(9, n, 16, dtype=BF16) for n in (6, 2, 2)] + [TRIANGLE, queries, keys]
 
 
-@sampled({"tensors": torch.tensor, "lists": list}, 1)
-def test_a_graph_with_dynamic_sizes(case, is_slow):
-    checks.compiles(_both, *_arguments(case([2, 9]), case([4, 8])), dynamic=True)
+@pytest.mark.slow
+@pytest.mark.parametrize("spelt", [torch.tensor, list])
+def test_a_graph_with_dynamic_sizes(spelt):
+    checks.compiles(_both, *_arguments(spelt([2, 9]), spelt([4, 8])), dynamic=True)
 
 
+@pytest.mark.slow
 def test_a_captured_graph_reads_its_lengths_again():
     first, second = (_arguments(*torch.tensor(x)) for x in ([[2, 9], [4, 8]], [[5, 7], [6, 9]]))
     checks.replays(_both, first, second)
