@@ -8,6 +8,8 @@ from torch_npu._kernels import Flat, kernel
 
 Tensor = Any
 
+_FEW = 8  # So many rows are read side by side.
+
 _tokens = pypto.frontend.dynamic("tokens")
 Tokens = pypto.Tensor([_tokens, STATIC])
 PerToken = pypto.Tensor([_tokens])
@@ -63,6 +65,21 @@ def _picked(rows: Tensor, index: Tensor, drops: bool) -> Tensor:
 
 
 @kernel
+def places_of_pairs(
+    experts: PerToken, order: PerToken, k: int, start: int, end: int, counted: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From pairs in the `order` of their `experts`: their tokens, the inverse order, the counts."""
+    is_inside = experts < end
+    tokens = pypto.where(is_inside, pypto.floor_div(order, k), -1)
+    places = pypto.where(is_inside, pypto.arange(order.shape[0]), -1)
+    bins = pypto.where(experts < start + counted, experts - start, -1)
+    counts = pypto.zeros(counted, dtype=pypto.DT_INT64).index_add(
+        0, bins, order.new_ones(order.shape)
+    )
+    return tokens, places.scatter(0, order, places), counts
+
+
+@kernel
 def gather(rows: Table, index: Flat) -> Tensor:
     return _picked(rows, index, drops=True)
 
@@ -79,13 +96,18 @@ def combine(
     drops: bool,
 ) -> Tensor:
     """The weighted sum of the rows that each token names."""
-    terms = _picked(rows, index, drops).float()
-    if bias is not None:
-        terms = terms + bias[experts].float()
-    if weights is not None:
-        weights = pypto.where(index < rows.shape[0], weights.float(), 0.0)
-        terms = terms * weights[:, :, None]
-    total = terms.sum(1)
+
+    def weighted(choices: Any) -> Tensor:
+        terms = _picked(rows, index[:, choices], drops).float()
+        if bias is not None:
+            terms = terms + bias[experts[:, choices]].float()
+        if weights is None:
+            return terms
+        factors = weights[:, choices].float()
+        return terms * pypto.where(index[:, choices] < rows.shape[0], factors, 0.0)[..., None]
+
+    k = index.shape[1]
+    total = sum(map(weighted, range(k))) if 0 < k <= _FEW else weighted(slice(k)).sum(1)
     for skip in skip1, skip2:
         total = total if skip is None else total + skip.float()
     return total.to(rows.dtype)

@@ -14,7 +14,7 @@ from pypto import DataType
 from torch_npu import _codes
 from torch_npu._codes import Code
 from torch_npu._kernels import quantization as kernels
-from torch_npu._operators.arguments import as_rows, axis_of, expect_indices
+from torch_npu._operators.arguments import as_rows, axis_of, expect_indices, expect_shape
 from torch_npu._operators.definition import Invalid, LeftOut, composite, operator
 
 # The types that tensors of other dtypes carry.
@@ -57,12 +57,19 @@ def _encoded(x: Tensor, dtype: DataType) -> Tensor:
     return _shaped(kernels.convert(x.reshape(-1, _PACKED.get(dtype, 1)), None, dtype), x, dtype)
 
 
+def _groups(group_index: Tensor | None) -> Tensor | None:
+    expect_shape("group_index", group_index, None)
+    return group_index if group_index is None else expect_indices("group_index", group_index)
+
+
 def _table(name: str, table: Tensor | None, groups: Tensor | None, width: int) -> Tensor | None:
     """A row for each group, or one for all."""
     if table is None:
         return None
     rows, count = as_rows(table), 1 if groups is None else groups.numel()
-    if rows.shape[1] != width or (rows.shape[0] < count and rows.shape[0] != 1):
+    if rows.shape[1] != width or not (
+        rows.shape[0] == 1 or (groups is not None and rows.shape[0] >= count)
+    ):
         raise Invalid(f"{name} must have the shape {[count, width]}, not {list(table.shape)}")
     return rows
 
@@ -156,7 +163,7 @@ def npu_dynamic_quant(
     if quant_mode not in ("pertoken", "pertensor"):
         raise Invalid(f"there is no quant_mode {quant_mode!r}")
     x, per_row = as_rows(input), quant_mode == "pertoken"
-    ends = None if group_index is None else expect_indices("group_index", group_index).flatten()
+    ends = None if smooth_scales is None else _groups(group_index)
     smooth = _table("smooth_scales", smooth_scales, ends, x.shape[1])
     codes, scale = kernels.dynamic_quant(x, smooth, ends, dtype, per_row)
     if x is input:
@@ -202,7 +209,7 @@ def npu_dequant_swiglu_quant(
         weight_scale = activation_scale = bias = None
     elif x.dtype != torch.int32:
         raise Invalid(f"x must be int32 or a float, not {x.dtype}")
-    sizes = None if group_index is None else expect_indices("group_index", group_index).flatten()
+    sizes = _groups(group_index)
     codes, scale = kernels.dequant_swiglu_quant(
         rows,
         _table("weight_scale", weight_scale, sizes, width),

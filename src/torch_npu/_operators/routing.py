@@ -30,10 +30,10 @@ def _gathered(x: Tensor, index: Tensor) -> Tensor:
     return picked if x.dim() == 2 else picked.view(shape)
 
 
-def _inverse(order: Tensor, is_dropped: Tensor | None = None) -> Tensor:
-    places = torch.arange(order.shape[0], dtype=torch.int32, device=order.device)
-    places = places if is_dropped is None else places.masked_fill_(is_dropped, -1)
-    return places.scatter(0, order, places)
+def _gathered_scales(scales: Tensor | None, index: Tensor) -> Tensor:
+    if scales is None:
+        return index.new_zeros(index.shape, dtype=torch.float32)
+    return _gathered(scales, index)
 
 
 @operator(left_out=["offset", "drop_pad_mode"])
@@ -56,6 +56,8 @@ def npu_moe_init_routing_v2(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if quant_mode not in (-1, 1, *_MX_TYPES):
         raise LeftOut(f"quant_mode={quant_mode}")
+    if quant_mode != -1 and x_dtype not in (None, x.dtype):
+        raise LeftOut(f"x_dtype={x_dtype} with quant_mode={quant_mode}")
     if expert_tokens_num_type not in (0, 1, 2) or row_idx_type not in (0, 1):
         raise Invalid("expert_tokens_num_type must be 0, 1 or 2, and row_idx_type 0 or 1")
     expect_shape("x", x, None, None)
@@ -64,25 +66,25 @@ def npu_moe_init_routing_v2(
     if len(bounds) != 2 or not 0 <= bounds[0] <= bounds[1]:
         raise Invalid(f"active_expert_range must be a start and an end, not {bounds}")
     start, end = bounds
-    experts, order = expert_idx.masked_fill(expert_idx < start, _LAST).flatten().sort(stable=True)
-    totals = torch.searchsorted(experts, torch.arange(start + 1, end + 1, device=x.device))
+    experts, order = torch.threshold(expert_idx, start - 1, _LAST).flatten().sort(stable=True)
     # Without a number of experts, every expert is in range and none is counted.
-    is_outside = experts >= (end if active_expert_range or end else _LAST)
-    tokens = (order // max(expert_idx.shape[1], 1)).masked_fill_(is_outside, -1)
+    limit, k = end if active_expert_range or end else _LAST, max(expert_idx.shape[1], 1)
+    tokens, places, counts = kernels.places_of_pairs(experts, order, k, start, limit, end - start)
     tokens = tokens[:active_num] if active_num > 0 else tokens
     if quant_mode == 1 and scale is not None and as_rows(scale).shape[0] != 1:
         expect_shape("scale", scale, end - start, x.shape[1])
-        ends = totals.clamp_max(tokens.shape[0])
+        ends = counts.cumsum(0).clamp_max_(tokens.shape[0])
         rows, scales = npu_dynamic_quant(
             _gathered(x, tokens), smooth_scales=scale, group_index=ends
         )
     else:
-        rows, scales = (_gathered(t, tokens) for t in _quantised(x, scale, quant_mode))
-    places = order.int() if row_idx_type else _inverse(order, is_outside)
-    return rows, places, _counts(totals, start, expert_num, expert_tokens_num_type), scales
+        x, scale = _quantised(x, scale, quant_mode)
+        rows, scales = _gathered(x, tokens), _gathered_scales(scale, tokens)
+    places = order.int() if row_idx_type else places
+    return rows, places, _counts(counts, start, expert_num, expert_tokens_num_type), scales
 
 
-def _quantised(x: Tensor, scale: Tensor | None, mode: int) -> tuple[Tensor, Tensor]:
+def _quantised(x: Tensor, scale: Tensor | None, mode: int) -> tuple[Tensor, Tensor | None]:
     """The tokens and their scales, where those do not depend on the expert."""
     if mode in _MX_TYPES:
         x, scale = npu_dynamic_mx_quant(x, dst_type=_MX_TYPES[mode], scale_alg=1)
@@ -91,17 +93,14 @@ def _quantised(x: Tensor, scale: Tensor | None, mode: int) -> tuple[Tensor, Tens
         expect_shape("scale", None if scale is None else as_rows(scale), 1, x.shape[1])
         return npu_dynamic_quant(x, smooth_scales=scale)
     if scale is None:
-        return x, x.new_zeros(x.shape[0], dtype=torch.float32)
+        return x, None
     expect_shape("scale", scale, x.shape[0], *[None] * (scale.dim() - 1))
     return x, scale.view(torch.uint8) if scale.itemsize == 1 else scale.float()
 
 
-def _counts(totals: Tensor, start: int, experts: int, form: int) -> Tensor:
-    if form == 0:
-        return totals
-    counts = totals.diff(prepend=totals.new_zeros(1))
-    if form == 1:
-        return counts
+def _counts(counts: Tensor, start: int, experts: int, form: int) -> Tensor:
+    if form < 2:
+        return counts if form else counts.cumsum(0)
     if (spare := experts - counts.shape[0]) < 0:
         raise Invalid(f"expert_num is {experts}, but {counts.shape[0]} experts are in range")
     is_idle, order = (counts == 0).sort(stable=True)
@@ -158,7 +157,8 @@ def npu_moe_token_permute(
     expect_shape("indices", expect_indices("indices", experts), tokens.shape[0], None)
     order = experts.flatten().argsort(stable=True)
     kept = order[:num_out_tokens] if num_out_tokens else order
-    return _gathered(tokens, kept // max(experts.shape[1], 1)), _inverse(order)
+    places = torch.arange(order.shape[0], dtype=torch.int32, device=order.device)
+    return _gathered(tokens, kept // max(experts.shape[1], 1)), places.scatter(0, order, places)
 
 
 @npu_moe_token_permute.backward
@@ -225,10 +225,8 @@ def npu_moe_re_routing(
     expect_shape("tokens", tokens, None, None)
     sources = tokens.new_empty(count := tokens.shape[0], dtype=torch.int32)
     kernels.transposed_runs(sizes, sources)
-    if per_token_scales is None:
-        scales = tokens.new_zeros(count, dtype=torch.float32)
-    else:
+    if per_token_scales is not None:
         trailing = [None] * (per_token_scales.dim() - 1)
         expect_shape("per_token_scales", per_token_scales, count, *trailing)
-        scales = _gathered(per_token_scales, sources)
+    scales = _gathered_scales(per_token_scales, sources)
     return _gathered(tokens, sources), scales, sources, sizes.sum(0, dtype=sizes.dtype)

@@ -12,6 +12,12 @@ from torch_npu._operators.definition import Invalid, composite, operator
 from torch_npu._operators.quantization import npu_quantize
 
 _LEFT_OUT = "dst_type", "round_mode"
+_INTEGERS = {x.itemsize: x for x in (torch.uint8, torch.int16, torch.int32, torch.int64)}
+
+
+def _bits(x: Tensor) -> Tensor:
+    """Neither torch nor a kernel copies every dtype."""
+    return x.view(_INTEGERS.get(x.itemsize, x.dtype))
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -31,10 +37,7 @@ def _scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -
             f"{list(indices.shape)} do not fit {list(data.shape)} along axis {axis}"
         )
     batches, starts = indices.unbind(1) if has_batches else (None, indices.flatten())
-    updates = updates.to(data.dtype)
-    if data.dtype == torch.float4_e2m1fn_x2:  # A kernel would see only half its bytes.
-        data, updates = data.view(torch.uint8), updates.view(torch.uint8)
-    kernels.scatter_update(data, updates, batches, starts, axis)
+    kernels.scatter_update(_bits(data), _bits(updates.to(data.dtype)), batches, starts, axis)
 
 
 @composite(mutates=["data"], returns=["data"])
@@ -50,7 +53,7 @@ def scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) ->
 
 @operator(mutates=["x"])
 def _npu_scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> None:
-    x.index_put_(expect_indices("indices", indices).unbind(-1), updates.to(x.dtype))
+    _bits(x).index_put_(expect_indices("indices", indices).unbind(-1), _bits(updates.to(x.dtype)))
 
 
 @composite(mutates=["x"], returns=["x"])

@@ -49,11 +49,14 @@ def gating(x, k, bias, k_group=1, group_count=1, group_select_mode=0, norm_type=
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"k_group": 2, "group_count": 4, "group_select_mode": 1, "norm_type": 1},
-        {"k_group": 3, "group_count": 6},
-    ],
+    checks.sample(
+        1,
+        [
+            {"k_group": 2, "group_count": 4, "group_select_mode": 1, "norm_type": 1},
+            {"k_group": 3, "group_count": 6},
+            {},
+        ],
+    ),
 )
 def test_gating_in_groups(options, dtypes):
     def check(count, dtype):
@@ -153,7 +156,9 @@ def test_init_routing_quantises():
     close(scales, rows_of(scale.view(torch.uint8), tokens, 9), torch.uint8)
 
 
-@pytest.mark.parametrize(("mode", "absent"), [(0, ""), (2, "skip2 bias"), (3, "scales skip1")])
+@pytest.mark.parametrize(
+    ("mode", "absent"), checks.sample(1, [(0, ""), (2, "skip2 bias"), (3, "scales skip1")])
+)
 def test_finalize_routing(mode, absent, dtypes):
     def check(count, dtype):
         rows, experts = draw(2, 5, 20, dtype=dtype), torch.randint(0, 4, (count, 3)).int()
@@ -194,7 +199,7 @@ def test_token_permute(shape, kept, dtypes):
         close(*checks.gradients(rows, ours), *checks.gradients(wanted, exact), dtype)
 
 
-@pytest.mark.parametrize("weights", [None, torch.float32, BF16])
+@pytest.mark.parametrize("weights", checks.sample(1, [torch.float32, None, BF16]))
 def test_token_unpermute(weights, dtypes):
     def check(index, count, dtype):
         k = 3 if weights else 1
@@ -214,6 +219,12 @@ def test_token_unpermute(weights, dtypes):
         with checks.no_compilation():
             check(torch.randint(0, 30, (90,)), 25, dtype)
     check(torch.randperm(6), 0, BF16), check(torch.randperm(0), 4, BF16)
+
+
+def test_many_choices_are_summed():
+    rows, index, probs = draw(40, 6), torch.randperm(40), draw(2, 20)
+    wanted = (rows.double()[index].view(2, 20, 6) * probs[..., None]).sum(1)
+    close(call(torch_npu.npu_moe_token_unpermute, rows, index, probs), wanted, torch.float32)
 
 
 @pytest.mark.parametrize("sizes", [[[2, 0, 1], [3, 4, 0]], [[0, 0], [0, 0]]])
@@ -243,26 +254,25 @@ def shuffle(*numbers):
 
 
 CALLS = [
+    ("token_permute", lambda: (leaf(5, 8), choices()), {}),
     ("gating_top_k_softmax", lambda: (draw(5, 8), None, 2), {}),
     ("gating_top_k", lambda: (leaf(5, 8), 2), {"group_count": 2, "norm_type": 1}),
     ("init_routing_v2", lambda: (draw(5, 8), choices()), {"expert_num": 4, "quant_mode": 1}),
     ("init_routing_v2", lambda: (draw(5, 8), choices()), {"expert_num": 4, "active_num": 7}),
     ("finalize_routing", lambda: (draw(4, 8), *[None] * 3, draw(5, 2), choices(), None), {}),
-    ("token_permute", lambda: (leaf(5, 8), choices()), {}),
     ("token_unpermute", lambda: (leaf(4, 8), choices().flatten(), leaf(5, 2)), {}),
     ("re_routing", lambda: (draw(6, 8), shuffle(0, 1, 2, 3).view(2, 2)), {}),
 ]
 
 
-@pytest.mark.parametrize(("name", "arguments", "options"), CALLS)
-def test_tracing(name, arguments, options, exhaustive):
+@pytest.mark.parametrize(("name", "arguments", "options"), checks.sample(1, CALLS))
+def test_tracing(name, arguments, options):
     def function(*args):
         return getattr(torch_npu, f"npu_moe_{name}")(*args, **options)
 
     checks.replays(function, arguments(), arguments())
-    if exhaustive:
-        checks.opcheck(getattr(torch.ops.npu, f"npu_moe_{name}"), *arguments(), **options)
-        checks.compiles(function, *arguments(), dynamic=True)
+    checks.opcheck(getattr(torch.ops.npu, f"npu_moe_{name}"), *arguments(), **options)
+    checks.compiles(function, *arguments(), dynamic=True)
 
 
 X, INDEX = torch.ones(5, 8), torch.full((5, 2), 5).int()

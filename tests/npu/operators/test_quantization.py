@@ -64,7 +64,9 @@ def test_hifloat8_decodes_every_code_and_rounds_ties_away_from_zero():
     assert call(torch_npu.npu_dtype_cast, edges, hifloat8).tolist() == [9, 0x89, 8, 0x6E, 0x6F, 0]
 
 
-@pytest.mark.parametrize("dtype", [float4_e2m1fn_x2, float4_e1m2fn_x2, torch.quint4x2])
+@pytest.mark.parametrize(
+    "dtype", checks.sample(1, [float4_e2m1fn_x2, float4_e1m2fn_x2, torch.quint4x2])
+)
 def test_dtype_cast_packs_and_unpacks(dtype):
     x = spread(draw(3, 2, 8) * 4, 2)
     assert_nearest(codes := call(torch_npu.npu_dtype_cast, x, dtype), x.double(), dtype)
@@ -86,7 +88,15 @@ def test_dtype_cast_between_torchs_types():
 
 @pytest.mark.parametrize(
     ("dtype", "held"),
-    [(torch.qint8, torch.int8), (torch.quint8, torch.uint8), (torch.quint4x2,) * 2, (292, E4M3)],
+    checks.sample(
+        2,
+        [
+            (torch.qint8, torch.int8),
+            (torch.quint4x2,) * 2,
+            (torch.quint8, torch.uint8),
+            (292, E4M3),
+        ],
+    ),
 )
 def test_quantize_saturates(dtype, held):
     x, scales, zero = spread((draw(2, 3, 8) * 99).bfloat16()), draw(8), draw(8, dtype=BF16)
@@ -167,7 +177,7 @@ def swiglu(z, swiglu_mode=0, activate_left=False, clamp_limit=7.0, glu_alpha=1.7
     return a * torch.sigmoid(glu_alpha * a) * (b + glu_bias)
 
 
-@pytest.mark.parametrize("bias", [None, torch.int32, BF16])
+@pytest.mark.parametrize("bias", checks.sample(1, [torch.int32, None, BF16]))
 def test_dequant_swiglu_quant_of_groups(bias):
     def check(sizes, rows):
         x, tokens = spread(torch.randint(-99, 99, (rows, 48)).int()), draw(rows, 1) / 30
@@ -229,9 +239,12 @@ def mx(x, axis, top, rounds_up):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [([3, 2, 128], -1), ([70], 0), ([2, 33, 6], 1), ([0, 64], 1)]
+    ("shape", "axis"),
+    checks.sample(2, [([70], 0), ([2, 33, 6], 1), ([3, 2, 128], -1), ([0, 64], 1)]),
 )
-@pytest.mark.parametrize(("target", "algorithm"), [(E4M3, 0), (E5M2, 1), (float4_e2m1fn_x2, None)])
+@pytest.mark.parametrize(
+    ("target", "algorithm"), checks.sample(1, [(float4_e2m1fn_x2, None), (E4M3, 0), (E5M2, 1)])
+)
 def test_dynamic_mx_quant(shape, axis, target, algorithm):
     x = spread((draw(*shape) * 2.0 ** torch.randint(-3, 3, shape)).bfloat16())
     options = {"axis": axis, "dst_type": target, "scale_alg": algorithm}
@@ -263,25 +276,24 @@ def test_mx_ties_of_fp4():
 
 
 CALLS = [
+    ("npu_dynamic_quant", lambda x: (x,), {}),
     ("npu_dtype_cast", lambda x: (x.requires_grad_(), BF16), {}),
     ("npu_dtype_cast", lambda x: (x, float4_e2m1fn_x2), {}),
     ("npu_quantize", lambda x: (x, draw(64), draw(64), torch.quint4x2, -1), {}),
-    ("npu_dynamic_quant", lambda x: (x,), {}),
     ("npu_dequant_swiglu_quant", lambda x: (x,), {"quant_mode": 1}),
     ("npu_dynamic_mx_quant", lambda x: (x,), {"axis": 1}),
 ]
 
 
-@pytest.mark.parametrize(("name", "arguments", "options"), CALLS)
-def test_tracing(name, arguments, options, exhaustive):
+@pytest.mark.parametrize(("name", "arguments", "options"), checks.sample(1, CALLS))
+def test_tracing(name, arguments, options):
     def function(*args):
         return getattr(torch_npu, name)(*args, **options)
 
     first, second = (arguments(draw(2, 3, 64)) for _ in range(2))
     checks.replays(function, first, second)
-    if exhaustive or name == "npu_dynamic_quant":
-        checks.opcheck(getattr(torch.ops.npu, name), *first, **options)
-        checks.compiles(function, *first, dynamic=True)
+    checks.opcheck(getattr(torch.ops.npu, name), *first, **options)
+    checks.compiles(function, *first, dynamic=True)
 
 
 @pytest.mark.parametrize(

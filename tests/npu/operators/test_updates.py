@@ -46,6 +46,9 @@ def test_scatter_nd_update():
     assert torch.equal(call(torch_npu.npu_scatter_nd_update, data, indices[:0], updates[:0]), data)
     assert torch_npu.npu_scatter_nd_update_(data, indices, updates) is data
     assert torch.equal(data, wanted)
+    data, updates = (x.to(torch.float8_e8m0fnu) for x in (data, updates * 2))
+    ours = call(torch_npu.npu_scatter_nd_update, data, indices, updates)
+    close(ours[2, 3], updates[0, 0], torch.float8_e8m0fnu, slack=0)
 
 
 @pytest.mark.parametrize("shape", [(8,), (1, 1, 8)])

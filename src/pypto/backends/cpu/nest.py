@@ -74,7 +74,7 @@ class _Loops:
 
     def emit(self) -> None:
         plan = self.plan
-        unrolled = len(plan.extents) - 1 if plan.unrolled > 1 and plan.along is None else None
+        unrolled = len(plan.extents) - 1 if plan.unrolled > 1 else None
         with ExitStack() as loops:
             for k, extent in enumerate(plan.extents):
                 if k not in (plan.along, plan.vector, plan.row, *plan.blocks, unrolled):
@@ -280,15 +280,8 @@ class _Loops:
 
     def per_lane(self, along: int, lanes: Lanes) -> None:
         totals = self.start(along, lanes.total)
-        extent = self.names.integer(self.plan.extents[along])
-        if self.plan.unrolled > 1:
-            for step in range(self.plan.unrolled):
-                self.indices[along] = extent.like(step)
-                self.body(lanes, totals)
-            del self.indices[along]
-        else:
-            with self.summing(along, extent, 1, totals):
-                self.body(lanes, totals)
+        with self.summing(along, self.names.integer(self.plan.extents[along]), 1, totals):
+            self.body(lanes, totals)
         for out, total in zip(self.combining, totals):
             if out.mode == "reduce":
                 self.points(lanes).write(out.target, total.value)

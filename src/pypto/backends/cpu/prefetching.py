@@ -16,7 +16,7 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, Sym
 
 _MAX_POINTS = 64 * 1024  # that an iteration reads; more would not stay in the cache
-_MAX_STREAMS = 4
+_MAX_STREAMS, _MAX_GATHERS = 4, 8  # The hardware finds further streams, but no gathered row.
 _MAX_SPARSENESS = 8  # the elements of a row for each one that is gathered from it
 
 
@@ -40,7 +40,8 @@ def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Requests]:
                 key = access if access.lookups else (access.buffer, access.offset)
                 wanted.setdefault(carrier, {})[key] = access
             for nest, accesses in wanted.items():
-                chosen = list(accesses.values())[:_MAX_STREAMS]
+                listed = enumerate(accesses.values())
+                chosen = [x for k, x in listed if k < (_MAX_GATHERS if x.lookups else _MAX_STREAMS)]
                 is_alone = 4 * costs.of(nest) >= 3 * sum(map(costs.of, loop.body))
                 is_optional = is_alone and all(_is_in_order(x, nest) for x in chosen)
                 found.setdefault(nest, Requests(chosen, is_optional))

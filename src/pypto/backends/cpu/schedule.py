@@ -18,7 +18,6 @@ MAX_STRIDE = 4  # in elements, up to which lanes are picked out of whole vectors
 
 _LONG_CHAIN = range(22, 61)  # instructions
 _MAX_STAGINGS = 4
-_MAX_UNROLLED = 128  # instructions
 _STAGED_BYTES = 256  # on each side of a transposed block, which then fits the first cache
 _ROWS_UNDER_ONE_MASK = 32
 
@@ -51,7 +50,7 @@ class Schedule:
     row: int | None = None  # a second loop that lanes are spread over,
     rows: int = 1  # and by how much it steps
     is_brief: bool = False  # whether the size of the code matters more than its speed
-    unrolled: int = 1  # steps at a time: of `along`, or else of a last loop without vectors
+    unrolled: int = 1  # how many steps the last loop takes at a time, where it has no vectors
     blocks: dict[int, int] = field(default_factory=dict)  # the loops that are cut, and how finely
     inner: int | None = None  # a loop that runs inside the vector loop, under the same masks
     stagings: list[Staging] = field(default_factory=list)
@@ -123,7 +122,6 @@ def choose(
         schedule.lanes = _lanes(schedule, nest, values, native_lanes)
         if not brief:
             _add_rows(schedule, nest, values, native_lanes)
-            _unroll_gathered_rows(schedule, values)
         if nest.along is None and not any(out.target.lookups for out in nest.outputs):
             if _add_stagings(schedule, nest):
                 schedule.row, schedule.rows = None, 1
@@ -230,21 +228,6 @@ def _add_rows(
         rows //= 2
     if rows > 1:
         schedule.row, schedule.rows = row, rows
-
-
-def _unroll_gathered_rows(schedule: Schedule, values: Sequence[nests.Value]) -> None:
-    """A few long rows that are combined get a load each, whose stride the hardware can follow.
-
-    Their addresses are then found once, too.
-    """
-    if schedule.along in (None, schedule.vector) or at_most(schedule.extents[-1], SHORT_ROW):
-        return
-    count = schedule.extents[schedule.along].value
-    gathers = (x for x in nests.values(values) if isinstance(x, nests.Access) and x.lookups)
-    places = [lookup.place for x in gathers for lookup in x.lookups]
-    is_small = count and count * cost.instructions(values) <= _MAX_UNROLLED
-    if count and is_small and places and not varies(places, schedule):
-        schedule.unrolled = count
 
 
 def _add_stagings(schedule: Schedule, nest: nests.Nest) -> bool:
