@@ -40,7 +40,7 @@ def test_workloads_have_names_of_their_own():
         loading.workloads("softmix")
 
 
-@pytest.mark.sampled(cases=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "failing"),
     [(["run", "--check"], ["bad_peer", "racy", "wrong"]), (["same_bits"], ["racy"])],

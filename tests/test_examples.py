@@ -62,6 +62,7 @@ def test_layer_at_real_size(exhaustive, load, name):
     example.Problem(example.Config()).check()
 
 
+@pytest.mark.slow
 def test_mla_prolog_serves_every_batch_from_one_compilation(load):
     example = load("mla_prolog")
     problem = example.Problem(example.Config(tokens=1))

@@ -115,6 +115,7 @@ def logits_error(llama, tiny, dtype):
     return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max()
 
 
+@pytest.mark.sampled(cases=1)
 @pytest.mark.parametrize(("dtype", "bound"), [("fp32", 1e-4), ("bf16", 0.04), ("int8", 0.04)])
 def test_logits_equal_those_of_transformers(llama, tiny, dtype, bound):
     assert logits_error(llama, tiny, dtype) < bound

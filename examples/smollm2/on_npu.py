@@ -60,7 +60,6 @@ def fine_tune(model, batch, attention, steps, checkpoints):
     model = on_npu(model, attention).train()
     is_flash = attention == "flash_attention_2"
     for layer in model.model.layers:
-        layer.mlp = torch.nn.Sequential(layer.mlp, torch.nn.Dropout(0.05))
         layer.self_attn.attention_dropout = 0.0 if is_flash else 0.1  # The fused operator has none.
     if checkpoints:
         model.activation_checkpointing_enable()

@@ -93,6 +93,7 @@ def test_a_block_raises_and_checks_only_what_is_inside():
     assert caught.value.report.launches == 1
 
 
+@pytest.mark.slow
 def test_the_pytest_option(program):
     (program.parent / "test_it.py").write_text(
         "import pytest\n"

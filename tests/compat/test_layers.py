@@ -61,7 +61,7 @@ def test_the_checker_finds_nothing(layer, options, capsys):
     assert "0 errors, 0 warnings in 2 launches" in capsys.readouterr().err
 
 
-@pytest.mark.sampled(cases=1)
+@pytest.mark.slow
 @each_layer
 def test_the_profile_has_lines_of_each_file(layer, capsys):
     assert under(["profile"], layer) == 0

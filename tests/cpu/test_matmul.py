@@ -63,6 +63,7 @@ def emulated_bf16_dot(total, a, b):
     return total
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_avx512_layouts_multiply_exactly(monkeypatch, dtype, transposed):

@@ -141,6 +141,7 @@ def test_an_access_that_misses_the_buffer_raises(backend):
     assert quotes(launched(0, 4), "index 4", "size is 3", "shmem_get(box")
 
 
+@pytest.mark.sampled(cases=1)
 @APART
 def test_memory_stays_flat(machines, exhaustive):
     def resident():

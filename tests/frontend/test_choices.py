@@ -191,6 +191,7 @@ def run(body, rows, trips, annotation=Tensor()):  # noqa: B008
     assert_close(tensors, wanted)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rows", [6, 2 * choices.SMALL // WIDTH])
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: body.__name__)
 def test_a_name_is_the_tensor_that_was_chosen(backend, body, rows):

@@ -409,6 +409,7 @@ def short_circuits(x, n, loop):
     return x + first * 10 + second * 100 + calls[0] * 10000 + last * 100000
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: body.__name__)
 def test_the_result_is_that_of_python(backend, body):
     assert [run(body, n) for n in range(5)] == [body(1, n, range) for n in range(5)]

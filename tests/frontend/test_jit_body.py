@@ -488,6 +488,7 @@ def test_a_notebooks_cells_have_source_and_may_be_run_again(monkeypatch):
     assert x.item() == 3
 
 
+@pytest.mark.sampled(cases=1)
 def test_a_program_given_on_the_command_line_has_source(backend):
     if backend == "cpu":
         pytest.skip("starting Python once is enough")

@@ -49,6 +49,7 @@ def test_loop_unroll_takes_the_largest_factors_first(form, stop, chunks):
     assert log[: count.item()].tolist() == wanted
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("is_constant", [False, True])
 @pytest.mark.parametrize("step", [-2, 3])
 def test_loop_unroll_covers_the_range_of_any_step(form, step, is_constant):

@@ -470,6 +470,7 @@ def probe(read, state, by_argument):
     return lambda: kernel(out, state if by_argument else None) or out.item(), traces
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("by_argument", [False, True], ids=["closure", "argument"])
 @pytest.mark.parametrize(("make", "read", "change"), GUARDED.values(), ids=GUARDED)
 def test_a_change_is_noticed_and_nothing_else_is_traced_again(make, read, change, by_argument):

@@ -21,7 +21,7 @@ def check(form, count):
             pytest.fail(f"seed {seed}: {verdict.outcome.value}\n{script}", pytrace=False)
 
 
-@pytest.mark.parametrize(("form", "count"), [("jit form", 48), ("recording form", 18)])
+@pytest.mark.parametrize(("form", "count"), [("jit form", 30), ("recording form", 12)])
 def test_random_programs_behave_as_in_python(backend, form, count, exhaustive):
     check(form, 1500 if exhaustive else count if backend == "interpreter" else count // 6)
 

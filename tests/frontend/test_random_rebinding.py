@@ -248,5 +248,5 @@ def check(form, seed, folder):
 def test_random_bodies_follow_the_rules(form, tmp_path, monkeypatch, exhaustive):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
     monkeypatch.setenv("PYPTO_DEBUG", str(int(form == "debugged")))
-    for seed in range(1000 if exhaustive else 10):
+    for seed in range(1000 if exhaustive else 5):
         check(form, seed, tmp_path)

@@ -16,6 +16,7 @@ KEYS = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("key", KEYS, ids=range(len(KEYS)))
 @pytest.mark.parametrize("axes", ANNOTATIONS)
 def test_reads_and_stores(backend, axes, key):

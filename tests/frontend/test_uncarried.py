@@ -303,6 +303,7 @@ def replayed(function):
     return with_an_update
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("function", REPLACEMENTS)
 def test_a_place_has_its_last_assignment_or_else_its_old_tensor(form, function, backend):

@@ -58,6 +58,7 @@ def shifts_of_shifts(x: Vector):
     return x, (x * 1).fill_(3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("body", "shapes"),
     [

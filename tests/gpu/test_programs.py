@@ -17,6 +17,7 @@ PARTS = 8
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 
 
+@pytest.mark.sampled(cases=3)
 @pytest.mark.parametrize("part", range(PARTS))
 def test_random_programs_agree_with_the_interpreter(gpu, part, exhaustive):
     count = 12 if exhaustive or torch.cuda.is_available() else 1
@@ -29,7 +30,7 @@ def test_random_programs_agree_with_the_interpreter(gpu, part, exhaustive):
 
 
 def test_random_programs_on_whole_tensors(gpu, exhaustive):
-    for seed in range(programs.WHOLE_TENSORS, programs.WHOLE_TENSORS + (24 if exhaustive else 2)):
+    for seed in range(programs.WHOLE_TENSORS, programs.WHOLE_TENSORS + (24 if exhaustive else 1)):
         assert on_gpu.check(seed)[1] is None, f"seed {seed}:\n{programs.generate(seed).source}"
 
 

@@ -186,6 +186,7 @@ def test_an_inner_clamp_that_matters_stays(shift):
     assert "64" in text and "48" in text
 
 
+@pytest.mark.slow
 def test_long_chains_print_and_simplify():
     total = bound = x = S("x")
     for k in range(3000):

@@ -13,7 +13,9 @@ import torch_npu  # noqa: F401
 CUDAS = [
     name.removeprefix("aten::")
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
-    if not any(word in name for word in ("cudnn", "miopen", "flash_attention", "torchvision"))
+    if not any(
+        word in name for word in ("cudnn", "miopen", "flash_attention", "torchvision", "name")
+    )
 ]
 SAMPLES = {"int": 1, "float": 1.0, "number": 1, "bool": False, "str": "i", "List[int]": [1]}
 

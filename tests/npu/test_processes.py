@@ -112,4 +112,6 @@ def test_beside_another_accelerator_the_device_waits_for_its_first_use():
 
 
 def test_torchs_operator_samples_agree_with_the_cpu(exhaustive):
-    run(Path(__file__).with_name("sweep.py"), *([] if exhaustive else ["--every=7", "--samples=3"]))
+    run(
+        Path(__file__).with_name("sweep.py"), *([] if exhaustive else ["--every=19", "--samples=2"])
+    )

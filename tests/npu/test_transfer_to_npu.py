@@ -20,8 +20,14 @@ def run(*arguments):
 
 
 def test_what_programs_write_for_cuda(exhaustive):
-    chosen = [] if exhaustive else ["-k", "not transformers and not aot_eager"]
-    run("pytest", "-p", "no:cacheprovider", "--tb=short", SCRIPTS / "idioms.py", *chosen)
+    run(
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        "--tb=short",
+        SCRIPTS / "idioms.py",
+        *["--all"] * exhaustive,
+    )
 
 
 @pytest.mark.slow

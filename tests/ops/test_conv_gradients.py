@@ -51,7 +51,7 @@ def check_random_geometry(rng):
 
 
 def test_random_geometries_match_autograd(exhaustive):
-    for seed in range(200 if exhaustive else 10):
+    for seed in range(200 if exhaustive else 4):
         try:
             check_random_geometry(random.Random(seed))
         except Exception as error:

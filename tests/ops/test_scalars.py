@@ -32,6 +32,7 @@ def test_a_comparison_takes_a_constant_at_its_value(backend, dtype):
     assert lists(results) == [[compare(x, n) for x in VALUES[dtype]] for compare, n in pairs]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", VALUES)
 def test_a_comparison_takes_a_run_time_scalar_at_its_value(backend, dtype):
     for n in -1, 44, 300, 2**32 + 44, -(2**40):

@@ -107,6 +107,7 @@ def programs(monkeypatch):
     return found
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["cpu", "gpu"], indirect=True)
 @pytest.mark.parametrize(
     ("update", "is_dynamic", "view"),

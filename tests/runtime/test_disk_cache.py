@@ -53,6 +53,7 @@ def compilations(factor=2.0):
     return linker.statistics.compilations - before
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_and_neither_needs_a_c_compiler(folder, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     (work := tmp_path / "work").mkdir()

@@ -21,11 +21,16 @@ __all__ = [
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
     "reset_peak_memory_stats",
+    "set_per_process_memory_fraction",
 ]
 
 
 def empty_cache() -> None:
     """Has no effect: memory is returned when its last tensor goes."""
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Has no effect."""
 
 
 def memory_allocated(device: Device = None) -> int:

@@ -3,6 +3,7 @@
 import io
 import pickle
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -176,7 +177,7 @@ def test_groups(backend):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("backend", ["inductor", pytest.param("aot_eager", marks=pytest.mark.slow)])
 def test_compiled_code_sees_what_eager_code_sees(backend):
     def function(x):
         assert x.is_cuda and torch.cuda.is_available()
@@ -200,12 +201,19 @@ def test_what_would_call_the_driver_knows_that_there_is_none():
     assert has_triton() == (torch.backends.cuda.is_built() and torch._C._cuda_getDeviceCount() > 0)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_inductor_still_compiles_for_the_cpu():
+    assert torch.compile(lambda x: x.relu() + 1)(torch.tensor([-1.0, 1])).tolist() == [1, 2]
+
+
 def test_a_training_script(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gpt.py", str(tmp_path), "--dtype=float16", "--compile"])
     runpy.run_path(Path(__file__).with_name("gpt.py"))
     assert capsys.readouterr().out == "npu:0 torch.float16 True [3, 4, 5, 6, 7, 8]\n"
 
 
+@pytest.mark.slow
 def test_transformers():
     import transformers
 

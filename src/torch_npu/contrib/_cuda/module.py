@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -10,21 +11,23 @@ from typing import Any
 import torch
 from torch._dynamo import trace_rules
 from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from openpto._dynamo import replace_for_dynamo
 from torch_npu import npu
 
 # These would go on to call the driver, so they still get the truth about the hardware.
 _DRIVER_USERS = {"torch", "triton", "pypto"}
-_QUESTIONS = "is_available", "is_initialized", "device_count"
 
 
 def redirect() -> None:
     ours = {name: x for name, x in vars(npu).items() if name in torch.cuda.__all__}
-    del ours["amp"]  # CUDA's only passes the device's name to `torch.amp`.
-    ours = {name: x for name, x in ours.items() if not isinstance(x, type(sys))}
-    ours["CUDAGraph"] = npu.NPUGraph
-    ours |= {name: _by_caller(getattr(torch.cuda, name), ours[name]) for name in _QUESTIONS}
+    ours |= {"CUDAGraph": npu.NPUGraph, "is_available": lambda: True}
+    for name, x in list(ours.items()):
+        if inspect.ismodule(x):  # `torch.cuda.amp` only passes a name to `torch.amp`.
+            del ours[name]
+        elif inspect.isfunction(x):
+            ours[name] = _by_caller(getattr(torch.cuda, name), x)
     for part in "", ".graphs", ".memory", ".random", ".streams":
         _replace(f"torch.cuda{part}", ours)
     ranges = _Ranges()
@@ -35,7 +38,7 @@ def redirect() -> None:
     owners: list[Any] = [torch.Tensor, torch.UntypedStorage, torch.TypedStorage]
     for owner in owners:
         owner.is_cuda = property(_by_caller(owner.is_cuda.__get__, _is_on_npu))
-    owners[0].cuda = owners[0].npu
+    owners[0].cuda = FunctionalTensor.cuda = owners[0].npu  # type: ignore[method-assign]
     TensorVariable.method_attr_is_cuda = _traced_is_cuda  # type: ignore[method-assign,assignment]
 
 
@@ -54,8 +57,8 @@ def _uses_driver(module_globals: Mapping[str, Any]) -> bool:
 
 
 def _by_caller(truth: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    def answer(*args: Any) -> Any:
-        return (truth if _uses_driver(sys._getframe(1).f_globals) else ours)(*args)
+    def answer(*args: Any, **kwargs: Any) -> Any:
+        return (truth if _uses_driver(sys._getframe(1).f_globals) else ours)(*args, **kwargs)
 
     replace_for_dynamo(answer, ours)
     return answer
