@@ -57,7 +57,8 @@ found = torch.compile(function, fullgraph=True, backend="eager")(x)
 }
 
 
-@pytest.mark.parametrize("way", checks.sample(1, list(FIRST_USES)))
+@checks.slow
+@pytest.mark.parametrize("way", FIRST_USES)
 def test_operators_are_defined_at_their_first_use(way):
     program = f"""
 import sys, torch, torch_npu
