@@ -40,8 +40,12 @@ def cases():
 
 
 def operator_rows():
-    for name, function, on_cpu in cases():
-        on_npu = [x.npu() if torch.is_tensor(x) else x for x in on_cpu]
+    for name, function, arguments in cases():
+        # Both sides get copies, so that neither has operands that share their memory.
+        on_cpu, on_npu = (
+            [x.to(device, copy=True) if torch.is_tensor(x) else x for x in arguments]
+            for device in ("cpu", "npu")
+        )
         torch.testing.assert_close(function(*on_npu).cpu(), function(*on_cpu), rtol=0.02, atol=1e-3)
         yield name, [functools.partial(function, *given) for given in (on_cpu, on_npu)]
 
