@@ -2,7 +2,7 @@
 
 A copy of the loop, cut down to the code that computes offsets, notes the first and the last
 iteration that touches each row of a buffer. The iterations are independent if no row has two.
-Where two share a row, as the tokens of one page do, a second check looks at the next axes too.
+They may share a row as the tokens of a page do, so where it pays the next axes are watched too.
 """
 
 import dataclasses
@@ -65,11 +65,10 @@ def _inspected(loop: ir.For, writes: Set[effects.Storage], buffers: list[Any]) -
     if not all(coarse.watch(x, most_axes=1) and fine.watch(x) for x in buffers):
         return []
     verdict, apart = ir.Var("apart", 0, 1), Sym("apart", 0, 1)
-    if not (checks := coarse.check(verdict, ONE)):
+    if not (checks := coarse.check(verdict, [])):
         return []
     if any(len(x.axes) > 1 for x in fine.watches.values()):
-        known = Sym("apart", 0, 1)
-        checks += ir.GetVar(known, verdict), *fine.check(verdict, ONE - known.expr)
+        checks = fine.check(verdict, checks)
     loop = dataclasses.replace(loop, apart=apart.expr)
     return [ir.SetVar(verdict, ZERO), *checks, ir.GetVar(apart, verdict), loop]
 
@@ -112,7 +111,7 @@ class _Inspector(rewriting.Copier):
         self.watches: dict[ir.Buffer, _Watch] = {}
         self.kept: set[ir.Node] = set()
 
-    def check(self, verdict: ir.Var, is_needed: Expr) -> list[ir.Node]:
+    def check(self, verdict: ir.Var, otherwise: list[ir.Node]) -> list[ir.Node]:
         """Sets the verdict, if the loop has enough work to pay for that."""
         count, watches = self.loop.count, self.watches.values()
         check: list[ir.Node] = [ir.Declare(ref) for x in watches for ref in (x.last, x.first)]
@@ -125,10 +124,8 @@ class _Inspector(rewriting.Copier):
         least = scalar.maximum(
             scalar.divide(work, max(cost.Costs().of_block(self.loop.body), 1)), 2
         )
-        worth = scalar.logical_and(
-            is_needed, scalar.less_equal(least, count), scalar.less(count, _MAX_COUNT)
-        )
-        return [] if worth is ZERO else [ir.If(worth, check, [])]
+        worth = scalar.logical_and(scalar.less_equal(least, count), scalar.less(count, _MAX_COUNT))
+        return otherwise if worth is ZERO else [ir.If(worth, check, otherwise)]
 
     def watch(self, buffer: ir.Buffer, most_axes: int | None = None) -> bool:
         """Picks the first axis along which each access moves with the loop, and further such axes
