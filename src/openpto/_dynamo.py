@@ -22,6 +22,12 @@ def replace_for_dynamo(method: Callable[..., Any], twin: Callable[..., Any]) -> 
     _skip_frames(method)
 
 
+def constant_for_dynamo(*functions: Callable[..., Any]) -> None:
+    """Dynamo calls these while it traces, as it does their twins in `torch.cuda`."""
+    for function in functions:
+        vars(function)["_dynamo_marked_constant"] = True
+
+
 def _skip_frames(function: Callable[..., Any]) -> None:
     frames: Any = eval_frame
     skip = frames._FrameAction.SKIP

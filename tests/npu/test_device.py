@@ -380,6 +380,14 @@ def test_compile_back_ends_run_kernels(name):
     assert_close(f(x.npu()).cpu(), 2 * x.sin() + 1)
 
 
+def test_compiled_code_may_ask_about_the_device():
+    def function(x):
+        return x + torch.npu.is_available() + torch.npu.current_device()
+
+    with torch.npu.device(2):
+        assert torch.compile(function, backend="eager", fullgraph=True)(torch.zeros(1)) == 3
+
+
 def test_the_profiler_writes_a_trace_with_operators_and_kernels(tmp_path):
     p, x = torch_npu.profiler, torch.ones(8).npu()
     with p.profile(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.types import Device
 
+from openpto._dynamo import constant_for_dynamo
 from torch_npu._device import memory, registration, state
 from torch_npu.npu.memory import mem_get_info
 
@@ -100,6 +101,9 @@ def device_count() -> int:
 
 def current_device() -> int:
     return memory.selected_index()
+
+
+constant_for_dynamo(is_available, current_device)
 
 
 def set_device(device: Device) -> None:
