@@ -324,8 +324,10 @@ class _Printer:
                 return f"store {self.list(args[::-1])}, align 1"
             case "store":
                 name = "scatter" if args[0].lanes > 1 else "store"
-                mask = self.list(args[2:]) or f"<{args[1].lanes} x i1> splat (i1 true)"
-                return f"call void @llvm.masked.{name}({self.list(args[1::-1])}, {mask})"
+                every = f"<{args[1].lanes} x i1> splat (i1 true)"
+                mask = self.as_vector(args[2]) if args[2:] else every
+                operands = f"{self.as_vector(args[1])}, {self.typed(args[0])}, {mask}"
+                return f"call void @llvm.masked.{name}({operands})"
             case "stream":
                 size = min(args[1].lanes * value.dtype.size, 4 * self.routine.target.lanes)
                 return f"store {self.list(args[::-1])}, align {size}, !nontemporal !0"
