@@ -84,14 +84,13 @@ def test_the_last_short_rows_prefetch_gathered_ones():
     torch.testing.assert_close(table, wanted)
 
 
-@pytest.mark.parametrize("count", [3, 6])  # Many rows are prefetched in another way.
-def test_a_sum_of_gathered_rows_prefetches_at_computed_indices(count):
+def test_a_sum_of_gathered_rows_prefetches_at_computed_indices():
     @pypto.jit
-    def kernel(table: Tensor(), ids: Tensor([DYNAMIC, count])):
+    def kernel(table: Tensor(), ids: Tensor([DYNAMIC, 3])):
         rows = (pypto.where(x < 9, x * 2 + 1, -1) for x in ids.unbind(1))
         return sum(table.index_select(0, x) for x in rows) * 2
 
-    table, ids = torch.randint(99, (19, 300)).float(), torch.randint(12, (70, count))
+    table, ids = torch.randint(99, (19, 300)).float(), torch.randint(12, (70, 3))
     wanted = (table[ids.clamp(max=8) * 2 + 1] * (ids < 9)[..., None]).sum(1) * 2
     with _tuning.tuned(block_bytes=4096):
         assert torch.equal(kernel(table, ids), wanted)

@@ -206,9 +206,12 @@ class NamedAxes:
 
     def identify(self, left: Expr, right: Expr, reason: str, position: Position | None) -> None:
         """Requires two sizes to be equal, and lets the code rely on that."""
-        atoms = [self.canonical(size).atom for size in (left, right)]
         if self.canonical(left) is not self.canonical(right):
             self.require_equal(left, right, reason, position)
+        self._merge(left, right)
+
+    def _merge(self, left: Expr, right: Expr) -> None:
+        atoms = [self.canonical(size).atom for size in (left, right)]
         if len(axes := [dim for dim in self._dims if dim in atoms]) == 2:
             merged = {axes[1]: axes[0].expr}
             self.identified = {k: scalar.substitute(x, merged) for k, x in self.identified.items()}
@@ -254,6 +257,9 @@ class NamedAxes:
         test = condition.atom
         left, right = test.args if isinstance(test, Call) and test.op == "eq" else (condition, ONE)
         self.equalities.append(Equality(left, right, site, shown))
+        axes = [dim.expr for dim in self._dims if dim in condition.syms]
+        if len(axes) == 2 and axes[0] - axes[1] in (left - right, right - left):
+            self._merge(*axes)
 
     def _require_one_size(self, name: str, left: Expr, right: Expr) -> None:
         advice = "pass equal sizes, or give the axes different names"

@@ -97,20 +97,27 @@ def combine(
 ) -> Tensor:
     """The weighted sum of the rows that each token names."""
 
-    def weighted(choices: Any) -> Tensor:
-        terms = _picked(rows, index[:, choices], drops).float()
+    def weighted(token: slice, choices: Any) -> Tensor:
+        terms = _picked(rows, index[token, choices], drops).float()
         if bias is not None:
-            terms = terms + bias[experts[:, choices]].float()
+            terms = terms + bias[experts[token, choices]].float()
         if weights is None:
             return terms
-        factors = weights[:, choices].float()
-        return terms * pypto.where(index[:, choices] < rows.shape[0], factors, 0.0)[..., None]
+        factors = weights[token, choices].float()
+        return terms * pypto.where(index[token, choices] < rows.shape[0], factors, 0.0)[..., None]
 
-    k = index.shape[1]
-    total = sum(map(weighted, range(k))) if 0 < k <= _FEW else weighted(slice(k)).sum(1)
-    for skip in skip1, skip2:
-        total = total if skip is None else total + skip.float()
-    return total.to(rows.dtype)
+    count, k = index.shape
+    out = pypto.tensor([count, rows.shape[1]], rows.dtype)
+    for t in pypto.loop(count):
+        token = slice(t, t + 1)
+        if 0 < k <= _FEW:
+            total = sum(weighted(token, j) for j in range(k))
+        else:
+            total = weighted(token, slice(k)).sum(1)
+        for skip in skip1, skip2:
+            total = total if skip is None else total + skip[token].float()
+        out[token] = total.to(rows.dtype)
+    return out
 
 
 def _gradient_of_rows(grad: Tensor, index: Tensor, weights: Tensor | None, count: Any) -> Tensor:

@@ -16,8 +16,7 @@ from pypto.ir import tile as ir
 from pypto.ir.expr import ZERO, Expr, Sym
 
 _MAX_POINTS = 64 * 1024  # that an iteration reads; more would not stay in the cache
-_MAX_STREAMS = 4
-_NEAR = 1024  # bytes
+_MAX_STREAMS, _MAX_GATHERS = 4, 8  # The hardware finds further streams, but no gathered row.
 _MAX_SPARSENESS = 8  # the elements of a row for each one that is gathered from it
 
 
@@ -34,31 +33,19 @@ NOTHING = Requests((), False)
 def plan(program: nests.Program, costs: cost.Costs) -> dict[ir.Node, Requests]:
     params = {ref.buffer: ref.span for ref in program.params}
     found: dict[ir.Node, Requests] = {}
-    for node in ir.walk(program.body):
-        if isinstance(node, ir.For):
+    for loop in ir.walk(program.body):
+        if isinstance(loop, ir.For):
             wanted: dict[nests.Nest, dict[object, nests.Access]] = {}
-            for carrier, access in _wanted(node, params, costs):
+            for carrier, access in _wanted(loop, params, costs):
                 key = access if access.lookups else (access.buffer, access.offset)
                 wanted.setdefault(carrier, {})[key] = access
             for nest, accesses in wanted.items():
-                chosen = list(accesses.values())[:_MAX_STREAMS]
-                is_alone = 4 * costs.of(nest) >= 3 * sum(map(costs.of, node.body))
-                found[nest] = Requests(
-                    chosen, is_alone and all(_is_in_order(x, nest) for x in chosen)
-                )
-        elif type(node) is nests.Nest and (near := _near(node, params)):
-            found[node] = Requests(near, False)
+                listed = enumerate(accesses.values())
+                chosen = [x for k, x in listed if k < (_MAX_GATHERS if x.lookups else _MAX_STREAMS)]
+                is_alone = 4 * costs.of(nest) >= 3 * sum(map(costs.of, loop.body))
+                is_optional = is_alone and all(_is_in_order(x, nest) for x in chosen)
+                found.setdefault(nest, Requests(chosen, is_optional))
     return found
-
-
-def _near(nest: nests.Nest, params: Mapping[ir.Buffer, Expr]) -> list[nests.Access]:
-    """Many gathered rows ask for their own next lines. Other rows would be too many streams."""
-    if not nest.axes or nest.axes[-1].capacity < options().prefetched_points:
-        return []
-    gathers = (x for x in nests.fetches(nest) if x.lookups and x.buffer in params)
-    rows = [x for x in gathers if x.stride(nest.axes[-1]).value == x.dtype.size]
-    ahead = [dataclasses.replace(x, offset=x.offset + _NEAR, limits=()) for x in rows]
-    return ahead if len(rows) > _MAX_STREAMS else []
 
 
 def _is_in_order(access: nests.Access, nest: nests.Nest) -> bool:
@@ -83,15 +70,17 @@ def _wanted(
             lets += 1
             if isinstance(node.value, nests.Index):  # as the indices of collapsed loops are
                 step[node.sym] = scalar.substitute(node.value.expr, step)
-        if type(node) is not nests.Nest:
-            continue
-        if options().prefetched_points <= cost.points(node.axes) <= _MAX_POINTS:
-            alike.setdefault((lets, *(axis.capacity for axis in node.axes)), []).append(node)
-            inline = rewriting.Rewriter(functools.partial(_inlined, node, stored))
-            reads[node] = [inline(x) for x in nests.fetches(node) if x.buffer in params]
-        stored |= {
-            x.target.buffer: (node, x) for x in node.outputs if x.target.buffer not in params
-        }
+        for nest in _nests(node):
+            shape = lets, nest is node or node, *(axis.capacity for axis in nest.axes)
+            alike.setdefault(shape, []).append(nest)
+            inline = rewriting.Rewriter(functools.partial(_inlined, nest, stored))
+            # An inner loop asks for its own next steps, but those never reach another row.
+            far = (x for x in nests.fetches(nest) if nest is node or x.lookups)
+            reads[nest] = [inline(x) for x in far if x.buffer in params]
+        if type(node) is nests.Nest:
+            stored |= {
+                x.target.buffer: (node, x) for x in node.outputs if x.target.buffer not in params
+            }
     for group in alike.values():
         if carriers := [x for x in group if _can_carry(x)]:
             carrier = max(carriers, key=costs.of)
@@ -99,6 +88,14 @@ def _wanted(
                 for access in reads[reader]:
                     if later := _next(access, reader, carrier, step, params):
                         yield carrier, later
+
+
+def _nests(node: ir.Node) -> list[nests.Nest]:
+    """Those that read enough to ask ahead: `node` itself, or the nests of a short loop."""
+    members, trips = (node.body, node.count.hi) if isinstance(node, ir.For) else ([node], 1)
+    plain = [x for x in members if type(x) is nests.Nest]
+    least, most = options().prefetched_points, _MAX_POINTS // max(trips, 1)
+    return [x for x in plain if least <= cost.points(x.axes) <= most and plain == members]
 
 
 def _inlined(

@@ -109,6 +109,7 @@ class _Inspector(rewriting.Copier):
         self.parents |= {x: up for up in self.nodes for inner in ir.blocks(up) for x in inner}
         self.definitions = {sym: x for x in self.nodes if (sym := ir.defined(x))}
         self.watches: dict[ir.Buffer, _Watch] = {}
+        self.patterns: set[object] = set()
         self.kept: set[ir.Node] = set()
 
     def check(self, verdict: ir.Var, otherwise: list[ir.Node]) -> list[ir.Node]:
@@ -145,9 +146,15 @@ class _Inspector(rewriting.Copier):
             if all(map(self.is_repeatable, needs)):
                 axes.append(axis)
                 self.kept |= needs
-        size = scalar.product([ref.shape[axis] for axis in axes])
-        notes = (ir.Ref(ir.Buffer("notes", Type.I32, None), (size,)) for _ in range(2))
-        self.watches[buffer] = _Watch(axes, *notes)
+        # Buffers that are touched at the same places, as keys and values are, need one watch.
+        sizes = tuple(ref.shape[axis] for axis in axes)
+        places = (tuple(y for axis in axes for y in _place(x, axis)) for x in accesses)
+        pattern = sizes, frozenset(zip(map(self.parents.get, accesses), places))
+        if pattern not in self.patterns:
+            self.patterns.add(pattern)
+            size = scalar.product(sizes)
+            notes = (ir.Ref(ir.Buffer("notes", Type.I32, None), (size,)) for _ in range(2))
+            self.watches[buffer] = _Watch(axes, *notes)
         return bool(axes)
 
     def sources(self, roots: Iterable[object], places: Iterable[ir.Node] = ()) -> _Needs:
