@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from generator.memory import guarded
 
 import pypto
 from pypto import DT_FP32, DT_INT8, DT_INT32, DT_UINT8, DYNAMIC, Tensor, _tuning
@@ -94,3 +95,15 @@ def test_a_sum_of_gathered_rows_prefetches_at_computed_indices():
     wanted = (table[ids.clamp(max=8) * 2 + 1] * (ids < 9)[..., None]).sum(1) * 2
     with _tuning.tuned(block_bytes=4096):
         assert torch.equal(kernel(table, ids), wanted)
+
+
+def test_a_prefetch_reads_no_gathered_index_after_the_last():
+    @pypto.jit
+    def kernel(x: Tensor(), table: Tensor(), picks: Tensor(), out: Tensor()):
+        for t in pypto.loop(16):
+            row = x.index_select(0, table[:, t : t + 1].index_select(0, picks[t : t + 1])[0])
+            out[t:] = (row - row.amax(1, keepdim=True)).exp()
+
+    x, table = torch.randn(9, 2048), guarded(torch.randint(9, (4, 16)).int(), at_end=True)
+    kernel(x, table, torch.full([17], 3).int(), out := torch.empty(16, 2048))
+    torch.testing.assert_close(out, (x - x.amax(1, keepdim=True)).exp()[table[3]])

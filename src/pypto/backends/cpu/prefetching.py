@@ -163,7 +163,8 @@ def _next(
         if not isinstance(value, nests.Access):
             return value
         # There may be no next iteration, so nothing that was proved about an index still holds.
-        room = scalar.maximum(params[value.buffer] - value.dtype.size + 1, 0)
+        reach = sum((x.size - 1) * x.stride for x in value.lookups) + value.dtype.size
+        room = scalar.maximum(params[value.buffer] - reach + 1, 0)
         return dataclasses.replace(value, limits=(nests.Limit(value.offset, room),))
 
     ahead: nests.Access = rewriting.Rewriter(moved)(access)
