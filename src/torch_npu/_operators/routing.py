@@ -44,7 +44,7 @@ def npu_moe_init_routing_v2(
     scale: Tensor | None = None,
     offset: Tensor | None = None,
     active_num: Length = -1,
-    expert_capacity: int = -1,
+    expert_capacity: Length = -1,
     expert_num: int = -1,
     drop_pad_mode: int = 0,
     expert_tokens_num_type: int = 0,

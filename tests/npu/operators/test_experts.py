@@ -275,6 +275,18 @@ def test_tracing(name, arguments, options):
     checks.compiles(function, *arguments(), dynamic=True)
 
 
+def test_one_graph_routes_any_number_of_tokens():
+    @torch.compile(backend="eager", fullgraph=True, dynamic=True)
+    def route(x, experts):
+        sizes = {"active_num": experts.numel(), "expert_capacity": len(x), "expert_num": 4}
+        return torch_npu.npu_moe_init_routing_v2(x, experts, **sizes)[0]
+
+    for count, stance in (5, "default"), (9, "fail_on_recompile"):
+        x, experts = draw(count, 8), torch.randint(4, (count, 2))
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(route(x, experts), x[experts.flatten().argsort(stable=True) // 2])
+
+
 X, INDEX = torch.ones(5, 8), torch.full((5, 2), 5).int()
 
 
