@@ -67,7 +67,7 @@ def _table(name: str, table: Tensor | None, groups: Tensor | None, width: int) -
     if table is None:
         return None
     rows, count = as_rows(table), 1 if groups is None else groups.numel()
-    if rows.shape[1] != width or not (
+    if rows.shape[1] not in (width, 1) or not (
         rows.shape[0] == 1 or (groups is not None and rows.shape[0] >= count)
     ):
         raise Invalid(f"{name} must have the shape {[count, width]}, not {list(table.shape)}")
@@ -130,12 +130,19 @@ def npu_quantize(
     return _shaped(kernels.quantize(x, *terms, target, div_mode), input, target)
 
 
+def _broadcasts(parameter: Tensor, x: Tensor) -> bool:
+    pairs = zip(parameter.shape[::-1], x.shape[::-1])
+    return parameter.dim() <= x.dim() and all(n in (1, m) for n, m in pairs)
+
+
 def _along(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
-    """It has one element, or one for each place on `axis`, or it has the axes of `x`."""
+    """It has one element, or one for each place on `axis`, or it has axes of `x`."""
     count, sizes = parameter.numel(), x.shape
-    if parameter.dim() == x.dim() and all(n in (1, m) for n, m in zip(parameter.shape, sizes)):
+    if parameter.dim() == x.dim() and _broadcasts(parameter, x):
         return parameter
     if count != 1 and count != sizes[axis_of(axis, x)]:
+        if parameter.dim() > 1 and _broadcasts(parameter, x):
+            return parameter
         raise Invalid(f"{list(parameter.shape)} does not fit axis {axis} of {list(sizes)}")
     after = 0 if count == 1 else x.dim() - 1 - axis % x.dim()
     return parameter.reshape(count, *[1] * after) if after or parameter.dim() != 1 else parameter
@@ -162,6 +169,10 @@ def npu_dynamic_quant(
         return _shaped(codes, input, dtype), scale.view(*batch, width)
     if quant_mode not in ("pertoken", "pertensor"):
         raise Invalid(f"there is no quant_mode {quant_mode!r}")
+    if smooth_scales is not None and group_index is None and as_rows(smooth_scales).shape[0] != 1:
+        if not _broadcasts(smooth_scales, input):
+            raise Invalid(f"smooth_scales of shape {list(smooth_scales.shape)} need a group_index")
+        input, smooth_scales = input.float() * smooth_scales.float(), None
     x, per_row = as_rows(input), quant_mode == "pertoken"
     ends = None if smooth_scales is None else _groups(group_index)
     smooth = _table("smooth_scales", smooth_scales, ends, x.shape[1])

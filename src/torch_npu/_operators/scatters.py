@@ -24,8 +24,20 @@ def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def _needs_gradient(x: Tensor, updates: Tensor) -> bool:
+    """Torch's own indexing then writes, since an operator that does so can have no derivative."""
+    return (x.requires_grad or updates.requires_grad) and torch.is_grad_enabled()
+
+
 @operator(mutates=["data"])
-def _scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> None:
+def _scatter_update(
+    data: Tensor, updates: Tensor, batches: Tensor | None, starts: Tensor, axis: int
+) -> None:
+    kernels.scatter_update(_bits(data), _bits(updates), batches, starts, axis)
+
+
+@composite(mutates=["data"], returns=["data"])
+def scatter_update_(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
     """`indices` has a start for each batch of `updates`, or a batch of `data` and a start."""
     axis, count = axis_of(axis, data), updates.shape[:1]
     others = (k for k in range(1, data.dim()) if k != axis)
@@ -37,12 +49,13 @@ def _scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -
             f"{list(indices.shape)} do not fit {list(data.shape)} along axis {axis}"
         )
     batches, starts = indices.unbind(1) if has_batches else (None, indices.flatten())
-    kernels.scatter_update(_bits(data), _bits(updates.to(data.dtype)), batches, starts, axis)
-
-
-@composite(mutates=["data"], returns=["data"])
-def scatter_update_(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    _scatter_update(data, indices, updates, axis)
+    updates = updates.to(data.dtype)
+    if _needs_gradient(data, updates) or data.itemsize not in _INTEGERS:
+        batches = torch.arange(count[0], device=starts.device) if batches is None else batches
+        places = starts[:, None] + torch.arange(updates.shape[axis], device=starts.device)
+        data.movedim(axis, 1).index_put_((batches[:, None], places), updates.movedim(axis, 1))
+    else:
+        _scatter_update(data, updates, batches, starts, axis)
     return data
 
 
@@ -53,11 +66,14 @@ def scatter_update(data: Tensor, indices: Tensor, updates: Tensor, axis: int) ->
 
 @operator(mutates=["x"])
 def _npu_scatter_nd_update(x: Tensor, indices: Tensor, updates: Tensor) -> None:
-    _bits(x).index_put_(expect_indices("indices", indices).unbind(-1), _bits(updates.to(x.dtype)))
+    _bits(x).index_put_(indices.unbind(-1), _bits(updates))
 
 
 @composite(mutates=["x"], returns=["x"])
 def npu_scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    indices, updates = expect_indices("indices", indices), updates.to(x.dtype)
+    if _needs_gradient(x, updates):
+        return x.index_put_(indices.unbind(-1), updates)
     _npu_scatter_nd_update(x, indices, updates)
     return x
 
@@ -83,8 +99,7 @@ def npu_quant_scatter_(
     if reduce != "update":
         raise Invalid(f"reduce must be 'update', not {reduce!r}")
     codes = npu_quantize(updates, quant_scales, quant_zero_points, input.dtype, quant_axis)
-    _scatter_update(input, indices, codes, axis)
-    return input
+    return scatter_update_(input, indices, codes, axis)
 
 
 @composite(left_out=_LEFT_OUT)

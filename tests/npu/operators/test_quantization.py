@@ -117,6 +117,7 @@ def test_quantize_saturates(dtype, held):
         ([], 1, False, []),
         ([1, 3], -1, True, [3]),
         ([3, 1, 3], 1, True, [3, 1, 3]),
+        ([3, 3], 1, True, [3, 3]),
     ],
 )
 def test_quantize_along_an_axis(shape, axis, divides, spread_as):
@@ -138,6 +139,12 @@ def test_dynamic_quant(target, exhaustive):
         x[1, 2] = 0
         results = call(torch_npu.npu_dynamic_quant, x, smooth_scales=smooth, dst_type=target)
         assert_dynamic(results, x.double() * smooth, target)
+
+
+@pytest.mark.parametrize("shape", checks.sample(1, [[5, 1], [], [2, 5, 24]]))
+def test_dynamic_quant_broadcasts_its_factors(shape):
+    x, smooth = draw(2, 5, 24), draw(*shape)
+    assert_dynamic(call(torch_npu.npu_dynamic_quant, x, smooth_scales=smooth), x.double() * smooth)
 
 
 def test_dynamic_quant_of_groups():
@@ -305,6 +312,7 @@ def test_tracing(name, arguments, options):
         ("npu_dynamic_quant", {"dst_type": torch.quint4x2}, "multiple of 8"),
         ("npu_dynamic_quant", {"dst_type": BF16}, "cannot convert"),
         ("npu_dynamic_quant", {"smooth_scales": torch.ones(5)}, "smooth_scales must"),
+        ("npu_dynamic_quant", {"smooth_scales": torch.ones(3, 4)}, "need a group_index"),
         ("npu_dynamic_quant", {"quant_mode": "some"}, "no quant_mode"),
         ("npu_dynamic_quant", {"dst_type_max": 1.0}, "not have .*dst_type_max"),
         ("npu_dequant_swiglu_quant", {}, "not have quant_mode"),

@@ -32,6 +32,24 @@ def test_scatter_update(axis, dtype):
         close(ours, wanted, dtype, slack=0)
 
 
+@pytest.mark.parametrize("has_gradients", [False, True])
+@pytest.mark.parametrize("indices", [[-2, 1], [[0, 3], [1, -4]]])
+def test_scatters_count_from_the_end_and_have_gradients(indices, has_gradients):
+    def scatters(data, updates):
+        data = torch_npu.scatter_update(data, torch.tensor(indices).npu(), updates, -2)
+        return torch_npu.npu_scatter_nd_update_(data, torch.tensor([[-1, 0]]).npu(), data[0, 1] * 2)
+
+    tensors = [draw(2, 3, n, 4).requires_grad_(has_gradients) for n in (5, 2)]
+    ours, exact = checks.to("npu", tensors), checks.wide(tensors)
+    wanted = exact[0].clone()
+    wanted[0, :, 3:], wanted[1, :, 1:3] = exact[1]
+    wanted[1, 0] = wanted[0, 1] * 2
+    close(result := scatters(*ours), wanted, torch.float32)
+    if has_gradients:
+        for got, gradient in zip(checks.gradients(result, ours), checks.gradients(wanted, exact)):
+            close(got, gradient, torch.float32)
+
+
 def test_scatter_update_compiles_once():
     call(torch_npu.scatter_update, draw(2, 5, 8), torch.tensor([1, 2]), draw(2, 3, 8), 1)
     with checks.no_compilation():
@@ -91,6 +109,7 @@ def test_tracing(name, suffix, exhaustive):
     [
         ([0, 3], 1, "3 updates from 3 on do not fit in 5"),
         ([-1, 0], 1, "from -1 on"),
+        ([-6, 0], 1, "from -6 on"),
         ([[0, 0], [2, 0]], 1, "no batch 2"),
         ([0], 1, "do not fit"),
         ([0, 0], 2, "do not fit"),
