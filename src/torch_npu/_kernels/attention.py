@@ -75,7 +75,7 @@ class Form(NamedTuple):
 
 
 Sequences = Tensor([DYNAMIC, len(Sequence._fields)], pypto.DT_INT64)
-Mask = Tensor([DYNAMIC] * 4)  # sequence, head, query, key
+Mask = annotation("BNSS")  # of queries and keys. One sequence or head serves all.
 Table = Tensor([DYNAMIC] * 2)
 
 
@@ -124,20 +124,25 @@ class _Block:
             in_band = (columns >= self.positions + s.low) & (columns <= self.positions + s.high)
             if mask is None:
                 yield keys, in_band
-            elif (hidden := self._part(mask, keys)).view(torch.uint8).amin(0).amin(0)[0] == 0:
-                yield keys, in_band & (hidden == 0)
+            elif (hidden := self._part(mask, keys)).view(torch.uint8).amin([0, 1, 2])[0] == 0:
+                yield keys, in_band & (self._along_rows(hidden, keys.count) == 0)
 
     def _part(self, mask: Tensor, keys: Run) -> Tensor:
-        group, run = self.form.group, self.run
-        shape, valid = [1, group, run.capacity, keys.capacity], [1, group, run.count, keys.count]
-        at = [self.b, self.h * group, self.i, keys.start]
-        tile = pypto.view(mask, shape, at, valid_shape=valid).permute(0, 2, 1, 3)
-        return pypto.reshape(tile, [self.rows, keys.capacity], valid_shape=[self.live, keys.count])
+        run, group = self.run, self.form.group
+        heads, first = (1, 0) if mask.shape[1] == 1 else (group, self.h * group)
+        shape, valid = [run.capacity, heads, keys.capacity], [run.count, heads, keys.count]
+        at = [self.b.min(mask.shape[0] - 1), first, self.i, keys.start]
+        box, filled = ([1, n, queries, columns] for queries, n, columns in (shape, valid))
+        tile = pypto.view(mask, box, at, valid_shape=filled).permute(0, 2, 1, 3)
+        return pypto.reshape(tile, shape, valid_shape=valid)
 
-    def _along_rows(self, x: Tensor) -> Tensor:
-        shape = [self.run.capacity, self.form.group, 1]
-        spread = pypto.expand_clone(x, shape, valid_shape=[self.run.count, *shape[1:]])
-        return pypto.reshape(spread, [self.rows, 1], valid_shape=[self.live, 1])
+    def _along_rows(self, x: Tensor, columns: Any = 1) -> Tensor:
+        """`x` broadcasts to (query, head, column)."""
+        run, group, width = self.run, self.form.group, x.shape[2]
+        x = pypto.expand_clone(
+            x, [run.capacity, group, width], valid_shape=[run.count, group, columns]
+        )
+        return pypto.reshape(x, [self.rows, width], valid_shape=[self.live, columns])
 
 
 def _counting(capacity: int, count: SymInt, start: SymInt) -> Tensor:

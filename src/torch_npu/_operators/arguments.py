@@ -7,6 +7,9 @@ from torch import Tensor
 
 from torch_npu._operators.definition import Invalid
 
+FLOATS = torch.float32, torch.float16, torch.bfloat16
+INTEGERS = torch.int32, torch.int64
+
 
 def as_rows(x: Tensor) -> Tensor:
     """A matrix with the last axis of `x`."""
@@ -14,7 +17,7 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 def expect_indices(name: str, x: Tensor) -> Tensor:
-    if x.dtype not in (torch.int32, torch.int64):
+    if x.dtype not in INTEGERS:
         raise Invalid(f"{name} must be int32 or int64, not {x.dtype}")
     return x
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_npu._kernels import attention as kernels
 from torch_npu._operators.attention_plans import ALL, Geometry, describe, plan, read, split
 from torch_npu._operators.definition import Invalid, composite, operator
+from torch_npu._operators.schemas import Length
 
 _LEFT_OUT = "pse", "padding_mask", "keep_prob", "prefix", "sink"
 
@@ -26,8 +27,8 @@ def npu_fusion_attention(
     atten_mask: Tensor | None = None,
     scale: float = 1.0,
     keep_prob: float = 1.0,
-    pre_tockens: int = ALL,
-    next_tockens: int = ALL,
+    pre_tockens: Length = ALL,
+    next_tockens: Length = ALL,
     inner_precise: int = 0,
     prefix: list[int] | None = None,
     actual_seq_qlen: list[int] | None = None,
@@ -67,8 +68,8 @@ def npu_fusion_attention_grad(
     attention_in: Tensor | None = None,
     scale_value: float = 1.0,
     keep_prob: float = 1.0,
-    pre_tockens: int = ALL,
-    next_tockens: int = ALL,
+    pre_tockens: Length = ALL,
+    next_tockens: Length = ALL,
     inner_precise: int = 0,
     seed: int = 0,
     offset: int = 0,

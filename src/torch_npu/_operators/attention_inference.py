@@ -13,6 +13,7 @@ from torch_npu._codes import Code
 from torch_npu._kernels import attention as kernels
 from torch_npu._operators.attention_plans import ALL, Geometry, describe, plan, read, split
 from torch_npu._operators.definition import Composite, Invalid, composite, operator
+from torch_npu._operators.schemas import Length
 
 _LEFT_OUT = "quant", "dtype", "pse_shift", "padding_size", "shared_prefix"  # parts of names
 
@@ -79,8 +80,8 @@ def npu_fused_infer_attention_score(
     key_rope_antiquant_scale: Tensor | None = None,
     num_heads: int = 1,
     scale: float = 1.0,
-    pre_tokens: int = ALL,
-    next_tokens: int = ALL,
+    pre_tokens: Length = ALL,
+    next_tokens: Length = ALL,
     input_layout: str = "BSH",
     num_key_value_heads: int = 0,
     sparse_mode: int = 0,
@@ -123,8 +124,8 @@ def npu_fused_infer_attention_score_v2(
     num_query_heads: int = 1,
     num_key_value_heads: int = 0,
     softmax_scale: float = 1.0,
-    pre_tokens: int = ALL,
-    next_tokens: int = ALL,
+    pre_tokens: Length = ALL,
+    next_tokens: Length = ALL,
     input_layout: str = "BSH",
     sparse_mode: int = 0,
     block_size: int = 0,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._kernels.attention import Form, Sequence
+from torch_npu._operators.arguments import FLOATS, INTEGERS, expect_indices
 from torch_npu._operators.definition import Invalid, LeftOut
 
 Shape = tuple[int, ...]
@@ -24,9 +25,7 @@ INFERENCE = (
     *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"),
 )
 ALL = 2**31 - 1  # tokens before and after a query
-_FLOATS = torch.bfloat16, torch.float16, torch.float32
 _MASKS = torch.bool, torch.int8, torch.uint8
-_INDICES = torch.int32, torch.int64
 _CACHES = {3: "BSH", 4: "BNSD", 5: "BNCSD"}  # by rank
 
 
@@ -65,14 +64,14 @@ def describe(
     table: Tensor | None = None,
 ) -> Call:
     for x in query, key, value, query_rope, key_rope:
-        if x is not None and x.dtype not in _FLOATS:
+        if x is not None and x.dtype not in FLOATS:
             if x.itemsize == 1 and not is_training:
                 raise LeftOut(f"quantised inputs, such as {x.dtype}")
             raise Invalid(f"it takes float16, bfloat16 or float32, not {x.dtype}")
     if mask is not None and mask.dtype not in _MASKS:
         raise Invalid(f"atten_mask must be bool, int8 or uint8, but is {mask.dtype}")
-    if table is not None and table.dtype not in _INDICES:
-        raise Invalid(f"block_table must be int32 or int64, but is {table.dtype}")
+    if table is not None:
+        expect_indices("block_table", table)
     optional: list[Any] = [
         None if x is None else x.shape for x in (mask, query_rope, key_rope, table)
     ]
@@ -87,7 +86,7 @@ def split(lengths: list[int] | Tensor | None) -> tuple[list[int] | None, Tensor 
 def read(listed: list[int] | None, held: Tensor | None) -> Lengths:
     if held is None:
         return None if listed is None else tuple(listed)
-    if held.dtype not in _INDICES or held.dim() != 1:
+    if held.dtype not in INTEGERS or held.dim() != 1:
         raise Invalid("lengths must be a list or a vector of int32 or int64")
     return tuple(held.tolist())
 
@@ -176,13 +175,15 @@ class Plan(Geometry):
         if call.table is None:
             keys = self._spans("key", key_lengths, self.key)
         else:
-            keys = _plain("key", key_lengths, len(queries), call.table[1] * self.key.length)
+            used = max((b + 1 for b, (_, n) in enumerate(queries) if n), default=0)
+            keys = _plain("key", key_lengths, used, call.table[1] * self.key.length)
         if any(n for _, n in (*queries[len(keys) :], *keys[len(queries) :])):
             raise Invalid(f"there are {len(queries)} query lengths, but {len(keys)} key lengths")
         rows = [self._sequence(b, *spans) for b, spans in enumerate(zip(queries, keys))]
         while rows and not rows[-1].queries:
             rows.pop()
-        if call.table is not None and call.table[0] < len(rows):
+        # A sequence that only pads the batch has no keys, and needs no pages.
+        if call.table is not None and any(x.keys for x in rows[call.table[0] :]):
             raise Invalid(f"block_table has {call.table[0]} rows for {len(rows)} sequences")
         self._mask_shapes = self._mask(rows) if call.mask is not None and call.mode < 2 else None
         table = numpy.array(rows, numpy.int64).reshape(len(rows), len(Sequence._fields))
@@ -196,7 +197,7 @@ class Plan(Geometry):
 
     def _spans(self, name: str, lengths: Lengths, x: _Operand) -> list[Span]:
         if not self.is_packed:
-            return _plain(name, lengths, x.batch, x.length)
+            return _plain(name, lengths or (x.length,), x.batch, x.length)
         ends = list(itertools.accumulate(lengths or (), max, initial=0))
         if ends[-1] > x.length:
             raise Invalid(f"the {name} lengths run to {ends[-1]}, but there are {x.length} rows")
@@ -223,7 +224,7 @@ class Plan(Geometry):
         return shift * (call.mode == 4) - call.before, shift * (call.mode == 4) + call.after
 
     def _mask(self, rows: Items[Sequence]) -> tuple[Shape, Shape]:
-        """Its shape with four axes, and that once it is broadcast."""
+        """Its shape with four axes, and that with a row for each query."""
         shape = own = self.call.mask or ()
         if len(shape) == 2:
             own = (shape[0], 1, 1, shape[1]) if self._is_decoding else (1, 1, *shape)
@@ -235,11 +236,11 @@ class Plan(Geometry):
         full = (*(m if n == 1 else n for n, m in zip(own[:3], least)), *own[3:])
         if len(own) != 4 or full[1] != least[1] or any(n < m for n, m in zip(full, least)):
             raise Invalid(f"atten_mask, of shape {list(shape)}, does not cover {list(least)}")
-        return own, full
+        return own, (*own[:2], *full[2:])
 
 
 def _plain(name: str, lengths: Lengths, batch: int, most: int) -> list[Span]:
-    lengths = lengths or (most,)
+    lengths = lengths or ()
     lengths = lengths * batch if len(lengths) == 1 else lengths[:batch]
     if len(lengths) < batch or not all(0 <= n <= most for n in lengths):
         raise Invalid(f"it needs {batch} {name} lengths in 0..{most}, but got {list(lengths)}")

@@ -91,9 +91,7 @@ class _Defined(Generic[_P, _R]):
         packet_name, _, overload = self.name.partition(".")
         self.packet = getattr(torch.ops.npu, packet_name)
         if overload:
-            default = _defined[packet_name]
-            torch._ops._refresh_packet(self.packet)  # type: ignore[no-untyped-call]
-            default._resolve, self.packet._op = self.packet._op, default._call
+            self._join(_defined[packet_name])
         self.overload = getattr(self.packet, overload or "default")
         self._owner = self.overload if overload else self.packet
         self._resolve = self._owner._op  # A packet's chooses among the overloads.
@@ -101,6 +99,19 @@ class _Defined(Generic[_P, _R]):
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self._call(*args, **kwargs)
+
+    def _join(self, default: _Defined[..., Any]) -> None:
+        """The packet takes the default's shortcut, unless a keyword is only this overload's."""
+        torch._ops._refresh_packet(self.packet)  # type: ignore[no-untyped-call]
+        default._resolve = self.packet._op
+        own = set(self._names) - set(default._names)
+
+        @functools.wraps(default._call)
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            return (default if own.isdisjoint(kwargs) else self)._call(*args, **kwargs)
+
+        hide_from_dynamo(choose)
+        self.packet._op = choose if own else default._call
 
     def _take_shortcut(self, run: Function, recorder: Callable[[], Function | None]) -> None:
         kinds = map(schemas.kind, self.signature.parameters.values())

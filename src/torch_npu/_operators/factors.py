@@ -14,6 +14,7 @@ from torch_npu import _codes
 from torch_npu._codes import Code
 from torch_npu._device.products import is_transposed
 from torch_npu._kernels import products as kernels
+from torch_npu._operators.arguments import FLOATS
 from torch_npu._operators.definition import Invalid, LeftOut
 
 _TYPES: dict[Code, DataType] = {
@@ -35,8 +36,6 @@ FP8 = frozenset({pypto.DT_FP8E4M3, pypto.DT_FP8E5M2})
 NIBBLES = frozenset({pypto.DT_INT4, pypto.DT_FP4_E2M1, pypto.DT_FP4_E1M2})
 _POWERS = torch.float8_e8m0fnu, torch.uint8
 WORDS = torch.int64, torch.uint64
-INTEGERS = torch.int32, torch.int64
-FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
 class Operand(NamedTuple):
@@ -125,7 +124,7 @@ def per_column(name: str, x: Tensor | None, columns: int, *integers: torch.dtype
 def one_row(name: str, x: Tensor | None, lead: int = 0) -> None:
     """`x` has no more than a row after its `lead` axes."""
     if x is not None and x.dim() > lead + 1 and math.prod(x.shape[lead:-1]) != 1:
-        raise LeftOut(f"a '{name}' that varies along K, as one of shape {list(x.shape)} does")
+        raise LeftOut(f"'{name}' varying along K, as the shape {list(x.shape)} asks")
 
 
 def per_row(name: str, x: Tensor | None, rows: int) -> Tensor | None:

@@ -16,8 +16,9 @@ from pypto.runtime.graphs import has_no_data
 from torch_npu._codes import Code
 from torch_npu._kernels import products as kernels
 from torch_npu._operators import factors
+from torch_npu._operators.arguments import FLOATS, INTEGERS, as_rows
 from torch_npu._operators.definition import Invalid, LeftOut, composite, operator
-from torch_npu._operators.factors import FP8, INTEGERS, NIBBLES, WORDS
+from torch_npu._operators.factors import FP8, NIBBLES, WORDS
 
 _LEFT_OUT = (
     *("offset", "act_type"),
@@ -68,7 +69,8 @@ def npu_grouped_matmul(
         raise Invalid("x and weight must each hold a tensor")
     codes = _Codes(x_dtype, weight_dtype, scale_dtype, output_dtype)
     own = weight, scale, antiquant_scale, antiquant_offset, bias
-    count = weight[0].shape[0] if (is_stacked := weight[0].dim() == 3) else len(weight)
+    is_stacked = len(weight) == 1 and weight[0].dim() == 3
+    count = weight[0].shape[0] if is_stacked else len(weight)
     if group_type == _DEPTH:
         if scale or antiquant_scale or antiquant_offset or per_token_scale:
             raise LeftOut("quantisation with 'group_type' 2")
@@ -96,42 +98,30 @@ def npu_grouped_matmul(
     return results
 
 
-@composite(name="npu_grouped_matmul.List", left_out=_LEFT_OUT)
-def _with_a_list(
-    x: list[Tensor],
-    weight: list[Tensor],
-    *,
-    bias: list[Tensor] | None = None,
-    scale: list[Tensor] | None = None,
-    offset: list[Tensor] | None = None,
-    antiquant_scale: list[Tensor] | None = None,
-    antiquant_offset: list[Tensor] | None = None,
-    per_token_scale: list[Tensor] | None = None,
-    group_list: list[int] | None = None,
-    activation_input: list[Tensor] | None = None,
-    activation_quant_scale: list[Tensor] | None = None,
-    activation_quant_offset: list[Tensor] | None = None,
-    split_item: int | None = 0,
-    group_type: int | None = None,
-    group_list_type: int | None = 0,
-    act_type: int | None = 0,
-    tuning_config: list[int] | None = None,
-    output_dtype: Code | None = None,
-    x_dtype: Code | None = None,
-    weight_dtype: Code | None = None,
-    scale_dtype: Code | None = None,
-    per_token_scale_dtype: Code | None = None,
-) -> list[Tensor]:
-    options: dict[str, Any] = dict(locals(), group_list=None)
-    if group_list:
-        options["group_type"] = group_type = _ROWS if group_type is None else group_type
-        if group_type == _ROWS and len(x) == 1 and split_item not in (2, 3):
-            # Tracers know the sizes of these results only if they see the cuts.
-            cuts = _cut(x[0], per_token_scale, group_list, _are_sizes(group_list_type))
-            options.update(x=cuts[0], per_token_scale=cuts[1], group_type=_SEPARATE)
-        else:
-            options["group_list"] = torch.tensor(group_list, device="cpu")
+def _with_a_list(*values: Any) -> list[Tensor]:
+    options = dict(zip(npu_grouped_matmul.signature.parameters, values))
+    x, listed = options["x"], options.pop("group_list")
+    if listed is not None and options["group_type"] is None:
+        options["group_type"] = _ROWS
+    if not listed:
+        return npu_grouped_matmul(**options)
+    if options["group_type"] == _ROWS and len(x) == 1 and options["split_item"] not in (2, 3):
+        # Tracers know the sizes of these results only if they see the cuts.
+        are_sizes = _are_sizes(options["group_list_type"])
+        parts, scales = _cut(x[0], options["per_token_scale"], listed, are_sizes)
+        options.update(x=parts, per_token_scale=scales, group_type=_SEPARATE)
+    else:
+        options["group_list"] = torch.tensor(listed, device="cpu")
     return npu_grouped_matmul(**options)
+
+
+vars(_with_a_list)["__signature__"] = npu_grouped_matmul.signature.replace(
+    parameters=[
+        x.replace(annotation="list[int] | None") if name == "group_list" else x
+        for name, x in npu_grouped_matmul.signature.parameters.items()
+    ]
+)
+composite(name="npu_grouped_matmul.List", left_out=_LEFT_OUT)(_with_a_list)
 
 
 def _are_sizes(group_list_type: int | None) -> bool:
@@ -174,7 +164,7 @@ def _one_by_one(
 ) -> list[Tensor]:
     if len(x) != count or any(t.dim() == 0 for t in x):
         raise Invalid(f"x must hold {count} tensors with axes, one for each weight")
-    rows = [t.reshape(math.prod(t.shape[:-1]), t.shape[-1]) for t in x]
+    rows = [as_rows(t) for t in x]
     if scales and len(scales) == 1 < count:
         sizes = [t.shape[0] for t in rows]
         scales = _cut(scales[0], None, sizes, True)[0]
@@ -290,7 +280,7 @@ def _along_depth(
         raise LeftOut("quantisation with 'group_type' 2")
     if not (len(x) == len(weight) == 1 and a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0]):
         raise Invalid("group_type 2 takes one x of shape [M, K], and one weight of shape [K, N]")
-    if (dtype := codes.output or a.dtype) not in factors.FLOATS:
+    if (dtype := codes.output or a.dtype) not in FLOATS:
         raise Invalid(f"output_dtype cannot be {dtype}")
     out = factors.new_result(a, (count, a.shape[0], b.shape[1]), dtype)
     rows = None if not bias else bias[0] if len(bias) == 1 else torch.stack(bias)

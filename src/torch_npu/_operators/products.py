@@ -14,8 +14,9 @@ from torch_npu._codes import Code
 from torch_npu._device.products import is_transposed
 from torch_npu._kernels import products as kernels
 from torch_npu._operators import factors
+from torch_npu._operators.arguments import FLOATS, INTEGERS
 from torch_npu._operators.definition import Invalid, LeftOut, operator
-from torch_npu._operators.factors import FLOATS, FP8, INTEGERS, NIBBLES, WORDS, Operand
+from torch_npu._operators.factors import FP8, NIBBLES, WORDS, Operand
 
 _broadcast_shapes: Any = torch.broadcast_shapes
 _MX = [1, 1, kernels.RUN]

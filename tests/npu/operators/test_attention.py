@@ -348,7 +348,7 @@ def test_out_writes_into_its_arguments(name):
     case.check_inference(*out)
     out = [torch.full_like(operands[0], 7), torch.full((1,), 7.0).npu()]
     options = {x: y for x, y in options.items() if "lse" not in x}
-    overload(*operands, **options, workspace=workspace, out=out)
+    getattr(torch_npu, name)(*operands, **options, out=out)  # The keyword chooses the overload.
     assert torch.equal(out[0], results[0]) and out[1].item() == 7
 
 
@@ -363,6 +363,42 @@ def test_one_compilation_serves_all_lengths_and_bands():
         run(queries=(1,), keys=(1,), scale=0.7)
         run(queries=(5, 5, 5), keys=(600, 600, 600), mode=4, before=3)
         run(mode=None)
+
+
+@pytest.mark.slow
+def test_one_compilation_serves_masks_that_broadcast():
+    def run(queries, mask):
+        case = Case("BNSD", queries, (300,) * len(queries), mode=1, mask=mask).draw()
+        case.check_inference(*call(V2, *case.inference()))
+
+    run((70, 70), "")
+    with checks.no_compilation():
+        run((5,), "")
+        run((9, 2, 1), "B")
+        run((9, 2, 1), "11")
+
+
+def test_sequences_that_pad_a_batch_need_no_pages():
+    case = Case("TND", (2, 3, 1), (4, 20, 0), cache=3, sink=True).draw()
+    operands, options = case.inference()
+    options |= {"actual_seq_qlen": [2, 5, 6, 0, 0], "block_table": options["block_table"][:2]}
+    case.check_inference(*call(V2, operands, options))
+
+
+@pytest.mark.slow
+def test_a_window_may_follow_a_dynamic_length():
+    def attend(x, mask):
+        options = {"atten_mask": mask, "sparse_mode": 4, "input_layout": "BSH"}
+        before = x.shape[1] // 2
+        trained = torch_npu.npu_fusion_attention(x, x, x, 2, pre_tockens=before, **options)[0]
+        return trained, getattr(torch_npu, V1)(x, x, x, num_heads=2, pre_tokens=before, **options)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length, stance in (9, "default"), (20, "fail_on_recompile"):
+        x = checks.draw(3, length, 32, dtype=BF16)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(x, TRIANGLE), attend(x, TRIANGLE), rtol=0, atol=0)
 
 
 SMALL = {"queries": (3, 5), "keys": (4, 20)}
@@ -430,6 +466,7 @@ def test_fake_tensors():
         ({"actual_seq_qlen": [3, 9]}, "run to 9"),
         ({"actual_seq_kvlen": [4, 99]}, "key lengths"),
         ({"actual_seq_kvlen": [4, -1]}, "key lengths"),
+        ({"actual_seq_kvlen": []}, "key lengths"),
         ({"block_size": 32}, "block_size"),
         ({"block_table": torch.zeros(1, 3).int()}, "1 rows for 2"),
         ({"block_table": torch.full((2, 3), 6).int()}, "block"),

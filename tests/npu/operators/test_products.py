@@ -198,7 +198,7 @@ def test_fp8_groups_have_mx_scales(exhaustive):
 def test_operands_and_results_may_be_lists(kind):
     x, w, ends = draw(9, 8), draw(3, 8, 5), [2, 2, 7]
     exact = by_groups([2, 0, 5], 9, lambda g, run: x[run].double() @ w[g].double())
-    for weights, split_item in itertools.product([[w], list(w)], [1, 2]):
+    for weights, split_item in itertools.product([[w], list(w), w.split(1)], [1, 2]):
         options = {"group_list": kind(ends), "split_item": split_item}
         options |= {} if kind is list else {"group_type": 0}
         results = on_npu(torch_npu.npu_grouped_matmul, [x], weights, bias=[], **options)
@@ -207,9 +207,10 @@ def test_operands_and_results_may_be_lists(kind):
             close(result, part, FP32)
 
 
-def test_separate_groups_may_differ_in_every_size():
+@pytest.mark.parametrize("options", [{"group_type": -1}, {"group_list": []}])
+def test_separate_groups_may_differ_in_every_size(options):
     x, w = [draw(2, 3, 8), draw(4, 6)], [draw(8, 5), draw(6, 7)]
-    for result, a, b in zip(on_npu(ops.npu_grouped_matmul, x, w, group_type=-1), x, w, strict=True):
+    for result, a, b in zip(on_npu(ops.npu_grouped_matmul, x, w, **options), x, w, strict=True):
         close(result, a.double() @ b.double(), FP32)
 
 
