@@ -66,7 +66,7 @@ def operand(name: str, x: Tensor, element: DataType, depth: int | None = None) -
     if element in NIBBLES:
         count = 2 * x.itemsize
         if x.stride(-2) == x.stride(-1):  # Either axis may be the packed one.
-            flipped = depth not in (None, rows)
+            flipped = rows == 1 < columns if depth is None else depth != rows
         rows, columns = (rows * count, columns) if flipped else (rows, columns * count)
         x = x if x.itemsize > 1 else x.view(torch.uint8)
     if depth not in (None, rows):

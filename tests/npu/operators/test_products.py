@@ -118,6 +118,13 @@ def test_int4_is_packed_along_the_axis_that_is_dense(exhaustive):
         close(result, x.double() @ w.double() / 2, FP16)
 
 
+def test_a_transposed_int4_operand_may_be_one_word_high():
+    a, b = torch.randint(-8, 8, (2, 16, 8))
+    x, w = (((t & 15) << 4 * torch.arange(8)).sum(-1, True).int() for t in (a, b))
+    result = torch_npu.npu_quant_matmul(x.T, w, torch.ones(1), output_dtype=torch.int32)
+    assert torch.equal(result, (a.T @ b).int())
+
+
 def test_8_bit_floats_multiply_exactly(exhaustive):
     hifloat8 = torch_npu.hifloat8
     for kinds in sampled(exhaustive, 1, [E4M3, E5M2], [E4M3]) + [(hifloat8, hifloat8)] * exhaustive:
