@@ -360,6 +360,35 @@ def test_a_graph_cannot_depend_on_values():
         graph.replay()
 
 
+@pytest.mark.parametrize(
+    "misuse, text",
+    [
+        (lambda x: x.tolist(), "cannot be read"),
+        (lambda x: torch.empty(3).copy_(x), "cannot be read"),
+        (lambda x: torch.equal(x, x), "cannot be read"),
+        (lambda x: torch.optim.Adam([x]).step(), "capturable"),
+        (lambda x: torch.npu.set_rng_state(torch.npu.get_rng_state()), "cannot be set"),
+    ],
+)
+def test_a_graph_refuses_what_a_replay_would_miss(misuse, text):
+    x = torch.ones(3).npu()
+    with pytest.raises(RuntimeError, match=text), torch.npu.graph(torch.npu.NPUGraph()):
+        misuse(x)
+    misuse(x)
+
+
+def test_a_capture_leaves_no_draws_or_writes_behind():
+    x, graph = torch.zeros(4, device="npu:2"), torch.npu.NPUGraph()
+    with torch.random.fork_rng():
+        expected = torch.rand(2, device="npu:2")
+    with torch.npu.device(2), torch.npu.graph(graph):
+        x.unsafe_chunk(2)[0].add_(torch.rand(2, device="npu"))
+        host = x.to("cpu", non_blocking=True)
+    assert not x.any()
+    graph.replay()
+    assert host.tolist() == [*expected.tolist(), 0, 0]
+
+
 @torch.compiler.allow_in_graph
 def doubled(x):
     out = torch.empty_like(x)

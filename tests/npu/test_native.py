@@ -113,7 +113,8 @@ def test_a_storage_shrinks_and_grows_under_its_tensors():
     x, before = torch.ones(1000, device=DEVICE), torch.npu.memory_allocated(DEVICE)
     storage = x.untyped_storage().resize_(0)
     assert torch.npu.memory_allocated(DEVICE) == before - 4000
-    storage.resize_(4000)
+    assert storage.device == x.device and x.resize_(2).fill_(1).sum() == 2
+    x.resize_(1000).untyped_storage().resize_(0).resize_(4000)
     assert x.fill_(3).sum() == 3000 and x[1:].device == storage.device == torch.device(DEVICE)
     assert torch._C.StorageBase.new(storage).device.type == "npu"
     assert torch.UntypedStorage([7]).npu(4).device == torch.device("npu:4")
@@ -127,6 +128,17 @@ def test_the_accelerator_counts_what_the_device_does():
     assert torch.accelerator.max_memory_allocated(DEVICE) == before + 4000
     stats = torch.npu.memory_stats(DEVICE)
     assert stats["allocated_bytes.all.allocated"] == stats["allocated_bytes.all.freed"] == 4000
+
+
+def test_the_cpus_autocast_leaves_the_device_alone():
+    x = torch.randn(40, 2, 4, device=DEVICE)
+    recurrent = torch.nn.LSTM(4, 4, device=DEVICE)
+    attention = torch.nn.MultiheadAttention(4, 2, batch_first=True, device=DEVICE).eval()
+    with torch.no_grad():
+        expected = recurrent(x), attention(x, x, x)
+        with torch.autocast("cpu"):
+            assert_close((recurrent(x), attention(x, x, x)), expected, rtol=0, atol=0)
+            assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.bfloat16
 
 
 def test_memory_may_be_pinned():

@@ -66,6 +66,7 @@ def test_each_first_use_works_and_makes_the_device_available():
             "torch.tensor([1], device='npu')", "torch.ones(2).pin_memory().npu()",
             "torch.npu.set_device(1)", "torch.Generator('npu')", "torch.load(io.BytesIO(saved))",
             "from torch_npu import npu_swiglu", "from torch_npu.npu import Stream",
+            "torch.func.grad(lambda x: x.npu().sum())(torch.ones(2))",
             "import torch_npu.testing", "importlib.import_module('torch_npu')",
         ]:
             if not (child := os.fork()):

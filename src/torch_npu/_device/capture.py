@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_npu._device import memory, state
 
 aten = torch.ops.aten
 
@@ -21,6 +24,10 @@ class Recording(TorchDispatchMode):
         self._steps: list[tuple[Callable[[], Any], list[torch.Tensor]]] = []
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage | None]] = {}
         self._is_inside = False
+        self._selected = memory.selected_index()
+        generators = map(state.generator, range(memory.DEVICE_COUNT))
+        self._random = [(x, x.get_state()) for x in generators]
+        self._hook = register_optimizer_step_pre_hook(_require_capturable)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -35,8 +42,6 @@ class Recording(TorchDispatchMode):
         devices = [x.device for x in _tensors((args, kwargs))]
         if not any(x and x.type == "npu" for x in (*devices, kwargs.get("device"))):
             return op(*args, **kwargs)
-        if op is aten._local_scalar_dense.default:
-            raise RuntimeError("a value on the npu cannot be read while a graph is captured")
         if op is aten.lift_fresh.default:
             op = aten.clone.default  # Each replay starts from the constant.
         if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
@@ -45,8 +50,16 @@ class Recording(TorchDispatchMode):
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         given = dict(zip((x.name for x in op._schema.arguments), args), **kwargs)
+        if _reads_on_host(op, given):
+            raise RuntimeError("a value on the npu cannot be read while a graph is captured")
         written = _tensors([given.get(x.name) for x in op._schema.arguments if x.is_write])
+        if op.namespace == "c10d":  # Their schemas do not say what they write.
+            op, written = functools.partial(_finished, op), _tensors(args)
         result = self._do(functools.partial(op, *args, **kwargs), written)
+        storages = {id(x.untyped_storage()) for x in _tensors((args, kwargs))}
+        for storage in (output.untyped_storage() for output in _tensors(result)):
+            if id(storage) not in storages:
+                self._saved.setdefault(id(storage), (storage, None))  # new, so nothing to restore
         # The tensors themselves may get another geometry later.
         args, kwargs, outputs = tree_map_only(torch.Tensor, aten.alias, (args, kwargs, result))
         self._steps.append((functools.partial(op, *args, **kwargs), _tensors(outputs)))
@@ -67,21 +80,22 @@ class Recording(TorchDispatchMode):
                 self._saved[id(storage)] = storage, storage.clone()  # type: ignore[no-untyped-call]
         self._is_inside = True
         try:
-            result = run()
+            return run()
         finally:
             self._is_inside = False
-        for storage in (output.untyped_storage() for output in _tensors(result)):
-            self._saved.setdefault(id(storage), (storage, None))  # new, so nothing to restore
-        return result
 
     def undo(self) -> None:
+        self._hook.remove()
+        for generator, before in self._random:
+            generator.set_state(before)
         for storage, saved in self._saved.values():
             if saved is not None and saved.nbytes():
                 storage[: saved.nbytes()].copy_(saved)
         self._saved.clear()
 
     def replay(self) -> None:
-        with torch.inference_mode(), torch._C._DisableAutocast():
+        device = torch.accelerator.device_index(self._selected)
+        with device, torch.inference_mode(), torch._C._DisableAutocast():
             for run, outputs in self._steps:
                 for output, fresh in zip(outputs, _tensors(run())):
                     if fresh.shape != output.shape:
@@ -91,6 +105,30 @@ class Recording(TorchDispatchMode):
                         )
                     if fresh.data_ptr() != output.data_ptr():
                         output.copy_(fresh)
+
+
+def _reads_on_host(op: Any, given: dict[str, Any]) -> bool:
+    """What the host does with such a value would be missing from a replay."""
+    if op is aten._to_copy.default or op is aten.copy_.default:
+        target = given.get("device") or given["self"].device
+        return target.type == "cpu" and not given.get("non_blocking")
+    return torch.Tag.data_dependent_output in op.tags
+
+
+def _finished(collective: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A replay has no one to wait for the work."""
+    result = collective(*args, **kwargs)
+    for work in tree_leaves(result):
+        if isinstance(work, torch.ScriptObject):
+            torch.distributed.Work.unbox(work).wait()
+    return result
+
+
+def _require_capturable(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+    """Otherwise it counts its steps on the host, and every replay would be the same step."""
+    groups = optimizer.param_groups if state.capture.recording else []
+    if not all(group.get("capturable", True) or group.get("fused") for group in groups):
+        raise RuntimeError(f"in a graph, {type(optimizer).__name__} needs capturable=True")
 
 
 def _tensors(result: object) -> list[torch.Tensor]:

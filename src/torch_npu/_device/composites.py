@@ -48,7 +48,8 @@ def _as_on_the_cpu(op: Any, x: Tensor, *args: Any) -> Any:
     """For an operator that torch takes apart into slower steps on any device but the CPU."""
     if type(x) is not Tensor or not memory.is_npu(x) or torch._C._len_torch_dispatch_stack():
         return op.decompose(x, *args)  # A tracer or a capture must see steps on the device.
-    results = op(*tree_map_only(Tensor, Tensor.cpu, (x, *args)))
+    with torch._C._DisableAutocast():
+        results = op(*tree_map_only(Tensor, Tensor.cpu, (x, *args)))
     return tree_map_only(Tensor, lambda y: y.to(x.device), results)
 
 

@@ -65,5 +65,5 @@ def seed(index: int, number: int) -> None:
 def seed_all(number: int) -> None:
     global _seed
     _seed = number
-    for index in generators:
+    for index in list(generators):
         seed(index, number)

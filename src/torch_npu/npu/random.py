@@ -58,6 +58,8 @@ def get_rng_state(device: Device = None) -> torch.Tensor:
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
+    if state.capture.recording:  # A checkpointed dropout would get another mask in each replay.
+        raise RuntimeError("the random state cannot be set while a graph is captured")
     state.generator(state.index_of(device)).set_state(new_state.cpu())
 
 

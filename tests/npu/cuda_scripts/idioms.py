@@ -166,6 +166,14 @@ def test_groups(backend):
         dist.all_reduce(x, dist.ReduceOp.AVG)
         dist.all_gather_object(objects, "text")
         dist.barrier(device_ids=[0])
+        source, gathered = torch.ones(2**20).cuda(), torch.zeros(2**20).cuda()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            dist.all_gather([gathered], source)
+            last = gathered[-1] + 1
+        assert not gathered.any()
+        source.fill_(2)
+        graph.replay()
+        assert last == 3
         layers = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).cuda()
         model = nn.parallel.DistributedDataParallel(layers, [0], 0, find_unused_parameters=True)
         model(torch.randn(3, 2)).sum().backward()

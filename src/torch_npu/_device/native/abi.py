@@ -35,6 +35,7 @@ SYMBOLS = {
         "get_strides": "aoti_torch_get_strides",
         "guards": "_ZN3c104impl26device_guard_impl_registryE",
         "hooks": "_ZN2at6detail19getPrivateUse1HooksEv",
+        "is_excluded": "_ZN3c104impl28tls_is_dispatch_key_excludedENS_11DispatchKeyE",
         "new": "_Znwm",
         "new_library": "aoti_torch_library_init_impl",
         "personality": "__gxx_personality_v0",
@@ -42,6 +43,7 @@ SYMBOLS = {
         "register_kernel": "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
         "resize_bytes": "_ZN2at6native16resize_bytes_cpuEPN3c1011StorageImplEm",
         "set_allocator": "_ZN3c1012SetAllocatorENS_10DeviceTypeEPNS_9AllocatorEh",
+        "set_excluded": "_ZN3c104impl29tls_set_dispatch_key_excludedENS_11DispatchKeyEb",
         "undefined": "_ZN3c1019UndefinedTensorImpl10_singletonE",
         "_Unwind_Resume": "_Unwind_Resume",
     }.items()
@@ -85,7 +87,7 @@ BEGIN, END, ELEMENTS = 0, 8, 16
 # An `IValue`.
 PAYLOAD, TAG, VALUE_BYTES = 0, 8, 16
 
-with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch():
     _tensor = torch.empty(5, 7, dtype=torch.uint8, device="cpu")
     _storage = _tensor.untyped_storage()
 

@@ -27,7 +27,7 @@ from torch_npu._device.native.tensors import (
 # A plan is the functor of the boxed kernel. It has a number of arguments and a kernel's key.
 _ARGUMENTS, _KEY = 16, 24
 # A frame. `_FIRST` is where the arguments begin, and later the results.
-_PAIRS, _FIRST, _INDEX, _SELECTED, _REFUSAL, FRAME_BYTES = range(0, 48, 8)
+_PAIRS, _FIRST, _INDEX, _SELECTED, _REFUSAL, _AUTOCAST_OFF, FRAME_BYTES = range(0, 56, 8)
 # A pair has a reference to each of its tensors, and to any list in whose `_SLOT` the alias stands.
 _NEXT, _TENSOR, _ALIAS, _HOST, _LIST, _SLOT, _PAIR_BYTES = range(0, 56, 8)
 _NO_INDEX, _ELSEWHERE = -1, -2
@@ -124,7 +124,10 @@ def enter(r: Routine) -> None:
     with r.when(plan.ne(0)):
         first.value, key.value = end - abi.VALUE_BYTES * word(plan, _ARGUMENTS), word(plan, _KEY)
     selected = current_index(r)
-    _fill(frame, 0, first.value - begin, _NO_INDEX, selected, 0)
+    # The CPU's autocast must not reach the aliases.
+    was_off = r.call("is_excluded", abi.key("AutocastCPU")) & 1
+    r.call("set_excluded", abi.key("AutocastCPU"), 1)
+    _fill(frame, 0, first.value - begin, _NO_INDEX, selected, 0, was_off)
     r.call("inward", frame, first.value, end, 0)
     index = select(word(frame, _INDEX).eq(_NO_INDEX), selected, word(frame, _INDEX))
     r.store(index, frame, _INDEX)
@@ -186,6 +189,7 @@ def leave(r: Routine) -> None:
             r.call("release", word(pair, field))
         r.call("free", pair)
     select_index(r, word(frame, _SELECTED))
+    r.call("set_excluded", abi.key("AutocastCPU"), word(frame, _AUTOCAST_OFF))
     r.result = word(frame, _REFUSAL)
 
 

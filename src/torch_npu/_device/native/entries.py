@@ -121,6 +121,18 @@ define ptr @pinned_allocator() nounwind {{
 define void @resize_storage(i64 %hooks, ptr %reference, i64 %size) uwtable {{
   %storage = load ptr, ptr %reference
   call void @resize_bytes(ptr %storage, i64 %size)
+  %pointer = getelementptr i8, ptr %storage, i64 {abi.POINTER}
+  %place = getelementptr i8, ptr %pointer, i64 {abi.PLACE}
+  %kind = load i8, ptr %place
+  %has_lease = icmp eq i8 %kind, {abi.NPU}
+  br i1 %has_lease, label %done, label %empty
+empty:
+  ; For no bytes torch asks no allocator, and leaves a null pointer of the CPU.
+  %field = getelementptr i8, ptr %storage, i64 {abi.ALLOCATOR}
+  %allocator = load i64, ptr %field
+  call void @allocate(ptr sret(ptr) %pointer, i64 %allocator, i64 0)
+  br label %done
+done:
   ret void
 }}
 
