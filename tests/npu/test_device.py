@@ -379,7 +379,7 @@ def test_a_graph_refuses_what_a_replay_would_miss(misuse, text):
 
 def test_a_capture_leaves_no_draws_or_writes_behind():
     x, graph = torch.zeros(4, device="npu:2"), torch.npu.NPUGraph()
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(device_type="npu"):
         expected = torch.rand(2, device="npu:2")
     with torch.npu.device(2), torch.npu.graph(graph):
         x.unsafe_chunk(2)[0].add_(torch.rand(2, device="npu"))

@@ -66,6 +66,7 @@ def test_overlap_is_refused_as_on_the_cpu():
         x[1:].add_(x[:-1])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_script_keeps_its_list_and_the_values_below_the_arguments():
     def twice(x: torch.Tensor):
