@@ -26,7 +26,6 @@ CALLS = {
     "scatter_add": lambda x, d, i, v: x.scatter_add(d, i, v),
     "gather": lambda x, d, i, v: x.gather(d, i),
     "index_copy_": lambda x, d, i, v: x.index_copy_(d, *rows(x, d, i)),
-    "index_add_": lambda x, d, i, v: x.index_add_(d, *rows(x, d, i)),
     "index_put_": lambda x, d, i, v: put(x, d, i, False),
     "index_put_ adding": lambda x, d, i, v: put(x, d, i, True),
 }
@@ -89,9 +88,7 @@ def test_results_equal_the_cpus_and_come_from_a_kernel(name, launches, exhaustiv
             arguments = drawn(rng, dtype)
             launches.clear()
             actual = CALLS[name](*on_npu(arguments))
-            # Where torch rounds these sums depends on its algorithm, so they are left to it.
-            is_torchs = name == "index_add_" and dtype in (torch.float16, torch.bfloat16)
-            assert bool(launches) != is_torchs
+            assert launches
             assert actual.is_npu and torch.equal(actual.cpu(), CALLS[name](*arguments))
 
 
@@ -119,7 +116,7 @@ def test_duplicate_rows_keep_their_order_where_torch_takes_the_small_calls(name,
     expected = update(arguments[0].clone(), *arguments[1:])
     torch.set_num_threads(3)
     assert torch.equal(update(*on_npu(arguments)).cpu(), expected)
-    assert bool(launches) == (count > (46 if name == "index_put_" else 511))
+    assert bool(launches) == (count > {"index_put_": 46, "index_copy_": 511}.get(name, count))
 
 
 def test_a_new_size_compiles_nothing():

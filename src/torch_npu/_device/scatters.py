@@ -151,30 +151,23 @@ def _is_within(index: Tensor, low: int, high: int) -> bool:
     return low <= int(least) and int(most) < high
 
 
-def _index_rows(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str) -> Any:
+def _index_copy_(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
     if source.numel() < _FEW:
         return NotImplemented
-    kinds = _INDICES if how == "add" else (torch.int64,)
-    if not (_is_plain(x, how) and _is_plain(source, how) and -x.dim() <= dim < x.dim()):
+    if not (_is_plain(x, "set") and _is_plain(source, "set") and -x.dim() <= dim < x.dim()):
         return NotImplemented
     dim %= x.dim()
     shape = (*x.shape[:dim], index.numel(), *x.shape[dim + 1 :])
-    fits = (source.dtype, source.shape, index.dim()) == (x.dtype, shape, 1) and index.dtype in kinds
+    fits = (source.dtype, source.shape, index.dim(), index.dtype) == (
+        x.dtype,
+        shape,
+        1,
+        torch.int64,
+    )
     if not (fits and _may_write(x, index, source) and _is_within(index, 0, x.shape[dim])):
         return NotImplemented
-    _scatter_rows(x, dim, dim, index.long(), source, how)
+    _scatter_rows(x, dim, dim, index, source, "set")
     return x
-
-
-def _index_copy_(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
-    return _index_rows(x, dim, index, source, "set")
-
-
-def _index_add_(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
-    # With these, where torch rounds depends on its choice of algorithm.
-    if alpha != 1 or x.dtype in _HALVES:
-        return NotImplemented
-    return _index_rows(x, dim, index, source, "add")
 
 
 def _is_put_in_order(x: Tensor, indices: list[Tensor | None]) -> bool:
@@ -220,13 +213,8 @@ def _index_put_(
     return x
 
 
-def _on_a_copy(update: Function) -> Function:
-    def copying(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Any:
-        if source.numel() < _FEW:
-            return NotImplemented
-        return update(x.clone(), dim, index, source, **options)
-
-    return copying
+def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    return NotImplemented if source.numel() < _FEW else _index_copy_(x.clone(), dim, index, source)
 
 
 def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor, *, is_in_place: bool) -> Any:
@@ -252,10 +240,7 @@ KERNELS: dict[str, Function] = {
     "gather": _gather,
     "gather.out": with_out(_gather),
     "_index_put_impl_": _index_put_,
-    "index_add_": _index_add_,
-    "index_add": _on_a_copy(_index_add_),
-    "index_add.out": with_out(_on_a_copy(_index_add_)),
     "index_copy_": _index_copy_,
-    "index_copy": _on_a_copy(_index_copy_),
-    "index_copy.out": with_out(_on_a_copy(_index_copy_)),
+    "index_copy": _index_copy,
+    "index_copy.out": with_out(_index_copy),
 }
