@@ -107,7 +107,9 @@ def compare(form, op, sample):
             if "empty" in op.name.split("_") and isinstance(a, torch.Tensor):  # it has no values
                 assert (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype)
             elif isinstance(a, torch.Tensor):
-                torch.testing.assert_close(a.cpu(), b, equal_nan=True, rtol=1e-4, atol=1e-4)
+                # The device sums products in its own order, and long chains of them cancel.
+                rtol = 1e-3 if form is gradient else 1e-4
+                torch.testing.assert_close(a.cpu(), b, equal_nan=True, rtol=rtol, atol=1e-4)
             else:
                 assert a == b or (a != a and b != b), f"{a} is not {b}"
     except (AssertionError, ValueError) as error:
