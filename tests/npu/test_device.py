@@ -366,6 +366,7 @@ def test_a_graph_cannot_depend_on_values():
         (lambda x: x.tolist(), "cannot be read"),
         (lambda x: torch.empty(3).copy_(x), "cannot be read"),
         (lambda x: torch.equal(x, x), "cannot be read"),
+        (lambda x: torch.tensor([x[0], x[1]], device="npu"), "cannot be read"),
         (lambda x: torch.optim.Adam([x]).step(), "capturable"),
         (lambda x: torch.npu.set_rng_state(torch.npu.get_rng_state()), "cannot be set"),
     ],

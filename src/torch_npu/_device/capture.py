@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_npu._device import memory, state
 
 aten = torch.ops.aten
+_UNREADABLE = "a value on the npu cannot be read while a graph is captured"
 
 
 class Recording(TorchDispatchMode):
@@ -23,7 +24,7 @@ class Recording(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._steps: list[tuple[Callable[[], Any], list[torch.Tensor]]] = []
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage | None]] = {}
-        self._is_inside = False
+        self.is_inside = False
         self._selected = memory.selected_index()
         generators = map(state.generator, range(memory.DEVICE_COUNT))
         self._random = [(x, x.get_state()) for x in generators]
@@ -51,7 +52,7 @@ class Recording(TorchDispatchMode):
             return op(*args, **kwargs)
         given = dict(zip((x.name for x in op._schema.arguments), args), **kwargs)
         if _reads_on_host(op, given):
-            raise RuntimeError("a value on the npu cannot be read while a graph is captured")
+            raise RuntimeError(_UNREADABLE)
         written = _tensors([given.get(x.name) for x in op._schema.arguments if x.is_write])
         if op.namespace == "c10d":  # Their schemas do not say what they write.
             op, written = functools.partial(_finished, op), _tensors(args)
@@ -67,7 +68,7 @@ class Recording(TorchDispatchMode):
 
     def launch(self, run: Callable[[], None], written: Iterable[torch.Tensor]) -> None:
         """Does the launch of a kernel, and keeps it unless it is part of an operator."""
-        if self._is_inside:
+        if self.is_inside:
             run()
         else:
             with _disable_current_modes():
@@ -78,11 +79,11 @@ class Recording(TorchDispatchMode):
         for storage in (tensor.untyped_storage() for tensor in written):
             if id(storage) not in self._saved:
                 self._saved[id(storage)] = storage, storage.clone()  # type: ignore[no-untyped-call]
-        self._is_inside = True
+        self.is_inside = True
         try:
             return run()
         finally:
-            self._is_inside = False
+            self.is_inside = False
 
     def undo(self) -> None:
         self._hook.remove()
@@ -105,6 +106,16 @@ class Recording(TorchDispatchMode):
                         )
                     if fresh.data_ptr() != output.data_ptr():
                         output.copy_(fresh)
+
+
+def _item(x: torch.Tensor) -> Any:
+    """`torch.tensor([x])` reads its elements where no mode can see that."""
+    if (recording := state.capture.recording) and not recording.is_inside:
+        raise RuntimeError(_UNREADABLE)
+    return x.item()
+
+
+KERNELS = {"_local_scalar_dense": _item}
 
 
 def _reads_on_host(op: Any, given: dict[str, Any]) -> bool:

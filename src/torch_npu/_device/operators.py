@@ -10,6 +10,7 @@ import torch
 from openpto._dynamo import hide_from_dynamo
 from torch_npu._device import (
     autocast,
+    capture,
     composites,
     dispatch,
     products,
@@ -43,7 +44,7 @@ def install() -> None:
         "native_dropout": _dropout,
         "_lazy_clone": torch.clone,
     }
-    functions = products.KERNELS | quirks.KERNELS | scatters.KERNELS
+    functions = capture.KERNELS | products.KERNELS | quirks.KERNELS | scatters.KERNELS
     taken = {*_registered("PrivateUse1"), *_SHARED, *direct, *composites.KERNELS}
     for name in {*_registered("CPU"), *_WHOLE, *functions} - taken:
         packet, _, variant = name.partition(".")
